@@ -1,0 +1,1 @@
+"""Element types, symbolic sizes, source locations, errors and target descriptions."""

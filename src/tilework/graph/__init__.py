@@ -1,0 +1,1 @@
+"""The graph IR, its builder, its NumPy evaluator and its passes."""

@@ -1,0 +1,46 @@
+"""A whole model in the graph IR."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from tilework.core.symbolic import Size
+from tilework.graph.nodes import Input, Node
+
+
+@dataclass(frozen=True)
+class Assumption:
+    """Something about the named dimensions that the graph needs: `value == 0` if `exact`, else `value >= 0`.
+
+    It is checked when a shape is bound. Where one fails, the model is imported again with those dimensions fixed,
+    which gives either a graph for that shape (a size of 1 that broadcasts, say) or the reason why there is none.
+    """
+
+    value: Size
+    exact: bool
+
+
+@dataclass(frozen=True)
+class Graph:
+    inputs: tuple[Input, ...]
+    outputs: dict[str, Node]
+    assumptions: tuple[Assumption, ...] = ()
+
+    def nodes(self) -> list[Node]:
+        """Every node that an output needs, operands first."""
+        return operands_first(self.outputs.values())
+
+
+def operands_first(roots: Iterable[Node]) -> list[Node]:
+    """The roots and all that they need, without recursion, since a model may be deeper than Python's stack."""
+    order: list[Node] = []
+    seen: set[Node] = set()
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        node, expanded = stack.pop()
+        if expanded:
+            order.append(node)
+        elif node not in seen:
+            seen.add(node)
+            stack.append((node, True))
+            stack.extend((operand, False) for operand in reversed(node.operands))
+    return order
