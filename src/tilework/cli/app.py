@@ -1,0 +1,129 @@
+"""The commands and their options. Each imports its work when it is called, so that `--help` is quick."""
+
+import io
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tilework.core.errors import TileworkError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+ModelFile = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file.")]
+Inputs = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="[NAME=FILE]...",
+        help="Inputs, as .npy, .npz, .json or ONNX .pb files. Without any, inputs are made up.",
+    ),
+]
+Dimensions = Annotated[
+    list[str] | None,
+    typer.Option("--dim", metavar="NAME=N", help="The size of a named dimension in made-up inputs. Can be repeated."),
+]
+Seed = Annotated[int, typer.Option("--seed", min=0, metavar="N", help="The seed of made-up inputs.")]
+Threads = Annotated[
+    int | None, typer.Option("--threads", min=1, metavar="N", help="The most threads to use. Default: every core.")
+]
+Device = Annotated[str, typer.Option("--device", envvar="TILEWORK_DEVICE", metavar="NAME", help="Where to run.")]
+
+
+def print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"tilework {version('tilework')}")
+        raise typer.Exit
+
+
+@app.callback()
+def tilework(
+    version: Annotated[
+        bool, typer.Option("--version", callback=print_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Compile ONNX models to native code, and run them."""
+
+
+@app.command()
+def run(
+    model: ModelFile,
+    inputs: Inputs = None,
+    save: Annotated[
+        Path | None, typer.Option("--save", metavar="FILE", help="Write the outputs to a .npz, .npy or .json file.")
+    ] = None,
+    dimensions: Dimensions = None,
+    seed: Seed = 0,
+    threads: Threads = None,
+    device: Device = "cpu",
+) -> None:
+    """Run a model once, and print or save its outputs."""
+    from tilework.cli.feeds import InputRequest
+    from tilework.cli.run import run_model
+
+    with short_errors():
+        run_model(model, InputRequest.parse(inputs or [], dimensions or [], seed), save, device, threads)
+
+
+@app.command()
+def bench(
+    model: ModelFile,
+    inputs: Inputs = None,
+    against: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--against", metavar="ENGINES", help="Time these too: onnxruntime, openvino, or both with a comma."
+        ),
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
+    dimensions: Dimensions = None,
+    seed: Seed = 0,
+    threads: Threads = None,
+    device: Device = "cpu",
+) -> None:
+    """Measure a model's latency, compile time and memory."""
+    from tilework.cli.bench import benchmark
+    from tilework.cli.bench_report import print_json, print_table
+    from tilework.cli.engines import installed_peers
+    from tilework.cli.feeds import InputRequest
+
+    with short_errors():
+        peers = installed_peers(",".join(against or []))
+        report = benchmark(model, InputRequest.parse(inputs or [], dimensions or [], seed), peers, device, threads)
+    (print_json if as_json else print_table)(report)
+
+
+@app.command()
+def demo() -> None:
+    """Read handwritten digits with a small built-in network."""
+    from tilework.cli.demo import run_demo
+
+    with short_errors():
+        run_demo()
+
+
+@contextmanager
+def short_errors() -> Iterator[None]:
+    """Turn what a user can put right into a message and exit status 2."""
+    from tilework.cli.terminal import note
+
+    try:
+        yield
+    except BrokenPipeError:
+        raise  # the reader has seen enough, and typer ends quietly
+    except (TileworkError, OSError) as error:
+        note(f"error: {error}")
+        raise typer.Exit(2) from None
+    except MemoryError as error:
+        note(f"error: out of memory. {error}".strip())
+        raise typer.Exit(2) from None
+
+
+def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a model's names may be outside the terminal's encoding
+    app(prog_name="tilework")

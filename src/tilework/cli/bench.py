@@ -1,0 +1,82 @@
+"""The measurements of `tilework bench`."""
+
+from contextlib import ExitStack
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+
+import numpy as np
+
+from tilework.cli.engines import distance
+from tilework.cli.feeds import InputRequest
+from tilework.cli.terminal import progress_bar
+from tilework.cli.worker import Memory, ModelFacts, Worker
+from tilework.core.errors import TileworkError
+
+ROUNDS = 5
+
+
+@dataclass(frozen=True, slots=True)
+class Measurement:
+    engine: str
+    version: str | None
+    compile_seconds: float
+    call_seconds: list[float]
+    memory: Memory
+    distance: float | None  # of its farthest output from Tilework's; None for Tilework itself
+
+
+@dataclass(frozen=True, slots=True)
+class Report:
+    model: Path
+    facts: ModelFacts
+    shapes: dict[str, tuple[int, ...]]
+    measurements: list[Measurement]  # Tilework's is first
+    failures: dict[str, str]  # why a peer could not run the model
+
+
+def benchmark(path: Path, request: InputRequest, peers: list[str], device: str, threads: int | None) -> Report:
+    with ExitStack() as stack:
+        ours = stack.enter_context(Worker("tilework"))
+        with progress_bar() as progress:
+            compile_seconds = {ours: ours.load(path, threads, device, progress)}
+        facts = ours.facts()
+        feeds = request.feeds(facts.inputs)
+        ours.run(feeds)  # Tilework checks the inputs, after which they are safe to convert
+        feeds = {info.name: np.asarray(feeds[info.name], info.dtype, order="C") for info in facts.inputs}
+        expected = ours.run(feeds)
+
+        distances, failures = {}, {}
+        with progress_bar() as progress:
+            for done, name in enumerate(peers):
+                progress(f"loading {name}", done, len(peers))
+                peer = stack.enter_context(Worker(name))
+                try:
+                    seconds = peer.load(path, facts.threads)
+                    distances[peer] = max(map(distance, peer.run(feeds), expected), default=0.0)
+                    compile_seconds[peer] = seconds
+                except TileworkError as error:
+                    failures[name] = str(error)
+
+        times = _take_turns(list(compile_seconds))
+        measurements = [
+            Measurement(w.engine, _version(w.engine), seconds, times[w], w.memory(), distances.get(w))
+            for w, seconds in compile_seconds.items()
+        ]
+        return Report(path, ours.facts(), {name: array.shape for name, array in feeds.items()}, measurements, failures)
+
+
+def _take_turns(workers: list[Worker]) -> dict[Worker, list[float]]:
+    """Short turns make a noisy machine slow every engine alike. No bar is drawn, since drawing takes a core."""
+    times: dict[Worker, list[float]] = {worker: [] for worker in workers}
+    for _ in range(ROUNDS):
+        for worker in workers:
+            times[worker] += worker.time_round()
+    return times
+
+
+def _version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:  # installed under another name, such as onnxruntime-gpu
+        return None

@@ -1,0 +1,83 @@
+"""Tilework and its peers behind one interface, set up alike: the same threads, and float32 for float models."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeAlias
+
+import numpy as np
+
+from tilework.core.errors import InputError
+
+if TYPE_CHECKING:
+    from tilework.engine.model import Model
+
+Feeds: TypeAlias = Mapping[str, np.ndarray]
+Run: TypeAlias = Callable[[Feeds], Sequence[np.ndarray]]  # gives the outputs in the model's order
+
+
+@dataclass(frozen=True, slots=True)
+class Peer:
+    load: Callable[[Path, int], Run]
+    install: str
+
+
+def tilework_runner(model: Model) -> Run:
+    return lambda feeds: list(model.run(feeds).values())
+
+
+def load_onnxruntime(path: Path, threads: int, exact_int8: bool = False) -> Run:
+    """Without `exact_int8`, its int8 products can saturate on processors that lack VNNI."""
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.log_severity_level = 4  # its errors are also raised
+    options.add_session_config_entry("session.x64quantprecision", str(int(exact_int8)))
+    session = onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
+    return lambda feeds: session.run(None, feeds)
+
+
+def load_openvino(path: Path, threads: int) -> Run:
+    # Importing openvino reports to its makers, unless its telemetry package seems to be absent.
+    sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
+    import openvino
+
+    config = {"INFERENCE_NUM_THREADS": threads, "PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": "f32"}
+    request = openvino.Core().compile_model(str(path), "CPU", config).create_infer_request()
+    return lambda feeds: request.infer(feeds).to_tuple()
+
+
+PEERS = {
+    "onnxruntime": Peer(load_onnxruntime, "pip install onnxruntime"),
+    "openvino": Peer(load_openvino, "pip install --no-deps openvino"),
+}
+
+
+def installed_peers(listed: str) -> list[str]:
+    """The peers in a comma-separated list. Raises InputError if one is unknown or is not installed."""
+    names = list(dict.fromkeys(listed.lower().replace(",", " ").split()))
+    for name in names:
+        if name not in PEERS:
+            raise InputError(f"cannot compare with {name!r}; the choices are {' and '.join(PEERS)}")
+        if importlib.util.find_spec(name) is None:
+            raise InputError(f"{name} is not installed\nhint: {PEERS[name].install}")
+    return names
+
+
+def distance(result: np.ndarray, truth: np.ndarray) -> float:
+    """The relative L2 distance. A NaN or an infinity must be matched exactly, or the distance is infinite."""
+    if result.shape != truth.shape:
+        return np.inf
+    result, truth = result.astype(np.float64), truth.astype(np.float64)
+    finite = np.isfinite(result) & np.isfinite(truth)
+    if not np.array_equal(result[~finite], truth[~finite], equal_nan=True):
+        return np.inf
+    error, size = np.linalg.norm(result[finite] - truth[finite]), np.linalg.norm(truth[finite])
+    return float(error / size if size else error)

@@ -1,0 +1,116 @@
+"""From the command line's NAME=FILE and --dim arguments to the arrays that a model takes."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from tilework.cli.json_tensors import JsonTensor
+from tilework.cli.readers import UNNAMED, Contents, Stored, read_tensors
+from tilework.cli.seeded import choose_dimensions, seeded_inputs
+from tilework.cli.terminal import note
+from tilework.core.errors import InputError
+from tilework.core.symbolic import MAX_DIMENSION
+
+if TYPE_CHECKING:
+    from tilework.engine.signature import TensorInfo
+
+
+@dataclass(frozen=True, slots=True)
+class InputFile:
+    name: str | None  # None for a bare FILE
+    path: Path
+    contents: Contents
+
+    def tensors_for(self, input_names: list[str]) -> Contents:
+        """The tensors that this argument gives, by the name of the input that each is for."""
+        stored = list(self.contents)
+        if not stored:
+            raise InputError(f"{self.path} holds no tensors")
+        name = input_names[0] if self.name is None and len(input_names) == len(stored) == 1 else self.name
+        if name is None:
+            if stored == [UNNAMED]:
+                raise InputError(
+                    f"the model takes {_listed(input_names)}, and {self.path} does not say which input it is\n"
+                    f"hint: write NAME={self.path}"
+                )
+            return self.contents
+        if name not in stored and len(stored) > 1:
+            raise InputError(f"{self.path} has no tensor named {name!r}; it holds {_listed(stored)}")
+        return {name: self.contents[name if name in stored else stored[0]]}
+
+
+@dataclass(frozen=True, slots=True)
+class InputRequest:
+    """What the user asked for. Files are read before the model is compiled, so that a bad one fails at once."""
+
+    files: list[InputFile]
+    dimensions: dict[str, int]
+    seed: int
+
+    @classmethod
+    def parse(cls, arguments: Sequence[str], dimensions: Sequence[str] = (), seed: int = 0) -> InputRequest:
+        if arguments and dimensions:
+            raise InputError("--dim sets the sizes of made-up inputs, so it cannot be used with input files")
+        files = [InputFile(name, path, read_tensors(path)) for name, path in map(_split_argument, arguments)]
+        return cls(files, dict(map(_split_dimension, dimensions)), seed)
+
+    def feeds(self, inputs: Sequence[TensorInfo]) -> dict[str, np.ndarray]:
+        if self.files:
+            return _match_files(self.files, {info.name: info for info in inputs})
+        sizes = choose_dimensions(inputs, self.dimensions)
+        if inputs:
+            chosen = "".join(f", {name}={size}" for name, size in sizes.items())
+            note(f"No input files were given, so the inputs are made up (seed {self.seed}{chosen}).")
+        return seeded_inputs(inputs, sizes, self.seed)
+
+
+def _split_argument(argument: str) -> tuple[str | None, Path]:
+    """Names and paths can both hold "=", so take the first reading under which the file exists."""
+    readings: list[tuple[str | None, str]] = [(None, argument)]
+    readings += [(argument[:at], argument[at + 1 :]) for at, letter in enumerate(argument) if letter == "="]
+    for name, file in readings:
+        if os.path.exists(path := os.path.expanduser(file)):
+            return name, Path(path)
+    raise InputError(f"there is no input file {argument.split('=', 1)[-1]!r}")
+
+
+def _split_dimension(argument: str) -> tuple[str, int]:
+    name, _, size = (part.strip() for part in argument.rpartition("="))
+    if not (name and size.isdecimal() and float(size) <= MAX_DIMENSION):
+        raise InputError(f"--dim takes a name and a size from 0 to {MAX_DIMENSION}, as in batch=4, not {argument!r}")
+    return name, int(size)
+
+
+def _match_files(files: list[InputFile], inputs: dict[str, TensorInfo]) -> dict[str, np.ndarray]:
+    feeds: dict[str, np.ndarray] = {}
+    for file in files:
+        for name, tensor in file.tensors_for(list(inputs)).items():
+            if name not in inputs:
+                raise InputError(
+                    f"the model has no input {name!r} (from {file.path}); it takes {_listed(list(inputs))}"
+                )
+            if name in feeds:
+                raise InputError(f"input {name!r} is given twice, the second time by {file.path}")
+            feeds[name] = _as_array(tensor, inputs[name], file.path)
+    if missing := [name for name in inputs if name not in feeds]:
+        raise InputError(f"no file was given for {_listed(missing)}\nhint: add {missing[0]}=FILE")
+    return feeds
+
+
+def _as_array(tensor: Stored, info: TensorInfo, path: Path) -> np.ndarray:
+    if not isinstance(tensor, JsonTensor):
+        return tensor
+    try:
+        return tensor.to_array(info.dtype)
+    except ValueError as error:
+        raise InputError(f"input {info.name!r} in {path}: {error}") from None
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(map(repr, names)) or "no inputs"

@@ -1,0 +1,52 @@
+"""`tilework run`."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+
+from tilework.cli.feeds import InputRequest
+from tilework.cli.terminal import format_shape, progress_bar, say
+from tilework.cli.writers import check_capacity, check_destination, save_outputs
+
+MOST_PRINTED = 100  # elements; a larger output is shown by its edges and a summary
+
+
+def run_model(path: Path, request: InputRequest, destination: Path | None, device: str, threads: int | None) -> None:
+    if destination:
+        check_destination(destination, [path, *(file.path for file in request.files)])
+    from tilework.engine.compiler import compile_model
+
+    with progress_bar() as progress:
+        model = compile_model(path, device=device, threads=threads, progress=progress)
+    if destination:
+        check_capacity(destination, [info.name for info in model.outputs])
+    outputs = model.run(request.feeds(model.inputs))
+    if destination:
+        # Before anything is printed, so that a closed pipe cannot lose the file.
+        save_outputs(destination, outputs)
+    for name, array in outputs.items():
+        say(f"{name}: {array.dtype} {format_shape(array.shape)}")
+        if not destination:
+            say(format_values(array))
+    if destination:
+        say(f"Saved to {destination}")
+
+
+def format_values(array: np.ndarray) -> str:
+    width = shutil.get_terminal_size().columns
+    text = np.array2string(array, max_line_width=width, precision=6, threshold=MOST_PRINTED)
+    return text if array.size <= MOST_PRINTED else f"{text}\n{_summary(array)}"
+
+
+def _summary(array: np.ndarray) -> str:
+    finite = np.isfinite(array)
+    parts = []
+    if finite.any():
+        values = array[finite].astype(np.float64)
+        largest = np.unravel_index(np.flatnonzero(finite)[values.argmax()], array.shape)
+        parts.append(f"min {values.min():.6g}, mean {values.mean():.6g}, max {values.max():.6g}")
+        parts[0] += f" at {[int(i) for i in largest]}"
+    if not finite.all():
+        parts.append(f"{np.count_nonzero(~finite)} of {array.size} values are NaN or infinite")
+    return "; ".join(parts)

@@ -1,0 +1,170 @@
+"""An engine in a process of its own, so that its memory is its own and its threads disturb no other engine."""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+import re
+import signal
+import sys
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from tilework.cli.engines import PEERS, Feeds, tilework_runner
+from tilework.core.errors import DeviceError, TileworkError
+
+if TYPE_CHECKING:
+    from tilework.cli.terminal import OnProgress
+    from tilework.engine.signature import TensorInfo
+
+ROUND_SECONDS = 0.4
+FEWEST_CALLS = 3
+SETTLE_SECONDS = 0.25  # lets the last engine's spinning workers go to sleep
+
+
+@dataclass(frozen=True, slots=True)
+class ModelFacts:
+    """What only Tilework can say about a model."""
+
+    inputs: tuple[TensorInfo, ...]
+    threads: int
+    from_cache: bool
+    device_name: str
+    weight_bytes: int
+    arena_bytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class Memory:
+    """Of a whole process, in bytes. None where the system does not say."""
+
+    resident: int | None
+    peak: int | None
+
+
+class Worker:
+    """The near end. A failure in the process is raised here, as a TileworkError."""
+
+    def __init__(self, engine: str) -> None:
+        self.engine = engine
+        context = multiprocessing.get_context("spawn")
+        self._pipe, far_end = context.Pipe()
+        self._process = context.Process(target=_serve, args=(engine, far_end), daemon=True)
+        self._process.start()
+        far_end.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._process.terminate()
+        self._process.join()
+        self._pipe.close()
+
+    def load(self, path: Path, threads: int | None, device: str = "cpu", progress: OnProgress | None = None) -> float:
+        """Import the engine and compile the model. Gives the seconds that this took."""
+        return float(self._call(_Host.load, path, threads, device, progress=progress))
+
+    def run(self, feeds: Feeds) -> list[np.ndarray]:
+        """Run once, and keep the inputs for `time_round`."""
+        return list(self._call(_Host.run, feeds))
+
+    def time_round(self) -> list[float]:
+        """The seconds that each of a round of calls took."""
+        time.sleep(SETTLE_SECONDS)
+        return list(self._call(_Host.time_round))
+
+    def facts(self) -> ModelFacts:
+        facts: ModelFacts = self._call(_Host.facts)
+        return facts
+
+    def memory(self) -> Memory:
+        memory: Memory = self._call(_Host.memory)
+        return memory
+
+    def _call(self, method: Callable[..., object], *arguments: object, progress: OnProgress | None = None) -> Any:
+        try:
+            self._pipe.send((method, arguments))
+            kind, payload = self._pipe.recv()
+            while kind == "progress":
+                if progress:
+                    progress(*payload)
+                kind, payload = self._pipe.recv()
+        except (EOFError, ConnectionError):
+            self._process.join()
+            raise DeviceError(f"the {self.engine} process ended with status {self._process.exitcode}") from None
+        if kind == "error":
+            raise TileworkError(payload)
+        return payload
+
+
+class _Host:
+    """The far end."""
+
+    def __init__(self, engine: str, pipe: Connection) -> None:
+        self._engine = engine
+        self._pipe = pipe
+
+    def load(self, path: Path, threads: int, device: str) -> float:
+        start = time.perf_counter()
+        if self._engine in PEERS:
+            self._run = PEERS[self._engine].load(path, threads)
+        else:
+            from tilework.engine.compiler import compile_model
+
+            self._model = compile_model(path, device=device, threads=threads, progress=self._report_progress)
+            self._run = tilework_runner(self._model)
+        return time.perf_counter() - start
+
+    def run(self, feeds: Feeds) -> Sequence[np.ndarray]:
+        self._feeds = feeds
+        return self._run(feeds)
+
+    def time_round(self) -> list[float]:
+        run, feeds = self._run, self._feeds
+        run(feeds)  # wakes the engine's threads and refills the caches
+        times: list[float] = []
+        end = time.perf_counter() + ROUND_SECONDS
+        while (start := time.perf_counter()) < end or len(times) < FEWEST_CALLS:
+            run(feeds)
+            times.append(time.perf_counter() - start)
+        return times
+
+    def facts(self) -> ModelFacts:
+        model = self._model
+        return ModelFacts(
+            model.inputs, model.threads, model.from_cache, model.device_name, model.weight_bytes, model.arena_bytes
+        )
+
+    def memory(self) -> Memory:
+        # getrusage would not do: its peak includes that of the parent process.
+        try:
+            kilobytes = dict(re.findall(rb"(VmRSS|VmHWM):\s*(\d+)", Path("/proc/self/status").read_bytes()))
+            return Memory(1024 * int(kilobytes[b"VmRSS"]), 1024 * int(kilobytes[b"VmHWM"]))
+        except (OSError, KeyError):
+            return Memory(None, None)
+
+    def _report_progress(self, stage: str, done: int, total: int) -> None:
+        self._pipe.send(("progress", (stage, done, total)))
+
+
+def _serve(engine: str, pipe: Connection) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which then ends this process
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # an engine's chatter must not get into the report
+    host = _Host(engine, pipe)
+    # A peer may raise anything. From Tilework, anything else is a bug, and its traceback is wanted.
+    expected = (Exception,) if engine in PEERS else (TileworkError, OSError, MemoryError)
+    with suppress(EOFError, ConnectionError):
+        while True:
+            method, arguments = pipe.recv()
+            try:
+                pipe.send(("result", method(host, *arguments)))
+            except expected as error:
+                pipe.send(("error", str(error).strip() or type(error).__name__))
