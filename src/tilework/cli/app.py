@@ -17,7 +17,7 @@ ModelFile = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file."
 Inputs = Annotated[
     list[str] | None,
     typer.Argument(
-        metavar="[NAME=FILE]...",
+        metavar="NAME=FILE",
         help="Inputs, as .npy, .npz, .json or ONNX .pb files. Without any, inputs are made up.",
     ),
 ]
