@@ -118,7 +118,7 @@ def test_json_numbers_take_the_type_of_the_input(text, expected):
         ("[1e39]", "float32", "does not fit"),
         ("[65520]", "float16", "does not fit"),
         ("[null]", "float32", "null at"),
-        ('["1"]', "float32", '"1" at'),
+        ('["1"]', "float32", '"1" at .* is not a number'),
         ("[1, [2]]", "float32", r"\[2\] at \[1\]"),
         ("[[1, 2], [3]]", "float32", r"first row has 2 items, but the one at \[1\] has 1"),
     ],

@@ -3,7 +3,6 @@
 import json
 import math
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,13 +22,14 @@ class JsonTensor:
     def to_array(self, dtype: DType) -> np.ndarray:
         """Raises ValueError, naming the element, unless the lists are regular and every number fits."""
         shape, elements = _flatten(self.values)
-        convert: Callable[[Any, float, float], float | None] = _to_float if dtypes.is_float(dtype) else _to_integer
         low, high = _limits(dtype)
-        numbers = [convert(element, low, high) for element in elements]
+        is_float = dtypes.is_float(dtype)
+        numbers = [_to_float(x, low, high) if is_float else _to_integer(x, low, high) for x in elements]
         if None in numbers:
             at = numbers.index(None)
             shown = json.dumps(elements[at])[:40]
-            raise ValueError(f"{shown}{_position(at, shape)} does not fit {dtype}")
+            fault = f"does not fit {dtype}" if isinstance(elements[at], int | float) else "is not a number"
+            raise ValueError(f"{shown}{_position(at, shape)} {fault}")
         return np.array(numbers, dtype).reshape(shape)
 
 
@@ -47,8 +47,8 @@ def to_json(array: np.ndarray) -> Any:
     if not dtypes.is_float(array.dtype):
         return array.tolist()
     values = array.astype(object)
-    for spelling, where in zip(NON_FINITE, (np.isnan, np.isposinf, np.isneginf), strict=True):
-        values[where(array)] = spelling
+    for spelling, where in zip(NON_FINITE, (np.isnan(array), array == np.inf, array == -np.inf), strict=True):
+        values[where] = spelling
     return values.tolist()
 
 
