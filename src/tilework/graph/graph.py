@@ -1,7 +1,8 @@
 """A whole model in the graph IR."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
+from pathlib import Path
 
 from tilework.core.symbolic import Size
 from tilework.graph.nodes import Input, Node
@@ -20,18 +21,32 @@ class Assumption:
 
 
 @dataclass(frozen=True)
+class Refusal:
+    """Why a rule left alone something that looked like its pattern."""
+
+    rule: str
+    origin: tuple[str, ...]
+    reason: str
+
+
+@dataclass(frozen=True)
 class Graph:
     inputs: tuple[Input, ...]
     outputs: dict[str, Node]
     assumptions: tuple[Assumption, ...] = ()
+    files: tuple[Path, ...] = ()  # the external data files that its constants were read from
+    refusals: tuple[Refusal, ...] = ()
 
     def nodes(self) -> list[Node]:
         """Every node that an output needs, operands first."""
         return operands_first(self.outputs.values())
 
 
-def operands_first(roots: Iterable[Node]) -> list[Node]:
-    """The roots and all that they need, without recursion, since a model may be deeper than Python's stack."""
+def operands_first(roots: Iterable[Node], known: Container[Node] = ()) -> list[Node]:
+    """The roots and all that they need, without recursion, since a model may be deeper than Python's stack.
+
+    The walk leaves out the `known` nodes, and does not look behind them.
+    """
     order: list[Node] = []
     seen: set[Node] = set()
     stack = [(root, False) for root in reversed(list(roots))]
@@ -39,7 +54,7 @@ def operands_first(roots: Iterable[Node]) -> list[Node]:
         node, expanded = stack.pop()
         if expanded:
             order.append(node)
-        elif node not in seen:
+        elif node not in seen and node not in known:
             seen.add(node)
             stack.append((node, True))
             stack.extend((operand, False) for operand in reversed(node.operands))

@@ -393,6 +393,7 @@ class Attention(Node):
     value: Node
     bias: Node | None
     scale: float
+    empty_rows_are_zero: bool = False  # NaN probabilities, as in a row whose bias is all minus infinity, become 0
 
     def result_type(self) -> tuple[DType, Shape]:
         q, k, v = self.query.shape, self.key.shape, self.value.shape

@@ -1,0 +1,310 @@
+"""A NumPy-like way to make nodes: it aligns ranks, folds constants, and assumes what symbolic sizes must satisfy."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tilework.core import dtypes, symbolic
+from tilework.core.dtypes import DType
+from tilework.core.symbolic import Shape, Size, Symbolic
+from tilework.graph import nodes
+from tilework.graph.assumptions import assume_equal
+from tilework.graph.fold import fold
+from tilework.graph.nodes import Node, require
+from tilework.graph.shape_values import sizes_node
+
+Operand: TypeAlias = "Tensor | Size | float"
+
+
+class Tensor:
+    """A node with operators. Numbers and sizes take the type of the tensor that they meet. Axes may be negative."""
+
+    __slots__ = ("node",)
+
+    def __init__(self, node: Node) -> None:
+        self.node = fold(node)
+
+    def __repr__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
+
+    @property
+    def dtype(self) -> DType:
+        return self.node.dtype
+
+    @property
+    def shape(self) -> Shape:
+        return self.node.shape
+
+    @property
+    def rank(self) -> int:
+        return self.node.rank
+
+    @property
+    def size(self) -> Size:
+        return symbolic.product(self.shape)
+
+    @property
+    def value(self) -> np.ndarray | None:
+        """The elements, if they are known at compile time."""
+        return self.node.value if isinstance(self.node, nodes.Const) else None
+
+    def axis(self, axis: int) -> int:
+        require(-self.rank <= axis < self.rank, f"there is no axis {axis} in a tensor of shape {self.shape}")
+        return axis % self.rank
+
+    def axes(self, axes: Iterable[int]) -> tuple[int, ...]:
+        return tuple(sorted({self.axis(axis) for axis in axes}))
+
+    # Element by element
+
+    def __add__(self, other: Operand) -> Tensor:
+        return elementwise("add", self, other)
+
+    def __sub__(self, other: Operand) -> Tensor:
+        return elementwise("sub", self, other)
+
+    def __rsub__(self, other: Operand) -> Tensor:
+        return elementwise("sub", other, self)
+
+    def __mul__(self, other: Operand) -> Tensor:
+        return elementwise("mul", self, other)
+
+    def __truediv__(self, other: Operand) -> Tensor:
+        return elementwise("div", self, other)
+
+    def __rtruediv__(self, other: Operand) -> Tensor:
+        return elementwise("div", other, self)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Tensor:
+        return self.apply("neg")
+
+    def __abs__(self) -> Tensor:
+        return self.apply("abs")
+
+    def __invert__(self) -> Tensor:
+        return self.apply("not")
+
+    def __and__(self, other: Operand) -> Tensor:
+        return elementwise("and", self, other)
+
+    def __or__(self, other: Operand) -> Tensor:
+        return elementwise("or", self, other)
+
+    def __lt__(self, other: Operand) -> Tensor:
+        return elementwise("lt", self, other)
+
+    def __le__(self, other: Operand) -> Tensor:
+        return elementwise("le", self, other)
+
+    def __gt__(self, other: Operand) -> Tensor:
+        return elementwise("lt", other, self)
+
+    def __ge__(self, other: Operand) -> Tensor:
+        return elementwise("le", other, self)
+
+    def apply(self, op: str, *others: Operand) -> Tensor:
+        return elementwise(op, self, *others)
+
+    def equal(self, other: Operand) -> Tensor:
+        return self.apply("eq", other)
+
+    def is_nan(self) -> Tensor:
+        return self.apply("ne", self)
+
+    def exp(self) -> Tensor:
+        return self.apply("exp")
+
+    def log(self) -> Tensor:
+        return self.apply("log")
+
+    def sqrt(self) -> Tensor:
+        return self.apply("sqrt")
+
+    def clip(self, low: Operand | None = None, high: Operand | None = None) -> Tensor:
+        raised = self if low is None else self.apply("maximum", low)
+        return raised if high is None else raised.apply("minimum", high)
+
+    def cast(self, dtype: DType) -> Tensor:
+        return self if dtype == self.dtype else Tensor(nodes.Cast(self.node, dtype))
+
+    def quantize(self, scale: Tensor, zero: Tensor) -> Tensor:
+        return Tensor(nodes.Quantize(*(x.node for x in align(self, scale, zero))))
+
+    def dequantize(self, scale: Tensor, zero: Tensor) -> Tensor:
+        return Tensor(nodes.Dequantize(*(x.node for x in align(self, scale, zero))))
+
+    # Views and movement
+
+    def reshape(self, shape: Iterable[Size]) -> Tensor:
+        sizes = tuple(shape)
+        if sizes == self.shape:
+            return self
+        assume_equal(self.size, symbolic.product(sizes), f"cannot reshape {self.shape} to {sizes}")
+        return Tensor(nodes.Reshape(self.node, sizes))
+
+    def with_rank(self, rank: int) -> Tensor:
+        require(self.rank <= rank, f"a tensor of shape {self.shape} has more than {rank} axes")
+        return self.reshape((1,) * (rank - self.rank) + self.shape)
+
+    def along(self, axis: int, rank: int) -> Tensor:
+        """The elements laid along one axis of a tensor of that rank."""
+        return self.reshape(self.size if each == axis else 1 for each in range(rank))
+
+    def squeeze(self, axes: Iterable[int]) -> Tensor:
+        dropped = self.axes(axes)
+        for axis in dropped:
+            assume_equal(self.shape[axis], 1, f"cannot squeeze axis {axis} of {self.shape}")
+        kept = tuple(size for axis, size in enumerate(self.shape) if axis not in dropped)
+        return Tensor(nodes.Reshape(self.node, kept)) if dropped else self
+
+    def transpose(self, order: Iterable[int]) -> Tensor:
+        return Tensor(nodes.Transpose(self.node, tuple(map(self.axis, order))))
+
+    def swap_last_axes(self) -> Tensor:
+        return self.transpose([*range(self.rank - 2), -1, -2])
+
+    def slice(self, axis: int, start: Size, size: Size, step: int = 1) -> Tensor:
+        """`size` elements along one axis. The caller sees to it that they exist."""
+        axis = self.axis(axis)
+        if (start, size, step) == (0, self.shape[axis], 1):
+            return self
+        starts = tuple(start if each == axis and size != 0 else 0 for each in range(self.rank))
+        steps = tuple(step if each == axis and size not in (0, 1) else 1 for each in range(self.rank))
+        return Tensor(nodes.Slice(self.node, starts, steps, (*self.shape[:axis], size, *self.shape[axis + 1 :])))
+
+    def fit(self, shape: Sequence[Size]) -> Tensor:
+        """Rename each size, other than 1, to the one in `shape`, which has been assumed equal to it."""
+        result = self
+        for axis, size in enumerate(shape):
+            if self.shape[axis] != 1:
+                result = result.slice(axis, 0, size)
+        return result
+
+    def expect(self, axis: int, size: Size, problem: str) -> Tensor:
+        """Assume the size of an axis, and call it that from here on."""
+        assume_equal(self.shape[axis], size, problem)
+        return self.slice(axis, 0, size)
+
+    def broadcast(self, shape: Sequence[Size]) -> Tensor:
+        """Broadcast against `shape`, in both directions."""
+        sizes = common_shape(self.shape, tuple(shape))
+        x = self.with_rank(len(sizes)).fit(sizes)
+        return x if x.shape == sizes else Tensor(nodes.Broadcast(x.node, sizes))
+
+    def pad(self, before: Sequence[Size], after: Sequence[Size], fill: Operand = 0) -> Tensor:
+        if all(amount == 0 for amount in (*before, *after)):
+            return self
+        return Tensor(nodes.Pad(self.node, tuple(before), tuple(after), as_tensor(fill, self.dtype).reshape(()).node))
+
+    def take(self, indices: Tensor, axis: int) -> Tensor:
+        axis = self.axis(axis)
+        size, known = self.shape[axis], indices.value
+        if isinstance(size, int) and known is not None:
+            for index in known[(known < -size) | (known >= size)][:1]:
+                require(False, f"index {index} is out of range for axis {axis} of {self.shape}")
+        return Tensor(nodes.Gather(self.node, indices.node, axis))
+
+    # Sums and products. Reduced axes stay, with size 1.
+
+    def reduce(self, op: str, axes: Iterable[int]) -> Tensor:
+        reduced = self.axes(axes)
+        return Tensor(nodes.Reduce(op, self.node, reduced)) if reduced else self
+
+    def sum(self, axes: Iterable[int]) -> Tensor:
+        return self.reduce("add", axes)
+
+    def mean(self, axes: Iterable[int]) -> Tensor:
+        reduced = self.axes(axes)
+        return self.sum(reduced) / symbolic.product(self.shape[axis] for axis in reduced)
+
+    def softmax(self, axis: int) -> Tensor:
+        return Tensor(nodes.Softmax(self.node, self.axis(axis)))
+
+    def normalize(self, axes: Iterable[int], epsilon: float) -> Tensor:
+        return Tensor(nodes.Normalize(self.node, self.axes(axes), epsilon))
+
+    def __matmul__(self, other: Tensor) -> Tensor:
+        a, b, added = as_matrices(self, other)
+        return Tensor(nodes.MatMul(a.node, b.node)).squeeze(added)
+
+
+def constant(value: Any, dtype: DType | None = None) -> Tensor:
+    with np.errstate(over="ignore"):
+        return Tensor(nodes.Const(np.asarray(value, dtype)))
+
+
+def from_sizes(sizes: Size | Sequence[Size]) -> Tensor:
+    return Tensor(sizes_node(np.array(sizes, object)))
+
+
+def as_tensor(x: Operand, dtype: DType) -> Tensor:
+    if isinstance(x, Tensor):
+        return x
+    if isinstance(x, Symbolic):
+        return from_sizes(x).cast(dtype)
+    require(dtypes.is_float(dtype) or float(x).is_integer(), f"{dtype} cannot hold {x}")
+    return constant(x, dtype)
+
+
+def iota(length: Size) -> Tensor:
+    return Tensor(nodes.Iota(length))
+
+
+def common_shape(*shapes: Shape) -> Shape:
+    """NumPy's broadcasting, in which sizes that are not literally 1 are assumed equal."""
+    rank = max(map(len, shapes))
+    result = []
+    for sizes in zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True):
+        common, *others = dict.fromkeys([size for size in sizes if size != 1] or [1])
+        for size in others:
+            common = assume_equal(common, size, f"shapes {' and '.join(map(str, shapes))} do not broadcast")
+        result.append(common)
+    return tuple(result)
+
+
+def align(*tensors: Tensor) -> list[Tensor]:
+    """The tensors in the form that the IR's strict broadcasting takes."""
+    shape = common_shape(*(x.shape for x in tensors))
+    return [x.with_rank(len(shape)).fit(shape) for x in tensors]
+
+
+def elementwise(op: str, *operands: Operand) -> Tensor:
+    dtype = [x.dtype for x in operands if isinstance(x, Tensor)][-1]
+    tensors = align(*(as_tensor(x, dtype) for x in operands))
+    return Tensor(nodes.Elementwise(op, tuple(x.node for x in tensors)))
+
+
+def where(condition: Tensor, a: Operand, b: Operand) -> Tensor:
+    """At least one of `a` and `b` is a tensor, which gives the type."""
+    return elementwise("where", condition, a, b)
+
+
+def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
+    axis = parts[0].axis(axis)
+    problem = f"cannot join {list(parts)} along axis {axis}"
+    require(len({(part.rank, part.dtype) for part in parts}) == 1, problem)
+    parts = [part for part in parts if part.shape[axis] != 0] or parts[:1]
+    for other in set(range(parts[0].rank)) - {axis}:
+        common = parts[0].shape[other]
+        for part in parts:
+            common = assume_equal(common, part.shape[other], problem)
+        parts = [part.slice(other, 0, common) for part in parts]
+    return Tensor(nodes.Concat(tuple(part.node for part in parts), axis)) if len(parts) > 1 else parts[0]
+
+
+def as_matrices(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor, list[int]]:
+    """The operands of `np.matmul` as `MatMul` takes them, and the axes of the product that a vector adds."""
+    problem = f"cannot multiply {a.shape} by {b.shape}"
+    require(a.rank > 0 and b.rank > 0, problem)
+    added = [-2] * (a.rank == 1) + [-1] * (b.rank == 1)
+    b = b.reshape((*b.shape, 1)) if b.rank == 1 else b
+    a, b = a.with_rank(max(a.rank, b.rank)), b.with_rank(max(a.rank, b.rank))
+    depth = assume_equal(a.shape[-1], b.shape[-2], problem)
+    batch = common_shape(a.shape[:-2], b.shape[:-2])
+    return a.fit(batch).slice(-1, 0, depth), b.fit(batch).slice(-2, 0, depth), added

@@ -1,0 +1,179 @@
+"""The meaning of every primitive, in NumPy. It folds constants, and is the oracle that kernels are tested against."""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from tilework.core import dtypes, scalar, symbolic
+from tilework.core.errors import InputError
+from tilework.core.symbolic import Size
+from tilework.graph import nodes
+from tilework.graph.graph import Graph
+from tilework.graph.nodes import Node
+
+
+def evaluate(graph: Graph, feeds: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    dimensions = _bind(graph, feeds)
+    order = graph.nodes()
+    last_user = {operand: node for node in order for operand in node.operands}
+    outputs = set(graph.outputs.values())
+    values: dict[Node, np.ndarray] = {}
+    for node in order:
+        if isinstance(node, nodes.Input):
+            values[node] = feeds[node.name]
+        else:
+            values[node] = evaluate_node(node, [values[operand] for operand in node.operands], dimensions)
+        for operand in set(node.operands) - outputs:
+            if last_user[operand] is node:
+                del values[operand]
+    return {name: np.array(values[node], order="C") for name, node in graph.outputs.items()}
+
+
+def evaluate_node(node: Node, operand_values: list[np.ndarray], dimensions: Mapping[str, int]) -> np.ndarray:
+    """The value of any node but an `Input`. It may share memory with an operand."""
+    with np.errstate(all="ignore"):
+        return np.asarray(_compute(node, operand_values, dimensions), node.dtype)
+
+
+def rearrange(node: Node, values: list[np.ndarray], dimensions: Mapping[str, int]) -> np.ndarray | None:
+    """The value of a node that only moves elements, which may therefore be sizes. None for other nodes."""
+    match node:
+        case nodes.Reshape():
+            return values[0].reshape(_numbers(node.shape, dimensions))
+        case nodes.Transpose():
+            return values[0].transpose(node.order)
+        case nodes.Broadcast():
+            return np.broadcast_to(values[0], _numbers(node.shape, dimensions))
+        case nodes.Slice():
+            ranges = zip(_numbers(node.starts, dimensions), node.steps, _numbers(node.shape, dimensions), strict=True)
+            result = values[0]
+            for axis, (start, step, size) in enumerate(ranges):
+                leading = (slice(None),) * axis
+                result = result[(*leading, slice(start, None, step))][(*leading, slice(size))]
+            return result
+        case nodes.Concat():
+            return np.concatenate(values, node.axis)
+        case nodes.Gather():
+            x, indices = values[0], values[1].astype(np.int64)
+            size = x.shape[node.axis]
+            outside = indices[(indices < -size) | (indices >= size)]
+            if outside.size:
+                raise InputError(f"index {outside[0]} is out of range for an axis of size {size}")
+            return np.asarray(np.take(x, indices, node.axis), x.dtype)
+    return None
+
+
+def _compute(node: Node, values: list[np.ndarray], dimensions: Mapping[str, int]) -> np.ndarray:
+    match node:
+        case nodes.Const():
+            return node.value
+        case nodes.Sizes():
+            return np.array(_numbers(list(node.value.flat), dimensions), np.int64).reshape(node.value.shape)
+        case nodes.Iota():
+            return np.arange(symbolic.evaluate(node.length, dimensions))
+        case nodes.Elementwise():
+            return scalar.compute(node.op, *values)
+        case nodes.Cast():
+            return scalar.cast(values[0], node.to)
+        case nodes.Quantize():
+            x, scale, zero = values
+            return scalar.cast(np.asarray(np.rint(x / scale) + zero.astype(np.float32)), node.dtype)
+        case nodes.Dequantize():
+            x, scale, zero = values
+            return np.asarray((x.astype(np.int32) - zero.astype(np.int32)).astype(np.float32) * scale)
+        case nodes.Pad():
+            return _pad(values[0], _numbers(node.before, dimensions), _numbers(node.shape, dimensions), values[1])
+        case nodes.Reduce():
+            return scalar.reduce(node.op, values[0], node.axes)
+        case nodes.MatMul():
+            return _matmul(*values)
+        case nodes.Conv():
+            return _conv(node, values, dimensions)
+        case nodes.Pool():
+            fill = np.array(scalar.identity(node.op, node.dtype), node.dtype)
+            result = np.full(_numbers(node.shape, dimensions), fill)
+            for _, pixels in _taps(values[0], node.window, fill, dimensions):
+                result = scalar.compute(node.op, result, pixels)
+            return result
+        case nodes.Softmax():
+            return _softmax(values[0], node.axis)
+        case nodes.Normalize():
+            wide = values[0].astype(np.float64)
+            count = np.prod([wide.shape[axis] for axis in node.axes])
+            centred = wide - wide.sum(node.axes, keepdims=True) / count
+            return np.asarray(centred / np.sqrt((centred**2).sum(node.axes, keepdims=True) / count + node.epsilon))
+        case nodes.Attention():
+            query, key, value, *bias = values
+            weights = _softmax(sum(bias, query @ key.swapaxes(-1, -2) * node.scale), -1)
+            if node.empty_rows_are_zero:
+                weights[np.isnan(weights)] = 0
+            return _matmul(weights, value)
+    moved = rearrange(node, values, dimensions)
+    if moved is None:
+        raise TypeError(f"{node} has no value of its own")
+    return moved
+
+
+def _bind(graph: Graph, feeds: Mapping[str, np.ndarray]) -> dict[str, int]:
+    dimensions: dict[str, int] = {}
+    for node in graph.inputs:
+        if node.name not in feeds:
+            raise InputError(f"input {node.name!r} is missing")
+        value = feeds[node.name]
+        pairs = zip(node.shape, value.shape, strict=False)
+        expected = [size if isinstance(size, int) else dimensions.setdefault(str(size), given) for size, given in pairs]
+        if value.dtype != node.dtype or value.ndim != node.rank or tuple(expected) != value.shape:
+            raise InputError(f"input {node.name!r} is {value.dtype}{value.shape}, not {node.dtype}{node.shape}")
+    for assumption in graph.assumptions:
+        found = symbolic.evaluate(assumption.value, dimensions)
+        if found < 0 or (assumption.exact and found):
+            raise InputError(f"the graph assumes {assumption.value} {'==' if assumption.exact else '>='} 0")
+    return dimensions
+
+
+def _numbers(sizes: Sequence[Size], dimensions: Mapping[str, int]) -> list[int]:
+    return [symbolic.evaluate(size, dimensions) for size in sizes]
+
+
+def _pad(x: np.ndarray, before: list[int], shape: list[int], fill: np.ndarray) -> np.ndarray:
+    result = np.full(shape, fill, x.dtype)
+    result[tuple(slice(start, start + size) for start, size in zip(before, x.shape, strict=True))] = x
+    return result
+
+
+def _matmul(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    if a.dtype in nodes.BYTES:
+        # Sums of 8-bit products are exact in float64, where BLAS computes them.
+        return np.asarray(a.astype(np.float64) @ b.astype(np.float64)).astype(np.int64).astype(dtypes.int32)
+    return np.asarray(a @ b)
+
+
+def _taps(
+    x: np.ndarray, window: nodes.Window, fill: np.ndarray, dimensions: Mapping[str, int]
+) -> Iterator[tuple[tuple[int, ...], np.ndarray]]:
+    """Each position in the window, with the [N, C, *outputs] elements that it reads."""
+    before, outputs = _numbers(window.before, dimensions), _numbers(window.outputs, dimensions)
+    lengths = [count * stride for count, stride in zip(outputs, window.strides, strict=True)]
+    axes = zip(before, x.shape[2:], lengths, window.taps, window.dilations, strict=True)
+    space = [max(start + size, length + (taps - 1) * dilation) for start, size, length, taps, dilation in axes]
+    padded = _pad(x, [0, 0, *before], [*x.shape[:2], *space], fill)
+    for tap in itertools.product(*map(range, window.taps)):
+        ranges = zip(tap, window.dilations, lengths, window.strides, strict=True)
+        yield tap, padded[..., *(slice(at * gap, at * gap + length, stride) for at, gap, length, stride in ranges)]
+
+
+def _conv(node: nodes.Conv, values: list[np.ndarray], dimensions: Mapping[str, int]) -> np.ndarray:
+    x, weight, fill = values
+    shape = _numbers(node.shape, dimensions)
+    filters, depth, area = shape[1] // node.groups, weight.shape[1], int(np.prod(shape[2:]))
+    total = np.zeros((shape[0], node.groups, filters, area), node.dtype)
+    for tap, pixels in _taps(x, node.window, fill, dimensions):
+        matrix = np.ascontiguousarray(weight[..., *tap]).reshape(node.groups, filters, depth)
+        total += _matmul(matrix, pixels.reshape(shape[0], node.groups, depth, area))
+    return total.reshape(shape)
+
+
+def _softmax(x: np.ndarray, axis: int) -> np.ndarray:
+    powers = np.exp(x - x.max(axis, keepdims=True, initial=-np.inf))
+    return np.asarray(powers / powers.sum(axis, keepdims=True))

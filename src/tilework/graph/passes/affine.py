@@ -1,0 +1,76 @@
+"""Folds constant scales and shifts after a product, such as a batch norm, into its weights and one bias."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from tilework.core import dtypes
+from tilework.graph.builder import Tensor
+from tilework.graph.graph import Graph
+from tilework.graph.nodes import Cast, Const, Conv, Elementwise, MatMul, Node
+from tilework.graph.rewrite import Declined, Outcome, Uses, rewrite, rule
+
+
+def fold_affine(graph: Graph) -> Graph:
+    return rewrite(graph, [fold_scale, merge_biases])
+
+
+@rule(Elementwise)
+def fold_scale(node: Elementwise, uses: Uses) -> Outcome:
+    """(product(x, w) + b) * s  ->  product(x, w * s) + b * s, for one s per channel. Likewise for a division."""
+    match node:
+        case Elementwise("mul" | "div", (Elementwise("add", (product, Const() as bias)) as x, Const() as scale)):
+            pass
+        case Elementwise("mul" | "div", (x, Const() as scale)):
+            product, bias = x, None
+        case _:
+            return None
+    if not dtypes.is_float(node.dtype) or (found := _weights(product)) is None:
+        return None
+    if uses[x] > 1 or uses[product] > 1:
+        return Declined("the unscaled result is used elsewhere")
+    weights, channel = found
+    per_channel = all(size == 1 for axis, size in enumerate(scale.shape) if axis != channel)
+    if channel is not None and not (per_channel and scale.shape[channel] in (1, product.shape[channel])):
+        return Declined("the scale is not one value per channel")
+    factors = Tensor(scale).along(0, node.rank) if isinstance(product, Conv) else Tensor(scale)
+    folded = Tensor(weights).apply(node.op, factors)
+    if folded.value is None or not np.isfinite(folded.value).all():
+        return Declined("the scaled weights are not finite")
+    match product:
+        case Conv():
+            result: Node = replace(product, weight=folded.node)
+        case MatMul():
+            result = replace(product, b=folded.node)
+        case _:
+            result = Elementwise("mul", (product.operands[0], folded.node))
+    return result if bias is None else Tensor(result) + Tensor(bias).apply(node.op, Tensor(scale))
+
+
+@rule(Elementwise)
+def merge_biases(node: Elementwise, uses: Uses) -> Outcome:
+    """(product + a) + b  ->  product + (a + b)"""
+    match node:
+        case Elementwise("add", (Elementwise("add", (product, Const() as a)) as inner, Const() as b)):
+            if _weights(product) and uses[inner] == 1 and (bias := Tensor(a) + Tensor(b)).value is not None:
+                return Tensor(product) + bias
+    return None
+
+
+def _weights(node: Node) -> tuple[Const, int | None] | None:
+    """The constant that can take a scale, and the one axis of the result along which that scale may vary, if any."""
+    match node:
+        case Conv(_, Const() as weights):
+            return weights, 1
+        case MatMul(_, Const() as weights):
+            return weights, node.rank - 1
+        case Elementwise("mul", (Cast(sums), Const() as weights)) if sums.dtype == dtypes.int32:
+            return (weights, None) if is_integer_product(sums) else None
+    return None
+
+
+def is_integer_product(node: Node) -> bool:
+    """Whether the node is the int32 result of a product, perhaps with corrections added."""
+    while isinstance(node, Elementwise) and node.op == "add":
+        node = node.arguments[0]
+    return isinstance(node, Conv | MatMul) and node.dtype == dtypes.int32

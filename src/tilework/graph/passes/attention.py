@@ -1,0 +1,97 @@
+"""Recognises attention, so that the scores need never be stored."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tilework.graph.builder import Tensor, constant, where
+from tilework.graph.graph import Graph
+from tilework.graph.nodes import Attention, Broadcast, Const, Elementwise, MatMul, Node, Softmax, Transpose
+from tilework.graph.passes.patterns import either_order, number, scaled
+from tilework.graph.rewrite import Declined, Outcome, Uses, rewrite, rule
+
+MAX_STEPS = 5  # between the product and the softmax: scales, masks and position biases
+ABSORBING = -1e30  # adding a score to anything below this leaves it as it is
+
+
+@dataclass(frozen=True)
+class _Scores:
+    """`product * scale + bias`"""
+
+    product: MatMul
+    scale: float = 1.0
+    bias: Tensor | None = None
+
+    def plus(self, term: Tensor) -> "_Scores":
+        return replace(self, bias=term if self.bias is None else self.bias + term)
+
+
+def recognize_attention(graph: Graph) -> Graph:
+    return rewrite(graph, [attention])
+
+
+@rule(MatMul)
+def attention(node: MatMul, uses: Uses) -> Outcome:
+    """softmax(q @ k * scale + bias) @ v  ->  attention(q, k^T, v, bias, scale)"""
+    match node.a:
+        case Softmax() as softmax:
+            guarded, shared = False, uses[softmax] > 1
+        case Elementwise("where", (Elementwise("ne", (a, b)), zero, Softmax() as softmax)) if (
+            a is b is softmax and number(zero) == 0
+        ):
+            guarded, shared = True, uses[softmax] > 3 or uses[node.a] > 1
+        case _:
+            return None
+    if softmax.axis != softmax.rank - 1:
+        return Declined("the softmax is not over the keys")
+    if shared:
+        return Declined("the probabilities are used elsewhere")
+    scores = _scores(softmax.x, uses, MAX_STEPS)
+    if scores is None or scores.product.shape[-2:] != softmax.shape[-2:]:
+        return Declined("the scores are not a scaled and biased product that only the softmax uses")
+    (query, query_scale), (key, key_scale) = _unscaled(scores.product.a), _unscaled(scores.product.b)
+    scale = scores.scale * query_scale * key_scale
+    if not (isinstance(query.shape[-1], int) and isinstance(node.shape[-1], int)):
+        return Declined("the size of a head is not static")
+    if not 1e-30 < scale < 1e30:
+        return Declined("the scale is not an ordinary positive number")
+    operands = (Tensor(query), Tensor(key).swap_last_axes(), Tensor(node.b))
+    query, key, value = (x.broadcast((*node.shape[:-2], 1, 1)).node for x in operands)
+    bias = scores.bias.node if scores.bias else None
+    return Attention(query, key, value, bias, scale, guarded and bias is not None and not _is_finite(bias))
+
+
+def _scores(node: Node, uses: Uses, steps: int) -> _Scores | None:
+    if uses[node] > 1 or steps < 0:
+        return None
+    if isinstance(node, MatMul):
+        return _Scores(node)
+    if (factor := scaled(node)) and (inner := _scores(factor[0], uses, steps - 1)):
+        return _Scores(inner.product, inner.scale * factor[1], inner.bias * factor[1] if inner.bias else None)
+    for x, term in either_order(node, "add"):
+        if inner := _scores(x, uses, steps - 1):
+            return inner.plus(Tensor(term))
+    if isinstance(node, Elementwise) and node.op == "where":
+        condition, a, b = node.arguments
+        for x, fill in ((a, b), (b, a)):
+            if (number(fill) or 0) < ABSORBING and (inner := _scores(x, uses, steps - 1)):
+                kept = inner.bias or constant(0, node.dtype)
+                choices = (kept, Tensor(fill)) if x is a else (Tensor(fill), kept)
+                return replace(inner, bias=where(Tensor(condition), *choices))
+    return None
+
+
+def _unscaled(node: Node) -> tuple[Node, float]:
+    if isinstance(node, Transpose) and (factor := scaled(node.x)):
+        return replace(node, x=factor[0]), factor[1]
+    return scaled(node) or (node, 1.0)
+
+
+def _is_finite(node: Node) -> bool:
+    """Whether a bias is sure to leave every row some key."""
+    match node.x if isinstance(node, Broadcast) else node:
+        case Const(value):
+            return bool(np.isfinite(value).all())
+        case Elementwise("where", (_, Const(a), Const(b))):
+            return bool(np.isfinite(a).all() and np.isfinite(b).all())
+    return False

@@ -1,0 +1,92 @@
+"""Recognises the layer norms, GELUs and softmaxes that exporters spell out."""
+
+import math
+
+from tilework.core import dtypes, symbolic
+from tilework.graph.graph import Graph
+from tilework.graph.nodes import Cast, Elementwise, Node, Normalize, Reduce, Reshape, Sizes, Softmax
+from tilework.graph.passes.patterns import either_order, number, scaled
+from tilework.graph.rewrite import Declined, Outcome, Uses, rewrite, rule
+
+WIDE_FLOATS = (dtypes.float32, dtypes.float64)
+
+
+def recognize_composites(graph: Graph) -> Graph:
+    return rewrite(graph, [layer_norm, gelu, softmax])
+
+
+@rule(Elementwise)
+def layer_norm(node: Elementwise, uses: Uses) -> Outcome:
+    """(x - mean(x)) / sqrt(mean((x - mean(x))^2) + epsilon)  ->  normalize(x)"""
+    match _quotient(node):
+        case (
+            Elementwise("sub", (x, centre)) as centred,
+            Elementwise("sqrt", (Elementwise("add", (variance, guard)),)),
+        ) if node.dtype in WIDE_FLOATS:
+            total, squares, epsilon = _mean(centre), _mean(variance), number(guard)
+            if total is None or squares is None or epsilon is None:
+                return Declined("the statistics are not means that keep their axes, or epsilon is not one number")
+            if (
+                total.x is not x
+                or total.axes != squares.axes
+                or (centred, centred) not in either_order(squares.x, "mul")
+            ):
+                return Declined("the mean and the variance are not of the same elements")
+            return Normalize(x, total.axes, epsilon)
+    return None
+
+
+@rule(Elementwise)
+def gelu(node: Elementwise, uses: Uses) -> Outcome:
+    """x * (1 + erf(x / sqrt(2))) * 0.5, with the factors in any order  ->  gelu(x)"""
+    for inner, a in either_order(node, "mul"):
+        for b, c in either_order(inner, "mul"):
+            for x, step, half in ((a, b, c), (b, a, c), (b, c, a)):
+                if number(half) == 0.5 and _erf_step_of(step) is x:
+                    return Elementwise("gelu", (x,))
+    return None
+
+
+@rule(Elementwise)
+def softmax(node: Elementwise, uses: Uses) -> Outcome:
+    """e / sum(e), where e = exp(x - max(x))  ->  softmax(x)"""
+    match _quotient(node):
+        case (Elementwise("exp", (shifted,)) as powers, Reduce("add", summed, (axis,))) if summed is powers:
+            match shifted:
+                case Elementwise("sub", (x, Reduce("maximum", of, axes))) if of is x and axes == (axis,):
+                    return Softmax(x, axis) if node.dtype in WIDE_FLOATS else None
+            return Declined("the largest element is not subtracted first, so the exponentials may overflow")
+    return None
+
+
+def _quotient(node: Elementwise) -> tuple[Node, ...]:
+    """The a and b of a / b or of a * (1 / b)."""
+    for a, inverse in either_order(node, "mul"):
+        match inverse:
+            case Elementwise("div", (one, b)) if number(one) == 1:
+                return a, b
+    return node.arguments if node.op == "div" else ()
+
+
+def _mean(node: Node) -> Reduce | None:
+    """The sum of which the node is the mean."""
+    match node:
+        case Elementwise("div" | "mul", (Reduce("add", x, axes) as total, divisor)):
+            count = symbolic.product(x.shape[axis] for axis in axes)
+            if isinstance(count, int):
+                factor = scaled(node)
+                return total if factor and math.isclose(factor[1] * count, 1, rel_tol=1e-7) else None
+            match divisor:
+                case Reshape(Cast(Sizes(value))) | Cast(Sizes(value)) if list(value.flat) == [count]:
+                    return total if node.op == "div" else None
+    return None
+
+
+def _erf_step_of(node: Node) -> Node | None:
+    """The x of 1 + erf(x / sqrt(2))."""
+    match node:
+        case Elementwise("add", (Elementwise("erf", (argument,)), one)) if number(one) == 1:
+            factor = scaled(argument)
+            if factor and math.isclose(factor[1], math.sqrt(0.5), rel_tol=1e-6):
+                return factor[0]
+    return None

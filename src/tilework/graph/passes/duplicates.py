@@ -1,0 +1,48 @@
+"""Computes each value once."""
+
+from collections.abc import Hashable
+from dataclasses import fields, replace
+from typing import Any
+
+import numpy as np
+
+from tilework.graph.graph import Graph
+from tilework.graph.nodes import Node
+from tilework.graph.rewrite import merged_origin
+
+MAX_COMPARED = 4096  # larger arrays are weights, which are rarely equal and slow to hash
+
+
+def merge_duplicates(graph: Graph) -> Graph:
+    first: dict[Node, Node] = {}
+    classes: dict[Hashable, list[Node]] = {}
+    for node in graph.nodes():
+        values = tuple(getattr(node, each.name) for each in fields(node) if each.init and each.name != "origin")
+        equals = classes.setdefault((type(node), _key(values, first)), [])
+        equals.append(node)
+        first[node] = equals[0]
+
+    merged: dict[Node, Node] = {}
+    for equals in classes.values():
+        node = equals[0]
+        if any(merged[operand] is not operand for operand in node.operands):
+            node = node.map_operands(merged.__getitem__)
+        if len(equals) > 1:
+            node = replace(node, origin=merged_origin(equals))
+        merged.update(dict.fromkeys(equals, node))
+    return replace(graph, outputs={name: merged[node] for name, node in graph.outputs.items()})
+
+
+def _key(value: Any, first: dict[Node, Node]) -> Any:
+    match value:
+        case Node():
+            return first[value]
+        case tuple():
+            return tuple(_key(item, first) for item in value)
+        case np.ndarray() if value.size > MAX_COMPARED:
+            return id(value)
+        case np.ndarray():
+            return value.dtype.str, value.shape, tuple(value.flat) if value.dtype == object else value.tobytes()
+        case np.dtype():
+            return value.str
+    return value

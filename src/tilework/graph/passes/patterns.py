@@ -1,0 +1,95 @@
+"""Questions that several passes ask about nodes."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from tilework.core import symbolic
+from tilework.core.symbolic import Shape, Size
+from tilework.graph.nodes import Broadcast, Const, Elementwise, Node, Reshape, Slice, Transpose
+
+View = Reshape | Transpose | Slice | Broadcast
+
+
+def number(node: Node) -> float | None:
+    """The value of a constant with one element."""
+    return node.value.item() if isinstance(node, Const) and node.value.size == 1 else None
+
+
+def is_single(node: Node) -> bool:
+    return all(size == 1 for size in node.shape)
+
+
+def either_order(node: Node, op: str) -> list[tuple[Node, Node]]:
+    """The two operands of a commutative `op`, both ways round. Empty if the node is something else."""
+    match node:
+        case Elementwise(found, (a, b)) if found == op:
+            return [(a, b), (b, a)]
+    return []
+
+
+def scaled(node: Node) -> tuple[Node, float] | None:
+    """The x and the number c for which the node, a float, is x * c."""
+    match node:
+        case Elementwise("mul" | "div", (x, c)) if (factor := number(c)) and np.isfinite(factor):
+            return x, factor if node.op == "mul" else 1 / factor
+    return None
+
+
+def shrink(value: np.ndarray) -> np.ndarray:
+    """The smallest array that broadcasts to `value`."""
+    for axis in range(value.ndim):
+        if value.shape[axis] > 1 and (value == (first := value.take([0], axis))).all():
+            value = first
+    return value
+
+
+def reshape_groups(old: Shape, new: Shape) -> list[tuple[range, range]]:
+    """Split a reshape into independent ones: pairs of runs of old and new axes that hold the same elements."""
+    groups = []
+    i = j = 0
+    while i < len(old) or j < len(new):
+        first_old, first_new = i, j
+        if old[i : i + 1] == (1,) != new[j : j + 1]:
+            i += 1
+        elif new[j : j + 1] == (1,) != old[i : i + 1]:
+            j += 1
+        else:
+            i, j = min(i + 1, len(old)), min(j + 1, len(new))
+            while (a := symbolic.product(old[first_old:i])) != (b := symbolic.product(new[first_new:j])):
+                if i < len(old) and (j == len(new) or _is_smaller(a, b)):
+                    i += 1
+                elif j < len(new):
+                    j += 1
+                else:
+                    break  # the totals are equal only by assumption
+        groups.append((range(first_old, i), range(first_new, j)))
+    return groups
+
+
+def _is_smaller(a: Size, b: Size) -> bool:
+    return symbolic.at_most(a, b) or symbolic.exact_div(b, a) is not None
+
+
+def view_of_operand(view: View, operand: Node) -> Node | None:
+    """Apply a view to something that broadcasts to the view's operand, and keep it as small as it is."""
+    if is_single(operand):
+        return operand if operand.rank == view.rank else Reshape(operand, (1,) * view.rank)
+    match view:
+        case Broadcast():
+            return operand
+        case Transpose():
+            return replace(view, x=operand)
+        case Slice():
+            axes = zip(operand.shape, view.starts, view.steps, view.sizes, strict=True)
+            starts, steps, counts = zip(*((0, 1, 1) if size == 1 else rest for size, *rest in axes), strict=True)
+            return replace(view, x=operand, starts=starts, steps=steps, sizes=counts)
+    sizes: list[Size] = []
+    for old, new in reshape_groups(view.x.shape, view.shape):
+        if all(operand.shape[axis] == view.x.shape[axis] for axis in old):
+            sizes += [view.shape[axis] for axis in new]
+        elif all(operand.shape[axis] == 1 for axis in old):
+            sizes += [1] * len(new)
+        else:
+            return None
+    return replace(view, x=operand, sizes=tuple(sizes))

@@ -1,0 +1,58 @@
+"""Shortens the arithmetic between one quantized tensor and the next."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from tilework.core import dtypes
+from tilework.graph.builder import Tensor, constant
+from tilework.graph.graph import Graph
+from tilework.graph.nodes import Cast, Const, Dequantize, Elementwise, Node, Quantize
+from tilework.graph.passes.affine import is_integer_product
+from tilework.graph.passes.patterns import number
+from tilework.graph.rewrite import Outcome, Uses, rewrite, rule
+
+MAX_STEPS = 4  # a bias, a residual, and the two sides of a clip
+
+
+def shorten_requantization(graph: Graph) -> Graph:
+    return rewrite(graph, [drop_saturated_bound, fold_division])
+
+
+@rule(Quantize)
+def drop_saturated_bound(node: Quantize, uses: Uses) -> Outcome:
+    """quantize(max(x, low))  ->  quantize(x), where `low` quantizes to the lowest integer. Likewise for min."""
+    match node.x:
+        case Elementwise("maximum" | "minimum" as op, (x, bound)) if number(bound) is not None:
+            edge = Tensor(bound).quantize(Tensor(node.scale), Tensor(node.zero)).value
+            limit = dtypes.lowest(node.dtype) if op == "maximum" else dtypes.highest(node.dtype)
+            if (number(node.scale) or 0) > 0 and edge is not None and (edge == limit).all():
+                return replace(node, x=x)
+    return None
+
+
+@rule(Quantize)
+def fold_division(node: Quantize, uses: Uses) -> Outcome:
+    """quantize(float(sums) * a + b, s)  ->  quantize(float(sums) * (a / s) + b / s, 1)"""
+    scale = number(node.scale)
+    if scale is None or scale == 1 or not 1e-20 < scale < 1e20 or isinstance(node.x, Const | Dequantize):
+        return None
+    divided = _divided(node.x, scale, uses, MAX_STEPS)
+    return None if divided is None else replace(node, x=divided, scale=Const(np.ones((1,) * node.rank, np.float32)))
+
+
+def _divided(node: Node, scale: float, uses: Uses, steps: int) -> Node | None:
+    """`node / scale`, if changing constants is all that it takes."""
+    match node:
+        case Const():
+            return (Tensor(node) / constant(scale, node.dtype)).node
+        case Dequantize(_, Const() as factor):
+            return replace(node, scale=(Tensor(factor) / scale).node)
+        case _ if uses[node] > 1:
+            return None
+        case Elementwise("mul", (Cast(sums) as x, Const() as factor)) if is_integer_product(sums):
+            return replace(node, arguments=(x, (Tensor(factor) / scale).node))
+        case Elementwise("add" | "sub" | "maximum" | "minimum", arguments) if steps:
+            a, b = (_divided(argument, scale, uses, steps - 1) for argument in arguments)
+            return None if a is None or b is None else replace(node, arguments=(a, b))
+    return None

@@ -1,0 +1,185 @@
+"""Evaluates the arithmetic that a model does on shapes, over object arrays of sizes."""
+
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tilework.core import dtypes, symbolic
+from tilework.core.symbolic import Size
+from tilework.graph.assumptions import assume_at_most, assume_different
+from tilework.graph.evaluate import rearrange
+from tilework.graph.graph import operands_first
+from tilework.graph.nodes import Cast, Const, Elementwise, Gather, Node, Reduce, Sizes
+
+MAX_ELEMENTS = 256
+TYPICAL_DIMENSION = 1000  # picks the side of a comparison that is compiled first
+FLOAT32_INTEGERS = 2**24  # float32 holds every integer up to here
+
+_EXACT: dict[str, Callable[..., Any]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "neg": operator.neg,
+    "maximum": symbolic.maximum,
+    "minimum": symbolic.minimum,
+    "abs": lambda a: symbolic.maximum(a, -a),
+}
+_LOGIC: dict[str, Callable[..., Any]] = {
+    "and": operator.and_,
+    "or": operator.or_,
+    "xor": operator.xor,
+    "not": lambda a: 1 - a,
+}
+
+
+class _UnknownError(Exception):
+    """The value cannot be written as sizes."""
+
+
+@dataclass(frozen=True)
+class _Ratio:
+    """A float quotient of sizes, which is a size again once it is rounded."""
+
+    dividend: Size
+    divisor: Size
+
+
+def sizes_node(values: np.ndarray) -> Node:
+    """The int64 node for an object array of sizes."""
+    if all(isinstance(size, int) for size in values.flat):
+        return Const(values.astype(np.int64))
+    return Sizes(values)
+
+
+def fold_sizes(node: Node) -> Node:
+    """Fold a node whose operands are `Const` or `Sizes`, if that takes no assumption."""
+    if node.dtype not in (dtypes.int64, dtypes.bool_):
+        return node
+    try:
+        values = _value(node, [_value(operand, [], guess=False) for operand in node.operands], guess=False)
+        return Const(values.astype(bool)) if node.dtype == dtypes.bool_ else sizes_node(values)
+    except (_UnknownError, OverflowError):
+        return node
+
+
+def resolve(node: Node) -> list[Size] | None:
+    """The elements of a tensor that decides a shape, or None if it depends on data.
+
+    Unlike `fold_sizes`, it sees through other element types, and settles open comparisons by assuming their outcome.
+    """
+    values: dict[Node, np.ndarray] = {}
+    try:
+        for each in operands_first([node]):
+            values[each] = _value(each, [values[operand] for operand in each.operands], guess=True)
+    except _UnknownError:
+        return None
+    sizes = list(values[node].flat)
+    return None if any(isinstance(size, _Ratio) for size in sizes) else sizes
+
+
+def _value(node: Node, operands: list[np.ndarray], guess: bool) -> np.ndarray:
+    count = symbolic.product(node.shape)
+    if not all(isinstance(size, int) for size in node.shape) or not symbolic.at_most(count, MAX_ELEMENTS):
+        raise _UnknownError
+    match node:
+        case Sizes():
+            return node.value
+        case Const() if np.isfinite(node.value).all() and (node.value == np.trunc(node.value)).all():
+            return _each(int, node.value)
+        case Cast():
+            return _each(lambda size: _cast(node, size, guess), *operands)
+        case Elementwise():
+            return _each(lambda *sizes: _elementwise(node, sizes, guess), *operands)
+        case Reduce() if node.dtype == dtypes.int64 and operands[0].size:
+            result = operands[0]
+            for axis in node.axes:
+                result = np.frompyfunc(_EXACT[node.op], 2, 1).reduce(result, axis, keepdims=True)
+            return result
+        case Gather() if not all(isinstance(index, int) for index in operands[1].flat):
+            raise _UnknownError
+    moved = rearrange(node, operands, {})
+    if moved is None:
+        raise _UnknownError
+    return moved
+
+
+def _each(function: Callable[..., Any], *arrays: np.ndarray) -> np.ndarray:
+    return np.asarray(np.frompyfunc(function, len(arrays), 1)(*arrays), object)
+
+
+def _cast(node: Cast, size: Size | _Ratio, guess: bool) -> Size:
+    if isinstance(size, _Ratio):
+        if not dtypes.is_integer(node.to):
+            raise _UnknownError
+        size = size.dividend // size.divisor
+    if node.to == dtypes.bool_:
+        return 1 - _is_zero(size, guess)
+    return _within_type(size, node, guess)
+
+
+def _within_type(size: Size, node: Node, guess: bool) -> Size:
+    """Sizes neither wrap nor round, so a value must be one that the node's type holds exactly."""
+    if node.dtype == dtypes.int64:
+        return size
+    if node.dtype == dtypes.float16:
+        raise _UnknownError
+    low, high = (-FLOAT32_INTEGERS, FLOAT32_INTEGERS)
+    if not dtypes.is_float(node.dtype):
+        low, high = int(dtypes.lowest(node.dtype)), int(dtypes.highest(node.dtype))
+    if not (_not_negative(size - low, guess) and _not_negative(high - size, guess)):
+        raise _UnknownError
+    return size
+
+
+def _elementwise(node: Elementwise, sizes: tuple[Any, ...], guess: bool) -> Any:
+    match node.op, sizes:
+        case "floor", (_Ratio(a, b),):
+            return a // b
+        case "ceil", (_Ratio(a, b),):
+            return symbolic.ceil_div(a, b)
+        case _ if any(isinstance(size, _Ratio) for size in sizes):
+            raise _UnknownError
+        case "floor" | "ceil" | "round", (a,):
+            return a
+        case op, _ if op in _EXACT:
+            return _within_type(_EXACT[op](*sizes), node, guess)
+        case op, _ if op in _LOGIC and node.dtype == dtypes.bool_:
+            return _LOGIC[op](*sizes)
+        case "where", (condition, a, b):
+            return a if condition else b
+        case "eq" | "ne", (a, b):
+            return int(_is_zero(a - b, guess) == (node.op == "eq"))
+        case "lt" | "le", (a, b):
+            return int(_not_negative(b - a - (node.op == "lt"), guess))
+        case "div" | "rem", (a, b) if _not_negative(b - 1, guess):
+            if node.op == "div" and dtypes.is_float(node.dtype):
+                if not _not_negative(a, guess):
+                    raise _UnknownError
+                return _Ratio(a, b) if (exact := symbolic.exact_div(a, b)) is None else exact
+            quotient = a // b if _not_negative(a, guess) else -(-a // b)
+            return quotient if node.op == "div" else a - quotient * b
+    raise _UnknownError
+
+
+def _not_negative(size: Size, guess: bool) -> bool:
+    low, high = symbolic.bounds(size)
+    if low >= 0 or high < 0:
+        return low >= 0
+    if not guess:
+        raise _UnknownError
+    outcome = symbolic.evaluate(size, dict.fromkeys(symbolic.symbols(size), TYPICAL_DIMENSION)) >= 0
+    assume_at_most(0, size if outcome else -size - 1, f"the sign of {size} cannot be settled")
+    return outcome
+
+
+def _is_zero(size: Size, guess: bool) -> bool:
+    low, high = symbolic.bounds(size)
+    if low > 0 or high < 0 or low == high:
+        return low == 0
+    if not guess:
+        raise _UnknownError
+    assume_different(size, 0, f"whether {size} is zero cannot be settled")
+    return False

@@ -1,0 +1,158 @@
+"""Operators that pick elements by position."""
+
+from tilework.core import dtypes, symbolic
+from tilework.core.symbolic import Size
+from tilework.graph.assumptions import assume_at_most
+from tilework.graph.builder import Tensor, constant, iota, where
+from tilework.graph.nodes import require
+from tilework.importer.registry import Integers, integers, operator, sizes, supported
+
+# A bound this near an end is assumed to lie inside the axis, which keeps x[:1] and x[-1:] of size 1. One further
+# away is clamped, so that x[:512] serves every length.
+NEAR = 16
+
+
+@operator("Slice")
+def slice_(
+    x: Tensor, starts: Integers, ends: Integers, axes: Integers | None = None, steps: Integers | None = None
+) -> Tensor:
+    firsts, lasts = sizes(starts, "starts"), sizes(ends, "ends")
+    chosen = range(len(firsts)) if axes is None else integers(axes, "axes")
+    strides = [1] * len(firsts) if steps is None else integers(steps, "steps")
+    require(len(x.axes(chosen)) == len(chosen), f"the axes {chosen} repeat")
+    for axis, start, end, step in zip(chosen, firsts, lasts, strides, strict=True):
+        require(step != 0, "a step is zero")
+        size = x.shape[axis]
+        if step > 0:
+            first, last = _position(start, size, 0, size), _position(end, size, 0, size)
+            count = symbolic.ceil_div(last - first, step)
+        else:
+            assume_at_most(0 if size == 0 else 1, size, "the axis is empty")
+            first, last = _position(start, size, 0, size - 1), _position(end, size, -1, size - 1)
+            count = symbolic.ceil_div(first - last, -step)
+        if size == 0 or symbolic.at_most(count, 0):
+            count = 0
+        assume_at_most(0, count, "the slice ends before it starts")
+        x = x.slice(axis, first, count, step)
+    return x
+
+
+def _position(index: Size, size: Size, low: Size, high: Size) -> Size:
+    """A slice bound, counted from the end if it is negative, and clamped to [low, high]."""
+    if isinstance(index, int) and not isinstance(size, int) and abs(index) >= symbolic.MAX_DIMENSION:
+        return high if index > 0 else low
+    from_end = index != 0 and symbolic.at_most(index, 0)
+    assume_at_most(0, -index - 1 if from_end else index, "the sign of a bound cannot be settled")
+    position = index + size if from_end else index
+    if symbolic.at_most(position, low) if from_end else symbolic.at_most(high, position):
+        return low if from_end else high
+    if isinstance(index, int) and abs(index) > NEAR:
+        return symbolic.maximum(position, low) if from_end else symbolic.minimum(position, high)
+    assume_at_most(0, position - low if from_end else high - position, "a bound is outside the axis")
+    return position
+
+
+@operator("Gather")
+def gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+    return x.take(indices, axis)
+
+
+def _checked(indices: Tensor, size: Size) -> Tensor:
+    """Indices in [0, size). Negative ones count from the end, and one out of range fails the run."""
+    return iota(size).take(indices, 0)
+
+
+@operator("GatherElements")
+def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+    problem = f"indices of shape {indices.shape} do not fit data of shape {x.shape}"
+    require(indices.rank == x.rank, problem)
+    offsets = constant(0, dtypes.int64)
+    for each, size in enumerate(x.shape):
+        if each == x.axis(axis):
+            offsets = offsets * size + _checked(indices, size)
+        else:
+            assume_at_most(indices.shape[each], size, problem)
+            offsets = offsets * size + iota(indices.shape[each]).along(each, x.rank)
+    return x.reshape([x.size]).take(offsets, 0)
+
+
+@operator("GatherND")
+def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
+    problem = f"indices of shape {indices.shape} do not fit data of shape {x.shape}"
+    (depth,) = integers(indices.shape[-1:], "number of coordinates")
+    indexed = batch_dims + depth
+    require(depth > 0 and indexed <= x.rank and 0 <= batch_dims < indices.rank, problem)
+    offsets = constant(0, dtypes.int64)
+    for axis, size in enumerate(x.shape[:indexed]):
+        if axis < batch_dims:
+            indices = indices.expect(axis, size, problem)
+            offsets = offsets * size + iota(size).along(axis, indices.rank - 1)
+        else:
+            offsets = offsets * size + _checked(indices.slice(-1, axis - batch_dims, 1).squeeze([-1]), size)
+    return x.reshape([symbolic.product(x.shape[:indexed]), *x.shape[indexed:]]).take(offsets, 0)
+
+
+@operator("Pad")
+def pad(
+    x: Tensor,
+    pads: Integers,
+    constant_value: Tensor | None = None,
+    axes: Tensor | None = None,
+    *,
+    mode: str = "constant",
+    value: float = 0.0,
+) -> Tensor:
+    supported("mode", mode, "constant", "edge", "reflect", "wrap")
+    amounts = sizes(pads, "pads")
+    chosen = [x.axis(axis) for axis in (range(x.rank) if axes is None else integers(axes, "axes"))]
+    problem = f"cannot pad {x.shape} by {amounts}"
+    require(len(amounts) == 2 * len(chosen), problem)
+    before: list[Size] = [0] * x.rank
+    after: list[Size] = [0] * x.rank
+    for axis, head, tail in zip(chosen, amounts[: len(chosen)], amounts[len(chosen) :], strict=True):
+        before[axis], after[axis] = _growth(head), _growth(tail)
+        kept = x.shape[axis] + (head - before[axis]) + (tail - after[axis])
+        assume_at_most(0, kept, problem)
+        x = x.slice(axis, before[axis] - head, kept)
+    if mode == "constant":
+        return x.pad(before, after, constant_value if constant_value and constant_value.size != 0 else value)
+    for axis, size in enumerate(x.shape):
+        if (before[axis], after[axis]) != (0, 0):
+            assume_at_most(1, size, problem)
+            x = x.take(_source(iota(before[axis] + size + after[axis]) - before[axis], size, mode), axis)
+    return x
+
+
+def _growth(amount: Size) -> Size:
+    """What a pad adds. A negative amount crops instead."""
+    if symbolic.at_most(amount, 0):
+        return 0
+    assume_at_most(0, amount, "the sign of a pad cannot be settled")
+    return amount
+
+
+def _source(positions: Tensor, size: Size, mode: str) -> Tensor:
+    if mode == "edge":
+        return positions.clip(0, size - 1)
+    if mode == "wrap":
+        return positions.apply("rem", size)  # a negative remainder counts from the end
+    phase = abs(positions).apply("rem", 2 * (size - 1))
+    return phase.apply("minimum", 2 * (size - 1) - phase)
+
+
+@operator("Trilu")
+def triangle(x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
+    diagonals = iota(x.shape[-1]) - iota(x.shape[-2]).along(0, 2)
+    offset = k.reshape(()) if k else 0
+    return where(diagonals >= offset if upper else diagonals <= offset, x, 0)
+
+
+@operator("OneHot")
+def one_hot(indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1) -> Tensor:
+    (classes,) = sizes(depth.cast(dtypes.int64), "depth")
+    assume_at_most(1, classes, "the depth must be positive")
+    position = indices.with_rank(indices.rank + 1).axis(axis)
+    labels = indices.cast(dtypes.int64).reshape([*indices.shape[:position], 1, *indices.shape[position:]])
+    hot = where(labels < 0, labels + classes, labels).equal(iota(classes).along(position, labels.rank))
+    values = values.reshape([2])
+    return where(hot, values.slice(0, 1, 1), values.slice(0, 0, 1))

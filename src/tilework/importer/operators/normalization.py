@@ -1,0 +1,133 @@
+"""Norms and softmaxes."""
+
+from collections.abc import Callable, Sequence
+
+from tilework.core import dtypes
+from tilework.graph.builder import Tensor, iota, where
+from tilework.graph.nodes import require
+from tilework.importer.operators.layout import flatten
+from tilework.importer.operators.reductions import arg_max
+from tilework.importer.registry import operator, supported
+
+
+def per_channel(values: Tensor, x: Tensor) -> Tensor:
+    """One value for each channel of `x` [N, C, ...], shaped to broadcast."""
+    channels = x.shape[1] if x.rank > 1 else 1
+    problem = f"expected one value for each of {channels} channels, not {values.shape}"
+    return values.reshape([values.size]).expect(0, channels, problem).along(1, x.rank)
+
+
+@operator("BatchNormalization", widens=True)
+def batch_norm(
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    mean: Tensor,
+    variance: Tensor,
+    *,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    spatial: int = 1,
+    training_mode: int = 0,
+    outputs: int,
+) -> Tensor:
+    supported("spatial", spatial, 1)
+    supported("training_mode", training_mode, 0)
+    require(outputs == 1, "its extra outputs ask for training mode, which is not supported")
+    scale, bias, mean, variance = (per_channel(each.cast(x.dtype), x) for each in (scale, bias, mean, variance))
+    factor = scale / (variance + epsilon).sqrt()
+    return x * factor + (bias - mean * factor)
+
+
+@operator("LayerNormalization", widens=True)
+def layer_norm(
+    x: Tensor, scale: Tensor, bias: Tensor | None = None, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> list[Tensor]:
+    supported("stash_type", stash_type, 1)
+    axes = range(x.axis(axis), x.rank)
+    scaled = x.normalize(axes, epsilon) * scale
+    mean = x.mean(axes)
+    inverse_deviation = 1 / (_mean_square(x - mean, axes) + epsilon).sqrt()
+    return [scaled + bias if bias else scaled, mean.cast(dtypes.float32), inverse_deviation.cast(dtypes.float32)]
+
+
+@operator("RMSNormalization")
+def rms_norm(x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1) -> Tensor:
+    supported("stash_type", stash_type, 1)
+    wide = x.cast(dtypes.float32) if x.dtype == dtypes.float16 else x
+    unit = wide / (_mean_square(wide, range(x.axis(axis), x.rank)) + epsilon).sqrt()
+    return unit.cast(scale.dtype) * scale
+
+
+@operator("InstanceNormalization", widens=True)
+def instance_norm(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5) -> Tensor:
+    require(x.rank > 2, f"the input {x.shape} has no spatial axis")
+    return x.normalize(range(2, x.rank), epsilon) * per_channel(scale, x) + per_channel(bias, x)
+
+
+@operator("GroupNormalization", widens=True)
+def group_norm(
+    x: Tensor, scale: Tensor, bias: Tensor, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1, opset: int
+) -> Tensor:
+    supported("stash_type", stash_type, 1)
+    groups = x.reshape([x.shape[0], num_groups, x.shape[1] // num_groups, *x.shape[2:]])
+    unit = groups.normalize(range(2, groups.rank), epsilon)
+    if opset >= 21:  # before, there was one scale and bias per group
+        unit = unit.reshape(x.shape)
+    return (unit * per_channel(scale, unit) + per_channel(bias, unit)).reshape(x.shape)
+
+
+@operator("MeanVarianceNormalization", widens=True)
+def mean_variance_norm(x: Tensor, *, axes: Sequence[int] = (0, 2, 3)) -> Tensor:
+    centred = x - x.mean(axes)
+    return centred / (_mean_square(centred, axes).sqrt() + 1e-9)
+
+
+@operator("LpNormalization", widens=True)
+def lp_norm(x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
+    supported("p", p, 1, 2)
+    length = abs(x).sum([axis]) if p == 1 else (x * x).sum([axis]).sqrt()
+    return where(length.equal(0), 0, x / length)
+
+
+@operator("LRN", widens=True)
+def local_response_norm(x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Tensor:
+    require(size > 0, f"size={size} is not positive")
+    spatial = [0] * (x.rank - 2)
+    squares = (x * x).pad([0, (size - 1) // 2, *spatial], [0, size // 2, *spatial])
+    first, *rest = (squares.slice(1, offset, x.shape[1]) for offset in range(size))
+    return x * (sum(rest, first) * (alpha / size) + bias).apply("pow", -beta)
+
+
+def _mean_square(x: Tensor, axes: Sequence[int]) -> Tensor:
+    return (x * x).mean(axes)
+
+
+def _along_axis(function: Callable[[Tensor, int], Tensor], x: Tensor, axis: int | None, opset: int) -> Tensor:
+    """Before opset 13, the softmaxes work on all the axes from `axis` on."""
+    if opset >= 13:
+        return function(x, x.axis(-1 if axis is None else axis))
+    first = x.axis(min(1, x.rank - 1) if axis is None else axis)
+    return function(x, first) if first == x.rank - 1 else function(flatten(x, axis=first), 1).reshape(x.shape)
+
+
+@operator("Softmax", widens=True)
+def softmax(x: Tensor, *, axis: int | None = None, opset: int) -> Tensor:
+    return _along_axis(Tensor.softmax, x, axis, opset)
+
+
+@operator("LogSoftmax", widens=True)
+def log_softmax(x: Tensor, *, axis: int | None = None, opset: int) -> Tensor:
+    def compute(x: Tensor, axis: int) -> Tensor:
+        shifted = x - x.reduce("maximum", [axis])
+        return shifted - shifted.exp().sum([axis]).log()
+
+    return _along_axis(compute, x, axis, opset)
+
+
+@operator("Hardmax", widens=True)
+def hardmax(x: Tensor, *, axis: int | None = None, opset: int) -> Tensor:
+    def compute(x: Tensor, axis: int) -> Tensor:
+        return arg_max(x, axis=axis).equal(iota(x.shape[axis]).along(axis, x.rank)).cast(x.dtype)
+
+    return _along_axis(compute, x, axis, opset)

@@ -1,0 +1,96 @@
+"""Matrix products."""
+
+from collections import Counter
+
+from tilework.core import symbolic
+from tilework.graph.builder import Tensor, align, iota, where
+from tilework.graph.nodes import require
+from tilework.importer.registry import operator
+
+
+@operator("MatMul", widens=True)
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    return a @ b
+
+
+@operator("Gemm", widens=True)
+def gemm(
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Tensor:
+    require(a.rank == b.rank == 2, f"expected two matrices, not {a.shape} and {b.shape}")
+    product = (a.swap_last_axes() if transA else a) @ (b.swap_last_axes() if transB else b)
+    if alpha != 1:
+        product = product * alpha
+    if c is None or beta == 0:
+        return product
+    c = c.with_rank(2)
+    for axis, size in enumerate(product.shape):
+        if c.shape[axis] != 1:
+            c = c.expect(axis, size, f"the bias {c.shape} does not broadcast to {product.shape}")
+    return product + (c if beta == 1 else c * beta)
+
+
+@operator("Einsum", widens=True)
+def einsum(*operands: Tensor, equation: str) -> Tensor:
+    """Every operand gets one axis per label, of size 1 where it lacks that label. Then they are joined in turn."""
+    terms, result = _parse_equation(equation, operands)
+    labels = list(dict.fromkeys(result + "".join(terms)))
+    total, *others = align(*(_spread(x, term, labels) for x, term in zip(operands, terms, strict=True)))
+    for index, other in enumerate(others):
+        later = set(result).union(*terms[index + 2 :])
+        total = _contract(total, other, [axis for axis, label in enumerate(labels) if label not in later])
+    summed = range(len(result), len(labels))
+    return total.sum(summed).squeeze(summed)
+
+
+def _parse_equation(equation: str, operands: tuple[Tensor, ...]) -> tuple[list[str], str]:
+    """The labels of each operand and of the result, with digits for the axes that an ellipsis stands for."""
+    left, arrow, right = equation.replace(" ", "").partition("->")
+    problem = f"the equation {equation!r} does not fit {list(operands)}"
+    require(left.count(",") + 1 == len(operands), problem)
+    terms = []
+    for term, x in zip(left.split(","), operands, strict=True):
+        terms.append(term.replace("...", "9876543210"[10 - (x.rank - len(term) + 3) :]))
+        require(len(terms[-1]) == x.rank and all(map(str.isalnum, terms[-1])), problem)
+    counts = Counter("".join(terms))
+    batch = "".join(sorted(filter(str.isdigit, counts), reverse=True))
+    implied = batch + "".join(sorted(label for label, count in counts.items() if count == 1 and label.isalpha()))
+    result = right.replace("...", batch) if arrow else implied
+    require(len(set(result)) == len(result) and set(result) <= set(counts), problem)
+    return terms, result
+
+
+def _spread(x: Tensor, term: str, labels: list[str]) -> Tensor:
+    for axis in reversed(range(len(term))):
+        if (first := term.index(term[axis])) != axis:
+            x = x.expect(axis, x.shape[first], f"a diagonal of {x.shape} needs equal sizes")
+            positions = iota(x.shape[first])
+            x = where(positions.along(first, x.rank).equal(positions.along(axis, x.rank)), x, 0)
+            x, term = x.sum([axis]).squeeze([axis]), term[:axis] + term[axis + 1 :]
+    ordered = x.transpose(term.index(label) for label in labels if label in term)
+    return ordered.reshape(x.shape[term.index(label)] if label in term else 1 for label in labels)
+
+
+def _contract(a: Tensor, b: Tensor, summed: list[int]) -> Tensor:
+    """`(a * b).sum(summed)` as one matrix product."""
+    a, b = a.sum(axis for axis in summed if b.shape[axis] == 1), b.sum(axis for axis in summed if a.shape[axis] == 1)
+    kept = [axis for axis in range(a.rank) if axis not in summed]
+    batch = [axis for axis in kept if a.shape[axis] == b.shape[axis]]
+    rows = [axis for axis in kept if axis not in batch and b.shape[axis] == 1]
+    columns = [axis for axis in kept if axis not in batch + rows]
+
+    def matrices(x: Tensor, first: list[int], second: list[int], unit: list[int]) -> Tensor:
+        merged = [symbolic.product(x.shape[axis] for axis in group) for group in (first, second)]
+        return x.transpose(batch + first + second + unit).reshape([*(x.shape[axis] for axis in batch), *merged])
+
+    product = matrices(a, rows, summed, columns) @ matrices(b, summed, columns, rows)
+    order = batch + rows + columns + summed
+    shape = [*(a.shape[axis] for axis in batch + rows), *(b.shape[axis] for axis in columns), *[1] * len(summed)]
+    return product.reshape(shape).transpose(map(order.index, range(a.rank)))
