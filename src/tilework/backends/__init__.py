@@ -1,0 +1,1 @@
+"""Code generators and drivers, one folder for each device family."""

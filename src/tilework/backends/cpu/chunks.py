@@ -1,0 +1,88 @@
+"""A chunk is the piece of a tile that one vector register holds. These are the forms that it takes in LLVM IR."""
+
+from __future__ import annotations
+
+import struct
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from tilework.core import dtypes
+from tilework.core.dtypes import DType
+
+_FLOAT_NAMES = {2: "half", 4: "float", 8: "double"}
+
+
+def llvm_type(dtype: DType, lanes: int = 1) -> str:
+    if dtype == dtypes.bool_:
+        element = "i1"
+    else:
+        element = _FLOAT_NAMES[dtype.itemsize] if dtypes.is_float(dtype) else f"i{8 * dtype.itemsize}"
+    return element if lanes == 1 else f"<{lanes} x {element}>"
+
+
+def mangled(dtype: DType, lanes: int = 1) -> str:
+    """A type as it is spelled in the name of an intrinsic."""
+    element = f"f{8 * dtype.itemsize}" if dtypes.is_float(dtype) else llvm_type(dtype)
+    return element if lanes == 1 else f"v{lanes}{element}"
+
+
+class Register(NamedTuple):
+    """An LLVM value. A scalar stands for a chunk whose lanes are all equal."""
+
+    text: str
+    dtype: DType
+    lanes: int = 1
+    known: int | float | None = None  # the value of every lane, if it is a constant
+
+    @property
+    def type(self) -> str:
+        return llvm_type(self.dtype, self.lanes)
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.text}"
+
+
+class Index(NamedTuple):
+    """The int64 chunk `base + offset + lane * stride`. `base` is an LLVM scalar, a multiple of `multiple`, or absent.
+
+    Indices stay in this form as long as they can, which is how a load finds out that it is contiguous.
+    """
+
+    offset: int = 0
+    base: str | None = None
+    multiple: int = 0
+    stride: int = 0
+
+    def plus(self, amount: int) -> Index:
+        return self._replace(offset=wrap(self.offset + amount))
+
+    def lane(self, lane: int) -> Index:
+        return Index(wrap(self.offset + lane * self.stride), self.base, self.multiple)
+
+
+Chunk: TypeAlias = Register | Index
+
+
+def wrap(number: int) -> int:
+    return (number + 2**63) % 2**64 - 2**63
+
+
+def is_uniform(chunk: Chunk) -> bool:
+    return chunk.stride == 0 if isinstance(chunk, Index) else chunk.lanes == 1
+
+
+def constant(number: int | float, dtype: DType, lanes: int = 1) -> Register:
+    if dtype == dtypes.bool_:
+        text = "true" if number else "false"
+    elif dtype == dtypes.float16:
+        text = f"0xH{int(np.float16(number).view(np.uint16)):04X}"
+    elif dtypes.is_float(dtype):
+        text = f"0x{struct.unpack('<Q', struct.pack('<d', float(dtype.type(number))))[0]:016X}"
+    else:
+        half = 1 << (8 * dtype.itemsize - 1)
+        text = str((int(number) + half) % (2 * half) - half)
+    return Register(text if lanes == 1 else f"splat ({llvm_type(dtype)} {text})", dtype, lanes, number)
+
+
+TRUE = constant(True, dtypes.bool_)

@@ -1,0 +1,119 @@
+"""`dot`, by register tiles: the accumulators stay in registers while the operands are read in place."""
+
+from collections.abc import Sequence
+
+from tilework.backends.cpu.arithmetic import binary, cast
+from tilework.backends.cpu.chunks import Index, Register, constant, mangled
+from tilework.backends.cpu.emitter import Emitter
+from tilework.backends.cpu.tiles import Held, InRegisters, Position, Tiles
+from tilework.core import dtypes
+from tilework.tile import ir
+
+_MAX_UNROLLED_PRODUCTS = 256
+
+
+def lower_dot(tiles: Tiles, dot: ir.Dot) -> Held:
+    (rows, columns), lanes, registers = dot.shape, tiles.lanes, tiles.emit.target.registers
+    vectors_per_chunk = max(1, dot.dtype.itemsize // 4)
+    if tiles.is_small(dot.shape) and rows * -(-columns // lanes) * vectors_per_chunk <= registers - 2:
+        return InRegisters(dot.type, dict(_register_tile(tiles, dot, Index(), rows, Index(), columns, False)))
+    # Each operand is about to be read many times, so one that needs any work is computed first.
+    for operand in (dot.a, dot.b):
+        if operand not in tiles.held and not (isinstance(operand, ir.Load) and not operand.access.checks):
+            tiles.held[operand] = tiles.hold(operand.type, lambda at, x=operand: tiles.chunk(x, at), [operand])  # type: ignore[misc]
+    tiles.spill(dot.operands)
+    result = tiles.allocate(dot.type)
+    width = min(max(1, registers // 8 // vectors_per_chunk), -(-columns // lanes))
+    height = min(8, (registers - 2) // (width * vectors_per_chunk) - 1)
+
+    def panel(column: Index, column_count: int) -> None:
+        def block(row: Index, row_count: int) -> None:
+            for position, total in _register_tile(tiles, dot, row, row_count, column, column_count, True):
+                tiles.write(result, position, total)
+
+        tiles.pieces(rows, height, block)
+
+    tiles.pieces(columns, width * lanes, panel)
+    return result
+
+
+def _register_tile(
+    tiles: Tiles, dot: ir.Dot, row: Index, rows: int, column: Index, columns: int, rolled: bool
+) -> list[tuple[Position, Register]]:
+    emit, depth = tiles.emit, dot.a.shape[1]
+    positions = [
+        Position.run([row.plus(each.at[0].offset), column.plus(each.at[1].offset)], each.lanes)
+        for each in tiles.positions((rows, columns))
+    ]
+
+    def step(k: Index, totals: Sequence[Register]) -> list[Register]:
+        # A row of b, then one element of a at a time: the order that needs the fewest registers.
+        b_chunks = {at.at[1]: tiles.register(dot.b, at.moved(0, k)) for at in positions}
+        following = []
+        for at, total in zip(positions, totals, strict=True):
+            a = emit.register(tiles.chunk(dot.a, Position((at.at[0], k))), at.lanes)
+            following.append(_multiply_add(emit, dot, a, b_chunks[at.at[1]], total))
+        return following
+
+    totals = [tiles.register(dot.acc, position) for position in positions]
+    if depth == 1 or (not rolled and depth * len(positions) <= _MAX_UNROLLED_PRODUCTS):
+        for k in range(depth):
+            totals = step(Index(k), totals)
+    else:
+        tiles.spill([dot.a, dot.b])
+        totals = emit.loop(Index(), Index(depth), 1, totals, step)
+    return list(zip(positions, totals, strict=True))
+
+
+def _multiply_add(emit: Emitter, dot: ir.Dot, a: Register, b: Register, total: Register) -> Register:
+    if dtypes.is_float(total.dtype):
+        return emit.call(f"llvm.fmuladd.{mangled(total.dtype, total.lanes)}", [a, b, total], total.dtype, total.lanes)
+    if not dot.packed:
+        return binary(emit, "add", total, binary(emit, "mul", a, b))
+    lanes = emit.target.lanes
+    if total.lanes == lanes:
+        return _four_bytes(emit, a, b, total, dot.pairs_fit)
+    # The instructions take whole vectors.
+    picks = [lane if lane < total.lanes else 0 for lane in range(lanes)]
+    a, b, wide = (emit.shuffle(x, x, picks) if x.lanes > 1 else emit.register(x, lanes) for x in (a, b, total))
+    wide = _four_bytes(emit, a, b, wide, dot.pairs_fit)
+    return emit.shuffle(wide, wide, range(total.lanes)) if total.lanes > 1 else emit.register(emit.lane(wide, 0))
+
+
+def _four_bytes(emit: Emitter, a: Register, b: Register, total: Register, pairs_fit: bool) -> Register:
+    """Add to each lane of `total` the four products of the bytes in that lane of `a` and `b`."""
+    kind, lanes, bits = emit.target.byte_dot, total.lanes, 32 * total.lanes
+    if dtypes.is_signed(a.dtype) and not dtypes.is_signed(b.dtype):
+        a, b = b, a
+    mixed = a.dtype != b.dtype
+    as_bytes = [emit.bitcast(x, dtypes.int8) for x in (a, b)]
+    if kind == "vnni" and mixed:
+        return emit.call(f"llvm.x86.avx512.vpdpbusd.{bits}", [total, *as_bytes], dtypes.int32, lanes)
+    if kind == "sdot" and not mixed:
+        name = "sdot" if dtypes.is_signed(a.dtype) else "udot"
+        return emit.call(f"llvm.aarch64.neon.{name}.v4i32.v16i8", [total, *as_bytes], dtypes.int32, lanes)
+    if kind == "pairs" and mixed and pairs_fit:
+        name = {256: "avx2.pmadd.ub.sw", 512: "avx512.pmaddubs.w.512"}[bits]
+        pairs = emit.call(f"llvm.x86.{name}", as_bytes, dtypes.int16, 2 * lanes)
+        return _add_int16_products(emit, pairs, constant(1, dtypes.int16, 2 * lanes), total)
+    for a_half, b_half in zip(_even_and_odd_bytes(emit, a), _even_and_odd_bytes(emit, b), strict=True):
+        total = _add_int16_products(emit, a_half, b_half, total)
+    return total
+
+
+def _even_and_odd_bytes(emit: Emitter, words: Register) -> list[Register]:
+    """Each widened to int16, in place."""
+    halves = emit.bitcast(words, dtypes.int16)
+    eight, shift = constant(8, dtypes.int16, halves.lanes), "ashr" if dtypes.is_signed(words.dtype) else "lshr"
+    return [binary(emit, shift, x, eight) for x in (binary(emit, "shl", halves, eight), halves)]
+
+
+def _add_int16_products(emit: Emitter, a: Register, b: Register, total: Register) -> Register:
+    """Add to each lane of `total` the two products in that lane of `a` and `b`."""
+    if emit.target.architecture == "x86_64":
+        name = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}[total.lanes]
+        return binary(emit, "add", total, emit.call(f"llvm.x86.{name}", [a, b], dtypes.int32, total.lanes))
+    products = binary(emit, "mul", cast(emit, a, dtypes.int32), cast(emit, b, dtypes.int32))
+    for first in (0, 1):
+        total = binary(emit, "add", total, emit.shuffle(products, products, range(first, products.lanes, 2)))
+    return total

@@ -1,0 +1,192 @@
+"""Writes one LLVM function as text, with structured loops and branches."""
+
+import math
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from tilework.backends.cpu.chunks import Chunk, Index, Register, constant, llvm_type, wrap
+from tilework.backends.cpu.debug_info import Metadata
+from tilework.core import dtypes
+from tilework.core.dtypes import DType
+from tilework.core.location import Location
+from tilework.core.target import Target
+
+CACHE_LINE = 64
+
+
+class Emitter:
+    def __init__(self, target: Target, location: Location) -> None:
+        self.target = target
+        self.metadata = Metadata(location)
+        self.location = location
+        self.lines = ["entry:"]
+        self.globals: dict[str, str] = {}
+        self.scratch_bytes = 0
+        # What has been computed on every path to here. Leaving a loop or branch forgets what it added.
+        self.known: dict[Hashable, Any] = {}
+        self._block = "entry"
+        self._names = 0
+
+    def do(self, instruction: str) -> None:
+        self.lines.append(f"  {instruction}, !dbg {self.metadata.location(self.location)}")
+
+    def value(self, instruction: str) -> str:
+        name = self._fresh("%v")
+        self.do(f"{name} = {instruction}")
+        return name
+
+    def pure(self, instruction: str) -> str:
+        """The result of an instruction with no effect, which need not be emitted twice."""
+        if instruction not in self.known:
+            self.known[instruction] = self.value(instruction)
+        name: str = self.known[instruction]
+        return name
+
+    def call_text(self, result: str, name: str, arguments: Sequence[Register | tuple[str, str]]) -> str:
+        """A call to a function, which is declared as it is first used. An argument may be a (type, text) pair."""
+        pairs = [(x.type, x.text) if isinstance(x, Register) else x for x in arguments]
+        self.globals.setdefault(name, f"declare {result} @{name}({', '.join(kind for kind, _ in pairs)})")
+        return f"call {result} @{name}({', '.join(map(' '.join, pairs))})"
+
+    def call(self, name: str, arguments: Sequence[Register], dtype: DType, lanes: int) -> Register:
+        return Register(self.pure(self.call_text(llvm_type(dtype, lanes), name, arguments)), dtype, lanes)
+
+    def reserve_scratch(self, size: int) -> str:
+        offset = self.scratch_bytes
+        self.scratch_bytes += -(-size // CACHE_LINE) * CACHE_LINE
+        return self.value(f"getelementptr i8, ptr %scratch, i64 {offset}")
+
+    # Between the forms of a chunk
+
+    def register(self, chunk: Chunk, lanes: int = 1) -> Register:
+        """A chunk as an LLVM value with this many lanes."""
+        if isinstance(chunk, Index):
+            if chunk.stride and lanes > 1:
+                steps = ", ".join(f"i64 {wrap(lane * chunk.stride)}" for lane in range(lanes))
+                first = self.register(chunk.lane(0), lanes)
+                return Register(self.pure(f"add {first}, <{steps}>"), dtypes.int64, lanes)
+            if chunk.base is None:
+                return constant(chunk.offset, dtypes.int64, lanes)
+            text = self.pure(f"add i64 {chunk.base}, {chunk.offset}") if chunk.offset else chunk.base
+            chunk = Register(text, dtypes.int64)
+        if chunk.lanes == lanes:
+            return chunk
+        if chunk.known is not None:
+            return constant(chunk.known, chunk.dtype, lanes)
+        kind = llvm_type(chunk.dtype, lanes)
+        first_lane = self.pure(f"insertelement {kind} poison, {chunk}, i64 0")
+        splat = self.pure(f"shufflevector {kind} {first_lane}, {kind} poison, <{lanes} x i32> zeroinitializer")
+        return Register(splat, chunk.dtype, lanes)
+
+    def lane(self, chunk: Chunk, lane: int) -> Chunk:
+        if isinstance(chunk, Index):
+            return chunk.lane(lane)
+        if chunk.lanes == 1:
+            return chunk
+        return as_chunk(Register(self.pure(f"extractelement {chunk}, i64 {lane}"), chunk.dtype))
+
+    def from_lanes(self, scalars: Sequence[Chunk]) -> Chunk:
+        if len(set(scalars)) == 1:
+            return scalars[0]
+        registers = list(map(self.register, scalars))
+        vector = Register("poison", registers[0].dtype, len(registers))
+        for lane, register in enumerate(registers):
+            vector = vector._replace(text=self.pure(f"insertelement {vector}, {register}, i64 {lane}"))
+        return vector
+
+    def shuffle(self, a: Register, b: Register, picks: Sequence[int]) -> Register:
+        """The lanes `picks` of `a` followed by `b`. Both are vectors."""
+        mask = f"<{len(picks)} x i32> <{', '.join(f'i32 {pick}' for pick in picks)}>"
+        return Register(self.pure(f"shufflevector {a}, {b}, {mask}"), a.dtype, len(picks))
+
+    def bitcast(self, x: Register, dtype: DType) -> Register:
+        lanes = x.lanes * x.dtype.itemsize // dtype.itemsize
+        kind = llvm_type(dtype, lanes)
+        return Register(x.text if kind == x.type else self.pure(f"bitcast {x} to {kind}"), dtype, lanes)
+
+    # Control flow
+
+    def branch(
+        self,
+        condition: Register,
+        then: Callable[[], Sequence[Register] | None],
+        otherwise: Callable[[], Sequence[Register] | None] = lambda: None,
+        likely: bool = False,
+    ) -> list[Register]:
+        """Emit both sides, and merge the registers that they give."""
+        if condition.known is not None:
+            return list((then if condition.known else otherwise)() or ())
+        labels, done = [self._fresh("then"), self._fresh("else")], self._fresh("join")
+        weights = self.metadata.node('!{!"branch_weights", i32 64, i32 1}')
+        self.do(f"br {condition}, label %{labels[0]}, label %{labels[1]}" + f", !prof {weights}" * likely)
+        ends, location = [], self.location
+        for label, side in zip(labels, (then, otherwise), strict=True):
+            self._start(label)
+            with self._scope():
+                ends.append((side() or (), self._block))
+            self.location = location
+            self.do(f"br label %{done}")
+        self._start(done)
+        return self._merge(*ends)
+
+    def loop(
+        self,
+        start: Index,
+        stop: Index,
+        step: int,
+        initial: Sequence[Register],
+        body: Callable[[Index, list[Register]], Sequence[Register] | None],
+        unroll: int = 1,
+    ) -> list[Register]:
+        """`for index in range(start, stop, step): carried = body(index, carried)`."""
+        first, limit, compare = self.register(start), self.register(stop), "slt" if step > 0 else "sgt"
+        head, done, before, location = self._fresh("loop"), self._fresh("done"), self._block, self.location
+        self.do(f"br i1 {self.pure(f'icmp {compare} {first}, {limit.text}')}, label %{head}, label %{done}")
+        self._start(head)
+        phis_at, index = len(self.lines), Register(self._fresh("%i"), dtypes.int64)
+        carried = [Register(self._fresh("%c"), x.dtype, x.lanes) for x in initial]
+        with self._scope():
+            multiple = math.gcd(start.multiple, start.offset, step)
+            final = body(Index(0, index.text, multiple), carried) or ()
+        self.location = location
+        following = Register(self.value(f"add nsw {index}, {step}"), dtypes.int64)
+        again = self.value(f"icmp {compare} {following}, {limit.text}")
+        self.do(f"br i1 {again}, label %{head}, label %{done}, !llvm.loop {self.metadata.loop(unroll)}")
+        last = self._block
+        self.lines[phis_at:phis_at] = [
+            f"  {phi.text} = phi {phi.type} [{a.text}, %{before}], [{b.text}, %{last}]"
+            for phi, a, b in zip([index, *carried], [first, *initial], [following, *final], strict=True)
+        ]
+        self._start(done)
+        return self._merge((initial, before), (final, last))
+
+    def _merge(self, *ends: tuple[Sequence[Register], str]) -> list[Register]:
+        (firsts, first_block), (seconds, second_block) = ends
+        merged = []
+        for a, b in zip(firsts, seconds, strict=True):
+            phi = self.value(f"phi {a.type} [{a.text}, %{first_block}], [{b.text}, %{second_block}]")
+            merged.append(Register(phi, a.dtype, a.lanes))
+        return merged
+
+    @contextmanager
+    def _scope(self) -> Iterator[None]:
+        count = len(self.known)
+        yield
+        while len(self.known) > count:
+            self.known.popitem()
+
+    def _start(self, label: str) -> None:
+        self.lines.append(f"{label}:")
+        self._block = label
+
+    def _fresh(self, prefix: str) -> str:
+        self._names += 1
+        return f"{prefix}{self._names}"
+
+
+def as_chunk(register: Register) -> Chunk:
+    """Every int64 scalar is kept as an `Index`."""
+    if register.dtype != dtypes.int64 or register.lanes > 1:
+        return register
+    return Index(0, register.text, 1) if register.known is None else Index(int(register.known))

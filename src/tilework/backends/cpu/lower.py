@@ -1,0 +1,219 @@
+"""A function of the tile IR as an LLVM module.
+
+The module's one function runs a range of programs:
+
+    void kernel(int64 *words, int64 begin, int64 end, void *scratch, int64 *status)
+
+`words` is as `CommandList.run` describes. A failed check sets status[0] to 1 and status[1] to its detail.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tilework.backends.cpu import memory
+from tilework.backends.cpu.arithmetic import binary, both, cast, select
+from tilework.backends.cpu.chunks import TRUE, Chunk, Index, Register, constant, llvm_type
+from tilework.backends.cpu.dot import lower_dot
+from tilework.backends.cpu.emitter import Emitter, as_chunk
+from tilework.backends.cpu.reduce import lower_reduce
+from tilework.backends.cpu.schedule import schedule
+from tilework.backends.cpu.tiles import Held, InRegisters, InScratch, Position, Tiles
+from tilework.core import dtypes
+from tilework.core.target import Target
+from tilework.runtime.device import LAUNCH_HEADER
+from tilework.tile import ir
+
+ENTRY = "kernel"
+
+
+@dataclass(frozen=True)
+class Module:
+    text: str
+    scratch_bytes: int
+
+
+def lower(function: ir.Function, target: Target) -> Module:
+    emit = Emitter(target, function.location)
+    _Lowering(emit, function).programs()
+    emit.do("ret void")
+    bits = 8 * target.vector_bytes
+    lines = [
+        f'target triple = "{target.triple}"',
+        f"define void @{ENTRY}(ptr noalias %words, i64 %begin, i64 %end, ptr noalias align 64 %scratch, ptr %status) "
+        f"#0 !dbg {emit.metadata.kernel} {{",
+        *emit.lines,
+        "}",
+        *emit.globals.values(),
+        f'attributes #0 = {{ nounwind "no-builtins" "prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}" }}',
+        emit.metadata.text(),
+    ]
+    return Module("\n".join(lines) + "\n", emit.scratch_bytes)
+
+
+class _Lowering:
+    def __init__(self, emit: Emitter, function: ir.Function) -> None:
+        self.emit, self.function = emit, function
+        self.tiles = Tiles(emit, schedule(function))
+
+    def programs(self) -> None:
+        emit, function = self.emit, self.function
+        for number, parameter in [*enumerate(function.grid), *enumerate(function.parameters, LAUNCH_HEADER)]:
+            address = emit.value(f"getelementptr i64, ptr %words, i64 {number}")
+            if isinstance(parameter, ir.Memory):
+                self.tiles.pointers[parameter] = emit.value(f"load ptr, ptr {address}")
+            elif parameter.interval and parameter.interval[0] == parameter.interval[1]:
+                self._bind_scalar(parameter, Index(parameter.interval[0]))
+            else:
+                stored = dtypes.uint8 if parameter.dtype == dtypes.bool_ else parameter.dtype
+                word = Register(emit.value(f"load {llvm_type(stored)}, ptr {address}"), stored)
+                self._bind_scalar(parameter, as_chunk(cast(emit, word, parameter.dtype)))
+        for scratch in function.scratch:
+            self.tiles.pointers[scratch] = emit.reserve_scratch(scratch.scratch_bytes or 0)
+        sizes = list(map(self.tiles.register, function.grid))
+        rest, first_ids = Register("%begin", ir.INDEX), []
+        for size in sizes:
+            first_ids.append(binary(emit, "urem", rest, size))
+            rest = binary(emit, "udiv", rest, size)
+
+        def program(_: Index, ids: list[Register]) -> list[Register]:
+            for variable, register in zip(function.program_ids, ids, strict=True):
+                self._bind_scalar(variable, as_chunk(register))
+            self._block(function.body)
+            emit.location = function.location
+            # Counting on with a carry spares each program three divisions.
+            carry, following = TRUE, []
+            for register, size in zip(ids, sizes, strict=True):
+                raised = binary(emit, "add", register, cast(emit, carry, ir.INDEX))
+                carry = binary(emit, "icmp eq", raised, size)
+                following.append(select(emit, carry, constant(0, ir.INDEX), raised))
+            return following
+
+        emit.loop(Index(0, "%begin", 1), Index(0, "%end", 1), 1, first_ids, program)
+
+    def _bind_scalar(self, variable: ir.Value, chunk: Chunk) -> None:
+        self.tiles.held[variable] = InRegisters(variable.type, {Position(): chunk})
+
+    def _block(self, block: ir.Block) -> None:
+        for op in block.ops:
+            self.emit.location = op.location or self.emit.location
+            self._operation(op)
+
+    def _operation(self, op: ir.Op) -> None:
+        emit, tiles = self.emit, self.tiles
+        match op:
+            case ir.Value() if op in tiles.schedule.deferred:
+                if op in tiles.schedule.hoisted and op.shape[-1] == 1 and tiles.is_small(op.shape):
+                    for position in tiles.positions(op.shape):
+                        tiles.chunk(op, position)
+            case ir.Dot():
+                tiles.held[op] = lower_dot(tiles, op)
+            case ir.Reduce():
+                tiles.held[op] = lower_reduce(tiles, op)
+            case ir.Value():
+                tiles.held[op] = tiles.hold(op.type, lambda position: tiles.compute(op, position), op.operands)
+            case ir.Store():
+                self._store(op)
+            case ir.Prefetch(source, offset):
+                memory.prefetch(emit, tiles.pointers[source], tiles.chunk(offset))
+            case ir.Check(condition, detail):
+                failed = memory.Place("%status", ir.INDEX, 2, Index(), Index(stride=1))
+                report = [Index(1), tiles.chunk(detail)]
+                emit.branch(
+                    tiles.register(condition), list, lambda: memory.store(emit, failed, emit.from_lanes(report)), True
+                )
+            case ir.For():
+                self._for(op)
+            case ir.If():
+                self._if(op)
+
+    def _store(self, store: ir.Store) -> None:
+        """A small tile gets two versions: unrolled with no checks for the interior, and a checked loop for the edges."""
+        emit, tiles = self.emit, self.tiles
+
+        def write(position: Position) -> None:
+            memory.store(emit, tiles.place(store.access, position), tiles.chunk(store.value, position))
+
+        def rolled() -> None:
+            tiles.spill(store.operands)
+            tiles.roll(store.shape, write)
+
+        if not tiles.is_small(store.shape):
+            rolled()
+            return
+        positions = list(tiles.positions(store.shape))
+        loads = [x for x in tiles.behind([store.value]) if isinstance(x, ir.Load) and x not in tiles.held]
+        bounds = [bound for each in [store, *loads] for bound in each.access.checks] if len(positions) > 1 else []  # type: ignore[attr-defined]
+        interior, covered = self._all_hold(bounds)
+
+        def unrolled() -> None:
+            emit.known.update(dict.fromkeys(covered))
+            for position in positions:
+                write(position)
+
+        emit.branch(interior, unrolled, rolled, likely=True)
+
+    def _all_hold(self, bounds: Sequence[ir.Bound]) -> tuple[Register, list[ir.Bound]]:
+        """Those bounds that a few scalar comparisons decide, and whether they hold for their whole tiles."""
+        result, covered = TRUE, []
+        for bound in dict.fromkeys(bounds):
+            chunks = [(self.tiles.chunk(bound.index, at), at.lanes) for at in self.tiles.positions(bound.index.shape)]
+            ends = defaultdict(list)
+            for chunk, lanes in chunks:
+                if not isinstance(chunk, Index):
+                    break
+                ends[chunk.base] += [chunk.lane(0), chunk.lane(lanes - 1)]
+            else:
+                covered.append(bound)
+                for end in [pick(each) for each in ends.values() for pick in (min, max)]:
+                    result = both(self.emit, result, memory.within(self.emit, end, self.tiles.chunk(bound.size)))
+        return result, covered
+
+    # A small tile crosses the edge of a loop or branch in registers. A large one has a home in scratch.
+
+    def _homes(self, variables: Sequence[ir.Variable]) -> list[InScratch | None]:
+        return [None if self.tiles.is_small(x.shape) else self.tiles.allocate(x.type) for x in variables]
+
+    def _send(self, values: Sequence[ir.Value], homes: Sequence[InScratch | None]) -> list[Register]:
+        tiles, registers = self.tiles, []
+        moves: list[tuple[Held, InScratch]] = []
+        for value, home in zip(values, homes, strict=True):
+            if home is None:
+                registers += [tiles.register(value, position) for position in tiles.positions(value.shape)]
+                continue
+            held = tiles.held.get(value)
+            if held is None or (held is not home and held in homes):  # a home may be overwritten by an earlier move
+                held = tiles.hold(value.type, lambda position, x=value: tiles.chunk(x, position), [value])  # type: ignore[misc]
+            moves += [(held, home)] if held is not home else []
+        for held, home in moves:
+            tiles.roll(home.type.shape, lambda at, a=held, b=home: tiles.write(b, at, tiles.read(a, at)))  # type: ignore[misc]
+        return registers
+
+    def _receive(self, variables: Sequence[ir.Variable], homes: Sequence[InScratch | None], sent: list[Register]) -> None:
+        registers = map(as_chunk, sent)
+        for variable, home in zip(variables, homes, strict=True):
+            chunks = {} if home else {at: next(registers) for at in self.tiles.positions(variable.shape)}
+            self.tiles.held[variable] = home or InRegisters(variable.type, chunks)
+
+    def _for(self, loop: ir.For) -> None:
+        homes = self._homes(loop.carried)
+
+        def body(index: Index, carried: list[Register]) -> list[Register]:
+            self._bind_scalar(loop.index, index)
+            self._receive(loop.carried, homes, carried)
+            self._block(loop.body)
+            return self._send(loop.body.yields, homes)
+
+        start, stop, initial = self.tiles.index(loop.start), self.tiles.index(loop.stop), self._send(loop.initial, homes)
+        self._receive(loop.results, homes, self.emit.loop(start, stop, loop.step, initial, body, loop.unroll))
+
+    def _if(self, branch: ir.If) -> None:
+        homes = self._homes(branch.results)
+
+        def side(block: ir.Block) -> list[Register]:
+            self._block(block)
+            return self._send(block.yields, homes)
+
+        condition = self.tiles.register(branch.condition)
+        merged = self.emit.branch(condition, lambda: side(branch.then), lambda: side(branch.otherwise))
+        self._receive(branch.results, homes, merged)

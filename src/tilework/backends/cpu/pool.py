@@ -1,0 +1,100 @@
+"""The process's one thread pool, and command lists that run on it. The layouts here mirror pool.ll."""
+
+import ctypes
+import os
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib import resources
+
+import numpy as np
+
+from tilework.backends.cpu import linux, llvm
+from tilework.backends.cpu.targets import host_target
+from tilework.runtime import CommandList, Failure, Program, cache
+from tilework.runtime.device import LAUNCH_HEADER
+
+_POOL_WORDS, _WORKER_WORDS, _PAGE = 48, 32, 4096
+_RELAX = {"x86_64": "@llvm.x86.sse2.pause()", "aarch64": "@llvm.aarch64.hint(i32 1)"}
+
+
+@dataclass(frozen=True)
+class CpuProgram(Program):
+    library: llvm.Library
+    entry: int
+    scratch_bytes: int
+
+
+def pool_module(triple: str) -> str:
+    architecture = triple.partition("-")[0]
+    relax = f"define internal void @relax() {{\n  call void {_RELAX[architecture]}\n  ret void\n}}"
+    body = resources.files(__package__).joinpath("pool.ll").read_text(encoding="utf-8")
+    return "\n".join([f'target triple = "{triple}"', body, relax, linux.thread_primitives(architecture)])
+
+
+def _keep_for_ever(thing: object) -> None:
+    """The workers never exit, so their code and memory must outlive even the interpreter's shutdown."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
+
+
+class _Pool:
+    def __init__(self) -> None:
+        target = host_target()
+        key = cache.key("kernel", "pool", target)
+        if (code := cache.load(key)) is None:
+            cache.store(key, [code := llvm.object_code(pool_module(target.triple), target)])
+        self._library = llvm.Library(code, "serve", "run_steps")
+        signature = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)
+        self.run_steps = signature(self._library.addresses["run_steps"])
+        self.size = linux.usable_cores()
+        self._state = linux.allocate(8 * (_POOL_WORDS + self.size * _WORKER_WORDS)).view(np.int64)
+        self.address = self._state.ctypes.data
+        self._reset()
+        os.register_at_fork(after_in_child=self._reset)
+        _keep_for_ever(self)
+
+    def _reset(self) -> None:
+        self._state[:] = 0
+        self.started = 1
+        self._starting = threading.Lock()
+
+    def start_workers(self, count: int) -> None:
+        """If the system refuses a thread, its share of each step is simply stolen by the others."""
+        with self._starting:
+            while self.started < count:
+                at = _POOL_WORDS + self.started * _WORKER_WORDS
+                self._state[at + 2 : at + 4] = self.address, self.started
+                self.started += 1
+                linux.start_thread(self._library.addresses["serve"], self.address + 8 * at)
+
+
+_pools: dict[None, _Pool] = {}
+
+
+def pool() -> _Pool:
+    return _pools.get(None) or _pools.setdefault(None, _Pool())
+
+
+class CpuCommandList(CommandList):
+    def __init__(self, launches: Sequence[tuple[CpuProgram, int]], workers: int) -> None:
+        self._pool, self._workers = pool(), workers
+        self._programs = [program for program, _ in launches]
+        offsets = np.cumsum([0] + [LAUNCH_HEADER + count for _, count in launches])
+        self._steps = np.array([(p.entry, at) for p, at in zip(self._programs, offsets, strict=False)], np.int64)
+        each = -(-max((program.scratch_bytes for program in self._programs), default=0) // _PAGE) * _PAGE
+        # Every worker gets scratch, since one left over from another run may steal before it sees this run's cap.
+        self._scratch = linux.allocate(each * self._pool.size)
+        fields = [0, 0, self._steps.ctypes.data, len(launches), self._scratch.ctypes.data, each, workers]
+        self._run = np.array(fields, np.int64)
+        self._address = self._run.ctypes.data
+
+    def run(self, words: np.ndarray) -> Failure | None:
+        shared, step, address = self._pool, 0, words.ctypes.data
+        if shared.started < self._workers:
+            shared.start_workers(self._workers)
+        self._run[0] = 0
+        while step < len(self._programs):
+            step = shared.run_steps(shared.address, self._address, address, step)
+            if self._run[0]:
+                return Failure(step - 1, int(self._run[1]))
+        return None

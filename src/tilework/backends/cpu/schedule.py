@@ -1,0 +1,78 @@
+"""Decides which tiles are computed where they are defined, and which chunk by chunk inside the operation that uses them.
+
+Deferring is what fuses: an epilogue runs one vector at a time from accumulator to memory, and `dot` reads its operands
+in place.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from tilework.tile import ir
+
+_MAX_DEPTH = 100  # deferred values are evaluated by recursion
+Consumer = ir.Op | ir.Block  # a block consumes its yields
+
+
+@dataclass
+class Schedule:
+    deferred: set[ir.Value] = field(default_factory=set)
+    # Tiles of indices that inner loops use. They are deferred, but computed once where defined too, to stay outside.
+    hoisted: set[ir.Value] = field(default_factory=set)
+
+
+def schedule(function: ir.Function) -> Schedule:
+    result = Schedule()
+    free, too_deep = _classify(function)
+    consumers: dict[ir.Value, set[Consumer]] = defaultdict(set)
+
+    def visit(block: ir.Block) -> None:
+        order: dict[Consumer, int] = {op: position for position, op in enumerate([*block.ops, block])}
+        for value in block.yields:
+            consumers[value].add(block)
+        for op in reversed(block.ops):
+            for inner in op.blocks:
+                visit(inner)
+            users: set[Consumer] = {op}
+            if isinstance(op, ir.Value) and op.shape and op not in too_deep:
+                own = consumers[op]
+                if op in free or isinstance(op, ir.Broadcast | ir.Rearrange) or _can_defer(op, own, block, order):
+                    result.deferred.add(op)
+                    users = own
+                if op in free and not own <= order.keys():
+                    result.hoisted.add(op)
+            for operand in op.operands:
+                consumers[operand] |= users
+            # Addresses are needed before the access, to see whether it is in bounds.
+            for index in op.access.indices if isinstance(op, ir.Load | ir.Store) else ():
+                consumers[index].add(ir.Op())
+
+    visit(function.body)
+    return result
+
+
+def _classify(function: ir.Function) -> tuple[set[ir.Value], set[ir.Value]]:
+    """The tiles that come from scalars and counting alone, so can be made again anywhere; and those that end a chain."""
+    free: set[ir.Value] = set()
+    too_deep: set[ir.Value] = set()
+    depths: dict[ir.Value, int] = {}
+    for op in function.body.walk():
+        if isinstance(op, ir.Value) and op.shape:
+            depth = 1 + max((depths.get(operand, 0) for operand in op.operands), default=0)
+            if depth > _MAX_DEPTH:
+                too_deep.add(op)
+                continue
+            depths[op] = depth
+            pure = not isinstance(op, ir.Load | ir.Dot | ir.Reduce)
+            if pure and all(operand in free or not operand.shape for operand in op.operands):
+                free.add(op)
+    return free, too_deep
+
+
+def _can_defer(value: ir.Value, consumers: set[Consumer], block: ir.Block, order: dict[Consumer, int]) -> bool:
+    if isinstance(value, ir.Dot | ir.Reduce) or len(consumers) != 1 or not consumers <= order.keys():
+        return False
+    if not isinstance(value, ir.Load):
+        return True
+    (consumer,) = consumers
+    between = ir.Block(block.ops[order[value] : order[consumer] + 1]).walk()
+    return not any(isinstance(op, ir.Store) and op.access.memory.group == value.access.memory.group for op in between)

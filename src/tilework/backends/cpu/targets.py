@@ -1,0 +1,59 @@
+"""Describes the processor at hand, or a lesser one that TILEWORK_CPU names."""
+
+import functools
+import platform
+
+import llvmlite.binding as binding
+
+from tilework.backends.cpu import linux
+from tilework.core.errors import DeviceError
+from tilework.core.target import ByteDot, Target
+
+_SSE4 = ("sse2", "sse3", "ssse3", "sse4.1", "sse4.2", "popcnt")
+_AVX2 = (*_SSE4, "avx", "avx2", "fma", "f16c", "bmi", "bmi2")
+_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
+LEVELS: dict[str, tuple[str, tuple[str, ...]]] = {
+    "sse4": ("x86_64", _SSE4),
+    "avx2": ("x86_64", _AVX2),
+    "avx-vnni": ("x86_64", (*_AVX2, "avxvnni")),
+    "avx512": ("x86_64", _AVX512),
+    "avx512-vnni": ("x86_64", (*_AVX512, "avx512vnni")),
+    "neon": ("aarch64", ("neon",)),
+    "neon-dot": ("aarch64", ("neon", "dotprod")),
+}
+_BASELINE = {"x86_64": "x86-64", "aarch64": "generic"}
+
+
+def level_target(level: str) -> Target:
+    """The target for one of LEVELS, whether or not this machine can run it."""
+    architecture, features = LEVELS[level]
+    return _describe(architecture, _BASELINE[architecture], dict.fromkeys(features, True))
+
+
+@functools.cache
+def host_target(level: str = "") -> Target:
+    architecture = {"amd64": "x86_64", "arm64": "aarch64"}.get(platform.machine().lower(), platform.machine())
+    if architecture not in _BASELINE:
+        raise DeviceError(f"the CPU back end supports x86-64 and aarch64, not {architecture}")
+    features = dict(binding.get_host_cpu_features())
+    if not level:
+        return _describe(architecture, binding.get_host_cpu_name(), features)
+    usable = [name for name, (family, needs) in LEVELS.items() if family == architecture and all(map(features.get, needs))]
+    if level not in usable:
+        raise DeviceError(f"TILEWORK_CPU is {level!r}, but this processor can run only: {', '.join(usable)}")
+    return level_target(level)
+
+
+def _describe(architecture: str, cpu: str, features: dict[str, bool]) -> Target:
+    byte_dot: ByteDot
+    if architecture == "aarch64":
+        vector_bytes, registers, byte_dot = 16, 32, "sdot" if features.get("dotprod") else "widen"
+    elif all(map(features.get, _AVX512)):
+        vector_bytes, registers, byte_dot = 64, 32, "vnni" if features.get("avx512vnni") else "pairs"
+    elif all(map(features.get, _AVX2)):
+        vector_bytes, registers, byte_dot = 32, 16, "vnni" if features.get("avxvnni") else "pairs"
+    else:
+        vector_bytes, registers, byte_dot = 16, 16, "widen"
+    spelled = ",".join(f"{'+' if present else '-'}{name}" for name, present in sorted(features.items()))
+    triple, caches = f"{architecture}-unknown-linux-gnu", linux.cache_sizes()
+    return Target(triple, cpu, spelled, vector_bytes, registers, byte_dot, caches.get(1, 32 << 10), caches.get(2, 512 << 10))

@@ -1,0 +1,206 @@
+"""Evaluates tiles chunk by chunk.
+
+A small tile is unrolled, and held in registers. A large one is walked by loops, and held in scratch memory, so the
+size of the code does not grow with it.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tilework.backends.cpu import memory
+from tilework.backends.cpu.arithmetic import add_indices, cast, elementwise, scale_index
+from tilework.backends.cpu.chunks import Chunk, Index, Register, constant, is_uniform
+from tilework.backends.cpu.emitter import Emitter, as_chunk
+from tilework.backends.cpu.schedule import Schedule
+from tilework.tile import ir
+from tilework.tile.intervals import interval
+
+MAX_UNROLLED_CHUNKS = 32
+
+
+class Position(NamedTuple):
+    """`lanes` elements of a tile that start at `at` and run along `axis`. One element has no axis."""
+
+    at: tuple[Index, ...] = ()
+    axis: int | None = None
+    lanes: int = 1
+
+    @staticmethod
+    def run(at: Sequence[Index], lanes: int) -> Position:
+        return Position(tuple(at), len(at) - 1 if lanes > 1 else None, lanes)
+
+    def within(self, shape: tuple[int, ...]) -> Position:
+        """The same elements of an operand of this shape, which broadcasts."""
+        if not shape:
+            return Position()
+        at = tuple(index if size > 1 else Index() for index, size in zip(self.at, shape, strict=True))
+        return Position(at, self.axis, self.lanes) if self.axis is not None and shape[self.axis] > 1 else Position(at)
+
+    def moved(self, axis: int, index: Index) -> Position:
+        return self._replace(at=(*self.at[:axis], index, *self.at[axis + 1 :]))
+
+
+@dataclass(eq=False)
+class InRegisters:
+    type: ir.TileType
+    chunks: dict[Position, Chunk]
+
+
+@dataclass(eq=False)
+class InScratch:
+    type: ir.TileType
+    pointer: str
+
+
+Held = InRegisters | InScratch
+Producer = Callable[[Position], Chunk]
+
+
+class Tiles:
+    def __init__(self, emit: Emitter, schedule: Schedule) -> None:
+        self.emit, self.schedule, self.lanes = emit, schedule, emit.target.lanes
+        self.held: dict[ir.Value, Held] = {}
+        self.pointers: dict[ir.Memory, str] = {}
+
+    def is_small(self, shape: tuple[int, ...]) -> bool:
+        return not shape or math.prod(shape[:-1]) * -(-shape[-1] // self.lanes) <= MAX_UNROLLED_CHUNKS
+
+    def positions(self, shape: tuple[int, ...]) -> Iterator[Position]:
+        """The chunks of a small tile."""
+        if not shape:
+            yield Position()
+            return
+        for *outer, start in itertools.product(*map(range, shape[:-1]), range(0, shape[-1], self.lanes)):
+            yield Position.run([*map(Index, outer), Index(start)], min(self.lanes, shape[-1] - start))
+
+    def pieces(self, size: int, step: int, visit: Callable[[Index, int], None]) -> None:
+        """Visit the start and length of each piece of an axis: the whole ones in a loop, then what is left."""
+        whole = size - size % step
+        if whole == step:
+            visit(Index(), step)
+        elif whole:
+            self.emit.loop(Index(), Index(whole), step, [], lambda start, _: visit(start, step))
+        if whole < size:
+            visit(Index(whole), size - whole)
+
+    def roll(self, shape: tuple[int, ...], visit: Callable[[Position], None], at: tuple[Index, ...] = ()) -> None:
+        """Visit every chunk of a tile in loops. Call `spill` first on whatever the visit reads."""
+        if len(at) == len(shape) - 1:
+            self.pieces(shape[-1], self.lanes, lambda start, lanes: visit(Position.run([*at, start], lanes)))
+        else:
+            self.pieces(shape[len(at)], 1, lambda index, _: self.roll(shape, visit, (*at, index)))
+
+    def hold(self, kind: ir.TileType, produce: Producer, reads: Iterable[ir.Value]) -> Held:
+        if self.is_small(kind.shape):
+            return InRegisters(kind, {position: produce(position) for position in self.positions(kind.shape)})
+        held = self.allocate(kind)
+        self.spill(reads)
+        self.roll(kind.shape, lambda position: self.write(held, position, produce(position)))
+        return held
+
+    def allocate(self, kind: ir.TileType) -> InScratch:
+        return InScratch(kind, self.emit.reserve_scratch(math.prod(kind.shape) * kind.dtype.itemsize))
+
+    def write(self, held: InScratch, position: Position, chunk: Chunk) -> None:
+        memory.store(self.emit, self._scratch_place(held, position), chunk)
+
+    def behind(self, values: Iterable[ir.Value]) -> list[ir.Value]:
+        """These values, and all that evaluating their chunks evaluates or reads."""
+        found: dict[ir.Value, None] = {}
+        pending = list(values)
+        while pending:
+            value = pending.pop()
+            if value not in found:
+                found[value] = None
+                pending += value.operands if value not in self.held else ()
+        return list(found)
+
+    def spill(self, values: Iterable[ir.Value]) -> None:
+        """Copy to scratch the registers behind these values, so that a loop can index them."""
+        for value in self.behind(values):
+            held = self.held.get(value)
+            if isinstance(held, InRegisters) and math.prod(value.shape) > 1 and held not in self.emit.known:
+                copy = self.emit.known[held] = self.allocate(held.type)
+                for position, chunk in held.chunks.items():
+                    self.write(copy, position, chunk)
+
+    def chunk(self, value: ir.Value, position: Position = Position()) -> Chunk:  # noqa: B008  It is immutable.
+        """The elements of `value` at a position in a tile that it broadcasts to."""
+        if isinstance(value, ir.Constant):
+            return as_chunk(constant(value.value.item(), value.dtype))
+        position = position.within(value.shape)
+        if value in self.held:
+            return self.read(self.held[value], position)
+        key = value, position
+        if key not in self.emit.known:
+            self.emit.known[key] = self.compute(value, position)
+        chunk: Chunk = self.emit.known[key]
+        return chunk
+
+    def register(self, value: ir.Value, position: Position = Position()) -> Register:  # noqa: B008
+        return self.emit.register(self.chunk(value, position), position.lanes)
+
+    def index(self, value: ir.Value) -> Index:
+        chunk = self.chunk(value)
+        assert isinstance(chunk, Index)
+        return chunk
+
+    def compute(self, value: ir.Value, position: Position) -> Chunk:
+        emit, outer = self.emit, self.emit.location
+        emit.location = value.location or outer
+        match value:
+            case ir.Iota():
+                result: Chunk = position.at[0]._replace(stride=int(position.lanes > 1))
+            case ir.Broadcast(x):
+                result = self.chunk(x, position)
+            case ir.Rearrange(x, axes):
+                at = tuple(position.at[axes.index(axis)] if axis in axes else Index() for axis in range(len(x.shape)))
+                result = self.chunk(x, Position(at, None if position.axis is None else axes[position.axis], position.lanes))
+            case ir.Cast(x, to, bitwise):
+                chunk = self.chunk(x, position)
+                source = emit.register(chunk, 1 if is_uniform(chunk) else position.lanes)
+                result = as_chunk(emit.bitcast(source, to) if bitwise else cast(emit, source, to))
+            case ir.Elementwise(op, arguments):
+                natural = op in ("div", "rem") and all(interval(x)[0] >= 0 for x in arguments)
+                result = elementwise(emit, op, [self.chunk(x, position) for x in arguments], position.lanes, natural)
+            case ir.Load(access, fill):
+                result = memory.load(emit, self.place(access, position), self.chunk(fill))
+            case _:
+                raise AssertionError(f"{type(value).__name__} is always held")
+        emit.location = outer
+        return result
+
+    def place(self, access: ir.Access, position: Position) -> memory.Place:
+        checks = [bound for bound in access.checks if bound not in self.emit.known]
+        bounds = [(self.chunk(bound.index, position), self.chunk(bound.size)) for bound in checks]
+        row, column = self.chunk(access.row, position), self.chunk(access.column, position)
+        pointer = self.pointers[access.memory]
+        return memory.Place(pointer, access.dtype, position.lanes, row, column, bounds, access.row_length)
+
+    def read(self, held: Held, position: Position) -> Chunk:
+        if isinstance(held, InRegisters):
+            if position in held.chunks:
+                return held.chunks[position]
+            if all(index.base is None for index in position.at):
+                return self.emit.from_lanes([self._element(held, position, lane) for lane in range(position.lanes)])
+            held = self.emit.known[held]
+        assert isinstance(held, InScratch)
+        return memory.load(self.emit, self._scratch_place(held, position), constant(0, held.type.dtype))
+
+    def _element(self, held: InRegisters, position: Position, lane: int) -> Chunk:
+        *outer, last = (index.offset + lane * (axis == position.axis) for axis, index in enumerate(position.at))
+        start = last - last % self.lanes
+        owner = Position.run([*map(Index, outer), Index(start)], min(self.lanes, held.type.shape[-1] - start))
+        return self.emit.lane(held.chunks[owner], last - start)
+
+    def _scratch_place(self, held: InScratch, position: Position) -> memory.Place:
+        offset = Index()
+        for axis, (index, size) in enumerate(zip(position.at, held.type.shape, strict=True)):
+            index = index._replace(stride=int(axis == position.axis))
+            offset = add_indices(self.emit, scale_index(self.emit, offset, size), index)
+        return memory.Place(held.pointer, held.type.dtype, position.lanes, Index(), offset)

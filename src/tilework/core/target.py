@@ -1,0 +1,35 @@
+"""What the compiler needs to know about a processor. Data only: a back end fills it in."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+# How four 8-bit products are summed:
+#   "vnni"    in one instruction, uint8 by int8
+#   "sdot"    in one instruction, int8 by int8
+#   "pairs"   uint8 by int8 through int16 pairs, which saturate unless the weights rule it out
+#   "widen"   by widening first
+ByteDot = Literal["vnni", "sdot", "pairs", "widen"]
+
+
+@dataclass(frozen=True)
+class Target:
+    triple: str
+    cpu: str
+    features: str
+    vector_bytes: int
+    registers: int
+    byte_dot: ByteDot
+    l1_bytes: int
+    l2_bytes: int
+
+    @property
+    def lanes(self) -> int:
+        """How many 32-bit elements a vector holds. Tiles of every type are cut into pieces of this length."""
+        return self.vector_bytes // 4
+
+    @property
+    def architecture(self) -> str:
+        return self.triple.partition("-")[0]
+
+    def has(self, feature: str) -> bool:
+        return f"+{feature}" in self.features.split(",")

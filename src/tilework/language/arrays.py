@@ -1,0 +1,184 @@
+"""Arrays as a kernel sees them: tiles are loaded and stored by element offset, clipped at the edges."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from tilework.core.dtypes import DType
+from tilework.core.errors import CompileError
+from tilework.language.context import builder
+from tilework.language.tiles import (
+    Operand,
+    Tile,
+    as_index,
+    as_tile,
+    element_type,
+    emit,
+    rearrange,
+    static_shape,
+    value_of,
+    with_rank,
+)
+from tilework.tile import ir
+from tilework.tile.intervals import always_holds, interval
+
+Index: TypeAlias = int | Tile
+_LONGEST_FILL_ROW = 1 << 16
+
+
+@dataclass(frozen=True)
+class Region:
+    """The elements that a load or store touches: an index tile for each axis, and the bounds not known to hold."""
+
+    indices: tuple[Tile, ...]
+    bounds: tuple[ir.Bound, ...]
+
+    def contains(self) -> Tile | None:
+        """Which elements are inside the array, or None if all are."""
+        inside = None
+        for bound in self.bounds:
+            if not bound.promised:
+                holds = (Tile(bound.index) >= 0) & (Tile(bound.index) < Tile(bound.size))
+                inside = holds if inside is None else inside & holds
+        return inside
+
+    def access(self, memory: ir.Memory, dtype: DType, row: Index, column: Index) -> ir.Access:
+        low, high = interval(value_of(column))
+        row_length = high + 1 if low >= 0 and high < _LONGEST_FILL_ROW else None
+        return ir.Access(memory, dtype, value_of(row), value_of(column), self.bounds, row_length)
+
+
+class Array:
+    """A kernel's view of a tensor. `shape` holds a constant or a scalar for each axis."""
+
+    def __init__(self, dtype: DType, shape: Sequence[Index]) -> None:
+        self.dtype = dtype
+        self.shape: tuple[Any, ...] = tuple(shape)
+
+    def load(self, at: Sequence[Index], shape: Sequence[int] = (), fill: Operand = 0, inside: bool = False) -> Tile:
+        """Read a tile. Elements outside the array read as `fill`.
+
+        `at` has an entry for each axis of the array. The tile's axes line up with the last ones, where a scalar is
+        the start of a run of elements. An entry may instead be a tile of indices, which gathers.
+        `inside=True` promises that no element is outside, which saves the checks.
+        """
+        sizes = _aligned_shape(at, static_shape(shape))
+        region = self._region(at, sizes, inside)
+        tile = self._read(region, as_tile(fill, self.dtype))
+        return emit(ir.Broadcast(value_of(tile), ir.broadcast(sizes, *(index.shape for index in region.indices))))
+
+    def store(self, at: Sequence[Index], value: Operand, inside: bool = False) -> None:
+        """Write a tile, converted to the array's type, leaving out what falls outside. `at` is as for `load`."""
+        tile = as_tile(value, self.dtype)
+        sizes = _aligned_shape(at, tile.shape)
+        region = self._region(at, sizes, inside)
+        places = ir.broadcast(*(index.shape for index in region.indices))
+        if math.prod(ir.broadcast(places, sizes)) != math.prod(places):
+            raise CompileError(f"cannot store a tile of shape {tile.shape} at indices of shape {places}")
+        self._write(region, with_rank(tile, len(sizes)))
+
+    def prefetch(self, at: Sequence[Index]) -> None:
+        """Hint that an element will be wanted soon. The indices are not checked, and any are harmless."""
+        self._prefetch(tuple(map(as_index, at)))
+
+    def __getitem__(self, index: Index) -> Array:
+        """The part of the array at one index of its first axis."""
+        if not self.shape or as_index(index).shape:
+            raise CompileError("an array can be indexed only with one scalar; read elements with .load")
+        return _Part(self, as_index(index))
+
+    def _read(self, region: Region, fill: Tile) -> Tile:
+        raise CompileError("this array cannot be read")
+
+    def _write(self, region: Region, value: Tile) -> None:
+        raise CompileError("this array cannot be written")
+
+    def _prefetch(self, indices: tuple[Tile, ...]) -> None:
+        pass
+
+    def _region(self, at: Sequence[Index], sizes: tuple[int, ...], inside: bool) -> Region:
+        if not isinstance(at, list | tuple) or len(at) != len(self.shape):
+            raise CompileError(f"this array has {len(self.shape)} axes, so it takes a list of that many indices")
+        if len(sizes) > len(at) and math.prod(sizes) > 1 and not any(as_index(x).shape for x in at):
+            raise CompileError(f"a tile of shape {sizes} has more axes than the array's {len(at)}")
+        indices = []
+        for axis, entry in enumerate(at, len(sizes) - len(at)):
+            index = with_rank(as_index(entry), len(sizes))
+            if axis >= 0 and sizes[axis] > 1 and not index.shape:
+                index = index + rearrange(
+                    emit(ir.Iota(sizes[axis])), [0 if other == axis else None for other in range(len(sizes))]
+                )
+            indices.append(index)
+        return Region(tuple(indices), _open_bounds(indices, self.shape, inside))
+
+    def _extend(self, region: Region, index: Tile, inside: bool) -> Region:
+        """A region of `self[index]` as a region of the whole array."""
+        return Region((index, *region.indices), _open_bounds([index], self.shape[:1], inside) + region.bounds)
+
+
+def _open_bounds(indices: Sequence[Tile], shape: Sequence[Index], promised: bool) -> tuple[ir.Bound, ...]:
+    bounds = [ir.Bound(value_of(index), value_of(size), promised) for index, size in zip(indices, shape, strict=True)]
+    return tuple(bound for bound in bounds if not always_holds(bound))
+
+
+def _aligned_shape(at: Sequence[Index], sizes: tuple[int, ...]) -> tuple[int, ...]:
+    """`sizes` with leading ones, up to the rank of the index tiles."""
+    rank = max([len(x.shape) for x in at if isinstance(x, Tile)], default=0) if isinstance(at, list | tuple) else 0
+    return (1,) * (rank - len(sizes)) + sizes
+
+
+class _Part(Array):
+    def __init__(self, whole: Array, index: Tile) -> None:
+        super().__init__(whole.dtype, whole.shape[1:])
+        self._whole, self._index = whole, index
+
+    def _region(self, at: Sequence[Index], sizes: tuple[int, ...], inside: bool) -> Region:
+        own = super()._region(at, sizes, inside)
+        return self._whole._extend(own, self._index, inside)
+
+    def _extend(self, region: Region, index: Tile, inside: bool) -> Region:
+        return self._whole._extend(super()._extend(region, index, inside), self._index, inside)
+
+    def _read(self, region: Region, fill: Tile) -> Tile:
+        return self._whole._read(region, fill)
+
+    def _write(self, region: Region, value: Tile) -> None:
+        self._whole._write(region, value)
+
+    def _prefetch(self, indices: tuple[Tile, ...]) -> None:
+        self._whole._prefetch((self._index, *indices))
+
+
+class StridedArray(Array):
+    """An array in memory. Its offset and strides count elements."""
+
+    def __init__(
+        self, memory: ir.Memory, dtype: DType, shape: Sequence[Index], strides: Sequence[Index], offset: Index = 0
+    ) -> None:
+        super().__init__(dtype, shape)
+        self._memory, self._strides, self._offset = memory, strides, offset
+
+    def _access(self, region: Region) -> ir.Access:
+        *leading, last = [index * stride for index, stride in zip(region.indices, self._strides, strict=True)] or [0]
+        return region.access(self._memory, self.dtype, sum(leading, as_tile(self._offset)), last)
+
+    def _read(self, region: Region, fill: Tile) -> Tile:
+        return emit(ir.Load(self._access(region), value_of(fill)))
+
+    def _write(self, region: Region, value: Tile) -> None:
+        builder().append(ir.Store(self._access(region), value_of(value)))
+
+    def _prefetch(self, indices: tuple[Tile, ...]) -> None:
+        access = self._access(Region(indices, ()))
+        offset = (Tile(access.row) + Tile(access.column)) * self.dtype.itemsize
+        builder().append(ir.Prefetch(self._memory, value_of(offset)))
+
+
+def scratch(shape: Sequence[int], dtype: DType) -> Array:
+    """An array private to one program. Its contents are undefined until they are stored."""
+    sizes, dtype = static_shape(shape), element_type(dtype)
+    strides = [math.prod(sizes[axis + 1 :]) for axis in range(len(sizes))]
+    return StridedArray(builder().scratch(math.prod(sizes) * dtype.itemsize), dtype, sizes, strides)

@@ -1,0 +1,183 @@
+"""Evaluates the expressions of a kernel, keeping track of the source line."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import operator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from tilework.core import dtypes
+from tilework.core.errors import CompileError, TileworkError
+from tilework.core.location import Location
+from tilework.language import builtins
+from tilework.language.context import builder
+from tilework.language.source import Source
+from tilework.language.tiles import Tile, as_tile
+
+_OPERATORS: dict[type, Callable[..., Any]] = {
+    ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv, ast.Mod: operator.mod, ast.Pow: operator.pow,
+    ast.LShift: operator.lshift, ast.RShift: operator.rshift,
+    ast.BitAnd: operator.and_, ast.BitOr: operator.or_, ast.BitXor: operator.xor, ast.MatMult: builtins.dot,
+    ast.USub: operator.neg, ast.UAdd: operator.pos, ast.Invert: operator.invert,
+    ast.Eq: operator.eq, ast.NotEq: operator.ne, ast.Lt: operator.lt, ast.LtE: operator.le,
+    ast.Gt: operator.gt, ast.GtE: operator.ge, ast.Is: operator.is_, ast.IsNot: operator.is_not,
+    ast.In: lambda a, b: a in b, ast.NotIn: lambda a, b: a not in b,
+}  # fmt: skip
+
+
+def _also_for_tiles(plain: Callable[..., Any], tiled: Callable[[Any, Any], Tile]) -> Callable[..., Any]:
+    def either(*values: Any) -> Any:
+        items = values if len(values) > 1 else list(values[0])
+        return functools.reduce(tiled, items) if any(isinstance(x, Tile) for x in items) else plain(items)
+
+    return either
+
+
+_PYTHON_BUILTINS = {
+    id(range): builtins.range,
+    id(min): _also_for_tiles(min, builtins.minimum),
+    id(max): _also_for_tiles(max, builtins.maximum),
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Unavailable:
+    """Stands for a variable that has no one value after a loop or branch. Only reading it is an error."""
+
+    reason: str
+
+
+class Evaluator:
+    def __init__(self, source: Source, variables: dict[str, Any], caller: Location | None) -> None:
+        self.source, self.variables, self.caller = source, variables, caller
+
+    def branch(self, condition: Tile, *sides: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+        """Build both sides of a run-time branch, and merge the named values that they give."""
+        raise NotImplementedError
+
+    @contextmanager
+    def at(self, node: ast.stmt | ast.expr) -> Iterator[None]:
+        """Mark what is built with this place, and blame it for any error that has no place yet."""
+        current = builder()
+        outer, here = current.location, self.source.locate(node, self.caller)
+        current.location = here
+        try:
+            yield
+        except CompileError as error:
+            error.location = error.location or here
+            raise
+        except (TileworkError, MemoryError):
+            raise
+        except Exception as error:
+            raise CompileError(f"{type(error).__name__}: {error}", here) from None
+        finally:
+            current.location = outer
+
+    def assign(self, target: ast.expr, value: Any) -> None:
+        match target:
+            case ast.Name(name):
+                self.variables[name] = value
+            case ast.Tuple(parts) | ast.List(parts):
+                items = list(value)
+                for at, part in enumerate(parts):
+                    if isinstance(part, ast.Starred) and len(items) >= len(parts) - 1:
+                        end = len(items) - (len(parts) - at - 1)
+                        items[at:end] = [items[at:end]]
+                if len(items) != len(parts):
+                    raise CompileError(f"cannot unpack {len(items)} values into {len(parts)} names")
+                for part, item in zip(parts, items, strict=True):
+                    self.assign(part.value if isinstance(part, ast.Starred) else part, item)
+            case _:
+                raise CompileError("a kernel can assign only to names; write to an array with .store")
+
+    def binary(self, op: ast.AST, left: Any, right: Any) -> Any:
+        return _OPERATORS[type(op)](left, right)
+
+    def evaluate(self, node: ast.expr) -> Any:
+        if isinstance(node, ast.Constant):
+            return node.value
+        with self.at(node):
+            return self._evaluate(node)
+
+    def _evaluate(self, node: ast.expr) -> Any:
+        match node:
+            case ast.Name(name):
+                value = self.variables[name] if name in self.variables else self.source.look_up(name)
+                if isinstance(value, Unavailable):
+                    raise CompileError(value.reason)
+                return _PYTHON_BUILTINS.get(id(value), value)
+            case ast.Attribute(owner, name):
+                return self.source.attribute(self.evaluate(owner), name)
+            case ast.Tuple(items):
+                return tuple(self._items(items))
+            case ast.List(items):
+                return self._items(items)
+            case ast.Subscript(container, key):
+                return self.evaluate(container)[self.evaluate(key)]
+            case ast.Slice():
+                return slice(*(self.evaluate(part) if part else None for part in (node.lower, node.upper, node.step)))
+            case ast.BinOp(left, op, right):
+                return self.binary(op, self.evaluate(left), self.evaluate(right))
+            case ast.UnaryOp(ast.Not(), operand):
+                value = self.evaluate(operand)
+                return ~as_tile(value, dtypes.bool_) if isinstance(value, Tile) else not value
+            case ast.UnaryOp(op, operand):
+                return _OPERATORS[type(op)](self.evaluate(operand))
+            case ast.Compare(first, ops, rest):
+                values = self._items([first, *rest])
+                return _logical(True, map(self.binary, ops, values, values[1:]))
+            case ast.BoolOp(op, values):
+                return _logical(isinstance(op, ast.And), map(self.evaluate, values))
+            case ast.IfExp():
+                return self._choose(node)
+            case ast.Call(function, arguments, keywords):
+                callee, positional, named = self.evaluate(function), self._items(arguments), {}
+                for keyword in keywords:
+                    value = self.evaluate(keyword.value)
+                    named.update({keyword.arg: value} if keyword.arg else value)
+                return callee(*positional, **named)
+            case ast.ListComp(element, [loop]) | ast.GeneratorExp(element, [loop]):
+                return self._comprehension(element, loop)
+        raise CompileError(f"a kernel cannot hold this kind of expression ({type(node).__name__})")
+
+    def _items(self, nodes: list[ast.expr]) -> list[Any]:
+        groups = [self.evaluate(n.value) if isinstance(n, ast.Starred) else [self.evaluate(n)] for n in nodes]
+        return [item for group in groups for item in group]
+
+    def _choose(self, node: ast.IfExp) -> Any:
+        condition = self.evaluate(node.test)
+        if not isinstance(condition, Tile):
+            return self.evaluate(node.body if condition else node.orelse)
+        name = "the result"
+        sides = (lambda: {name: self.evaluate(node.body)}, lambda: {name: self.evaluate(node.orelse)})
+        value = self.branch(condition, *sides)[name]
+        if isinstance(value, Unavailable):
+            raise CompileError(value.reason)
+        return value
+
+    def _comprehension(self, element: ast.expr, loop: ast.comprehension) -> list[Any]:
+        outer, results = self.variables, []
+        for item in self.evaluate(loop.iter):
+            self.variables = dict(outer)
+            self.assign(loop.target, item)
+            if all(self.evaluate(condition) for condition in loop.ifs):
+                results.append(self.evaluate(element))
+        self.variables = outer
+        return results
+
+
+def _logical(is_and: bool, values: Iterator[Any]) -> Any:
+    """`and` or `or`: Python's own until a tile comes, and from there element by element."""
+    result = next(values)
+    while not isinstance(result, Tile):
+        if bool(result) != is_and or (following := next(values, values)) is values:
+            return result
+        result = following
+    for value in values:
+        result = (operator.and_ if is_and else operator.or_)(as_tile(result, dtypes.bool_), as_tile(value, dtypes.bool_))
+    return result

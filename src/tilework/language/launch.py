@@ -1,0 +1,179 @@
+"""Launches a kernel from Python: specialises it on its arguments, then compiles or interprets it."""
+
+import ast
+import inspect
+import math
+import operator
+import os
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from tilework.core import dtypes
+from tilework.core.dtypes import DType
+from tilework.core.errors import InputError
+from tilework.language.arrays import StridedArray
+from tilework.language.context import builder
+from tilework.language.source import Reads, Source, recording_reads
+from tilework.language.tiles import Tile
+from tilework.runtime import Device, Program, find_device
+from tilework.tile import ir
+from tilework.tile.builder import MAX_PROGRAMS
+from tilework.tile.interpreter import interpret
+
+Tracer = Callable[[Callable[[], dict[str, Any]], Sequence[int | None]], ir.Function]
+_SIZE_RANGE = (0, 2**48)
+
+
+@dataclass(frozen=True)
+class _ArrayKind:
+    dtype: DType
+    rank: int
+    unit_stride: bool
+    group: int
+
+    def declare(self, name: str) -> StridedArray:
+        def scalars(count: int, known: ir.Interval | None = None) -> list[Tile]:
+            return [Tile(builder().scalar_parameter(ir.INDEX, known)) for _ in range(count)]
+
+        memory = builder().memory_parameter(name, self.group)
+        (offset,), shape, strides = scalars(1), scalars(self.rank, _SIZE_RANGE), scalars(self.rank)
+        return StridedArray(memory, self.dtype, shape, [*strides[:-1], 1] if self.unit_stride else strides, offset)
+
+
+@dataclass(frozen=True)
+class _ScalarKind:
+    dtype: DType
+
+    def declare(self, name: str) -> Tile:
+        return Tile(builder().scalar_parameter(self.dtype))
+
+
+@dataclass(frozen=True)
+class _ConstantKind:
+    value: Hashable
+    spelling: str  # tells apart what compares equal: 1, 1.0 and True, or the two zeros
+
+    def declare(self, name: str) -> Any:
+        return self.value
+
+
+@dataclass
+class _Specialisation:
+    function: ir.Function
+    reads: Reads
+    written: set[str]
+    programs: dict[Device, Program] = field(default_factory=dict)
+
+
+class Launcher:
+    def __init__(self, function: Callable[..., Any], trace: Tracer, source: Source) -> None:
+        self._name, self._signature, self._trace, self._source = function.__name__, inspect.signature(function), trace, source
+        self._constants: set[str] | None = None
+        self._specialisations: dict[Hashable, _Specialisation] = {}
+
+    def launch(self, grid: Sequence[int], /, *arguments: Any, **keywords: Any) -> None:
+        try:
+            bound = self._signature.bind(*arguments, **keywords)
+        except TypeError as error:
+            raise InputError(f"{self._name}: {error}") from None
+        bound.apply_defaults()
+        sizes = _check_grid(grid)
+        kinds, values = self._describe(bound.arguments)
+        kernel = self._specialise(kinds)
+        for name in kernel.written:
+            if not bound.arguments[name].flags.writeable:
+                raise InputError(f"{self._name} writes to '{name}', but that array is read-only")
+        if os.environ.get("TILEWORK_INTERPRET", "0") not in ("", "0"):
+            failure = interpret(kernel.function, sizes, values)
+        else:
+            device = find_device(None)
+            if device not in kernel.programs:
+                kernel.programs[device] = device.load(device.compile(kernel.function))
+            failure = device.launch(kernel.programs[device], sizes, values)
+        if failure is not None:
+            raise InputError(f"a check in {self._name} failed, reporting {failure}")
+
+    def _describe(self, arguments: dict[str, Any]) -> tuple[dict[str, Any], list[Any]]:
+        """What the code depends on, by argument name, and the values of the compiled function's parameters."""
+        if self._constants is None:
+            self._constants = _constant_parameters(self._source.tree)
+        kinds: dict[str, Any] = {}
+        values: list[Any] = []
+        groups = _overlap_groups({name: x for name, x in arguments.items() if isinstance(x, np.ndarray)})
+        for name, x in arguments.items():
+            if name in self._constants or x is None:
+                kinds[name] = _ConstantKind(_hashable(name, x), repr(x))
+            elif isinstance(x, np.ndarray):
+                if x.dtype not in dtypes.SUPPORTED or not x.flags.aligned or any(s % x.itemsize for s in x.strides):
+                    raise InputError(f"argument '{name}' must be an aligned array of plain numbers, not of {x.dtype}")
+                memory, offset = _bytes_under(x)
+                strides = [stride // x.itemsize for stride in x.strides]
+                kinds[name] = _ArrayKind(x.dtype, x.ndim, strides[-1:] == [1], groups[name])
+                values += [memory, *map(np.int64, (offset, *x.shape, *strides))]
+            else:
+                values.append(_scalar(name, x))
+                kinds[name] = _ScalarKind(values[-1].dtype)
+        return kinds, values
+
+    def _specialise(self, kinds: dict[str, Any]) -> _Specialisation:
+        key = tuple(kinds.values())
+        if key not in self._specialisations or not self._specialisations[key].reads.unchanged():
+            with recording_reads() as reads:
+                function = self._trace(lambda: {n: kind.declare(n) for n, kind in kinds.items()}, [None] * ir.GRID_AXES)
+            stored = {op.access.memory for op in function.body.walk() if isinstance(op, ir.Store)}
+            written = {memory.name for memory in stored if memory.scratch_bytes is None}
+            self._specialisations[key] = _Specialisation(function, reads, written)
+        return self._specialisations[key]
+
+
+def _constant_parameters(tree: ast.FunctionDef) -> set[str]:
+    parameters = [*tree.args.posonlyargs, *tree.args.args, *tree.args.kwonlyargs]
+    return {p.arg for p in parameters if p.annotation and ast.unparse(p.annotation).strip("'").endswith("constexpr")}
+
+
+def _check_grid(grid: Sequence[int]) -> tuple[int, ...]:
+    try:
+        sizes = tuple(map(operator.index, grid))
+    except TypeError:
+        sizes = ()
+    if not 1 <= len(sizes) <= ir.GRID_AXES or min(sizes) < 0 or max(*sizes, math.prod(sizes)) > MAX_PROGRAMS:
+        raise InputError(f"a grid is a tuple of 1 to 3 sizes, with at most {MAX_PROGRAMS} programs, not {grid!r}")
+    return sizes + (1,) * (ir.GRID_AXES - len(sizes))
+
+
+def _hashable(name: str, x: Any) -> Hashable:
+    if isinstance(x, list | tuple):
+        return tuple(_hashable(name, item) for item in x)
+    if not isinstance(x, Hashable):
+        raise InputError(f"argument '{name}' is a constexpr, so it cannot be a {type(x).__name__}")
+    return x
+
+
+def _scalar(name: str, x: Any) -> np.generic:
+    if isinstance(x, np.generic) and x.dtype in dtypes.SUPPORTED:
+        return x
+    if isinstance(x, bool | float) or (isinstance(x, int) and -(2**63) <= x < 2**63):
+        return np.bool_(x) if isinstance(x, bool) else np.float32(x) if isinstance(x, float) else np.int64(x)
+    raise InputError(f"argument '{name}' must be a NumPy array or a number that fits in 64 bits, not {x!r:.60}")
+
+
+def _overlap_groups(arrays: dict[str, np.ndarray]) -> dict[str, int]:
+    """A number for each array, the same for any two that may share memory."""
+    groups: dict[str, int] = {}
+    for number, (name, x) in enumerate(arrays.items()):
+        touched = {group for other, group in groups.items() if np.may_share_memory(x, arrays[other])}
+        groups = {other: number if group in touched else group for other, group in groups.items()} | {name: number}
+    return groups
+
+
+def _bytes_under(x: np.ndarray) -> tuple[np.ndarray, int]:
+    """The bytes from an array's lowest element to its highest, and the element offset of its first."""
+    if x.flags.c_contiguous:
+        return x.reshape(-1).view(np.uint8), 0
+    reaches = [(size - 1) * stride // x.itemsize for size, stride in zip(x.shape, x.strides, strict=True)]
+    forward = x[tuple(slice(None, None, -1 if stride < 0 else 1) for stride in x.strides)]
+    run = np.lib.stride_tricks.as_strided(forward, (sum(map(abs, reaches)) + 1,), (x.itemsize,))
+    return run.view(np.uint8), -sum(reach for reach in reaches if reach < 0)

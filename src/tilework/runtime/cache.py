@@ -1,0 +1,110 @@
+"""The disk cache. It is disposable: whatever goes wrong here costs a compile, never an error or a wrong result."""
+
+import contextlib
+import functools
+import hashlib
+import os
+import struct
+import tempfile
+import zlib
+from collections.abc import Sequence
+from importlib import metadata
+from pathlib import Path
+
+import platformdirs
+
+SIZE_LIMIT = 4 << 30
+_HEADER = struct.Struct("<QI")  # a section's length and checksum
+Section = bytes | memoryview
+
+
+def folder() -> Path:
+    return Path(os.environ.get("TILEWORK_CACHE") or platformdirs.user_cache_dir("tilework"))
+
+
+@functools.cache
+def _compiler_version() -> bytes:
+    """A digest of the package's own source, so that no edit or upgrade finds another's entries."""
+    digest = hashlib.sha256(metadata.version("llvmlite").encode())
+    package = Path(__file__).parents[1]
+    for path in sorted([*package.rglob("*.py"), *package.rglob("*.ll")]):
+        digest.update(path.read_bytes())
+    return digest.digest()
+
+
+def key(kind: str, *parts: object) -> str:
+    """The name of the entry for whatever `parts` decide, when their `repr` says all about them."""
+    return f"{hashlib.sha256(_compiler_version() + repr(parts).encode()).hexdigest()[:40]}.{kind}"
+
+
+class Entry:
+    """An open entry, whose sections are read in the order that they were stored. Damage raises `OSError`."""
+
+    def __init__(self, name: str) -> None:
+        path = folder() / name
+        self._file = path.open("rb")
+        status = os.fstat(self._file.fileno())
+        self._size = status.st_size
+        # An entry holds machine code, so one that another user could have written is not run.
+        if status.st_uid not in (0, os.geteuid()) or status.st_mode & 0o022:
+            self.close()
+            raise PermissionError(f"{path} is not private")
+        with contextlib.suppress(OSError):
+            os.utime(path)
+
+    def close(self) -> None:
+        self._file.close()
+
+    def section(self, into: memoryview | None = None) -> memoryview:
+        header = self._file.read(_HEADER.size)
+        length, checksum = _HEADER.unpack(header) if len(header) == _HEADER.size else (self._size + 1, 0)
+        if length > self._size:
+            raise OSError("the entry is cut short")
+        data = memoryview(bytearray(length)) if into is None else into
+        if self._file.readinto(data) != length or zlib.crc32(data) != checksum:
+            raise OSError("the entry is damaged")
+        return data
+
+
+def load(name: str) -> bytes | None:
+    try:
+        with contextlib.closing(Entry(name)) as entry:
+            return bytes(entry.section())
+    except OSError:
+        return None
+
+
+def store(name: str, sections: Sequence[Section]) -> None:
+    """Write an entry, which appears whole or not at all."""
+    if sum(map(len, sections)) > SIZE_LIMIT:
+        return
+    with contextlib.suppress(OSError):
+        folder().mkdir(0o700, parents=True, exist_ok=True)
+        handle, unfinished = tempfile.mkstemp(".partial", dir=folder())
+        try:
+            with open(handle, "wb") as file:
+                for section in sections:
+                    file.write(_HEADER.pack(len(section), zlib.crc32(section)))
+                    file.write(section)
+            os.replace(unfinished, folder() / name)
+        finally:
+            Path(unfinished).unlink(missing_ok=True)
+        # Listing the folder for every small entry would cost more than writing it, so about one in 64 does.
+        if name[:2] < "04" or sum(map(len, sections)) > 1 << 20:
+            trim()
+
+
+def trim() -> None:
+    """Remove the least recently used entries until the rest fit. Other files in the folder are left alone."""
+    entries = []
+    for path in folder().iterdir():
+        if path.suffix in (".kernel", ".plan", ".partial"):
+            with contextlib.suppress(OSError):
+                status = path.stat()
+                entries.append((status.st_mtime, status.st_size, path))
+    excess = sum(size for _, size, _ in entries) - SIZE_LIMIT
+    for _, size, path in sorted(entries):
+        if excess <= 0:
+            break
+        path.unlink(missing_ok=True)
+        excess -= size

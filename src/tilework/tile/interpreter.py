@@ -1,0 +1,120 @@
+"""Runs the tile IR in NumPy. This defines what a kernel means, and checks the promises that compiled code trusts."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tilework.core import dtypes, scalar
+from tilework.core.errors import InputError
+from tilework.tile import ir
+
+_POISON = 0xFF  # scratch starts as NaN or -1, so that a read before a write shows
+
+
+def interpret(function: ir.Function, grid: Sequence[int], arguments: Sequence[Any]) -> int | None:
+    """Run every program. A memory's argument is an array of bytes.
+
+    Returns the detail of a check that failed, or None. Raises `InputError` for a broken promise.
+    """
+    machine = _Machine(dict(zip(function.parameters, map(np.asarray, arguments), strict=True)))
+    machine.assign(function.grid, [np.int64(size) for size in grid])
+    for ids in itertools.product(*map(range, reversed(grid))):
+        machine.assign(function.program_ids, [np.int64(each) for each in reversed(ids)])
+        for memory in function.scratch:
+            machine.values[memory] = np.full(memory.scratch_bytes or 0, _POISON, np.uint8)
+        machine.run(function.body)
+    return machine.failure
+
+
+class _Machine:
+    def __init__(self, values: dict[Any, np.ndarray]) -> None:
+        self.values = values
+        self.failure: int | None = None
+
+    def get(self, value: ir.Value) -> np.ndarray:
+        return np.asarray(value.value) if isinstance(value, ir.Constant) else self.values[value]
+
+    def assign(self, variables: Sequence[ir.Variable], values: Sequence[Any]) -> None:
+        self.values.update(zip(variables, map(np.asarray, values), strict=True))
+
+    def run(self, block: ir.Block) -> list[np.ndarray]:
+        for op in block.ops:
+            if isinstance(op, ir.Value):
+                self.values[op] = self._compute(op)
+            else:
+                self._execute(op)
+        return [self.get(value) for value in block.yields]
+
+    def _execute(self, op: ir.Op) -> None:
+        match op:
+            case ir.Store(access, value):
+                elements, offsets, inside = self._locate(access, op.shape, op)
+                elements[offsets] = np.broadcast_to(self.get(value), op.shape)[inside]
+            case ir.Check(condition, detail) if not self.get(condition):
+                self.failure = int(self.get(detail))
+            case ir.If():
+                self.assign(op.results, self.run(op.then if self.get(op.condition) else op.otherwise))
+            case ir.For():
+                carried = [self.get(value) for value in op.initial]
+                for index in range(int(self.get(op.start)), int(self.get(op.stop)), op.step):
+                    self.assign((op.index, *op.carried), [np.int64(index), *carried])
+                    carried = self.run(op.body)
+                self.assign(op.results, carried)
+
+    def _compute(self, value: ir.Value) -> np.ndarray:
+        match value:
+            case ir.Iota(length):
+                return np.arange(length, dtype=ir.INDEX)
+            case ir.Elementwise(op, arguments):
+                return scalar.compute(op, *map(self.get, arguments))
+            case ir.Cast(x, to, bitwise):
+                return self.get(x).copy().view(to) if bitwise else scalar.cast(self.get(x), to)
+            case ir.Broadcast(x, sizes):
+                return np.broadcast_to(self.get(x), sizes)
+            case ir.Rearrange(x, axes):
+                kept = [axis for axis in axes if axis is not None]
+                dropped = [axis for axis in range(len(x.shape)) if axis not in kept]
+                return self.get(x).transpose(kept + dropped).reshape(value.shape)
+            case ir.Reduce(x, op, axis):
+                return scalar.reduce(op, self.get(x), (axis,))
+            case ir.Dot():
+                return self._dot(value)
+            case ir.Load(access, fill):
+                elements, offsets, inside = self._locate(access, value.shape, value)
+                result = np.full(value.shape, self.get(fill), value.dtype)
+                result[inside] = elements[offsets].view(np.uint8) if value.dtype == dtypes.bool_ else elements[offsets]
+                return result
+        raise NotImplementedError(type(value).__name__)
+
+    def _dot(self, dot: ir.Dot) -> np.ndarray:
+        a, b, acc = map(self.get, dot.operands)
+        if not dot.packed:
+            with np.errstate(all="ignore"):
+                return np.asarray(acc + a @ b)
+        a, b = (x.copy().view(f"{x.dtype.kind}1").reshape(*x.shape, 2, 2).astype(np.int32) for x in (a, b))
+        pairs = (a[:, :, None] * b[None]).sum(axis=-1)
+        if dot.pairs_fit and (pairs != pairs.astype(np.int16)).any():
+            raise _broken("a pair of products was promised to fit in int16, and does not", dot)
+        return np.asarray(acc + pairs.sum(axis=(1, 3)).astype(np.int32))
+
+    def _locate(self, access: ir.Access, shape: tuple[int, ...], op: ir.Op) -> tuple[np.ndarray, ...]:
+        """The memory as elements, the offsets that are in bounds, and which those are."""
+        inside = np.ones(shape, bool)
+        for bound in sorted(access.bounds, key=lambda bound: bound.promised):
+            index, size = np.broadcast_to(self.get(bound.index), shape), self.get(bound.size)
+            holds = (index >= 0) & (index < size)
+            if bound.promised and not holds[inside].all():
+                raise _broken(f"index {index[inside & ~holds][0]} was promised to be inside an axis of {size}", op)
+            inside = np.asarray(inside & holds)
+        memory, width = self.values[access.memory], access.dtype.itemsize
+        elements = memory[: len(memory) // width * width].view(access.dtype)
+        offsets = np.broadcast_to(self.get(access.row) + self.get(access.column), shape)[inside]
+        if ((offsets < 0) | (offsets >= len(elements))).any():
+            raise _broken(f"an access leaves the {len(elements)} elements of {access.memory.name}", op)
+        return elements, offsets, inside
+
+
+def _broken(message: str, op: ir.Op) -> InputError:
+    return InputError(f"{message}\n{op.location.excerpt()}" if op.location else message)

@@ -1,0 +1,77 @@
+"""The tile IR as text. It holds everything that decides the generated code, so it also serves as a cache key."""
+
+from collections.abc import Iterable
+from dataclasses import fields
+
+from tilework.core.location import Location
+from tilework.tile import ir
+
+
+def to_text(function: ir.Function) -> str:
+    printer = _Printer()
+    printer.lines.append(f"kernel {function.name}({printer.declare(function.parameters)})  # {function.location.file}")
+    printer.lines.append(f"  program {printer.declare(function.program_ids)} of {printer.declare(function.grid)}")
+    printer.lines += [f"  scratch {memory.name}: {memory.scratch_bytes} bytes" for memory in function.scratch]
+    printer.block(function.body, "  ")
+    printer.lines += [f"# file {number}: {file}" for file, number in printer.files.items()]
+    return "\n".join(printer.lines) + "\n"
+
+
+class _Printer:
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self.files: dict[str, int] = {}
+        self._numbers: dict[ir.Value, int] = {}
+
+    def text(self, item: object) -> str:
+        match item:
+            case ir.Constant(value):
+                return f"{value.dtype}({value.item()!r})"
+            case ir.Value():
+                return f"%{self._numbers.setdefault(item, len(self._numbers))}"
+            case ir.Memory(name):
+                return name
+            case ir.Bound(index, size, promised):
+                return f"{'promised ' * promised}{self.text(index)} < {self.text(size)}"
+            case ir.Access(memory, dtype, row, column, bounds, row_length):
+                length = f" of {row_length}" if row_length else ""
+                return f"{memory.name}:{dtype}[{self.text(row)} + {self.text(column)}{length}] if {self.text(bounds)}"
+            case tuple():
+                return f"({', '.join(map(self.text, item))})"
+        return str(item)
+
+    def declare(self, items: Iterable[ir.Value | ir.Memory]) -> str:
+        def one(item: ir.Value | ir.Memory) -> str:
+            if isinstance(item, ir.Memory):
+                return f"{item.name}: memory in group {item.group}"
+            known = f" in {list(item.interval)}" if isinstance(item, ir.Variable) and item.interval else ""
+            return f"{self.text(item)}: {item.type}{known}"
+
+        return ", ".join(map(one, items))
+
+    def block(self, block: ir.Block, indent: str) -> None:
+        for op in block.ops:
+            self.lines.append(f"{indent}{self._op(op)}  # {self._place(op.location)}")
+            for position, inner in enumerate(op.blocks):
+                self.lines += [f"{indent}else"] * position
+                self.block(inner, indent + "  ")
+        if block.yields:
+            self.lines.append(f"{indent}yield {self.text(block.yields)}")
+
+    def _op(self, op: ir.Op) -> str:
+        match op:
+            case ir.For():
+                steps = f"range{self.text((op.start, op.stop, op.step))} unroll {op.unroll}"
+                carried = f"carrying ({self.declare(op.carried)}) = {self.text(op.initial)}"
+                return f"({self.declare(op.results)}) = for {self.declare([op.index])} over {steps} {carried}"
+            case ir.If():
+                return f"({self.declare(op.results)}) = if {self.text(op.condition)}"
+        parts = ", ".join(self.text(getattr(op, each.name)) for each in fields(op) if each.init and not each.kw_only)
+        result = f"{self.declare([op])} = " if isinstance(op, ir.Value) else ""
+        return f"{result}{type(op).__name__.lower()} {parts}"
+
+    def _place(self, location: Location | None) -> str:
+        return " < ".join(
+            f"{place.function} {self.files.setdefault(place.file, len(self.files))}:{place.line}:{place.column}"
+            for place in (location.chain() if location else ())
+        )

@@ -1,0 +1,67 @@
+"""Exact rewrites of the tile IR: folding, applied as each value is built, and dead code removal."""
+
+import numpy as np
+
+from tilework.core import dtypes, scalar
+from tilework.tile import ir
+from tilework.tile.intervals import interval
+
+
+def fold(value: ir.Value) -> ir.Value:
+    """A simpler value that equals this one: a constant, one of its operands, or itself."""
+    low, high = interval(value)
+    if low == high and not value.shape:
+        return ir.Constant(np.int64(low))
+    constants = [np.asarray(x.value) for x in value.operands if isinstance(x, ir.Constant)]
+    match value:
+        case ir.Elementwise(op, arguments) if len(constants) == len(arguments):
+            return ir.Constant(scalar.compute(op, *constants).flat[0])
+        case ir.Cast(_, to, bitwise) if constants:
+            return ir.Constant((constants[0].view(to) if bitwise else scalar.cast(constants[0], to)).flat[0])
+        case ir.Cast(x) | ir.Broadcast(x) if x.type == value.type:
+            return x
+        case ir.Rearrange(x, axes) if axes == tuple(range(len(x.shape))):
+            return x
+        case ir.Elementwise(op, arguments):
+            same = _unchanged_operand(op, arguments)
+            return same if same is not None and same.type == value.type else value
+    return value
+
+
+def _unchanged_operand(op: str, arguments: tuple[ir.Value, ...]) -> ir.Value | None:
+    def equals(value: ir.Value, number: int) -> bool:
+        return isinstance(value, ir.Constant) and bool(value.value == number)
+
+    match op, arguments:
+        case "where", (ir.Constant(condition), a, b):
+            return a if condition else b
+        case "mul" | "div", (a, b) if equals(b, 1):
+            return a
+        case "mul", (a, b) if equals(a, 1):
+            return b
+        case "add" | "sub", (a, b) if equals(b, 0) and not dtypes.is_float(a.dtype):  # -0.0 + 0.0 is 0.0
+            return a
+        case "add", (a, b) if equals(a, 0) and not dtypes.is_float(a.dtype):
+            return b
+        case "rem", (a, b) if interval(a)[0] >= 0 and interval(a)[1] < interval(b)[0]:
+            return a
+        case "minimum", (a, b) if interval(a)[1] <= interval(b)[0]:
+            return a
+    return None
+
+
+def remove_dead_code(function: ir.Function) -> None:
+    live: set[ir.Value] = set()
+
+    def sweep(block: ir.Block) -> None:
+        live.update(block.yields)
+        kept = []
+        for op in reversed(block.ops):
+            if op in live or not isinstance(op, ir.Value):
+                kept.append(op)
+                live.update(op.operands)
+                for inner in op.blocks:
+                    sweep(inner)
+        block.ops = kept[::-1]
+
+    sweep(function.body)
