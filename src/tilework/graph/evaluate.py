@@ -160,7 +160,8 @@ def _taps(
     padded = _pad(x, [0, 0, *before], [*x.shape[:2], *space], fill)
     for tap in itertools.product(*map(range, window.taps)):
         ranges = zip(tap, window.dilations, lengths, window.strides, strict=True)
-        yield tap, padded[..., *(slice(at * gap, at * gap + length, stride) for at, gap, length, stride in ranges)]
+        spans = [slice(at * gap, at * gap + length, stride) for at, gap, length, stride in ranges]
+        yield tap, padded[(slice(None), slice(None), *spans)]
 
 
 def _conv(node: nodes.Conv, values: list[np.ndarray], dimensions: Mapping[str, int]) -> np.ndarray:
@@ -169,7 +170,7 @@ def _conv(node: nodes.Conv, values: list[np.ndarray], dimensions: Mapping[str, i
     filters, depth, area = shape[1] // node.groups, weight.shape[1], int(np.prod(shape[2:]))
     total = np.zeros((shape[0], node.groups, filters, area), node.dtype)
     for tap, pixels in _taps(x, node.window, fill, dimensions):
-        matrix = np.ascontiguousarray(weight[..., *tap]).reshape(node.groups, filters, depth)
+        matrix = np.ascontiguousarray(np.moveaxis(weight, (0, 1), (-2, -1))[tap]).reshape(node.groups, filters, depth)
         total += _matmul(matrix, pixels.reshape(shape[0], node.groups, depth, area))
     return total.reshape(shape)
 

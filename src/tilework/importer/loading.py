@@ -51,11 +51,12 @@ class ModelFile:
         if not isinstance(source, bytes | bytearray | memoryview):
             raise InputError(f"a model is a path, bytes or an onnx.ModelProto, not {type(source).__name__}")
         try:
-            return ModelProto.FromString(bytes(source))
+            model: ModelProto = ModelProto.FromString(bytes(source))
         except Exception:  # protobuf's own error type differs between its implementations
             pointer = bytes(source[:23]) == b"version https://git-lfs"
             reason = "it is a Git LFS pointer" if pointer else "it is damaged, cut short or in another format"
             raise ModelError(f"{self.label} is not an ONNX model: {reason}") from None
+        return model
 
     def array(self, tensor: TensorProto) -> np.ndarray:
         dtype = element_type(tensor.data_type)

@@ -13,7 +13,8 @@ from tilework.core import dtypes
 from tilework.core.errors import ModelError
 from tilework.core.symbolic import Size
 from tilework.graph.builder import Tensor
-from tilework.graph.nodes import require
+from tilework.graph.graph import operands_first
+from tilework.graph.nodes import Input, require
 from tilework.graph.shape_values import resolve
 
 MICROSOFT = "com.microsoft"
@@ -85,9 +86,11 @@ def sizes(value: Integers, what: str) -> list[Size]:
     if value.value is not None and dtypes.is_integer(value.dtype):
         return list(value.value.ravel().tolist())
     found = resolve(value.node)
-    if found is None:
+    if found is not None:
+        return found
+    if any(isinstance(node, Input) for node in operands_first([value.node])):
         raise ModelError(f"data-dependent shape: the value of its {what} is known only at run time")
-    return found
+    raise ModelError(f"the value of its {what} is too intricate a function of the dimensions; fix them with shapes=")
 
 
 def integers(value: Integers, what: str) -> list[int]:

@@ -18,6 +18,7 @@ def fold_affine(graph: Graph) -> Graph:
 @rule(Elementwise)
 def fold_scale(node: Elementwise, uses: Uses) -> Outcome:
     """(product(x, w) + b) * s  ->  product(x, w * s) + b * s, for one s per channel. Likewise for a division."""
+    bias: Const | None
     match node:
         case Elementwise("mul" | "div", (Elementwise("add", (product, Const() as bias)) as x, Const() as scale)):
             pass

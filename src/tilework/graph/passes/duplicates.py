@@ -1,6 +1,5 @@
 """Computes each value once."""
 
-from collections.abc import Hashable
 from dataclasses import fields, replace
 from typing import Any
 
@@ -15,7 +14,7 @@ MAX_COMPARED = 4096  # larger arrays are weights, which are rarely equal and slo
 
 def merge_duplicates(graph: Graph) -> Graph:
     first: dict[Node, Node] = {}
-    classes: dict[Hashable, list[Node]] = {}
+    classes: dict[tuple[type[Node], Any], list[Node]] = {}
     for node in graph.nodes():
         values = tuple(getattr(node, each.name) for each in fields(node) if each.init and each.name != "origin")
         equals = classes.setdefault((type(node), _key(values, first)), [])

@@ -104,7 +104,7 @@ def integer_product(node: Conv | MatMul, uses: Uses) -> Outcome:
         weight_scale = weight_scale.along(1, node.rank)
     else:
         return Declined("the padding is not zero")
-    if not _fits_int32(product, 0):
+    if not _fits_int32(product, np.array(0)):
         return Declined("the sums could overflow int32")
     return Tensor(product).cast(dtypes.float32) * (Tensor(x.scale) * weight_scale)
 
@@ -121,7 +121,7 @@ def integer_bias(node: Elementwise, uses: Uses) -> Outcome:
                 offsets = bias.astype(np.int64) - zero
                 if not np.allclose(bias_scale, scale, rtol=3e-7, atol=0):
                     return Declined("the scale of the bias is not that of the sums")
-                if not _fits_int32(sums, int(abs(offsets).max(initial=0))):
+                if not _fits_int32(sums, abs(offsets)):
                     return Declined("the biased sums could overflow int32")
                 return (Tensor(sums) + constant(offsets, dtypes.int32)).cast(dtypes.float32) * constant(scale)
     return None
@@ -132,10 +132,13 @@ def summed_axes(product: Conv | MatMul) -> tuple[int, ...]:
     return tuple(range(1, product.rank)) if isinstance(product, Conv) else (product.rank - 2,)
 
 
-def _fits_int32(product: Conv | MatMul, bias: int) -> bool:
+def _fits_int32(product: Conv | MatMul, bias: np.ndarray) -> bool:
+    """Whether no input can make a sum overflow, with a bias of that magnitude added."""
     match product.operands[:2]:
         case [Elementwise("sub", (Cast(x), _)), Const(weights)] if x.dtype in BYTES:
-            return 255 * int(abs(weights).sum(summed_axes(product)).max(initial=0)) + bias <= INT32_MAX
+            reach = 255 * abs(weights).sum(summed_axes(product), np.int64, keepdims=True)
+            reach = reach.swapaxes(0, 1) if isinstance(product, Conv) else reach
+            return bool((reach + bias <= INT32_MAX).all())
     return False
 
 

@@ -52,7 +52,7 @@ def drop_idle(node: View | Cast | Reduce, uses: Uses) -> Outcome:
 def merge_views(node: View, uses: Uses) -> Outcome:
     match node:
         case Reshape(Reshape(x)) | Broadcast(Broadcast(x)):
-            return type(node)(x, node.shape)  # type: ignore[arg-type, call-arg]
+            return type(node)(x, node.shape)
         case Transpose(Transpose(x, inner), outer):
             return Transpose(x, tuple(inner[axis] for axis in outer))
         case Slice(Slice(x) as inner):

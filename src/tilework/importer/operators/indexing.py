@@ -112,6 +112,9 @@ def pad(
     for axis, head, tail in zip(chosen, amounts[: len(chosen)], amounts[len(chosen) :], strict=True):
         before[axis], after[axis] = _growth(head), _growth(tail)
         kept = x.shape[axis] + (head - before[axis]) + (tail - after[axis])
+        if isinstance(kept, int) and kept < 0:  # the crop reaches into the other side's padding
+            before[axis], after[axis], kept = 0, x.shape[axis] + head + tail, 0
+            assume_at_most(0, after[axis], problem)
         assume_at_most(0, kept, problem)
         x = x.slice(axis, before[axis] - head, kept)
     if mode == "constant":

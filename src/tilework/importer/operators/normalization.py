@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from tilework.core import dtypes
 from tilework.graph.builder import Tensor, iota, where
 from tilework.graph.nodes import require
+from tilework.importer.operators.arithmetic import log1p
 from tilework.importer.operators.layout import flatten
 from tilework.importer.operators.reductions import arg_max
 from tilework.importer.registry import operator, supported
@@ -78,9 +79,10 @@ def group_norm(
 
 
 @operator("MeanVarianceNormalization", widens=True)
-def mean_variance_norm(x: Tensor, *, axes: Sequence[int] = (0, 2, 3)) -> Tensor:
+def mean_variance_norm(x: Tensor, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9) -> Tensor:
+    axes = axes or range(x.rank)
     centred = x - x.mean(axes)
-    return centred / (_mean_square(centred, axes).sqrt() + 1e-9)
+    return centred / (_mean_square(centred, axes).sqrt() + epsilon)
 
 
 @operator("LpNormalization", widens=True)
@@ -120,7 +122,9 @@ def softmax(x: Tensor, *, axis: int | None = None, opset: int) -> Tensor:
 def log_softmax(x: Tensor, *, axis: int | None = None, opset: int) -> Tensor:
     def compute(x: Tensor, axis: int) -> Tensor:
         shifted = x - x.reduce("maximum", [axis])
-        return shifted - shifted.exp().sum([axis]).log()
+        # Leaving the largest term, 1, out of the sum keeps the digits of a log probability near zero.
+        is_peak = shifted.equal(0)
+        return shifted - log1p(where(is_peak, 0, shifted.exp()).sum([axis]) + (is_peak.cast(x.dtype).sum([axis]) - 1))
 
     return _along_axis(compute, x, axis, opset)
 

@@ -24,13 +24,13 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Tensor:
-    require(a.rank == b.rank == 2, f"expected two matrices, not {a.shape} and {b.shape}")
-    product = (a.swap_last_axes() if transA else a) @ (b.swap_last_axes() if transB else b)
+    require(b.rank == 2, f"the second operand must be a matrix, not {b.shape}")
+    product = (a.swap_last_axes() if transA and a.rank > 1 else a) @ (b.swap_last_axes() if transB else b)
     if alpha != 1:
         product = product * alpha
     if c is None or beta == 0:
         return product
-    c = c.with_rank(2)
+    c = c.with_rank(product.rank)
     for axis, size in enumerate(product.shape):
         if c.shape[axis] != 1:
             c = c.expect(axis, size, f"the bias {c.shape} does not broadcast to {product.shape}")
