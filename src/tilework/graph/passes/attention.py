@@ -6,11 +6,11 @@ import numpy as np
 
 from tilework.graph.builder import Tensor, constant, where
 from tilework.graph.graph import Graph
-from tilework.graph.nodes import Attention, Broadcast, Const, Elementwise, MatMul, Node, Softmax, Transpose
+from tilework.graph.nodes import Attention, Broadcast, Const, Elementwise, MatMul, Node, Slice, Softmax, Transpose
 from tilework.graph.passes.patterns import either_order, number, scaled
 from tilework.graph.rewrite import Declined, Outcome, Uses, rewrite, rule
 
-MAX_STEPS = 5  # between the product and the softmax: scales, masks and position biases
+MAX_STEPS = 6  # between the product and the softmax: scales, masks and position biases
 ABSORBING = -1e30  # adding a score to anything below this leaves it as it is
 
 
@@ -24,6 +24,16 @@ class _Scores:
 
     def plus(self, term: Tensor) -> "_Scores":
         return replace(self, bias=term if self.bias is None else self.bias + term)
+
+    def sliced(self, view: Slice) -> "_Scores":
+        """Scores are sliced where the mask has other names for their sizes."""
+        a, b, bias = Tensor(self.product.a), Tensor(self.product.b), self.bias and self.bias.with_rank(view.rank)
+        for axis, picked in enumerate(zip(view.starts, view.sizes, view.steps, strict=True)):
+            size = view.x.shape[axis]
+            a = a.slice(axis, *picked) if axis != view.rank - 1 and a.shape[axis] == size else a
+            b = b.slice(axis, *picked) if axis != view.rank - 2 and b.shape[axis] == size else b
+            bias = bias.slice(axis, *picked) if bias and bias.shape[axis] == size else bias
+        return _Scores(MatMul(a.node, b.node), self.scale, bias)
 
 
 def recognize_attention(graph: Graph) -> Graph:
@@ -66,6 +76,8 @@ def _scores(node: Node, uses: Uses, steps: int) -> _Scores | None:
         return None
     if isinstance(node, MatMul):
         return _Scores(node)
+    if isinstance(node, Slice) and (inner := _scores(node.x, uses, steps - 1)):
+        return inner.sliced(node) if inner.product.shape == node.x.shape else None
     if (factor := scaled(node)) and (inner := _scores(factor[0], uses, steps - 1)):
         return _Scores(inner.product, inner.scale * factor[1], inner.bias * factor[1] if inner.bias else None)
     for x, term in either_order(node, "add"):
@@ -82,7 +94,7 @@ def _scores(node: Node, uses: Uses, steps: int) -> _Scores | None:
 
 
 def _unscaled(node: Node) -> tuple[Node, float]:
-    if isinstance(node, Transpose) and (factor := scaled(node.x)):
+    if isinstance(node, Transpose | Slice) and (factor := scaled(node.x)):
         return replace(node, x=factor[0]), factor[1]
     return scaled(node) or (node, 1.0)
 

@@ -97,6 +97,8 @@ def _centred(node: Node) -> tuple[Node, Node] | None:
             return x, Const(np.zeros((1,) * x.rank, x.dtype))
         case Elementwise("sub", (Cast(x), Cast(zero))) if x.dtype == zero.dtype and x.dtype in BYTES:
             return (x, zero) if x.shape == node.shape else None
+        case Elementwise("sub", (Const(value), Cast(zero))) if zero.dtype in BYTES and value.shape == node.shape:
+            return (Const(value.astype(zero.dtype)), zero) if (value.astype(zero.dtype) == value).all() else None
         case Elementwise("sub" | "add", (Cast(x), Const(value))) if x.dtype in BYTES and x.shape == node.shape:
             point = np.asarray(value if node.op == "sub" else -value)
             return (x, Const(point.astype(x.dtype))) if (point.astype(x.dtype) == point).all() else None

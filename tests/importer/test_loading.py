@@ -1,0 +1,135 @@
+"""Sources, options, and what a user is told about a model that cannot be imported."""
+
+import onnx
+import onnx.parser
+import pytest
+
+from fault_cases import build, floats, i64
+from graph_checks import assert_outputs, operations, optimized
+from tilework import InputError, ModelError
+from tilework.importer import import_model
+
+X, W = floats(2, 3), floats(3, 4, seed=1)
+
+
+@pytest.fixture
+def model() -> onnx.ModelProto:
+    return build("(float[n,3] x, float[3,4] w, int64[?] idle) => (float[n,4] y) { p = MatMul(x, w) y = Relu(p) }", w=W)
+
+
+def test_every_kind_of_source_gives_the_same_graph(model, tmp_path):
+    content = model.SerializeToString()
+    (path := tmp_path / "model.onnx").write_bytes(content)
+    for source in (model, content, path, str(path)):
+        assert_outputs(import_model(source), {"x": X, "idle": i64([])}, [(X @ W).clip(0)])
+    assert model.SerializeToString() == content
+
+
+def test_inputs_keep_the_unused_and_drop_the_initialized(model):
+    assert [(x.name, str(x.shape)) for x in import_model(model).inputs] == [("x", "(n, 3)"), ("idle", "(idle.0,)")]
+
+
+def test_shapes_and_outputs(model):
+    graph = import_model(model, shapes={"n": 2, "idle.0": 0}, outputs=["p", "w"])
+    assert graph.outputs["p"].shape == (2, 4)
+    assert_outputs(graph, {"x": X, "idle": i64([])}, [X @ W, W])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"shapes": {"m": 1}}, "no dimension named 'm'; it has n, idle.0"),
+        ({"shapes": {"n": -1}}, "'n' cannot be -1"),
+        ({"outputs": ["q"]}, "no tensor named 'q'"),
+    ],
+)
+def test_wrong_options(model, options, message):
+    with pytest.raises(InputError, match=message):
+        import_model(model, **options)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [(None, "cannot read"), (b"", "no graph"), (b"\xff" * 9, "damaged"), (b"version https://git-lfs.x", "LFS pointer")],
+)
+def test_unreadable_files(tmp_path, content, message):
+    if content is not None:
+        (tmp_path / "model.onnx").write_bytes(content)
+    with pytest.raises(ModelError, match=message):
+        import_model(tmp_path / "model.onnx")
+
+
+def test_external_data(model, tmp_path):
+    path, data = tmp_path / "model.onnx", tmp_path / "weights"
+    onnx.save(model, path, save_as_external_data=True, location=data.name, size_threshold=0)
+    graph = import_model(path)
+    assert graph.files == (data,)
+    assert_outputs(graph, {"x": X, "idle": i64([])}, [(X @ W).clip(0)])
+    with pytest.raises(ModelError, match="must be given by its path"):
+        import_model(path.read_bytes())
+    data.write_bytes(b"short")
+    with pytest.raises(ModelError, match="too little data"):
+        import_model(path)
+
+
+def test_external_data_stays_in_the_models_folder(model, tmp_path):
+    (tmp_path / "weights").write_bytes(W.tobytes())
+    onnx.external_data_helper.set_external_data(model.graph.initializer[0], "../weights")
+    (tmp_path / "inner").mkdir()
+    (tmp_path / "inner/model.onnx").write_bytes(model.SerializeToString())
+    with pytest.raises(ModelError, match="outside the model's folder"):
+        import_model(tmp_path / "inner/model.onnx")
+
+
+def test_one_error_lists_every_unsupported_node():
+    model = build("""(float[4] x, int64[2] shape) => (float[] a, float[] b, float[] c, float[] d) {
+        odd = acme.Frobnicate(x)
+        fine = Relu(odd)
+        a = Relu<slope = 2>(fine)
+        b = Reshape(x, shape)
+        c = Cast<to = 16>(x)
+        d = Gelu<approximate = "fast">(x)
+    }""")
+    with pytest.raises(ModelError) as error:
+        import_model(model)
+    assert str(error.value).splitlines() == [
+        "cannot import 5 nodes of the model:",
+        "  Frobnicate (acme) 'Frobnicate:odd': the operator is not supported",
+        "  Relu (ai.onnx) 'Relu:a': the attribute 'slope' is not supported",
+        "  Reshape (ai.onnx) 'Reshape:b': data-dependent shape: the value of its shape is known only at run time",
+        "  Cast (ai.onnx) 'Cast:c': the element type bfloat16 is not supported",
+        "  Gelu (ai.onnx) 'Gelu:d': approximate='fast' is not supported",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("y = Add(x, ghost)", "nothing in the model defines the tensor 'ghost'"),
+        ("y = Add(x, z) z = Relu(y)", "cycle"),
+        ("y = Relu(x) y = Neg(x)", "two nodes write"),
+        ("y = Add(x)", "do not fit the operator"),
+        ("y = Concat<axis = 3>(x, x)", "no axis 3"),
+        ("y = Transpose<perm = 1>(x)", "invalid"),
+    ],
+)
+def test_invalid_graphs(body, message):
+    with pytest.raises(ModelError, match=message):
+        import_model(build(f"(float[4] x) => (float[4] y) {{ {body} }}"))
+
+
+def test_nodes_may_be_unsorted_or_unneeded():
+    model = build("(float[2,3] x) => (float[2,3] y) { y = Neg(z) z = Abs(x) idle = acme.Frobnicate(x) }")
+    assert_outputs(import_model(model), {"x": X}, [-abs(X)])
+
+
+def test_local_functions_are_inlined():
+    model = onnx.parser.parse_model("""<ir_version: 9, opset_import: ["" : 19, "local" : 1]>
+        main (float[2,3] x) => (float[2,3] y) { y = local.Twice(x) }
+        <domain: "local", opset_import: ["" : 19]> Twice (a) => (b) { b = Add(a, a) }""")
+    assert_outputs(import_model(model), {"x": X}, [2 * X])
+
+
+def test_a_model_may_be_deeper_than_the_python_stack():
+    body = " ".join(f"t{index + 1} = Sin(t{index})" for index in range(2000))
+    assert operations(optimized(build(f"(float[1] t0) => (float[1] t2000) {{ {body} }}"))) == ["sin"] * 2000

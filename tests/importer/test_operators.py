@@ -1,0 +1,108 @@
+"""Behaviour of operators that the onnx package's own cases leave out."""
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+
+from fault_cases import CASES, build, f32, floats, i8, i32, i64, integers, u8
+from graph_checks import assert_outputs, checked, operations, optimized
+from tilework import InputError, ModelError
+from tilework.core import dtypes
+from tilework.graph.evaluate import evaluate
+from tilework.importer import import_model
+
+REFUSED = {
+    "resize_nearest_ties": "Resize",
+    "if_with_constant_branches": "If",
+    "loop_stacks_scan_outputs": "Loop",
+    "scan_reads_input_backward": "Scan",
+}
+
+
+@pytest.mark.parametrize("name", sorted(CASES.keys() - REFUSED.keys()))
+def test_case_that_optimizers_tend_to_break(name):
+    model, feeds, expected = CASES[name]()
+    for graph in (import_model(model), optimized(model, dtypes.uint8), optimized(model, dtypes.int8)):
+        assert_outputs(graph, feeds, expected)
+
+
+@pytest.mark.parametrize(("name", "operator"), REFUSED.items())
+def test_case_with_an_undefined_operator_is_refused(name, operator):
+    with pytest.raises(ModelError, match=f"{operator} .* the operator is not supported"):
+        import_model(CASES[name]().model)
+
+
+def test_softmax_before_opset_13_covers_the_trailing_axes():
+    x = floats(2, 3, 4)
+    model = build("(float[2,3,4] x) => (float[2,3,4] y) { y = Softmax(x) }", opset=11)
+    assert_outputs(optimized(model), {"x": x}, [np.exp(x) / np.exp(x).sum((1, 2), keepdims=True)])
+
+
+def test_average_counts_no_tap_beyond_the_padding():
+    model = build("""(float[1,1,6] x) => (float[1,1,3] y) {
+        y = AveragePool<kernel_shape = [2], strides = [2], dilations = [2], ceil_mode = 1, count_include_pad = 1>(x)
+    }""")
+    assert_outputs(optimized(model), {"x": f32([[[1, 2, 3, 4, 5, 6]]])}, [f32([[[2, 4, 5]]])])
+
+
+def test_global_lp_pool():
+    x = floats(2, 3, 5)
+    model = build("(float[2,3,5] x) => (float[2,3,1] y) { y = GlobalLpPool<p = 3>(x) }")
+    assert_outputs(optimized(model), {"x": x}, [np.cbrt((abs(x) ** 3).sum(2, keepdims=True))])
+
+
+@pytest.mark.parametrize("name", ["Sinh", "Cosh", "Asinh", "Acosh", "Atanh", "Atan", "Asin", "Acos"])
+def test_derived_functions_keep_their_digits_at_the_extremes(name):
+    sizes = f32([0, 1e-30, 1e-6, 0.01, 0.3, 0.9999, 1, 1.0001, 7, 89, 1e9, 1e30, np.inf, np.nan])
+    x = np.concatenate([sizes, -sizes])
+    with np.errstate(all="ignore"):
+        expected = f32(getattr(np, name.replace("A", "arc").lower())(x.astype(np.float64)))
+    graph = optimized(build(f"(float[n] x) => (float[n] y) {{ y = {name}(x) }}"))
+    assert_outputs(graph, {"x": x}, [expected], rtol=2e-6, atol=0)
+
+
+def test_small_powers_need_no_pow():
+    model = build("(float[5] x) => (float[5] y) { y = Pow(x, three) }", three=i64(3))
+    assert operations(checked(model, x=floats(5))) == ["mul", "mul"]
+
+
+def test_float16_sums_in_float32():
+    model = build("(float16[4096] x) => (float16[1] y) { y = ReduceMean(x) }")
+    assert_outputs(optimized(model), {"x": np.full(4096, 100, np.float16)}, [np.float16([100])])
+
+
+@pytest.mark.parametrize("operator", ["Gather", "GatherElements", "GatherND"])
+def test_an_index_beyond_its_own_axis_fails_the_run(operator):
+    graph = optimized(build(f"(float[3,3] x, int64[1,2] at) => (float[] y) {{ y = {operator}(x, at) }}"))
+    with pytest.raises(InputError, match="index 3 is out of range"):
+        evaluate(graph, {"x": floats(3, 3), "at": i64([[0, 3]])})
+
+
+@pytest.mark.parametrize("count", [0, 3])
+def test_dynamic_quantization_of_zeros_and_of_nothing(count):
+    model = build("(float[n] x) => (uint8[n] y, float s, uint8 z) { y, s, z = DynamicQuantizeLinear(x) }")
+    assert_outputs(optimized(model), {"x": f32([0] * count)}, [u8([0] * count), f32(1), u8(0)])
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "QLinearAdd(x, s, z, x, t, z, out, z)",
+        "QLinearMul(x, s, z, x, t, z, out, z)",
+        "QLinearSigmoid(x, s, z, t, z)",
+        "QLinearLeakyRelu<alpha = 0.25>(x, s, z, out, z)",
+        "QLinearGlobalAveragePool<channels_last = 0>(x, s, z, out, z)",
+        "QLinearAveragePool<kernel_shape = [3, 3]>(x, s, z, out, z)",
+        "QLinearConcat<axis = 1>(out, z, x, s, z, x, t, z)",
+        "QGemm<transB = 1>(rows, s, z, w, t, wz, bias, out, z)",
+    ],
+)
+def test_onnx_runtimes_quantized_operators(call):
+    constants = {"s": f32(1 / 16), "t": f32(1 / 64), "out": f32(13 / 64), "z": u8(120), "wz": i8(0)}
+    constants |= {"w": i8(integers(-20, 20, 4, 18)), "bias": i32([5, -70, 0, 300])}
+    graph = f"(uint8[1,2,3,3] x) => (uint8[] y) {{ rows = Flatten(x) y = com.microsoft.{call} }}"
+    model = build(graph, **constants)
+    model.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
+    feeds = {"x": u8(integers(0, 255, 1, 2, 3, 3))}
+    assert_outputs(optimized(model), feeds, onnxruntime.InferenceSession(model.SerializeToString()).run(None, feeds))
