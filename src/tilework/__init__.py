@@ -14,7 +14,17 @@ if TYPE_CHECKING:
     from tilework.language.builtins import cdiv
     from tilework.language.jit import jit
 
-__all__ = ["CompileError", "DeviceError", "InputError", "Model", "ModelError", "TileworkError", "cdiv", "compile", "jit"]
+__all__ = [
+    "CompileError",
+    "DeviceError",
+    "InputError",
+    "Model",
+    "ModelError",
+    "TileworkError",
+    "cdiv",
+    "compile",
+    "jit",
+]
 
 # Imported at first use, so that a program pays only for the half that it needs.
 _HOMES = {"compile": "engine.compiler", "Model": "engine.model", "cdiv": "language.builtins", "jit": "language.jit"}

@@ -58,26 +58,27 @@ class Array:
         self.dtype = dtype
         self.shape: tuple[Any, ...] = tuple(shape)
 
-    def load(self, at: Sequence[Index], shape: Sequence[int] = (), fill: Operand = 0, inside: bool = False) -> Tile:
-        """Read a tile. Elements outside the array read as `fill`.
+    def load(
+        self, at: Sequence[Index], shape: Sequence[int] = (), *, fill: Operand | None = 0, inside: bool = False
+    ) -> Tile:
+        """Read a tile. Elements outside the array read as `fill`, or as any value if that is None.
 
         `at` has an entry for each axis of the array. The tile's axes line up with the last ones, where a scalar is
-        the start of a run of elements. An entry may instead be a tile of indices, which gathers.
+        the start of a run of elements. An entry may instead be a tile of indices, which gathers, and takes the place
+        of the runs along its own axes.
         `inside=True` promises that no element is outside, which saves the checks.
         """
         sizes = _aligned_shape(at, static_shape(shape))
         region = self._region(at, sizes, inside)
-        tile = self._read(region, as_tile(fill, self.dtype))
+        tile = self._read(region, None if fill is None else as_tile(fill, self.dtype))
         return emit(ir.Broadcast(value_of(tile), ir.broadcast(sizes, *(index.shape for index in region.indices))))
 
-    def store(self, at: Sequence[Index], value: Operand, inside: bool = False) -> None:
+    def store(self, at: Sequence[Index], value: Operand, *, inside: bool = False) -> None:
         """Write a tile, converted to the array's type, leaving out what falls outside. `at` is as for `load`."""
         tile = as_tile(value, self.dtype)
         sizes = _aligned_shape(at, tile.shape)
         region = self._region(at, sizes, inside)
-        places = ir.broadcast(*(index.shape for index in region.indices))
-        if math.prod(ir.broadcast(places, sizes)) != math.prod(places):
-            raise CompileError(f"cannot store a tile of shape {tile.shape} at indices of shape {places}")
+        ir.broadcast(sizes, *(index.shape for index in region.indices))
         self._write(region, with_rank(tile, len(sizes)))
 
     def prefetch(self, at: Sequence[Index]) -> None:
@@ -90,7 +91,7 @@ class Array:
             raise CompileError("an array can be indexed only with one scalar; read elements with .load")
         return _Part(self, as_index(index))
 
-    def _read(self, region: Region, fill: Tile) -> Tile:
+    def _read(self, region: Region, fill: Tile | None) -> Tile:
         raise CompileError("this array cannot be read")
 
     def _write(self, region: Region, value: Tile) -> None:
@@ -102,16 +103,15 @@ class Array:
     def _region(self, at: Sequence[Index], sizes: tuple[int, ...], inside: bool) -> Region:
         if not isinstance(at, list | tuple) or len(at) != len(self.shape):
             raise CompileError(f"this array has {len(self.shape)} axes, so it takes a list of that many indices")
-        if len(sizes) > len(at) and math.prod(sizes) > 1 and not any(as_index(x).shape for x in at):
-            raise CompileError(f"a tile of shape {sizes} has more axes than the array's {len(at)}")
-        indices = []
-        for axis, entry in enumerate(at, len(sizes) - len(at)):
-            index = with_rank(as_index(entry), len(sizes))
-            if axis >= 0 and sizes[axis] > 1 and not index.shape:
-                index = index + rearrange(
-                    emit(ir.Iota(sizes[axis])), [0 if other == axis else None for other in range(len(sizes))]
-                )
-            indices.append(index)
+        indices = [with_rank(as_index(entry), len(sizes)) for entry in at]
+        gathered = ir.broadcast((1,) * len(sizes), *(index.shape for index in indices))
+        for axis, size in enumerate(sizes):
+            entry = axis + len(at) - len(sizes)
+            if size > 1 and gathered[axis] == 1:
+                if entry < 0 or indices[entry].shape:
+                    raise CompileError(f"no index runs along axis {axis} of a tile of shape {sizes}")
+                run = rearrange(emit(ir.Iota(size)), [0 if other == axis else None for other in range(len(sizes))])
+                indices[entry] += run
         return Region(tuple(indices), _open_bounds(indices, self.shape, inside))
 
     def _extend(self, region: Region, index: Tile, inside: bool) -> Region:
@@ -142,7 +142,7 @@ class _Part(Array):
     def _extend(self, region: Region, index: Tile, inside: bool) -> Region:
         return self._whole._extend(super()._extend(region, index, inside), self._index, inside)
 
-    def _read(self, region: Region, fill: Tile) -> Tile:
+    def _read(self, region: Region, fill: Tile | None) -> Tile:
         return self._whole._read(region, fill)
 
     def _write(self, region: Region, value: Tile) -> None:
@@ -165,8 +165,8 @@ class StridedArray(Array):
         *leading, last = [index * stride for index, stride in zip(region.indices, self._strides, strict=True)] or [0]
         return region.access(self._memory, self.dtype, sum(leading, as_tile(self._offset)), last)
 
-    def _read(self, region: Region, fill: Tile) -> Tile:
-        return emit(ir.Load(self._access(region), value_of(fill)))
+    def _read(self, region: Region, fill: Tile | None) -> Tile:
+        return emit(ir.Load(self._access(region), value_of(0 if fill is None else fill, self.dtype)))
 
     def _write(self, region: Region, value: Tile) -> None:
         builder().append(ir.Store(self._access(region), value_of(value)))

@@ -179,5 +179,7 @@ def _logical(is_and: bool, values: Iterator[Any]) -> Any:
             return result
         result = following
     for value in values:
-        result = (operator.and_ if is_and else operator.or_)(as_tile(result, dtypes.bool_), as_tile(value, dtypes.bool_))
+        result = (operator.and_ if is_and else operator.or_)(
+            as_tile(result, dtypes.bool_), as_tile(value, dtypes.bool_)
+        )
     return result

@@ -93,7 +93,9 @@ class _Frame(Evaluator):
             raise CompileError("a kernel cannot return from inside a run-time loop")
         assigned = _assigned([loop.target, *loop.body])
         before = self.variables
-        defined = [name for name in _assigned(loop.body) if not isinstance(before.get(name, Unavailable("")), Unavailable)]
+        defined = [
+            name for name in _assigned(loop.body) if not isinstance(before.get(name, Unavailable("")), Unavailable)
+        ]
         names = [name for name in defined if name not in _assigned([loop.target])]
         initial = [_carried_tile(name, before[name]) for name in names]
         start, stop, step, to_index = _normalise(steps)

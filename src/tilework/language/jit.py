@@ -56,6 +56,8 @@ def jit(function: Callable[Parameters, Result]) -> Kernel[Parameters, Result]:
     return Kernel(function)
 
 
-def trace(kernel: Kernel[..., None], arguments: Callable[[], dict[str, Any]], grid: Sequence[int | None]) -> ir.Function:
+def trace(
+    kernel: Kernel[..., None], arguments: Callable[[], dict[str, Any]], grid: Sequence[int | None]
+) -> ir.Function:
     """A kernel's IR. `arguments` declares the parameters, and `grid` gives the sizes that never change."""
     return kernel._trace(arguments, grid)

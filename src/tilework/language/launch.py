@@ -70,7 +70,12 @@ class _Specialisation:
 
 class Launcher:
     def __init__(self, function: Callable[..., Any], trace: Tracer, source: Source) -> None:
-        self._name, self._signature, self._trace, self._source = function.__name__, inspect.signature(function), trace, source
+        self._name, self._signature, self._trace, self._source = (
+            function.__name__,
+            inspect.signature(function),
+            trace,
+            source,
+        )
         self._constants: set[str] | None = None
         self._specialisations: dict[Hashable, _Specialisation] = {}
 

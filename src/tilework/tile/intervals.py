@@ -2,6 +2,7 @@
 
 from weakref import WeakKeyDictionary
 
+from tilework.core import dtypes
 from tilework.tile import ir
 
 UNKNOWN: ir.Interval = (-(2**63), 2**63 - 1)
@@ -30,6 +31,8 @@ def _derive(value: ir.Value) -> ir.Interval:
             return known
         case ir.Iota(length):
             return 0, length - 1
+        case ir.Cast(x, _, False) if dtypes.is_integer(x.dtype):
+            return int(dtypes.lowest(x.dtype)), int(dtypes.highest(x.dtype))
         case ir.Broadcast(x) | ir.Rearrange(x):
             return interval(x)
         case ir.Elementwise("where", (_, a, b)):

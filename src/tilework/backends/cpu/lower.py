@@ -54,7 +54,7 @@ def lower(function: ir.Function, target: Target) -> Module:
 class _Lowering:
     def __init__(self, emit: Emitter, function: ir.Function) -> None:
         self.emit, self.function = emit, function
-        self.tiles = Tiles(emit, schedule(function))
+        self.tiles = Tiles(emit, schedule(function, emit.target.lanes))
 
     def programs(self) -> None:
         emit, function = self.emit, self.function
@@ -189,7 +189,9 @@ class _Lowering:
             tiles.roll(home.type.shape, lambda at, a=held, b=home: tiles.write(b, at, tiles.read(a, at)))  # type: ignore[misc]
         return registers
 
-    def _receive(self, variables: Sequence[ir.Variable], homes: Sequence[InScratch | None], sent: list[Register]) -> None:
+    def _receive(
+        self, variables: Sequence[ir.Variable], homes: Sequence[InScratch | None], sent: list[Register]
+    ) -> None:
         registers = map(as_chunk, sent)
         for variable, home in zip(variables, homes, strict=True):
             chunks = {} if home else {at: next(registers) for at in self.tiles.positions(variable.shape)}
@@ -204,7 +206,11 @@ class _Lowering:
             self._block(loop.body)
             return self._send(loop.body.yields, homes)
 
-        start, stop, initial = self.tiles.index(loop.start), self.tiles.index(loop.stop), self._send(loop.initial, homes)
+        start, stop, initial = (
+            self.tiles.index(loop.start),
+            self.tiles.index(loop.stop),
+            self._send(loop.initial, homes),
+        )
         self._receive(loop.results, homes, self.emit.loop(start, stop, loop.step, initial, body, loop.unroll))
 
     def _if(self, branch: ir.If) -> None:

@@ -55,7 +55,9 @@ def load(emit: Emitter, place: Place, fill: Chunk) -> Chunk:
         return [Register(emit.value(call), place.stored, width)]
 
     def present() -> list[Register]:
-        return emit.branch(whole, lambda: [emit.register(_read(emit, place.pointer, place, offsets), width)], masked, True)
+        return emit.branch(
+            whole, lambda: [emit.register(_read(emit, place.pointer, place, offsets), width)], masked, True
+        )
 
     return _loaded(emit, emit.branch(exists, present, lambda: [filled()], likely=True)[0], place)
 
@@ -83,7 +85,9 @@ def store(emit: Emitter, place: Place, chunk: Chunk) -> None:
 def prefetch(emit: Emitter, pointer: str, offset: Chunk) -> None:
     """Into the second-level cache, for reading."""
     options = [constant(number, dtypes.int32) for number in (0, 2, 1)]
-    emit.do(emit.call_text("void", "llvm.prefetch.p0", [("ptr", _address(emit, pointer, dtypes.uint8, offset)), *options]))
+    emit.do(
+        emit.call_text("void", "llvm.prefetch.p0", [("ptr", _address(emit, pointer, dtypes.uint8, offset)), *options])
+    )
 
 
 def _conditions(emit: Emitter, place: Place) -> tuple[Register, Register, bool]:
@@ -130,7 +134,9 @@ def _address(emit: Emitter, pointer: str, dtype: DType, offset: Chunk) -> str:
 def _read(emit: Emitter, pointer: str, place: Place, offsets: Chunk) -> Register:
     def run(start: Chunk, lanes: int) -> Register:
         address = _address(emit, pointer, place.stored, start)
-        return Register(emit.value(f"load {llvm_type(place.stored, lanes)}, ptr {address}, align 1"), place.stored, lanes)
+        return Register(
+            emit.value(f"load {llvm_type(place.stored, lanes)}, ptr {address}, align 1"), place.stored, lanes
+        )
 
     if isinstance(offsets, Index) and offsets.stride in (0, 1):
         return run(offsets, place.lanes if offsets.stride else 1)

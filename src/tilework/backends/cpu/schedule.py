@@ -20,7 +20,7 @@ class Schedule:
     hoisted: set[ir.Value] = field(default_factory=set)
 
 
-def schedule(function: ir.Function) -> Schedule:
+def schedule(function: ir.Function, lanes: int) -> Schedule:
     result = Schedule()
     free, too_deep = _classify(function)
     consumers: dict[ir.Value, set[Consumer]] = defaultdict(set)
@@ -45,6 +45,8 @@ def schedule(function: ir.Function) -> Schedule:
             # Addresses are needed before the access, to see whether it is in bounds.
             for index in op.access.indices if isinstance(op, ir.Load | ir.Store) else ():
                 consumers[index].add(ir.Op())
+            if isinstance(op, ir.Rearrange) and op.axes == (1, 0) and op.shape == (lanes, lanes):
+                consumers[op.x].add(ir.Op())  # a square of registers is transposed by shuffles
 
     visit(function.body)
     return result

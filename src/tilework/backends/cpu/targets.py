@@ -38,7 +38,9 @@ def host_target(level: str = "") -> Target:
     features = dict(binding.get_host_cpu_features())
     if not level:
         return _describe(architecture, binding.get_host_cpu_name(), features)
-    usable = [name for name, (family, needs) in LEVELS.items() if family == architecture and all(map(features.get, needs))]
+    usable = [
+        name for name, (family, needs) in LEVELS.items() if family == architecture and all(map(features.get, needs))
+    ]
     if level not in usable:
         raise DeviceError(f"TILEWORK_CPU is {level!r}, but this processor can run only: {', '.join(usable)}")
     return level_target(level)
@@ -56,4 +58,6 @@ def _describe(architecture: str, cpu: str, features: dict[str, bool]) -> Target:
         vector_bytes, registers, byte_dot = 16, 16, "widen"
     spelled = ",".join(f"{'+' if present else '-'}{name}" for name, present in sorted(features.items()))
     triple, caches = f"{architecture}-unknown-linux-gnu", linux.cache_sizes()
-    return Target(triple, cpu, spelled, vector_bytes, registers, byte_dot, caches.get(1, 32 << 10), caches.get(2, 512 << 10))
+    return Target(
+        triple, cpu, spelled, vector_bytes, registers, byte_dot, caches.get(1, 32 << 10), caches.get(2, 512 << 10)
+    )

@@ -160,7 +160,9 @@ class Tiles:
                 result = self.chunk(x, position)
             case ir.Rearrange(x, axes):
                 at = tuple(position.at[axes.index(axis)] if axis in axes else Index() for axis in range(len(x.shape)))
-                result = self.chunk(x, Position(at, None if position.axis is None else axes[position.axis], position.lanes))
+                result = self.chunk(
+                    x, Position(at, None if position.axis is None else axes[position.axis], position.lanes)
+                )
             case ir.Cast(x, to, bitwise):
                 chunk = self.chunk(x, position)
                 source = emit.register(chunk, 1 if is_uniform(chunk) else position.lanes)
@@ -187,10 +189,24 @@ class Tiles:
             if position in held.chunks:
                 return held.chunks[position]
             if all(index.base is None for index in position.at):
+                if held.type.shape == (self.lanes, self.lanes) and position.axis == 0 and position.lanes == self.lanes:
+                    return self._columns(held)[position.at[1].offset]
                 return self.emit.from_lanes([self._element(held, position, lane) for lane in range(position.lanes)])
             held = self.emit.known[held]
         assert isinstance(held, InScratch)
         return memory.load(self.emit, self._scratch_place(held, position), constant(0, held.type.dtype))
+
+    def _columns(self, square: InRegisters) -> list[Register]:
+        """Interleaving the first half of the rows with the second, log2(lanes) times, transposes them."""
+        emit, half = self.emit, self.lanes // 2
+        if (square, "columns") not in emit.known:
+            rows = [emit.register(chunk, self.lanes) for chunk in square.chunks.values()]
+            picks = [[start + at // 2 + at % 2 * self.lanes for at in range(self.lanes)] for start in (0, half)]
+            for _ in range(half.bit_length()):
+                rows = [emit.shuffle(rows[row], rows[row + half], each) for row in range(half) for each in picks]
+            emit.known[square, "columns"] = rows
+        columns: list[Register] = emit.known[square, "columns"]
+        return columns
 
     def _element(self, held: InRegisters, position: Position, lane: int) -> Chunk:
         *outer, last = (index.offset + lane * (axis == position.axis) for axis, index in enumerate(position.at))

@@ -1,0 +1,103 @@
+"""Assembles a plan from a graph's steps: compiles each distinct kernel once, and lays out the weights and arena."""
+
+from collections.abc import Callable, Hashable
+
+from tilework.core import symbolic
+from tilework.core.symbolic import Shape, Symbolic
+from tilework.engine.arithmetic import Arithmetic
+from tilework.engine.formulas import Storage
+from tilework.engine.fusion import fuse
+from tilework.engine.memory import ALIGNMENT, plan_memory
+from tilework.engine.operands import Call, Parameters
+from tilework.engine.plan import ARENA, FIRST_TENSOR, NO_BASE, WEIGHTS, Compiled, Plan
+from tilework.engine.steps import Step
+from tilework.graph.graph import Graph
+from tilework.graph.nodes import Node
+from tilework.language.jit import trace
+from tilework.runtime import Buffer, Device, dump
+from tilework.tile import ir
+
+Progress = Callable[[str, int, int], None]
+
+
+def assemble(graph: Graph, device: Device, progress: Progress) -> Compiled:
+    steps, inputs, outputs = fuse(graph, device.target)
+    dump.write("steps.txt", lambda: "".join(f"{s.kernel!r} {s.grid} {', '.join(s.origin)}\n" for s in steps))
+    calls = [Call(step.arguments) for step in steps]
+    binaries, kernels = _compile_kernels(steps, calls, device, progress)
+
+    dimensions = list(dict.fromkeys(str(size) for x in graph.inputs for size in x.shape if isinstance(size, Symbolic)))
+    arithmetic = Arithmetic(dimensions)
+    uses = [[storage for storage, _ in call.pointers] for call in calls]
+    in_arena, arena_size = plan_memory(uses, arithmetic)
+    weights, in_weights = _place_weights(uses, device)
+    homes = {storage: (ARENA, offset) for storage, offset in in_arena.items()}
+    homes |= {storage: (WEIGHTS, arithmetic.size(offset)) for storage, offset in in_weights.items()}
+    homes |= {storage: (base, arithmetic.size(0)) for base, storage in enumerate(inputs + outputs, FIRST_TENSOR)}
+
+    words: list[tuple[int, int]] = []
+    for step, call, (_, sizes) in zip(steps, calls, kernels, strict=True):
+        words += [(NO_BASE, arithmetic.size(size)) for size in (*_full_grid(step), step.cost)]
+        for storage, offset in call.pointers:
+            base, start = homes[storage]
+            words.append((base, arithmetic.apply("add", start, arithmetic.size(offset))))
+        words += [(NO_BASE, arithmetic.size(size)) for size in sizes]
+
+    plan = Plan(
+        inputs=[_declaration(x.name, x) for x in graph.inputs],
+        outputs=[_declaration(name, x) for name, x in graph.outputs.items()],
+        dimensions=dimensions,
+        arithmetic=arithmetic.instructions,
+        assumptions=[(arithmetic.size(each.value), each.exact) for each in graph.assumptions],
+        output_shapes=[list(map(arithmetic.size, x.shape)) for x in graph.outputs.values()],
+        arena_size=arena_size,
+        size_tensors=[
+            (at, list(map(arithmetic.size, x.data.flat))) for x, at in in_arena.items() if x.data is not None
+        ],
+        launches=[
+            (binary, len(call.pointers) + len(sizes)) for call, (binary, sizes) in zip(calls, kernels, strict=True)
+        ],
+        origins=[list(step.origin) for step in steps],
+        index_limits=[None if step.index_limit is None else arithmetic.size(step.index_limit) for step in steps],
+        words=[word for _, word in words],
+        bases=[base for base, _ in words],
+    )
+    return Compiled(plan, binaries, weights)
+
+
+def _full_grid(step: Step) -> Shape:
+    return (*step.grid, *[1] * (ir.GRID_AXES - len(step.grid)))
+
+
+def _declaration(name: str, x: Node) -> tuple[str, str, list[int | str]]:
+    return name, x.dtype.name, [size if isinstance(size, int) else str(size) for size in x.shape]
+
+
+def _compile_kernels(
+    steps: list[Step], calls: list[Call], device: Device, progress: Progress
+) -> tuple[list[bytes], list[tuple[int, list[Symbolic]]]]:
+    """The distinct binaries, and for each step its binary and the sizes that follow its pointers."""
+    keys: list[Hashable] = [(step.kernel, call.key, step.grid) for step, call in zip(steps, calls, strict=True)]
+    distinct = dict(zip(keys, zip(steps, calls, strict=True), strict=True))
+    binaries: dict[bytes, int] = {}
+    kernels: dict[Hashable, tuple[int, list[Symbolic]]] = {}
+    for key, (step, call) in distinct.items():
+        progress("compiling kernels", len(kernels), len(distinct))
+        parameters = Parameters(call)
+        function = trace(step.kernel, parameters.declare, [n if isinstance(n, int) else None for n in _full_grid(step)])
+        kernels[key] = binaries.setdefault(device.compile(function), len(binaries)), list(parameters.sizes)
+    progress("compiling kernels", len(distinct), len(distinct))
+    return list(binaries), [kernels[key] for key in keys]
+
+
+def _place_weights(uses: list[list[Storage]], device: Device) -> tuple[Buffer, dict[Storage, int]]:
+    """In the order of first use, so that a run reads them as one stream."""
+    offsets, end = {}, 0
+    for storage in dict.fromkeys(storage for touched in uses for storage in touched if storage.kind == "constant"):
+        offsets[storage] = end
+        end += symbolic.evaluate(symbolic.round_up(storage.size, ALIGNMENT), {})
+    weights = device.allocate(end)
+    for storage, offset in offsets.items():
+        assert storage.data is not None
+        weights.write(offset, storage.data)
+    return weights, offsets

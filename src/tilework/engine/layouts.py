@@ -1,0 +1,122 @@
+"""Where a tensor's elements lie in memory.
+
+A layout maps an element's number, counted in row-major order, to an address: the number is split into digits by the
+sizes of the modes, and each digit is multiplied by its mode's stride. It says nothing of the tensor's shape, so a
+reshape never changes it, and an axis may span several modes, as the columns of a product do when they become heads.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tilework.core import symbolic
+from tilework.core.symbolic import Shape, Size, exact_div
+
+_TYPICAL_DIMENSION = 120
+
+
+class Mode(NamedTuple):
+    size: Size
+    stride: Size
+
+
+Axis = tuple[Mode, ...]
+
+
+def typical(size: Size) -> int:
+    """A stand-in for a symbolic size, for choices that affect only speed."""
+    if isinstance(size, int):
+        return size
+    return symbolic.evaluate(size, dict.fromkeys(symbolic.symbols(size), _TYPICAL_DIMENSION))
+
+
+@dataclass(frozen=True)
+class Layout:
+    modes: tuple[Mode, ...]  # outermost first; none has size 1, and no two neighbours could be one
+    offset: Size = 0
+
+    @staticmethod
+    def of(axes: Iterable[Iterable[Mode]], offset: Size = 0) -> Layout:
+        modes: list[Mode] = []
+        for mode in (mode for axis in axes for mode in axis if mode.size != 1):
+            if modes and modes[-1].stride == mode.size * mode.stride:
+                mode = Mode(modes.pop().size * mode.size, mode.stride)
+            modes.append(mode)
+        return Layout(tuple(modes), offset)
+
+    @staticmethod
+    def dense(shape: Shape, order: Sequence[int] | None = None) -> Layout:
+        """A tensor packed with its axes in `order`, outermost first; by default row-major."""
+        strides: dict[int, Size] = {}
+        stride: Size = 1
+        for axis in reversed(range(len(shape)) if order is None else order):
+            strides[axis], stride = stride, stride * shape[axis]
+        return Layout.of([Mode(size, strides[axis])] for axis, size in enumerate(shape))
+
+    @property
+    def is_row_major(self) -> bool:
+        return [mode.stride for mode in self.modes] in ([], [1])
+
+    def split(self, shape: Shape) -> list[Axis] | None:
+        """The modes of each axis, or None if a boundary between axes cuts a mode unevenly."""
+        if not self.modes or 0 in shape:
+            return [() for _ in shape]
+        pending, axes = list(self.modes), []
+        for size in reversed(shape):
+            axis: Axis = ()
+            while size != 1:
+                if not pending:
+                    return None
+                mode = pending.pop()
+                if (rest := exact_div(size, mode.size)) is not None:
+                    axis, size = (mode, *axis), rest
+                elif (rest := exact_div(mode.size, size)) is not None:
+                    pending.append(Mode(rest, mode.stride * size))
+                    axis, size = (Mode(size, mode.stride), *axis), 1
+                else:
+                    return None
+            axes.append(axis)
+        return None if pending else axes[::-1]
+
+    def transpose(self, shape: Shape, order: Sequence[int]) -> Layout | None:
+        axes = self.split(shape)
+        return None if axes is None else Layout.of([axes[axis] for axis in order], self.offset)
+
+    def broadcast(self, shape: Shape, sizes: Shape) -> Layout | None:
+        axes = self.split(shape)
+        if axes is None or not self.modes:
+            return None if axes is None else self
+        parts = zip(axes, shape, sizes, strict=True)
+        return Layout.of([axis if old == new else [Mode(new, 0)] for axis, old, new in parts], self.offset)
+
+    def slice(self, shape: Shape, starts: Shape, steps: Sequence[int], sizes: Shape) -> Layout | None:
+        axes, offset = self.split(shape), self.offset
+        if axes is None:
+            return None
+        for at, (axis, start, step, size) in enumerate(zip(axes, starts, steps, sizes, strict=True)):
+            if (start, step, size) != (0, 1, shape[at]):
+                if len(axis) > 1:
+                    return None
+                stride = axis[0].stride if axis else 0
+                axes[at], offset = (Mode(size, stride * step),), offset + start * stride
+        return Layout.of(axes, offset)
+
+    def memory_order(self, shape: Shape) -> list[int] | None:
+        """The axes from the largest stride to the smallest, or None if an axis has no one stride."""
+        axes = self.split(shape)
+        if axes is None or any(len(axis) > 1 for axis in axes):
+            return None
+        strided = [at for at, axis in enumerate(axes) if axis and axis[0].stride != 0]
+        by_stride = iter(sorted(strided, key=lambda at: -abs(typical(axes[at][0].stride))))
+        return [at for at in range(len(shape)) if at not in strided] + list(by_stride)
+
+    def undo(self) -> tuple[Shape, list[int]]:
+        """For a layout that permutes a dense tensor: the shape and axis order of the transpose that restores it."""
+        remaining, order = dict(enumerate(self.modes)), []
+        stride: Size = 1
+        while remaining:
+            order.append(next(at for at, mode in remaining.items() if mode.stride == stride))
+            stride *= remaining.pop(order[-1]).size
+        return tuple(mode.size for mode in self.modes), order[::-1]

@@ -1,0 +1,181 @@
+"""Formulas as the arrays that a kernel loads and stores. This is where fusion happens: by inlining, as it is traced."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from tilework.core import symbolic
+from tilework.core.dtypes import DType
+from tilework.core.symbolic import Shape, Size, Symbolic
+from tilework.engine.formulas import Apply, Formula, Job, Leaf, Number, Storage
+from tilework.engine.layouts import Axis
+from tilework.kernels.movement import unravel
+from tilework.language import builtins
+from tilework.language.arrays import Array, Index, Region
+from tilework.language.context import builder
+from tilework.language.math import scalar_op
+from tilework.language.tiles import Tile, as_tile, emit, value_of
+from tilework.tile import ir
+
+Pointer = tuple[Storage, Size]  # with an offset in bytes
+_LARGEST = 2**63 - 1
+
+
+class Output(NamedTuple):
+    """A kernel's `out`: what it stores is the job in `epilogue`, if any, and the result goes to `destination`."""
+
+    epilogue: Formula | None
+    destination: Formula
+
+
+class _Read(NamedTuple):
+    pointer: int | None  # None to count from `start`
+    dtype: DType
+    axes: tuple[Axis, ...]
+    start: Size = 0
+
+
+class _Stored(NamedTuple):
+    """Stands for the tile that the kernel stores."""
+
+    dtype: DType
+
+
+@dataclass(frozen=True)
+class _Operand:
+    shape: Shape
+    terms: tuple[_Read | _Stored | Number | Apply, ...]
+    destination: _Read | None = None
+
+
+def _map_nested(change: Callable[[Any], Any], value: Any) -> Any:
+    if not isinstance(value, tuple) or isinstance(value, Output):
+        return change(value)
+    items = [_map_nested(change, item) for item in value]
+    return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
+
+
+class Call:
+    """A launch's arguments with their memory taken out, so that all launches with an equal `key` share code."""
+
+    def __init__(self, arguments: dict[str, Any]) -> None:
+        self._pointers: dict[Pointer, int] = {}
+        self.key = tuple((name, _map_nested(self._abstract, value)) for name, value in arguments.items())
+        self.pointers = list(self._pointers)
+
+    def _abstract(self, value: Any) -> Any:
+        if isinstance(value, Formula):
+            return _Operand(value.shape, self._terms(value))
+        if isinstance(value, Output):
+            (destination,) = value.destination.leaves
+            terms = self._terms(value.epilogue) if value.epilogue else (_Stored(destination.dtype),)
+            return _Operand(value.destination.shape, terms, self._read(destination, value.destination.shape))
+        return value
+
+    def _terms(self, formula: Formula) -> tuple[_Read | _Stored | Number | Apply, ...]:
+        def abstract(leaf: Leaf) -> _Read | _Stored:
+            return _Stored(leaf.dtype) if isinstance(leaf.source, Job) else self._read(leaf, formula.shape)
+
+        return tuple(abstract(term) if isinstance(term, Leaf) else term for term in formula.terms)
+
+    def _read(self, leaf: Leaf, shape: Shape) -> _Read:
+        axes = leaf.layout.split(shape)
+        assert axes is not None, "the planner gives a kernel only formulas that fit its axes"
+        if not isinstance(leaf.source, Storage):
+            return _Read(None, leaf.dtype, tuple(axes), leaf.layout.offset)
+        pointer = leaf.source, leaf.layout.offset * leaf.dtype.itemsize
+        return _Read(self._pointers.setdefault(pointer, len(self._pointers)), leaf.dtype, tuple(axes))
+
+
+class Parameters:
+    """Declares a call's parameters while its kernel is traced: its pointers, then each symbolic size that is used."""
+
+    def __init__(self, call: Call) -> None:
+        self._call = call
+        self.memories: list[ir.Memory] = []
+        self.sizes: dict[Symbolic, Tile] = {}
+
+    def declare(self) -> dict[str, Any]:
+        # The memory plan never lets a step write over what it reads, so each pointer is a group of its own.
+        self.memories = [builder().memory_parameter(f"memory{at}", at) for at in range(len(self._call.pointers))]
+        return {name: _map_nested(self._argument, value) for name, value in self._call.key}
+
+    def size(self, size: Size) -> Index:
+        if isinstance(size, int):
+            return size
+        if size not in self.sizes:
+            low, high = symbolic.bounds(size)
+            self.sizes[size] = Tile(builder().scalar_parameter(ir.INDEX, (max(low, -_LARGEST), min(high, _LARGEST))))
+        return self.sizes[size]
+
+    def _argument(self, value: Any) -> Any:
+        if isinstance(value, _Operand):
+            return _FusedArray(value, self)
+        return self.size(value) if isinstance(value, Symbolic) else value
+
+
+class _FusedArray(Array):
+    def __init__(self, operand: _Operand, parameters: Parameters) -> None:
+        stored = [term for term in operand.terms if isinstance(term, _Stored)]
+        super().__init__((stored or operand.terms)[-1].dtype, list(map(parameters.size, operand.shape)))
+        self._operand, self._parameters = operand, parameters
+
+    def _read(self, region: Region, fill: Tile | None) -> Tile:
+        match self._operand:
+            case _Operand(destination=_Read()):
+                return super()._read(region, fill)
+            case _Operand(terms=(_Read(int()) as read,)) if fill is not None:
+                return emit(ir.Load(self._access(read, region), value_of(fill)))
+        value, inside = self._evaluate(region, None), region.contains()
+        return value if fill is None or inside is None else builtins.where(inside, value, fill)
+
+    def _write(self, region: Region, value: Tile) -> None:
+        if self._operand.destination is None:
+            return super()._write(region, value)
+        result = self._evaluate(region, value)
+        return builder().append(ir.Store(self._access(self._operand.destination, region), value_of(result)))
+
+    def _prefetch(self, indices: tuple[Tile, ...]) -> None:
+        for read in self._operand.terms:
+            if isinstance(read, _Read) and read.pointer is not None:
+                offset = sum(self._offsets(read, indices), as_tile(0)) * read.dtype.itemsize
+                builder().append(ir.Prefetch(self._parameters.memories[read.pointer], value_of(offset)))
+
+    def _evaluate(self, region: Region, stored: Tile | None) -> Tile:
+        values: list[Any] = []
+        for term in self._operand.terms:
+            match term:
+                case _Stored():
+                    values.append(stored)
+                case _Read(None):
+                    values.append(sum(self._offsets(term, region.indices), as_tile(self._parameters.size(term.start))))
+                case _Read():
+                    values.append(self._load(term, region))
+                case Number():
+                    values.append(as_tile(term.value))
+                case Apply("cast", dtype, (operand,)):
+                    values.append(values[operand].to(dtype))
+                case Apply(op, _, operands):
+                    values.append(scalar_op(op, *(values[each] for each in operands)))
+        return as_tile(values[-1])
+
+    def _load(self, read: _Read, region: Region) -> Tile:
+        """A leaf has no edge along an axis that it is broadcast over, so a bias loads as one row."""
+        pairs = zip(region.indices, read.axes, strict=True)
+        varying = {value_of(index) for index, axis in pairs if any(mode.stride != 0 for mode in axis)}
+        bounds = [bound for bound in region.bounds if bound.index in varying or not bound.index.shape]
+        return emit(ir.Load(self._access(read, Region(region.indices, tuple(bounds))), value_of(0, read.dtype)))
+
+    def _access(self, read: _Read, region: Region) -> ir.Access:
+        assert read.pointer is not None
+        *leading, last = self._offsets(read, region.indices) or [as_tile(0)]
+        return region.access(self._parameters.memories[read.pointer], read.dtype, sum(leading, as_tile(0)), last)
+
+    def _offsets(self, read: _Read, indices: Sequence[Tile]) -> list[Tile]:
+        size, offsets = self._parameters.size, []
+        for index, axis in zip(indices, read.axes, strict=True):
+            digits = zip(unravel(index, [size(mode.size) for mode in axis]), axis, strict=True)
+            offsets.append(sum((digit * size(mode.stride) for digit, mode in digits if mode.stride != 0), as_tile(0)))
+        return offsets

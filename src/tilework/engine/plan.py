@@ -1,0 +1,34 @@
+"""A compiled model as plain data, which is what the disk cache holds."""
+
+from dataclasses import dataclass
+
+from tilework.engine.arithmetic import Instruction
+from tilework.runtime import Buffer
+
+NO_BASE, WEIGHTS, ARENA, FIRST_TENSOR = range(4)  # what a word is an offset from; the inputs, then the outputs, follow
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Whatever depends on the shape is given as the position of an instruction of `arithmetic`."""
+
+    inputs: list[tuple[str, str, list[int | str]]]  # name, type and shape
+    outputs: list[tuple[str, str, list[int | str]]]
+    dimensions: list[str]
+    arithmetic: list[Instruction]
+    assumptions: list[tuple[int, bool]]  # a size, and whether it must be 0 rather than just not negative
+    output_shapes: list[list[int]]
+    arena_size: int
+    size_tensors: list[tuple[int, list[int]]]  # an offset in the arena, and the int64 values to write there
+    launches: list[tuple[int, int]]  # a binary, and its number of parameters
+    origins: list[list[str]]  # for each launch, the ONNX nodes fused into it
+    index_limits: list[int | None]  # for each launch, the length of the axis whose indices it checks
+    words: list[int]  # as `CommandList.run` takes them, once each has its base added
+    bases: list[int]
+
+
+@dataclass(frozen=True)
+class Compiled:
+    plan: Plan
+    binaries: list[bytes]
+    weights: Buffer

@@ -1,0 +1,43 @@
+"""Attention."""
+
+from tilework.core.symbolic import Shape, ceil_div, product
+from tilework.engine.formulas import Formula, Job
+from tilework.engine.selection.tiling import register_tile
+from tilework.engine.steps import Steps
+from tilework.graph import nodes
+from tilework.kernels.cpu.attention import AttentionTiling, attention
+
+
+def select_attention(
+    steps: Steps, node: nodes.Attention, query: Formula, key: Formula, value: Formula, bias: Formula | None = None
+) -> Formula:
+    target, heads = steps.target, product(node.shape[:-2])
+    (queries, depth), (keys, width) = query.shape[-2:], value.shape[-2:]
+    assert isinstance(depth, int)
+    assert isinstance(width, int)
+    rows, block = register_tile(target, keys, queries, depth, node.dtype.itemsize, whole_vectors=True)
+    # A block's scores fill about two thirds of the first-level cache.
+    key_block = max(1, 2 * target.l1_bytes // (3 * block * node.dtype.itemsize * rows)) * rows
+    value_rows, _ = register_tile(target, width, block, keys, node.dtype.itemsize, columns=block)
+    arguments = {
+        "query": steps.in_memory(query, (heads, queries, depth)),
+        "key": steps.in_memory(key, (heads, keys, depth)),
+        "value": steps.in_memory(value, (heads, keys, width)),
+        "bias": bias and _bias(steps, bias, (*node.shape[:-1], keys)),
+        "SCALE": node.scale,
+        "ZERO_EMPTY_ROWS": node.empty_rows_are_zero,
+        "T": AttentionTiling(block, key_block, rows, value_rows, target.lanes),
+    }
+    cost = heads * queries * keys * (depth + width) // target.lanes
+    job = Job(
+        attention, arguments, (ceil_div(queries, block), heads), node.dtype, (heads, queries, width), cost, node.origin
+    )
+    return Formula.of(job, node.dtype, node.shape)
+
+
+def _bias(steps: Steps, bias: Formula, scores: Shape) -> Formula:
+    """As [head, key, query], since the kernel's vectors run along the queries."""
+    *batch, queries, keys = scores
+    swapped = steps.transpose(bias, [*range(len(batch)), len(batch) + 1, len(batch)])
+    stored = steps.row_major(swapped)
+    return steps.readable(steps.broadcast(stored, (*batch, keys, queries)), (product(batch), keys, queries))

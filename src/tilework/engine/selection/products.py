@@ -1,0 +1,41 @@
+"""Matrix products."""
+
+from tilework.core.dtypes import DType
+from tilework.core.symbolic import product
+from tilework.engine.formulas import Formula, Job
+from tilework.engine.selection.packing import as_words, pack_weights
+from tilework.engine.selection.tiling import row_blocks
+from tilework.engine.steps import Steps
+from tilework.graph import nodes
+from tilework.kernels.cpu import products
+
+
+def select_matmul(steps: Steps, node: nodes.MatMul, a: Formula, b: Formula) -> Formula:
+    return matmul(steps, a, b, node.dtype, node.origin)
+
+
+def matmul(steps: Steps, a: Formula, b: Formula, dtype: DType, origin: tuple[str, ...]) -> Formula:
+    depth, width = b.shape[-2:]
+    result = (*nodes.broadcast_shape(a.shape[:-2], b.shape[:-2]), a.shape[-2], width)
+    if depth == 0:
+        return Formula.number(0, dtype, result)
+    # With one matrix of weights, the whole batch is just more rows.
+    batched = product(b.shape[:-2]) != 1
+    batch, rows = (product(result[:-2]), result[-2]) if batched else (1, product(result[:-1]))
+    weights = pack_weights(steps, b.reshape((product(b.shape[:-2]), 1, depth, width)), rows, a.dtype, batched)
+    tiling, panel_shape = weights.tiling, weights.panels.shape[1:]
+    x = as_words(steps, a) if tiling.packed else steps.in_memory(a, a.shape)
+    x = steps.in_memory(steps.broadcast(x, (*result[:-1], x.shape[-1])), (batch, rows, x.shape[-1]))
+    panels = weights.panels
+    if batched:
+        panels = steps.broadcast(panels.reshape((*b.shape[:-2], *panel_shape)), (*result[:-2], *panel_shape))
+    tiles, blocks = row_blocks(steps.target, tiling, rows, x.shape[-1] * x.dtype.itemsize)
+    arguments = {"x": x, "panels": panels.reshape((batch, *panel_shape)), "residual": weights.residual}
+    grid, cost = (
+        (tiles, panel_shape[0], blocks * batch),
+        batch * (rows + 8) * x.shape[-1] * width // (2 * steps.target.lanes),
+    )
+    job = Job(
+        products.matmul, arguments | {"T": tiling, "blocks": blocks}, grid, dtype, (batch, rows, width), cost, origin
+    )
+    return Formula.of(job, dtype, result)

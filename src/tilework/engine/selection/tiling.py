@@ -1,0 +1,76 @@
+"""Register tiles and cache blocks for the product kernels, from the target's registers and cache sizes."""
+
+from tilework.core.symbolic import Size, ceil_div, maximum
+from tilework.core.target import Target
+from tilework.engine.layouts import typical
+from tilework.kernels.cpu.products import Tiling
+
+_MAX_ROWS = 10  # each row takes a general register for its address
+_PRODUCTS_IN_FLIGHT = 10  # two multipliers, each with a latency of four or five cycles
+_MIN_BLOCK_TILES = 32  # so many tiles repay reading a panel from beyond the second-level cache
+
+
+def register_tile(
+    target: Target,
+    rows: Size,
+    width: Size,
+    depth: Size,
+    itemsize: int,
+    *,
+    spare: tuple[int, int] = (1, 1),
+    whole_vectors: bool = False,
+    columns: int | None = None,
+) -> tuple[int, int]:
+    """The rows and columns that make a [rows, depth] by [depth, width] product in the fewest cycles.
+
+    Beside the accumulators, the loop needs `spare[0]` registers for each vector of a row, and `spare[1]` more.
+    """
+    lanes, wide = target.lanes, max(1, itemsize // 4)
+
+    def tiles(size: Size, tile: int) -> float:
+        return -(-size // tile) if isinstance(size, int) else typical(size) / tile + 0.5
+
+    def cycles(height: int, vectors: int) -> float:
+        products, loads = height * vectors * wide, height + vectors * wide
+        # Loads that keep up still cost a little, and those from the panel more, since they miss the first level.
+        turn = max(products, _PRODUCTS_IN_FLIGHT, loads) + 0.1 * height + 0.25 * vectors
+        crowded = 2 * typical(depth) * vectors * lanes * itemsize > target.l2_bytes
+        return tiles(rows, height) * tiles(width, vectors * lanes) * turn * (1.03 if crowded else 1)
+
+    fitting = [
+        (height, vectors)
+        for vectors in ([columns // lanes] if columns else range(1, 7))
+        for height in range(1, _MAX_ROWS + 1)
+        if ((height + spare[0]) * vectors + spare[1]) * wide <= target.registers
+    ]
+    height, vectors = min(fitting, key=lambda tile: cycles(*tile))
+    exact = isinstance(width, int) and 0 < width < vectors * lanes and not whole_vectors
+    return height, typical(width) if exact else vectors * lanes
+
+
+def product_tiling(
+    target: Target, rows: Size, width: Size, depth: Size, run: Size, itemsize: int, packed: bool, pairs_fit: bool
+) -> Tiling:
+    """`run` is how much of `depth` one inner loop covers: all of a matrix product's, or one tap's."""
+    one_instruction = not packed or target.byte_dot in ("vnni", "sdot")
+    spare = (1, 1) if one_instruction else (1, 3) if pairs_fit else (2, 3)
+    height, columns = register_tile(target, rows, width, depth, itemsize, spare=spare)
+    unroll = next((each for each in (4, 3, 2) if isinstance(run, int) and run % each == 0), 1)
+    streamed = typical(depth) * typical(width) * itemsize > target.l2_bytes // 2
+    lines = -(-unroll * columns * itemsize // 64)
+    prefetches = min(-(-lines // max(1, typical(rows) // height)), max(1, lines // 2)) if streamed else 0
+    return Tiling(height, columns, unroll, prefetches, packed, pairs_fit)
+
+
+def row_blocks(target: Target, tiling: Tiling, rows: Size, row_bytes: Size) -> tuple[Size, Size]:
+    """The tiles in a block of rows, and the number of blocks.
+
+    Weights that stay in the second-level cache are swept for every tile, so results are written in order. Larger
+    ones are swept once for each block, which is as large as that cache allows.
+    """
+    tiles = ceil_div(rows, tiling.rows)
+    if not tiling.prefetches:
+        return 1, tiles
+    most = max(_MIN_BLOCK_TILES, target.l2_bytes // (2 * tiling.rows * max(1, typical(row_bytes))))
+    blocks = maximum(1, (tiles + most // 2) // most)
+    return ceil_div(tiles, blocks), blocks

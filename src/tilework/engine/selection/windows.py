@@ -1,0 +1,153 @@
+"""Convolution and pooling. Their kernels take three spatial axes, and the channels last."""
+
+import functools
+import math
+from typing import Any
+
+from tilework.core import dtypes, scalar
+from tilework.core.errors import ModelError
+from tilework.core.symbolic import at_most, ceil_div, product
+from tilework.engine.formulas import Formula, Job, Number, combine
+from tilework.engine.layouts import typical
+from tilework.engine.selection.movement import padded
+from tilework.engine.selection.packing import WORD, as_words, constant_value, pack_weights, word_type
+from tilework.engine.selection.products import matmul
+from tilework.engine.selection.tiling import row_blocks
+from tilework.engine.steps import Steps
+from tilework.graph import nodes
+from tilework.kernels.cpu import products, windows
+from tilework.kernels.cpu.products import Geometry
+
+_SPACE = 3
+_FEW_CHANNELS = 4  # up to here, as in an image, each channel stays a plane of its own
+
+
+def select_pool(steps: Steps, node: nodes.Pool, x: Formula) -> Formula:
+    window = _geometry(node, node.window)
+    return _slide(steps, node, _channels_last(steps, x), None, window, node.op, scalar.identity(node.op, x.dtype))
+
+
+def select_conv(steps: Steps, node: nodes.Conv, x: Formula, weight: Formula, fill: Formula) -> Formula:
+    if weight.size == 0:
+        return Formula.number(0, node.dtype, node.shape)
+    window, x, weight = _geometry(node, node.window), _channels_last(steps, x), _channels_last(steps, weight)
+    filters, channels = node.weight.shape[:2]
+    depthwise, planar = channels == 1 and filters == node.groups > 1, typical(x.shape[-1]) <= _FEW_CHANNELS
+    padding = _known_number(fill) if _reads_padding(x, window) else None
+    if _reads_padding(x, window) and (padding is None or (planar and not depthwise)):
+        x, window, padding = *_pad_first(steps, node, x, window, fill), None
+    if depthwise:
+        weight = steps.transpose(weight, (4, 1, 2, 3, 0))
+        value = constant_value(weight)
+        weight = steps.row_major(weight) if value is None else steps.constant(value.copy())
+        return _slide(steps, node, x, weight.reshape(weight.shape[1:]), window, "add", padding)
+    if (
+        node.groups == 1
+        and {*window.taps, *window.strides} == {1}
+        and window.outputs == x.shape[1:-1]
+        and padding is None
+    ):
+        matrix = steps.transpose(weight.reshape((1, 1, 1, filters, channels)), (0, 1, 2, 4, 3))
+        return _channels_first(steps, node, matmul(steps, x, matrix, node.dtype, node.origin))
+    return _direct(steps, node, x, weight, window, padding, planar)
+
+
+def _direct(
+    steps: Steps, node: nodes.Conv, x: Formula, weight: Formula, window: Geometry, fill: Any, planar: bool
+) -> Formula:
+    groups, taps, channels = node.groups, math.prod(window.taps), weight.shape[-1]
+    width, pixels = weight.shape[0] // groups, x.shape[0] * product(window.outputs)
+    by_group = steps.transpose(weight.reshape((groups, width, taps, channels)), (0, 2, 3, 1))
+    weights = pack_weights(steps, by_group, pixels, x.dtype)
+    tiling, (_, count, depth, columns) = weights.tiling, weights.panels.shape
+    if tiling.packed and planar and groups == 1:
+        x = steps.row_major(_planes_as_words(steps, x))
+    elif tiling.packed:
+        x = as_words(steps, x.reshape((*x.shape[:-1], groups, channels)))
+        x = x.reshape((*x.shape[:-2], groups * x.shape[-1]))
+    elif planar and fill is None and (x := steps.stored(x)).leaves[0].layout.memory_order(x.shape):
+        pass  # the kernel reads `x` one element at a time, so any strides will do
+    else:
+        x = steps.in_memory(x, x.shape)
+    if tiling.packed and fill is not None:
+        fill = int.from_bytes(bytes([fill % 256] * WORD), "little", signed=dtypes.is_signed(x.dtype))
+    tiles, blocks = row_blocks(steps.target, tiling, pixels, x.shape[-1] * x.dtype.itemsize * math.prod(window.strides))
+    arguments = {
+        "x": x,
+        "panels": weights.panels.reshape((groups * count, depth, columns)),
+        "residual": weights.residual,
+    }
+    options = {"window": window, "FILL": fill, "T": tiling}
+    cost, shape = pixels * depth * groups * width // (2 * steps.target.lanes), (pixels, groups, width)
+    job = Job(products.conv, arguments | options, (tiles, groups * count, blocks), node.dtype, shape, cost, node.origin)
+    return _channels_first(steps, node, Formula.of(job, node.dtype, (x.shape[0], *window.outputs, groups * width)))
+
+
+def _slide(
+    steps: Steps, node: nodes.Node, x: Formula, weights: Formula | None, window: Geometry, op: str, fill: Any
+) -> Formula:
+    shape, lanes = (x.shape[0], *window.outputs, x.shape[-1]), steps.target.lanes
+    most = min(8, steps.target.registers // 2 - 1)
+    pixels = -(-shape[3] // -(-shape[3] // most)) if isinstance(shape[3], int) else most
+    arguments = {"x": steps.in_memory(x, x.shape), "weights": weights, "window": window, "OP": op, "FILL": fill}
+    options = {"PIXELS": pixels, "CHANNELS": min(lanes, steps.block(shape[-1]))}
+    grid, cost = (
+        (ceil_div(shape[3], pixels), shape[2], shape[0] * shape[1]),
+        product(shape) * math.prod(window.taps) // lanes,
+    )
+    job = Job(windows.slide_window, arguments | options, grid, node.dtype, shape, cost, node.origin)
+    return _channels_first(steps, node, Formula.of(job, node.dtype, shape))
+
+
+def _geometry(node: nodes.Node, window: nodes.Window) -> Geometry:
+    missing = _SPACE - len(window.taps)
+    if missing < 0:
+        raise ModelError(f"{', '.join(node.origin)}: a window over more than {_SPACE} axes is not supported")
+    ones, zeros = (1,) * missing, (0,) * missing
+    return Geometry(
+        ones + window.taps, ones + window.strides, ones + window.dilations, zeros + window.before, ones + window.outputs
+    )
+
+
+def _channels_last(steps: Steps, x: Formula) -> Formula:
+    spread = x.reshape((*x.shape[:2], *[1] * (_SPACE + 2 - len(x.shape)), *x.shape[2:]))
+    return steps.transpose(spread, (0, 2, 3, 4, 1))
+
+
+def _channels_first(steps: Steps, node: nodes.Node, result: Formula) -> Formula:
+    return steps.transpose(result, (0, 4, 1, 2, 3)).reshape(node.shape)
+
+
+def _reach(window: Geometry) -> list[Any]:
+    """The length of padded input that the windows cover, along each axis."""
+    axes = zip(window.outputs, window.strides, window.taps, window.dilations, strict=True)
+    return [(outputs - 1) * stride + (taps - 1) * dilation + 1 for outputs, stride, taps, dilation in axes]
+
+
+def _reads_padding(x: Formula, window: Geometry) -> bool:
+    axes = zip(window.before, _reach(window), x.shape[1:-1], strict=True)
+    return not all(before == 0 and at_most(reach, size) for before, reach, size in axes)
+
+
+def _pad_first(steps: Steps, node: nodes.Node, x: Formula, window: Geometry, fill: Formula) -> tuple[Formula, Geometry]:
+    """For a fill that only the run knows, or channels so few that checking each tap would cost more than it sums."""
+    shape = (x.shape[0], *_reach(window), x.shape[-1])
+    x = padded(steps, x, (0, *window.before, 0), shape, fill, node.origin)  # type: ignore[arg-type]
+    return x, window._replace(before=(0,) * _SPACE)
+
+
+def _known_number(x: Formula) -> Any:
+    if isinstance(x.terms[-1], Number):
+        return x.terms[-1].value.item()
+    value = constant_value(x)
+    return None if value is None else value.item()
+
+
+def _planes_as_words(steps: Steps, x: Formula) -> Formula:
+    """`as_words` for up to four channels, by shifts, so that the vectors can run along each plane."""
+    x, shape, word = steps.stored(x), (*x.shape[:-1], 1), word_type(x.dtype)
+    parts = []
+    for channel in range(typical(x.shape[-1])):
+        plane = steps.slice(x, (0, 0, 0, 0, channel), [1] * len(shape), shape).cast(dtypes.uint8).cast(word)
+        parts.append(combine("shl", plane, Formula.number(8 * channel, word, shape)))
+    return functools.reduce(functools.partial(combine, "or"), parts)

@@ -1,0 +1,109 @@
+"""A model's inputs and outputs, and the checks on what a caller feeds it."""
+
+import difflib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tilework.core import dtypes
+from tilework.core.dtypes import DType
+from tilework.core.errors import InputError
+from tilework.core.symbolic import MAX_DIMENSION
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    """In `shape`, a string is a named dimension, or for an output an expression in them."""
+
+    name: str
+    dtype: DType
+    shape: tuple[int | str, ...]
+
+
+def shape_text(shape: Sequence[int | str]) -> str:
+    return f"({', '.join(map(str, shape))}{',' * (len(shape) == 1)})"
+
+
+def ordered_arrays(inputs: Sequence[TensorInfo], feeds: Mapping[str, Any]) -> list[np.ndarray]:
+    """The feeds in the model's order, contiguous and of the model's types. The caller's arrays are never changed."""
+    if not isinstance(feeds, Mapping):
+        names = ", ".join(f"{info.name!r}: ..." for info in inputs)
+        raise InputError(f"run takes a dict of arrays by name, as in {{{names}}}, not a {type(feeds).__name__}")
+    if len(feeds) != len(inputs) or not all(info.name in feeds for info in inputs):
+        raise _wrong_names(inputs, feeds)
+    return [_converted(info, feeds[info.name]) for info in inputs]
+
+
+def _wrong_names(inputs: Sequence[TensorInfo], feeds: Mapping[str, Any]) -> InputError:
+    names = [info.name for info in inputs]
+    takes = ", ".join(f"{info.name!r} ({info.dtype} {shape_text(info.shape)})" for info in inputs) or "no inputs"
+    for name in feeds:
+        if name not in names:
+            hint = "".join(f"\nhint: did you mean {near!r}?" for near in difflib.get_close_matches(str(name), names, 1))
+            return InputError(f"the model has no input {name!r}; it takes {takes}{hint}")
+    missing = ", ".join(repr(name) for name in names if name not in feeds)
+    return InputError(f"no value was given for {missing}; the model takes {takes}")
+
+
+def _converted(info: TensorInfo, value: Any) -> np.ndarray:
+    try:
+        array = np.asarray(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"input {info.name!r} is not an array of {info.dtype}: {error}") from None
+    if array.dtype != info.dtype:
+        array = _retyped(info, array, typed=hasattr(value, "dtype") or array.size > 0)
+    flags = array.flags
+    return array if flags.c_contiguous and flags.aligned else array.copy(order="C")
+
+
+def _retyped(info: TensorInfo, array: np.ndarray, typed: bool) -> np.ndarray:
+    """Only a change of width is made unasked. Integers for floats usually mean an image that was never scaled."""
+    problem = f"input {info.name!r} is {array.dtype}, but the model takes {info.dtype}"
+    same_kind = array.dtype.kind == info.dtype.kind or (
+        dtypes.is_integer(array.dtype) and dtypes.is_integer(info.dtype)
+    )
+    if typed and not same_kind:
+        raise InputError(f"{problem}\nhint: if the values are right as they are, use .astype(np.{info.dtype})")
+    with np.errstate(all="ignore"):
+        result = array.astype(info.dtype)
+    lost = np.isinf(result) & np.isfinite(array) if dtypes.is_float(info.dtype) else result != array
+    if lost.any():
+        raise InputError(f"{problem}, in which its value {array[lost].flat[0]} does not fit")
+    return result
+
+
+def bind_dimensions(inputs: Sequence[TensorInfo], shapes: Sequence[tuple[int, ...]]) -> dict[str, int]:
+    values: dict[str, int] = {}
+    sources: dict[str, str] = {}
+    for info, shape in zip(inputs, shapes, strict=True):
+        if not _fits(info, shape):
+            problem = f"input {info.name!r} has shape {shape}, but the model takes {shape_text(info.shape)}"
+            raise InputError(problem + _shape_hint(info, shape))
+        for name, size in zip(info.shape, shape, strict=True):
+            if isinstance(name, str):
+                first = sources.setdefault(name, info.name)
+                if values.setdefault(name, size) != size:
+                    raise InputError(
+                        f"input {info.name!r} has shape {shape}, but the model takes {shape_text(info.shape)}, "
+                        f"and input {first!r} has made {name} {values[name]}"
+                    )
+    return values
+
+
+def _fits(info: TensorInfo, shape: tuple[int, ...]) -> bool:
+    pairs = zip(info.shape, shape, strict=False)
+    return len(shape) == len(info.shape) and all(
+        size <= MAX_DIMENSION if isinstance(wanted, str) else size == wanted for wanted, size in pairs
+    )
+
+
+def _shape_hint(info: TensorInfo, shape: tuple[int, ...]) -> str:
+    if _fits(info, (1, *shape)):
+        return "\nhint: the batch axis seems to be missing; try x[None]"
+    if len(shape) == 3 and _fits(info, (1, shape[2], *shape[:2])):
+        return "\nhint: the channels seem to be last; try x.transpose(2, 0, 1)[None]"
+    if len(shape) == 4 and _fits(info, (shape[0], shape[3], *shape[1:3])):
+        return "\nhint: the channels seem to be last; try x.transpose(0, 3, 1, 2)"
+    return ""

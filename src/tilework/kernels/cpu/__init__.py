@@ -1,0 +1,1 @@
+"""Kernels whose loop order and tile shapes are made for CPUs."""

@@ -1,0 +1,70 @@
+"""Depthwise convolution and pooling, which are one kernel: each channel is reduced over a window by itself."""
+
+from collections.abc import Sequence
+
+import tilework.language as tl
+from tilework.core.scalar import identity
+from tilework.kernels.cpu.products import Geometry
+from tilework.language import Array, Tile, constexpr
+from tilework.language.arrays import Index
+from tilework.language.jit import jit
+from tilework.language.math import scalar_op
+
+_MOST_UNROLLED = 7
+
+
+@jit
+def window_tile(
+    x: Array,
+    weights: Array | None,
+    out: Array,
+    window: Geometry,
+    at: Sequence[Tile],
+    channel: Index,
+    OP: constexpr,
+    FILL: constexpr,
+    SHAPE: constexpr,
+) -> None:
+    pixels = at[3] + tl.arange(0, SHAPE[0])[:, None]
+    z, y, w = [place * window.strides[axis] - window.before[axis] for axis, place in enumerate([at[1], at[2], pixels])]
+    depth, height, width = window.taps
+    acc = tl.full(SHAPE, identity(OP, out.dtype), out.dtype)
+    for kz in range(depth):
+        for ky in tl.range(height, loop_unroll_factor=height if height <= 3 else 1):
+            # Unrolled, neighbouring taps share their loads.
+            for kw in tl.static_range(width) if width <= _MOST_UNROLLED else range(width):
+                source = [z + kz * window.dilations[0], y + ky * window.dilations[1], w + kw * window.dilations[2]]
+                term = x.load([at[0], *source, channel], SHAPE, fill=FILL).to(out.dtype)
+                if weights is not None:
+                    term *= weights.load([kz, ky, kw, channel], [1, SHAPE[1]]).to(out.dtype)
+                acc = scalar_op(OP, acc, term)
+    out.store([*at, channel], acc)
+
+
+@jit
+def slide_window(
+    x: Array,
+    weights: Array | None,
+    out: Array,
+    window: Geometry,
+    OP: constexpr,
+    FILL: constexpr,
+    PIXELS: constexpr,
+    CHANNELS: constexpr,
+) -> None:
+    """x and out are [image, z, y, x, channel], and weights [z, y, x, channel]. One program makes a run of pixels.
+
+    Channels are the inner loop, so which pixels are padding is worked out once for all of them.
+    """
+    at = [
+        tl.program_id(2) // out.shape[1],
+        tl.program_id(2) % out.shape[1],
+        tl.program_id(1),
+        tl.program_id(0) * PIXELS,
+    ]
+    channels = x.shape[4]
+    tail = channels % CHANNELS if isinstance(channels, int) else 0
+    for channel in range(0, channels - tail, CHANNELS):
+        window_tile(x, weights, out, window, at, channel, OP, FILL, [PIXELS, CHANNELS])
+    if tail:
+        window_tile(x, weights, out, window, at, channels - tail, OP, FILL, [PIXELS, tail])

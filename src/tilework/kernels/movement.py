@@ -1,0 +1,54 @@
+"""Kernels that move elements. With a fused prologue, `copy` is also every element-wise kernel."""
+
+from collections.abc import Sequence
+
+import tilework.language as tl
+from tilework.language import Array, Tile, constexpr
+from tilework.language.arrays import Index
+from tilework.language.jit import jit
+
+
+@jit
+def unravel(flat: Tile, sizes: Sequence[Index]) -> list[Tile]:
+    """An index for each axis. Only the first is out of range when `flat` is."""
+    indices: list[Tile] = []
+    for size in reversed(sizes[1:]):
+        indices, flat = [flat % size, *indices], flat // size
+    return [flat, *indices] if sizes else []
+
+
+@jit
+def copy(x: Array, out: Array, ROWS: constexpr, COLUMNS: constexpr, SPAN: constexpr) -> None:
+    """One program takes `SPAN` columns of `ROWS` rows."""
+    start, row = tl.program_id(0) * SPAN, tl.program_id(1) * ROWS
+    for column in range(start, tl.minimum(start + SPAN, out.shape[1]), COLUMNS):
+        out.store([row, column], x.load([row, column], [ROWS, COLUMNS], fill=None))
+
+
+@jit
+def transpose(x: Array, out: Array, SIDE: constexpr) -> None:
+    """[batch, rows, columns] to [batch, columns, rows], by squares, so that both sides are touched in whole vectors."""
+    column, batch = tl.program_id(0) * SIDE, tl.program_id(1)
+    for row in range(0, x.shape[1], SIDE):
+        out.store([batch, column, row], tl.trans(x.load([batch, row, column], [SIDE, SIDE], fill=None)))
+
+
+@jit
+def pad(x: Array, fill: Array, out: Array, before: Sequence[Index], COLUMNS: constexpr) -> None:
+    """One program takes one row. A load that is clipped at the edges is all that padding needs."""
+    at = unravel(tl.program_id(0), out.shape[:-1])
+    source = [index - amount for index, amount in zip(at, before[:-1], strict=True)]
+    value = fill.load([])
+    for column in range(0, out.shape[-1], COLUMNS):
+        out.store([*at, column], x.load([*source, column - before[-1]], [COLUMNS], fill=value))
+
+
+@jit
+def gather(x: Array, indices: Array, out: Array, COLUMNS: constexpr) -> None:
+    """out[outer, entry, :] = x[outer, indices[entry], :]."""
+    entry, outer, length = tl.program_id(0), tl.program_id(1), x.shape[1]
+    index = indices.load([entry]).to(tl.int64)
+    tl.check((index >= -length) & (index < length), index)
+    row = tl.where(index < 0, index + length, index)
+    for column in range(0, out.shape[2], COLUMNS):
+        out.store([outer, entry, column], x.load([outer, row, column], [COLUMNS], fill=None))
