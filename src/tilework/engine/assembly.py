@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Hashable
 
+import numpy as np
+
 from tilework.core import symbolic
 from tilework.core.symbolic import Shape, Symbolic
 from tilework.engine.arithmetic import Arithmetic
@@ -9,28 +11,29 @@ from tilework.engine.formulas import Storage
 from tilework.engine.fusion import fuse
 from tilework.engine.memory import ALIGNMENT, plan_memory
 from tilework.engine.operands import Call, Parameters
-from tilework.engine.plan import ARENA, FIRST_TENSOR, NO_BASE, WEIGHTS, Compiled, Plan
+from tilework.engine.plan import Compiled, Plan
 from tilework.engine.steps import Step
 from tilework.graph.graph import Graph
 from tilework.graph.nodes import Node
 from tilework.language.jit import trace
-from tilework.runtime import Buffer, Device, dump
+from tilework.runtime import dump
+from tilework.runtime.backend import ARENA, FIRST_TENSOR, NO_BASE, WEIGHTS, Backend
 from tilework.tile import ir
 
 Progress = Callable[[str, int, int], None]
 
 
-def assemble(graph: Graph, device: Device, progress: Progress) -> Compiled:
-    steps, inputs, outputs = fuse(graph, device.target)
+def assemble(graph: Graph, backend: Backend, progress: Progress) -> Compiled:
+    steps, inputs, outputs = fuse(graph, backend.target)
     dump.write("steps.txt", lambda: "".join(f"{s.kernel!r} {s.grid} {', '.join(s.origin)}\n" for s in steps))
     calls = [Call(step.arguments) for step in steps]
-    binaries, kernels = _compile_kernels(steps, calls, device, progress)
+    binaries, kernels = _compile_kernels(steps, calls, backend, progress)
 
     dimensions = list(dict.fromkeys(str(size) for x in graph.inputs for size in x.shape if isinstance(size, Symbolic)))
     arithmetic = Arithmetic(dimensions)
     uses = [[storage for storage, _ in call.pointers] for call in calls]
     in_arena, arena_size = plan_memory(uses, arithmetic)
-    weights, in_weights = _place_weights(uses, device)
+    weights, in_weights = _place_weights(uses, backend)
     homes = {storage: (ARENA, offset) for storage, offset in in_arena.items()}
     homes |= {storage: (WEIGHTS, arithmetic.size(offset)) for storage, offset in in_weights.items()}
     homes |= {storage: (base, arithmetic.size(0)) for base, storage in enumerate(inputs + outputs, FIRST_TENSOR)}
@@ -74,7 +77,7 @@ def _declaration(name: str, x: Node) -> tuple[str, str, list[int | str]]:
 
 
 def _compile_kernels(
-    steps: list[Step], calls: list[Call], device: Device, progress: Progress
+    steps: list[Step], calls: list[Call], backend: Backend, progress: Progress
 ) -> tuple[list[bytes], list[tuple[int, list[Symbolic]]]]:
     """The distinct binaries, and for each step its binary and the sizes that follow its pointers."""
     keys: list[Hashable] = [(step.kernel, call.key, step.grid) for step, call in zip(steps, calls, strict=True)]
@@ -85,19 +88,19 @@ def _compile_kernels(
         progress("compiling kernels", len(kernels), len(distinct))
         parameters = Parameters(call)
         function = trace(step.kernel, parameters.declare, [n if isinstance(n, int) else None for n in _full_grid(step)])
-        kernels[key] = binaries.setdefault(device.compile(function), len(binaries)), list(parameters.sizes)
+        kernels[key] = binaries.setdefault(backend.compile(function), len(binaries)), list(parameters.sizes)
     progress("compiling kernels", len(distinct), len(distinct))
     return list(binaries), [kernels[key] for key in keys]
 
 
-def _place_weights(uses: list[list[Storage]], device: Device) -> tuple[Buffer, dict[Storage, int]]:
+def _place_weights(uses: list[list[Storage]], backend: Backend) -> tuple[np.ndarray, dict[Storage, int]]:
     """In the order of first use, so that a run reads them as one stream."""
     offsets, end = {}, 0
     for storage in dict.fromkeys(storage for touched in uses for storage in touched if storage.kind == "constant"):
         offsets[storage] = end
         end += symbolic.evaluate(symbolic.round_up(storage.size, ALIGNMENT), {})
-    weights = device.allocate(end)
+    weights = backend.host_memory(end)
     for storage, offset in offsets.items():
-        assert storage.data is not None
-        weights.write(offset, storage.data)
+        data = np.asarray(storage.data)
+        weights[offset : offset + data.nbytes].view(data.dtype).reshape(data.shape)[...] = data
     return weights, offsets

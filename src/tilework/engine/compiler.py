@@ -14,7 +14,8 @@ from tilework.engine import plan_cache
 from tilework.engine.executable import Executable
 from tilework.engine.model import Model
 from tilework.engine.plan import Compiled
-from tilework.runtime import Device, cache, dump, find_device
+from tilework.runtime import cache, dump
+from tilework.runtime.backend import Backend, find_backend
 
 Progress = Callable[[str, int, int], None]
 
@@ -44,7 +45,7 @@ class ReportingModel(Model):
 
     @property
     def weight_bytes(self) -> int:
-        return self._executable.weights.size
+        return self._executable.weight_bytes
 
     @property
     def arena_bytes(self) -> int:
@@ -66,7 +67,7 @@ def compile_model(
         raise InputError(f"shapes must be a dict of sizes by dimension name, not {shapes!r}")
     if isinstance(outputs, str):
         raise InputError(f"outputs must be a list of names, as in [{outputs!r}]")
-    found, cap = find_device(device), None if threads is None else int(threads)
+    found, cap = find_backend(device), None if threads is None else int(threads)
     request = _Request(*_identify(source), dict(shapes or {}), None if outputs is None else list(outputs), found)
     compiled, from_cache = request.load_or_build(progress or _silent)
     if not compiled.plan.assumptions:
@@ -78,7 +79,7 @@ def compile_model(
         return Executable(replace(request, shapes=request.shapes | fixed).load_or_build(_silent)[0], found, cap)
 
     model = ReportingModel(Executable(compiled, found, cap), specialise)
-    model.threads, model.device_name, model.from_cache = found.workers(cap), found.name, from_cache
+    model.threads, model.device_name, model.from_cache = found.workers(cap), found.description, from_cache
     return model
 
 
@@ -88,11 +89,11 @@ class _Request:
     identity: list[Any]
     shapes: dict[str, int]
     outputs: list[str] | None
-    device: Device
+    backend: Backend
 
     def load_or_build(self, progress: Progress) -> tuple[Compiled, bool]:
-        key = cache.key("plan", self.identity, self.shapes, self.outputs, self.device.target)
-        if not dump.enabled() and (compiled := plan_cache.load(key, self.device)):
+        key = cache.key("plan", self.identity, self.shapes, self.outputs, self.backend.target)
+        if not dump.enabled() and (compiled := plan_cache.load(key, self.backend)):
             return compiled, True
         compiled, files = self._build(progress)
         plan_cache.store(key, compiled, files)
@@ -107,8 +108,8 @@ class _Request:
         progress("reading the model", 0, 1)
         graph = import_model(self.source, shapes=self.shapes, outputs=self.outputs)
         progress("optimizing the graph", 0, 1)
-        graph = optimize(graph, activations=dtypes.int8 if self.device.target.byte_dot == "sdot" else dtypes.uint8)
-        return assemble(graph, self.device, progress), graph.files
+        graph = optimize(graph, activations=dtypes.int8 if self.backend.target.byte_dot == "sdot" else dtypes.uint8)
+        return assemble(graph, self.backend, progress), graph.files
 
 
 def _identify(source: Any) -> tuple[Any, list[Any]]:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tilework.core.errors import InputError, ModelError
-from tilework.engine.executable import Binding, Executable
+from tilework.engine.executable import BoundShapes, Executable
 from tilework.engine.signature import TensorInfo, bind_dimensions, ordered_arrays
 
 _REMEMBERED_SHAPES = 1024
@@ -22,12 +22,12 @@ class Model:
             for declarations in (executable.plan.inputs, executable.plan.outputs)
         )
         self._executable, self._specialise = executable, specialise
-        self._bindings: dict[tuple[tuple[int, ...], ...], tuple[Executable, Binding]] = {}
+        self._bindings: dict[tuple[tuple[int, ...], ...], tuple[Executable, BoundShapes]] = {}
         self._variants: dict[tuple[tuple[str, int], ...], Executable] = {}
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, np.ndarray]:
         """Run on arrays given by input name. The results are new arrays, by name, in the model's order."""
-        arrays = ordered_arrays(self.inputs, feeds)
+        arrays = ordered_arrays(self.inputs, feeds, self._executable.backend.resident)
         shapes = tuple([x.shape for x in arrays])
         executable, binding = self._bindings.get(shapes) or self._bind(shapes)
         return {info.name: x for info, x in zip(self.outputs, executable.run(binding, arrays), strict=True)}
@@ -36,7 +36,7 @@ class Model:
         inputs, outputs = (", ".join(info.name for info in side) for side in (self.inputs, self.outputs))
         return f"<tilework.Model ({inputs}) -> ({outputs})>"
 
-    def _bind(self, shapes: tuple[tuple[int, ...], ...]) -> tuple[Executable, Binding]:
+    def _bind(self, shapes: tuple[tuple[int, ...], ...]) -> tuple[Executable, BoundShapes]:
         """Sizes that break an assumption get a plan of their own. Usually a 0 or a 1 is to blame, as in broadcasting."""
         dimensions = bind_dimensions(self.inputs, shapes)
         for fixed in ({}, {name: size for name, size in dimensions.items() if size <= 1}, dimensions):

@@ -2,10 +2,9 @@
 
 from dataclasses import dataclass
 
-from tilework.engine.arithmetic import Instruction
-from tilework.runtime import Buffer
+import numpy as np
 
-NO_BASE, WEIGHTS, ARENA, FIRST_TENSOR = range(4)  # what a word is an offset from; the inputs, then the outputs, follow
+from tilework.engine.arithmetic import Instruction
 
 
 @dataclass(frozen=True)
@@ -23,7 +22,7 @@ class Plan:
     launches: list[tuple[int, int]]  # a binary, and its number of parameters
     origins: list[list[str]]  # for each launch, the ONNX nodes fused into it
     index_limits: list[int | None]  # for each launch, the length of the axis whose indices it checks
-    words: list[int]  # as `CommandList.run` takes them, once each has its base added
+    words: list[int]  # as in `Binding`
     bases: list[int]
 
 
@@ -31,4 +30,4 @@ class Plan:
 class Compiled:
     plan: Plan
     binaries: list[bytes]
-    weights: Buffer
+    weights: np.ndarray  # bytes

@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tilework.engine.plan import Compiled, Plan
-from tilework.runtime import Device, cache
+from tilework.runtime import cache
+from tilework.runtime.backend import Backend
 
 _HASHED_UNDER = 4 << 20
 
@@ -35,18 +36,18 @@ def store(key: str, compiled: Compiled, files: Sequence[Path]) -> None:
             "binaries": len(compiled.binaries),
             "weights": compiled.weights.size,
         }
-        cache.store(key, [json.dumps(header).encode(), *compiled.binaries, compiled.weights.read().data])
+        cache.store(key, [json.dumps(header).encode(), *compiled.binaries, compiled.weights.data])
 
 
-def load(key: str, device: Device) -> Compiled | None:
+def load(key: str, backend: Backend) -> Compiled | None:
     try:
         with contextlib.closing(cache.Entry(key)) as entry:
             header = json.loads(bytes(entry.section()))
             if any(file_identity(Path(path)) != identity for path, identity in header["files"].items()):
                 return None
             binaries = [bytes(entry.section()) for _ in range(header["binaries"])]
-            weights = device.allocate(header["weights"])
-            entry.section(into=weights.read().data)
+            weights = backend.host_memory(header["weights"])
+            entry.section(into=weights.data)
     except (OSError, ValueError):
         return None
     return Compiled(Plan(**header["plan"]), binaries, weights)

@@ -1,7 +1,7 @@
 """A model's inputs and outputs, and the checks on what a caller feeds it."""
 
 import difflib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,14 +26,16 @@ def shape_text(shape: Sequence[int | str]) -> str:
     return f"({', '.join(map(str, shape))}{',' * (len(shape) == 1)})"
 
 
-def ordered_arrays(inputs: Sequence[TensorInfo], feeds: Mapping[str, Any]) -> list[np.ndarray]:
+def ordered_arrays(
+    inputs: Sequence[TensorInfo], feeds: Mapping[str, Any], resident: Callable[[object], Any]
+) -> list[Any]:
     """The feeds in the model's order, contiguous and of the model's types. The caller's arrays are never changed."""
     if not isinstance(feeds, Mapping):
         names = ", ".join(f"{info.name!r}: ..." for info in inputs)
         raise InputError(f"run takes a dict of arrays by name, as in {{{names}}}, not a {type(feeds).__name__}")
     if len(feeds) != len(inputs) or not all(info.name in feeds for info in inputs):
         raise _wrong_names(inputs, feeds)
-    return [_converted(info, feeds[info.name]) for info in inputs]
+    return [_converted(info, feeds[info.name], resident) for info in inputs]
 
 
 def _wrong_names(inputs: Sequence[TensorInfo], feeds: Mapping[str, Any]) -> InputError:
@@ -47,7 +49,11 @@ def _wrong_names(inputs: Sequence[TensorInfo], feeds: Mapping[str, Any]) -> Inpu
     return InputError(f"no value was given for {missing}; the model takes {takes}")
 
 
-def _converted(info: TensorInfo, value: Any) -> np.ndarray:
+def _converted(info: TensorInfo, value: Any, resident: Callable[[object], Any]) -> Any:
+    if (on_device := resident(value)) is not None:
+        if on_device.dtype != info.dtype:
+            raise InputError(f"input {info.name!r} is {on_device.dtype}, but the model takes {info.dtype}")
+        return on_device
     try:
         array = np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:

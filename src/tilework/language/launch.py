@@ -18,13 +18,23 @@ from tilework.language.arrays import StridedArray
 from tilework.language.context import builder
 from tilework.language.source import Reads, Source, recording_reads
 from tilework.language.tiles import Tile
-from tilework.runtime import Device, Program, find_device
+from tilework.runtime.backend import (
+    FIRST_TENSOR,
+    LAUNCH_HEADER,
+    NO_BASE,
+    Backend,
+    Binding,
+    FailedCheck,
+    Table,
+    find_backend,
+)
 from tilework.tile import ir
-from tilework.tile.builder import MAX_PROGRAMS
 from tilework.tile.interpreter import interpret
 
 Tracer = Callable[[Callable[[], dict[str, Any]], Sequence[int | None]], ir.Function]
 _SIZE_RANGE = (0, 2**48)
+_UNKNOWN_COST = 1 << 40
+_NO_WEIGHTS = np.zeros(0, np.uint8)
 
 
 @dataclass(frozen=True)
@@ -65,7 +75,25 @@ class _Specialisation:
     function: ir.Function
     reads: Reads
     written: set[str]
-    programs: dict[Device, Program] = field(default_factory=dict)
+    tables: dict[Backend, Table] = field(default_factory=dict)
+
+    def run(self, backend: Backend, grid: Sequence[int], values: list[Any]) -> int | None:
+        """A launch is a table of one step, whose inputs are the arrays. Returns the detail of a failed check."""
+        memories = [x for x in self.function.parameters if isinstance(x, ir.Memory)]
+        if backend not in self.tables:
+            bases = [FIRST_TENSOR + memories.index(x) if x in memories else NO_BASE for x in self.function.parameters]
+            binaries, launches = [backend.compile(self.function)], [(0, len(bases))]
+            self.tables[backend] = backend.load(
+                binaries, launches, [NO_BASE] * LAUNCH_HEADER + bases, _NO_WEIGHTS, None
+            )
+        words = [int.from_bytes(x.tobytes(), "little") if isinstance(x, np.generic) else 0 for x in values]
+        binding = Binding(np.array([*grid, _UNKNOWN_COST, *words], np.uint64).view(np.int64))
+        written = [at for at, memory in enumerate(memories) if memory.name in self.written]
+        try:
+            self.tables[backend].context().run(binding, [x for x in values if not isinstance(x, np.generic)], written)
+        except FailedCheck as failure:
+            return failure.detail
+        return None
 
 
 class Launcher:
@@ -94,10 +122,7 @@ class Launcher:
         if os.environ.get("TILEWORK_INTERPRET", "0") not in ("", "0"):
             failure = interpret(kernel.function, sizes, values)
         else:
-            device = find_device(None)
-            if device not in kernel.programs:
-                kernel.programs[device] = device.load(device.compile(kernel.function))
-            failure = device.launch(kernel.programs[device], sizes, values)
+            failure = kernel.run(find_backend(None), sizes, values)
         if failure is not None:
             raise InputError(f"a check in {self._name} failed, reporting {failure}")
 
@@ -144,8 +169,8 @@ def _check_grid(grid: Sequence[int]) -> tuple[int, ...]:
         sizes = tuple(map(operator.index, grid))
     except TypeError:
         sizes = ()
-    if not 1 <= len(sizes) <= ir.GRID_AXES or min(sizes) < 0 or max(*sizes, math.prod(sizes)) > MAX_PROGRAMS:
-        raise InputError(f"a grid is a tuple of 1 to 3 sizes, with at most {MAX_PROGRAMS} programs, not {grid!r}")
+    if not 1 <= len(sizes) <= ir.GRID_AXES or min(sizes) < 0 or max(*sizes, math.prod(sizes)) > ir.MAX_PROGRAMS:
+        raise InputError(f"a grid is a tuple of 1 to 3 sizes, with at most {ir.MAX_PROGRAMS} programs, not {grid!r}")
     return sizes + (1,) * (ir.GRID_AXES - len(sizes))
 
 

@@ -13,15 +13,13 @@ from tilework.tile import ir
 from tilework.tile.simplify import fold, remove_dead_code
 from tilework.tile.verify import verify
 
-MAX_PROGRAMS = 2**31 - 1
-
 
 class Builder:
     def __init__(self, name: str, location: Location, grid: Sequence[int | None] = (None,) * ir.GRID_AXES) -> None:
         """`grid` gives the sizes that are the same at every launch, so that checks on program ids can be dropped."""
         index = ir.TileType(ir.INDEX)
-        ids = tuple(ir.Variable(index, (0, (size or MAX_PROGRAMS) - 1)) for size in grid)
-        sizes = tuple(ir.Variable(index, (size or 1, size or MAX_PROGRAMS)) for size in grid)
+        ids = tuple(ir.Variable(index, (0, (size or ir.MAX_PROGRAMS) - 1)) for size in grid)
+        sizes = tuple(ir.Variable(index, (size or 1, size or ir.MAX_PROGRAMS)) for size in grid)
         self.function = ir.Function(name, location, ids, sizes)
         self.location = location
         self._block = self.function.body

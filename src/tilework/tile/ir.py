@@ -19,6 +19,7 @@ from tilework.core.location import Location
 
 INDEX = dtypes.int64
 GRID_AXES = 3
+MAX_PROGRAMS = 2**31 - 1
 Interval = tuple[int, int]  # both ends included
 
 

@@ -4,7 +4,7 @@ The module's one function runs a range of programs:
 
     void kernel(int64 *words, int64 begin, int64 end, void *scratch, int64 *status)
 
-`words` is as `CommandList.run` describes. A failed check sets status[0] to 1 and status[1] to its detail.
+`words` is as `Binding` describes, with addresses for memories. A failed check sets status[0] to 1 and status[1] to its detail.
 """
 
 from collections import defaultdict
@@ -21,10 +21,8 @@ from tilework.backends.cpu.schedule import schedule
 from tilework.backends.cpu.tiles import Held, InRegisters, InScratch, Position, Tiles
 from tilework.core import dtypes
 from tilework.core.target import Target
-from tilework.runtime.device import LAUNCH_HEADER
+from tilework.runtime.backend import LAUNCH_HEADER
 from tilework.tile import ir
-
-ENTRY = "kernel"
 
 
 @dataclass(frozen=True)
@@ -40,7 +38,7 @@ def lower(function: ir.Function, target: Target) -> Module:
     bits = 8 * target.vector_bytes
     lines = [
         f'target triple = "{target.triple}"',
-        f"define void @{ENTRY}(ptr noalias %words, i64 %begin, i64 %end, ptr noalias align 64 %scratch, ptr %status) "
+        f"define void @kernel(ptr noalias %words, i64 %begin, i64 %end, ptr noalias align 64 %scratch, ptr %status) "
         f"#0 !dbg {emit.metadata.kernel} {{",
         *emit.lines,
         "}",

@@ -1,4 +1,4 @@
-"""The process's one thread pool, and command lists that run on it. The layouts here mirror pool.ll."""
+"""The process's one thread pool, and lists of steps that run on it. The layouts here mirror pool.ll."""
 
 import ctypes
 import os
@@ -11,15 +11,15 @@ import numpy as np
 
 from tilework.backends.cpu import linux, llvm
 from tilework.backends.cpu.targets import host_target
-from tilework.runtime import CommandList, Failure, Program, cache
-from tilework.runtime.device import LAUNCH_HEADER
+from tilework.runtime import cache
+from tilework.runtime.backend import LAUNCH_HEADER, FailedCheck
 
 _POOL_WORDS, _WORKER_WORDS, _PAGE = 48, 32, 4096
 _RELAX = {"x86_64": "@llvm.x86.sse2.pause()", "aarch64": "@llvm.aarch64.hint(i32 1)"}
 
 
 @dataclass(frozen=True)
-class CpuProgram(Program):
+class NativeKernel:
     library: llvm.Library
     entry: int
     scratch_bytes: int
@@ -75,8 +75,10 @@ def pool() -> _Pool:
     return _pools.get(None) or _pools.setdefault(None, _Pool())
 
 
-class CpuCommandList(CommandList):
-    def __init__(self, launches: Sequence[tuple[CpuProgram, int]], workers: int) -> None:
+class StepList:
+    """Kernels, each with its number of parameters, to run in order. It serves one thread at a time."""
+
+    def __init__(self, launches: Sequence[tuple[NativeKernel, int]], workers: int) -> None:
         self._pool, self._workers = pool(), workers
         self._programs = [program for program, _ in launches]
         offsets = np.cumsum([0] + [LAUNCH_HEADER + count for _, count in launches])
@@ -88,7 +90,7 @@ class CpuCommandList(CommandList):
         self._run = np.array(fields, np.int64)
         self._address = self._run.ctypes.data
 
-    def run(self, words: np.ndarray) -> Failure | None:
+    def run(self, words: np.ndarray) -> None:
         shared, step, address = self._pool, 0, words.ctypes.data
         if shared.started < self._workers:
             shared.start_workers(self._workers)
@@ -96,5 +98,4 @@ class CpuCommandList(CommandList):
         while step < len(self._programs):
             step = shared.run_steps(shared.address, self._address, address, step)
             if self._run[0]:
-                return Failure(step - 1, int(self._run[1]))
-        return None
+                raise FailedCheck(step - 1, int(self._run[1]))

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 
 from tilework.engine.formulas import Formula
-from tilework.engine.selection import attention, movement, products, reductions, windows
+from tilework.engine.selection import movement, reductions
+from tilework.engine.selection.cpu import attention, products, windows
 from tilework.engine.steps import Steps
 from tilework.graph import nodes
 

@@ -9,14 +9,14 @@ from tilework.core.dtypes import DType
 from tilework.core.symbolic import Shape, Size, ceil_div, round_up
 from tilework.engine.formulas import Formula, Storage
 from tilework.engine.layouts import Layout, Mode
+from tilework.engine.selection.cpu.tiling import product_tiling
 from tilework.engine.selection.movement import padded
-from tilework.engine.selection.tiling import product_tiling
 from tilework.engine.steps import Steps
 from tilework.graph.nodes import BYTES
 from tilework.kernels.cpu.products import Residual, Tiling
 
 WORD = 4
-_MAX_RESIDUAL_SHARE = 0.4  # beyond this, widening every product is faster than repeating some
+_MAX_RESIDUAL_SHARE = 0.35  # beyond this, widening every product is faster than repeating some
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from tilework.core.symbolic import Shape, ceil_div, product
 from tilework.engine.formulas import Formula, Job
-from tilework.engine.selection.tiling import register_tile
+from tilework.engine.selection.cpu.tiling import register_tile
 from tilework.engine.steps import Steps
 from tilework.graph import nodes
 from tilework.kernels.cpu.attention import AttentionTiling, attention

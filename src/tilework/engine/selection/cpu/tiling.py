@@ -1,5 +1,7 @@
 """Register tiles and cache blocks for the product kernels, from the target's registers and cache sizes."""
 
+from typing import NamedTuple
+
 from tilework.core.symbolic import Size, ceil_div, maximum
 from tilework.core.target import Target
 from tilework.engine.layouts import typical
@@ -10,6 +12,19 @@ _PRODUCTS_IN_FLIGHT = 10  # two multipliers, each with a latency of four or five
 _MIN_BLOCK_TILES = 32  # so many tiles repay reading a panel from beyond the second-level cache
 
 
+class InnerLoop(NamedTuple):
+    """What a product's inner loop needs beside its accumulators."""
+
+    registers_per_vector: int
+    other_registers: int
+    row_cost: float  # of preparing one element of `x`, in products
+
+
+_ONE_INSTRUCTION = InnerLoop(1, 1, 0.1)
+_PAIRS = InnerLoop(1, 3, 0.1)
+_WIDENED = InnerLoop(2, 4, 0.6)
+
+
 def register_tile(
     target: Target,
     rows: Size,
@@ -17,14 +32,11 @@ def register_tile(
     depth: Size,
     itemsize: int,
     *,
-    spare: tuple[int, int] = (1, 1),
+    loop: InnerLoop = _ONE_INSTRUCTION,
     whole_vectors: bool = False,
     columns: int | None = None,
 ) -> tuple[int, int]:
-    """The rows and columns that make a [rows, depth] by [depth, width] product in the fewest cycles.
-
-    Beside the accumulators, the loop needs `spare[0]` registers for each vector of a row, and `spare[1]` more.
-    """
+    """The rows and columns that make a [rows, depth] by [depth, width] product in the fewest cycles."""
     lanes, wide = target.lanes, max(1, itemsize // 4)
 
     def tiles(size: Size, tile: int) -> float:
@@ -33,7 +45,11 @@ def register_tile(
     def cycles(height: int, vectors: int) -> float:
         products, loads = height * vectors * wide, height + vectors * wide
         # Loads that keep up still cost a little, and those from the panel more, since they miss the first level.
-        turn = max(products, _PRODUCTS_IN_FLIGHT, loads) + 0.1 * height + 0.25 * vectors
+        turn = (
+            max(products, _PRODUCTS_IN_FLIGHT * (loop is _ONE_INSTRUCTION), loads)
+            + loop.row_cost * height
+            + 0.25 * vectors
+        )
         crowded = 2 * typical(depth) * vectors * lanes * itemsize > target.l2_bytes
         return tiles(rows, height) * tiles(width, vectors * lanes) * turn * (1.03 if crowded else 1)
 
@@ -41,7 +57,7 @@ def register_tile(
         (height, vectors)
         for vectors in ([columns // lanes] if columns else range(1, 7))
         for height in range(1, _MAX_ROWS + 1)
-        if ((height + spare[0]) * vectors + spare[1]) * wide <= target.registers
+        if ((height + loop.registers_per_vector) * vectors + loop.other_registers) * wide <= target.registers
     ]
     height, vectors = min(fitting, key=lambda tile: cycles(*tile))
     exact = isinstance(width, int) and 0 < width < vectors * lanes and not whole_vectors
@@ -53,9 +69,11 @@ def product_tiling(
 ) -> Tiling:
     """`run` is how much of `depth` one inner loop covers: all of a matrix product's, or one tap's."""
     one_instruction = not packed or target.byte_dot in ("vnni", "sdot")
-    spare = (1, 1) if one_instruction else (1, 3) if pairs_fit else (2, 3)
-    height, columns = register_tile(target, rows, width, depth, itemsize, spare=spare)
-    unroll = next((each for each in (4, 3, 2) if isinstance(run, int) and run % each == 0), 1)
+    loop = _ONE_INSTRUCTION if one_instruction else _PAIRS if pairs_fit else _WIDENED
+    height, columns = register_tile(target, rows, width, depth, itemsize, loop=loop)
+    # Where a sum takes separate additions, LLVM would reorder the unrolled ones, and run out of registers.
+    factors = (4, 3, 2) if one_instruction and isinstance(run, int) else ()
+    unroll = next((each for each in factors if run % each == 0), 1)
     streamed = typical(depth) * typical(width) * itemsize > target.l2_bytes // 2
     lines = -(-unroll * columns * itemsize // 64)
     prefetches = min(-(-lines // max(1, typical(rows) // height)), max(1, lines // 2)) if streamed else 0

@@ -9,10 +9,10 @@ from tilework.core.errors import ModelError
 from tilework.core.symbolic import at_most, ceil_div, product
 from tilework.engine.formulas import Formula, Job, Number, combine
 from tilework.engine.layouts import typical
+from tilework.engine.selection.cpu.packing import WORD, as_words, constant_value, pack_weights, word_type
+from tilework.engine.selection.cpu.products import matmul
+from tilework.engine.selection.cpu.tiling import row_blocks
 from tilework.engine.selection.movement import padded
-from tilework.engine.selection.packing import WORD, as_words, constant_value, pack_weights, word_type
-from tilework.engine.selection.products import matmul
-from tilework.engine.selection.tiling import row_blocks
 from tilework.engine.steps import Steps
 from tilework.graph import nodes
 from tilework.kernels.cpu import products, windows

@@ -1,0 +1,101 @@
+"""The CPU as the compiler sees it. A run is one native call over a table of words."""
+
+import functools
+import os
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tilework.backends.cpu import linux, llvm
+from tilework.backends.cpu.pool import NativeKernel, StepList, pool
+from tilework.backends.cpu.targets import host_target
+from tilework.core.target import Target
+from tilework.runtime import cache, dump
+from tilework.runtime.backend import Backend, Binding, Context, Table
+from tilework.tile import ir
+from tilework.tile.printer import to_text
+
+ENTRY = "kernel"
+_HEADER = struct.Struct("<Q")  # a binary is the size of its scratch, then an ELF object
+
+
+@dataclass(frozen=True)
+class _Table(Table):
+    launches: list[tuple[NativeKernel, int]]
+    bases: np.ndarray
+    weights: np.ndarray
+    workers: int
+
+    def context(self) -> Context:
+        return _Context(self)
+
+
+class _Context(Context):
+    def __init__(self, table: _Table) -> None:
+        self._table, self._steps = table, StepList(table.launches, table.workers)
+        self._arena = np.empty(0, np.uint8)
+
+    def run(self, binding: Binding, inputs: Sequence[Any], written: Sequence[int] = ()) -> list[Any]:
+        if len(self._arena) < binding.arena_size:
+            # Pages that are never touched cost nothing, and room to spare keeps the ones that were.
+            self._arena = linux.allocate(max(binding.arena_size, 2 * len(self._arena)))
+        for offset, contents in binding.arena_contents:
+            self._arena[offset : offset + contents.nbytes] = contents.view(np.uint8)
+        outputs = [np.empty(shape, dtype) for shape, dtype in binding.outputs]
+        addresses = [x.ctypes.data for x in (self._table.weights, self._arena, *inputs, *outputs)]
+        self._steps.run(binding.words + np.array([0, *addresses], np.int64)[self._table.bases])
+        return outputs
+
+
+class CpuBackend(Backend):
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.description = f"{linux.processor_name()} ({target.cpu})"
+
+    def compile(self, function: ir.Function) -> bytes:
+        from tilework.backends.cpu.lower import lower  # a start from the cache never needs it
+
+        text = to_text(function)
+        key = cache.key("kernel", text, self.target)
+        binary = None if dump.enabled() else cache.load(key)
+        if binary is None:
+            module, stem = lower(function, self.target), f"{function.name}-{key[:8]}"
+            dump.write(f"{stem}.tile", lambda: text)
+            dump.write(f"{stem}.ll", lambda: module.text)
+            dump.write(f"{stem}.s", lambda: llvm.assembly(module.text, self.target))
+            binary = _HEADER.pack(module.scratch_bytes) + llvm.object_code(module.text, self.target)
+            cache.store(key, [binary])
+        return binary
+
+    def load(
+        self,
+        binaries: Sequence[bytes],
+        launches: Sequence[tuple[int, int]],
+        bases: Sequence[int],
+        weights: np.ndarray,
+        threads: int | None,
+    ) -> Table:
+        kernels = list(map(_link, binaries))
+        steps = [(kernels[binary], count) for binary, count in launches]
+        return _Table(steps, np.array(bases, np.intp), weights, self.workers(threads))
+
+    def host_memory(self, size: int) -> np.ndarray:
+        return linux.allocate(size)
+
+    def workers(self, threads: int | None) -> int:
+        return min(threads or pool().size, pool().size)
+
+
+def _link(binary: bytes) -> NativeKernel:
+    library = llvm.Library(binary[_HEADER.size :], ENTRY)
+    return NativeKernel(library, library.addresses[ENTRY], *_HEADER.unpack_from(binary))
+
+
+_backend_for = functools.cache(CpuBackend)
+
+
+def open_backend() -> CpuBackend:
+    return _backend_for(host_target(os.environ.get("TILEWORK_CPU", "")))

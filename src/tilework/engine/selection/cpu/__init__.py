@@ -1,0 +1,1 @@
+"""Kernel choice for the operators that have a CPU kernel of their own."""

@@ -1,0 +1,96 @@
+"""What the compiler needs of a device: a code generator, and a way to run a table of launches."""
+
+import importlib
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tilework.core.dtypes import DType
+from tilework.core.errors import DeviceError
+from tilework.core.target import Target
+from tilework.tile import ir
+
+LAUNCH_HEADER = ir.GRID_AXES + 1  # a launch's words start with its grid and its cost
+NO_BASE, WEIGHTS, ARENA, FIRST_TENSOR = range(4)  # what a word is an offset from; the inputs, then the outputs, follow
+
+
+@dataclass(frozen=True, eq=False)
+class Binding:
+    """Everything about a run that follows from the shapes of its inputs.
+
+    `words` is int64. It holds, launch after launch: the grid, a rough cost in processor cycles, and a word for each
+    parameter, which is a scalar's bits or a memory's offset from its base.
+    """
+
+    words: np.ndarray
+    arena_size: int = 0
+    arena_contents: Sequence[tuple[int, np.ndarray]] = ()  # small arrays to write first, by offset
+    outputs: Sequence[tuple[Sequence[int], DType]] = ()
+
+
+class FailedCheck(Exception):
+    """A `tl.check` failed in the launch of this number."""
+
+    def __init__(self, launch: int, detail: int) -> None:
+        super().__init__(launch, detail)
+        self.launch, self.detail = launch, detail
+
+
+class Context(ABC):
+    """The memory that a table's runs write to. It serves one run at a time."""
+
+    @abstractmethod
+    def run(self, binding: Binding, inputs: Sequence[Any], written: Sequence[int] = ()) -> list[Any]:
+        """Run every launch in order on contiguous arrays, and give the outputs. `written` inputs change in place."""
+
+
+class Table(ABC):
+    """A fixed sequence of launches, with its code and weights on the device."""
+
+    @abstractmethod
+    def context(self) -> Context: ...
+
+
+class Backend(ABC):
+    description: str
+    target: Target
+
+    @abstractmethod
+    def compile(self, function: ir.Function) -> bytes:
+        """A binary that `load` takes, here or in another process on the same target."""
+
+    @abstractmethod
+    def load(
+        self,
+        binaries: Sequence[bytes],
+        launches: Sequence[tuple[int, int]],
+        bases: Sequence[int],
+        weights: np.ndarray,
+        threads: int | None,
+    ) -> Table:
+        """`launches` gives each one's binary and number of parameters, and `bases` the base of every word."""
+
+    def host_memory(self, size: int) -> np.ndarray:
+        """Bytes to put the weights in."""
+        return np.zeros(size, np.uint8)
+
+    def workers(self, threads: int | None) -> int:
+        """How many of the host's threads a run uses under this cap."""
+        return 1
+
+    def resident(self, value: object) -> Any:
+        """`value` as an array with a `shape` and `dtype` that runs can use in place, or None if it is not on the device."""
+        return None
+
+
+def find_backend(name: str | None) -> Backend:
+    """For the device of this name; without one, the device that TILEWORK_DEVICE names, or else the CPU."""
+    name = name or os.environ.get("TILEWORK_DEVICE") or "cpu"
+    if name not in ("cpu", "auto"):
+        raise DeviceError(f"there is no back end for the device {name!r}; there is: cpu")
+    backend: Backend = importlib.import_module("tilework.backends.cpu.backend").open_backend()
+    return backend
