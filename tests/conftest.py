@@ -4,7 +4,10 @@ from collections.abc import Iterator
 import pytest
 from hypothesis import settings
 
+import toolchains
+
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+toolchains.configure()
 
 # The same examples on every run. There is no deadline because an example may have to compile a kernel.
 settings.register_profile("tilework", derandomize=True, deadline=None, database=None)

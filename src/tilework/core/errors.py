@@ -1,5 +1,7 @@
 """The errors that Tilework raises on purpose."""
 
+from enum import IntEnum
+
 from tilework.core.location import Location
 
 
@@ -27,5 +29,42 @@ class CompileError(TileworkError):
         return f"{self.message}\n{self.location.excerpt()}" if self.location else self.message
 
 
+class ErrorCode(IntEnum):
+    """Why a device call failed. The names and numbers are those of oneAPI Unified Runtime's `ur_result_t`."""
+
+    INVALID_OPERATION = 1
+    INVALID_VALUE = 4
+    INVALID_BINARY = 7
+    INVALID_PROGRAM = 8
+    COMPILER_NOT_AVAILABLE = 15
+    PROFILING_INFO_NOT_AVAILABLE = 16
+    DEVICE_NOT_FOUND = 17
+    INVALID_DEVICE = 18
+    DEVICE_LOST = 19
+    INVALID_WORK_GROUP_SIZE = 25
+    INVALID_WORK_DIMENSION = 26
+    INVALID_KERNEL_ARGS = 27
+    INVALID_KERNEL_NAME = 29
+    INVALID_KERNEL_ARGUMENT_SIZE = 31
+    INVALID_PROGRAM_EXECUTABLE = 36
+    UNINITIALIZED = 37
+    OUT_OF_HOST_MEMORY = 38
+    OUT_OF_DEVICE_MEMORY = 39
+    OUT_OF_RESOURCES = 40
+    PROGRAM_BUILD_FAILURE = 41
+    PROGRAM_LINK_FAILURE = 42
+    UNSUPPORTED_FEATURE = 44
+    INVALID_ARGUMENT = 45
+    INVALID_NULL_HANDLE = 46
+    INVALID_NULL_POINTER = 48
+    INVALID_SIZE = 49
+    INVALID_ENUMERATION = 53
+    UNKNOWN = 0x7FFFFFFE
+
+
 class DeviceError(TileworkError):
     """A device is absent, or failed to do what was asked."""
+
+    def __init__(self, message: str, code: ErrorCode = ErrorCode.UNKNOWN) -> None:
+        super().__init__(message)
+        self.code = code

@@ -1,0 +1,204 @@
+"""What a back end implements for the runtime: thin driver calls on opaque handles. Private.
+
+`tilework.backends.<kind>.adapter` has a function `adapters() -> list[Adapter]`, which gives one adapter for each device
+or raises `DeviceError` saying why there is none and what to install. Contexts are made on first use.
+
+The public classes check everything first, so an adapter validates nothing, and it can rely on this:
+
+- Handles are live and its own, ranges are in bounds and not empty, and arguments fit `KernelInfo.parameters`.
+- A handle is destroyed once, after every command that uses it has ended and everything made from it is destroyed.
+- Calls come from any thread. Those that take a queue are serialised for that queue, but a kernel or a recording may be
+  in use on two queues at once.
+- The garbage collector calls `free` and `destroy_*`, perhaps in the middle of another call on the same thread, so they
+  must not take a lock that is not reentrant. They are not called while the interpreter exits.
+- Nothing is called in a child of `fork`, unless `survives_fork` is set.
+
+A failure is a `DeviceError` with the nearest `ErrorCode` and the driver's own name for it in the message.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from tilework.core.errors import DeviceError, ErrorCode
+
+Handle: TypeAlias = Any
+Form: TypeAlias = Literal["source", "il", "binary"]
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What a compiler needs to know of a device."""
+
+    dialect: str  # of source text: "llvm", "cuda", "hip" or "opencl"
+    architecture: str  # "sm_90", "gfx942", or the device's name
+    compiler: str  # the versions of whatever turns source into a binary
+    warp_widths: tuple[int, ...]  # the preferred first; empty without shuffles
+    max_threads: int  # in a work group
+    shared_bytes: int  # for a work group
+    compute_units: int
+    features: frozenset[str]  # "float16", "float64", "exact_division", "integer_dot", "il", "link"
+    max_grid: tuple[int, int, int] = (2**31 - 1, 2**31 - 1, 2**31 - 1)  # work groups along each axis
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """As much as the driver tells of a kernel's parameter. None is unknown."""
+
+    is_buffer: bool | None = None
+    size: int | None = None  # in bytes
+    dtype: np.dtype[Any] | None = None  # of a scalar. Any integer type of the same size is taken for an integer.
+
+
+@dataclass(frozen=True)
+class KernelInfo:
+    handle: Handle
+    parameters: tuple[Parameter, ...] | None  # None if not even their number is known
+    max_threads: int
+    required_threads: int | None = None  # if the kernel declares its work-group size
+
+
+@dataclass(frozen=True)
+class Built:
+    handle: Handle
+    log: str
+
+
+class BuildFailure(Exception):
+    """A compiler, linker or loader refused a program, in these words."""
+
+    def __init__(self, log: str) -> None:
+        super().__init__(log)
+        self.log = log
+
+
+@dataclass(frozen=True, slots=True)
+class Launch:
+    kernel: Handle
+    grid: tuple[int, int, int]  # work groups, at least one along each axis
+    threads: int  # in a work group, along the first axis
+    arguments: tuple[np.generic | Handle, ...]  # a NumPy scalar, or else the handle of a buffer
+
+
+@dataclass(frozen=True, slots=True)
+class Copy:
+    destination: Handle
+    destination_offset: int
+    source: Handle
+    source_offset: int
+    size: int
+
+
+Command: TypeAlias = Launch | Copy
+
+
+class Adapter(ABC):
+    """One device of one driver."""
+
+    kind: str  # "cpu", "cuda", "hip", "opencl" or "level_zero"
+    index: int
+    description: str
+    limits: Limits
+    is_gpu: bool
+    survives_fork = False
+
+    def unsupported(self, what: str) -> DeviceError:
+        return DeviceError(f"{self.kind}:{self.index} cannot {what}", ErrorCode.UNSUPPORTED_FEATURE)
+
+    # Memory
+
+    @abstractmethod
+    def allocate(self, size: int) -> Handle:
+        """At least one byte."""
+
+    @abstractmethod
+    def free(self, buffer: Handle) -> None:
+        """Only for what `allocate` gave."""
+
+    def wrap(self, address: int, size: int) -> Handle:
+        raise self.unsupported("use memory by its address")
+
+    def address(self, buffer: Handle) -> int | None:
+        return None
+
+    # Programs
+
+    @abstractmethod
+    def build(self, form: Form, code: bytes, options: Sequence[str]) -> Built:
+        """A loaded program, or `BuildFailure`. Source is UTF-8. Float32 division and roots are correctly rounded."""
+
+    def compile(self, form: Form, code: bytes, options: Sequence[str]) -> Built:
+        """An object for `link`, or `BuildFailure`. `form` is not "binary". `destroy_program` takes the result too."""
+        raise self.unsupported("compile and link separately")
+
+    def link(self, objects: Sequence[Handle], options: Sequence[str]) -> Built:
+        """A loaded program that does not need the objects to live, or `BuildFailure`."""
+        raise self.unsupported("compile and link separately")
+
+    @abstractmethod
+    def binary(self, program: Handle) -> bytes:
+        """What `build` takes as a "binary". This and the next two are only for loaded programs."""
+
+    @abstractmethod
+    def kernel_names(self, program: Handle) -> list[str]: ...
+
+    @abstractmethod
+    def create_kernel(self, program: Handle, name: str) -> KernelInfo: ...
+
+    @abstractmethod
+    def destroy_kernel(self, kernel: Handle) -> None: ...
+
+    @abstractmethod
+    def destroy_program(self, program: Handle) -> None: ...
+
+    # Queues. Each command gives an event, and must get to the device without any further call.
+
+    @abstractmethod
+    def create_queue(self) -> Handle:
+        """One that runs its commands in order."""
+
+    @abstractmethod
+    def destroy_queue(self, queue: Handle) -> None: ...
+
+    def stream(self, queue: Handle) -> int | None:
+        """The driver's own handle, as DLPack passes it."""
+        return None
+
+    @abstractmethod
+    def write(self, queue: Handle, buffer: Handle, offset: int, host: np.ndarray) -> Handle:
+        """`host` is contiguous uint8 of one axis, and lives until the command ends."""
+
+    @abstractmethod
+    def read(self, queue: Handle, buffer: Handle, offset: int, host: np.ndarray) -> Handle: ...
+
+    @abstractmethod
+    def enqueue(self, queue: Handle, commands: Sequence[Command]) -> Handle:
+        """One event for them all. With no commands it just marks a place in the queue."""
+
+    def record(self, commands: Sequence[Command]) -> Handle:
+        """Prepare at least one command for `replay`: as a native graph or list, where the driver has one."""
+        return commands
+
+    def replay(self, queue: Handle, recording: Handle) -> Handle:
+        return self.enqueue(queue, recording)
+
+    def destroy_recording(self, recording: Handle) -> None:
+        return None
+
+    # Events
+
+    @abstractmethod
+    def wait(self, event: Handle) -> None: ...
+
+    @abstractmethod
+    def is_done(self, event: Handle) -> bool: ...
+
+    @abstractmethod
+    def times(self, event: Handle) -> tuple[int, int]:
+        """When an ended command started and ended: nanoseconds on one clock for all of the device's queues."""
+
+    @abstractmethod
+    def destroy_event(self, event: Handle) -> None: ...
