@@ -28,8 +28,38 @@ class Target:
         return self.vector_bytes // 4
 
     @property
+    def granule(self) -> int:
+        """How many neighbouring elements one load takes."""
+        return self.lanes
+
+    @property
+    def square(self) -> int:
+        """The side of the tiles in which an array is best transposed."""
+        return self.lanes
+
+    @property
     def architecture(self) -> str:
         return self.triple.partition("-")[0]
 
     def has(self, feature: str) -> bool:
         return f"+{feature}" in self.features.split(",")
+
+
+@dataclass(frozen=True)
+class GpuTarget(Target):
+    """To the kernels that all devices share, a block of threads is one wide vector. `cpu` names the architecture."""
+
+    dialect: str
+    warp: int
+    shuffles: bool
+    matrix: bool  # whether the prelude has the matrix instructions
+    shared_bytes: int
+    compute_units: int
+
+    @property
+    def granule(self) -> int:
+        return 4
+
+    @property
+    def square(self) -> int:
+        return 32

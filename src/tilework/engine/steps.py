@@ -192,9 +192,9 @@ class Steps:
             if axes is None:
                 return False
             last = axes[-1] if axes else ()
-            if len(last) > 1 and exact_div(last[-1].size, self.target.lanes) is None:
+            if len(last) > 1 and exact_div(last[-1].size, self.target.granule) is None:
                 return False
-            if contiguous and last and last[-1].stride not in (0, 1) and typical(shape[-1]) >= self.target.lanes:
+            if contiguous and last and last[-1].stride not in (0, 1) and typical(shape[-1]) >= self.target.square:
                 return False
         return True
 
@@ -209,7 +209,7 @@ class Steps:
         columns = next(each for each in candidates if all(exact_div(run, each) is not None for run in runs))
         shape = (formula.size // columns, columns)
         width = self.block(columns)
-        height = max(1, _VECTORS_PER_TILE * self.target.lanes // max(width, self.target.lanes))
+        height = max(1, _VECTORS_PER_TILE * self.target.lanes // max(width, self.target.granule))
         height, span = min(height, max(typical(shape[0]), 1)), _SPAN // width * width
         arguments = {"x": formula.reshape(shape), "out": Output(None, destination.reshape(shape))}
         arguments |= {"ROWS": height, "COLUMNS": width, "SPAN": span}  # type: ignore[dict-item]
@@ -218,7 +218,7 @@ class Steps:
 
     def _store_transposed(self, formula: Formula, destination: Formula) -> bool:
         """Store by squares if the largest leaf is contiguous along the mode just outside the destination's last."""
-        side = self.target.lanes
+        side = self.target.square
         for leaf in formula.leaves:
             *_, rows, columns = (None, None, *leaf.layout.modes)
             if not (rows and columns and rows.stride == 1 and columns.stride != 0):

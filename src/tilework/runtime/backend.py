@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+import tilework.runtime
 from tilework.core.dtypes import DType
-from tilework.core.errors import DeviceError
 from tilework.core.target import Target
 from tilework.tile import ir
 
@@ -90,7 +90,10 @@ class Backend(ABC):
 def find_backend(name: str | None) -> Backend:
     """For the device of this name; without one, the device that TILEWORK_DEVICE names, or else the CPU."""
     name = name or os.environ.get("TILEWORK_DEVICE") or "cpu"
-    if name not in ("cpu", "auto"):
-        raise DeviceError(f"there is no back end for the device {name!r}; there is: cpu")
-    backend: Backend = importlib.import_module("tilework.backends.cpu.backend").open_backend()
+    device = None if name == "cpu" else tilework.runtime.device(name)
+    backend: Backend
+    if device is None or device.kind == "cpu":
+        backend = importlib.import_module("tilework.backends.cpu.backend").open_backend()
+    else:
+        backend = importlib.import_module("tilework.backends.gpu.backend").open_backend(device)
     return backend

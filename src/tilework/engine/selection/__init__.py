@@ -2,25 +2,42 @@
 
 from collections.abc import Callable
 
+from tilework.core.target import GpuTarget
 from tilework.engine.formulas import Formula
 from tilework.engine.selection import movement, reductions
-from tilework.engine.selection.cpu import attention, products, windows
+from tilework.engine.selection.cpu import attention as cpu_attention
+from tilework.engine.selection.cpu import products as cpu_products
+from tilework.engine.selection.cpu import windows as cpu_windows
+from tilework.engine.selection.gpu import attention as gpu_attention
+from tilework.engine.selection.gpu import products as gpu_products
+from tilework.engine.selection.gpu import windows as gpu_windows
 from tilework.engine.steps import Steps
 from tilework.graph import nodes
 
-_SELECTORS: dict[type[nodes.Node], Callable[..., Formula]] = {
-    nodes.Attention: attention.select_attention,
+Selectors = dict[type[nodes.Node], Callable[..., Formula]]
+
+_SHARED: Selectors = {
     nodes.Concat: movement.select_concat,
-    nodes.Conv: windows.select_conv,
     nodes.Gather: movement.select_gather,
-    nodes.MatMul: products.select_matmul,
     nodes.Normalize: reductions.select_normalize,
     nodes.Pad: movement.select_pad,
-    nodes.Pool: windows.select_pool,
     nodes.Reduce: reductions.select_reduce,
     nodes.Softmax: reductions.select_softmax,
+}
+_CPU: Selectors = _SHARED | {
+    nodes.Attention: cpu_attention.select_attention,
+    nodes.Conv: cpu_windows.select_conv,
+    nodes.MatMul: cpu_products.select_matmul,
+    nodes.Pool: cpu_windows.select_pool,
+}
+_GPU: Selectors = _SHARED | {
+    nodes.Attention: gpu_attention.select_attention,
+    nodes.Conv: gpu_windows.select_conv,
+    nodes.MatMul: gpu_products.select_matmul,
+    nodes.Pool: gpu_windows.select_pool,
 }
 
 
 def select_kernel(steps: Steps, node: nodes.Node, *operands: Formula) -> Formula:
-    return _SELECTORS[type(node)](steps, node, *operands)
+    selectors = _GPU if isinstance(steps.target, GpuTarget) else _CPU
+    return selectors[type(node)](steps, node, *operands)

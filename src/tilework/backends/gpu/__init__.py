@@ -1,0 +1,1 @@
+"""The GPU compiler: tile IR to threads, shared memory and barriers, printed as CUDA, HIP or OpenCL C."""

@@ -1,0 +1,123 @@
+"""Arrays on a GPU, passed in and out through DLPack without a copy. The structures are those of dlpack.h."""
+
+import ctypes
+import math
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from tilework.core import dtypes
+from tilework.core.dtypes import DType
+from tilework.core.errors import InputError
+from tilework.runtime import Buffer, Device, Queue
+
+DEVICE_TYPES = {"cuda": 2, "hip": 10}
+_KINDS = {0: "i", 1: "u", 2: "f", 6: "b"}
+
+
+class _Tensor(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_uint64),
+        ("device_type", ctypes.c_int32),
+        ("device_id", ctypes.c_int32),
+        ("ndim", ctypes.c_int32),
+        ("code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+        ("lanes", ctypes.c_uint16),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+        ("byte_offset", ctypes.c_uint64),
+    )
+
+
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+def _tensor_in(capsule: object) -> _Tensor:
+    return _Tensor.from_address(_capsule_pointer(capsule, b"dltensor"))
+
+
+def _place(device: Device) -> tuple[int | None, int]:
+    return DEVICE_TYPES.get(device.kind), int(device.name.rpartition(":")[2])
+
+
+class BorrowedArray:
+    """Another library's array on our device."""
+
+    def __init__(self, source: Any) -> None:
+        self._source = source
+        tensor = _tensor_in(capsule := source.__dlpack__())
+        self.shape: tuple[int, ...] = tuple(tensor.shape[: tensor.ndim]) if tensor.ndim else ()
+        known = [
+            each
+            for each in dtypes.SUPPORTED
+            if (each.kind, 8 * each.itemsize) == (_KINDS.get(tensor.code), tensor.bits)
+        ]
+        if not known or tensor.lanes != 1:
+            raise InputError(f"a device array of type {getattr(source, 'dtype', tensor.code)} is not supported")
+        self.dtype = known[0]
+        if tensor.strides and 0 not in self.shape:
+            for axis, size in enumerate(self.shape):
+                if size > 1 and tensor.strides[axis] != math.prod(self.shape[axis + 1 :]):
+                    raise InputError("a device array must be contiguous\nhint: in PyTorch, pass x.contiguous()")
+        del capsule
+
+    def acquire(self, queue: Queue) -> tuple[int, object]:
+        """The address, valid while the second result lives. The queue is made to wait for whatever fills the array."""
+        capsule = self._source.__dlpack__(stream=queue.handle)
+        tensor = _tensor_in(capsule)
+        return tensor.data + tensor.byte_offset, capsule
+
+
+def borrow(value: object, device: Device) -> BorrowedArray | None:
+    """`value`, if it is an array on this device."""
+    if isinstance(value, np.ndarray) or not hasattr(value, "__dlpack_device__"):
+        return None
+    return BorrowedArray(value) if tuple(value.__dlpack_device__()) == _place(device) else None
+
+
+class DeviceArray:
+    """A model's output on a GPU. Take it with `from_dlpack`, or copy it to the host with `np.asarray`."""
+
+    def __init__(self, buffer: Buffer, shape: tuple[int, ...], dtype: DType, recycle: Callable[[Buffer], None]) -> None:
+        self.shape, self.dtype = shape, dtype
+        self._buffer, self._recycle = buffer, recycle
+
+    def __del__(self) -> None:
+        self._recycle(self._buffer)
+
+    def __dlpack_device__(self) -> tuple[int | None, int]:
+        return _place(self._buffer.device)
+
+    def __dlpack__(
+        self, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: Any = None
+    ) -> Any:
+        """The run has finished, so there is nothing for `stream` to wait for."""
+        if copy or (dl_device is not None and tuple(dl_device) != self.__dlpack_device__()):
+            raise BufferError("this array can only be shared, on its own device")
+        # NumPy makes the capsule, so that its native deleter keeps this object alive. It never reads the elements.
+        interface = {
+            "data": (self._buffer.address, False),
+            "shape": self.shape,
+            "typestr": self.dtype.str,
+            "version": 3,
+        }
+        capsule = np.asarray(SimpleNamespace(__array_interface__=interface, owner=self)).__dlpack__()
+        tensor = _tensor_in(capsule)
+        tensor.device_type, tensor.device_id = self.__dlpack_device__()
+        return capsule
+
+    def __array__(self, dtype: DType | None = None, copy: bool | None = None) -> np.ndarray:
+        if copy is False:
+            raise ValueError("this array is on a GPU, so it cannot be read without a copy")
+        host = np.empty(self.shape, self.dtype)
+        if host.size:
+            self._buffer.device.queue().read(self._buffer, host).wait()
+        return host if dtype is None else host.astype(dtype)
+
+    def __repr__(self) -> str:
+        return f"<{self.dtype}{list(self.shape)} on {self._buffer.device.name}>"

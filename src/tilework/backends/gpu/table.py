@@ -1,0 +1,163 @@
+"""Runs a table of launches on a GPU. Weights and intermediates stay there, and a run replays one command list."""
+
+import math
+from collections import OrderedDict
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tilework.backends.gpu.dlpack import BorrowedArray, DeviceArray
+from tilework.runtime import Buffer, CommandList, Device, Kernel
+from tilework.runtime.backend import LAUNCH_HEADER, NO_BASE, Binding, Context, FailedCheck, Table
+from tilework.tile.ir import GRID_AXES
+
+Place = tuple[Buffer, int]  # with an offset in bytes
+_SMALLEST_BUFFER = 256
+_WIDE_BYTES = 16
+_REMEMBERED_LISTS = 64
+_SPARE_OUTPUTS = 4
+
+
+@dataclass(frozen=True)
+class LoadedKernel:
+    kernel: Kernel
+    threads: int
+    checks: bool
+
+
+class GpuTable(Table):
+    def __init__(
+        self, device: Device, launches: list[tuple[LoadedKernel, int]], bases: Sequence[int], weights: np.ndarray
+    ) -> None:
+        self.device, self.launches, self.bases = device, launches, list(bases)
+        self.weights = device.allocate(max(len(weights), _SMALLEST_BUFFER))
+        if len(weights):
+            device.queue().write(self.weights, weights).wait()
+
+    def context(self) -> Context:
+        return _Context(self)
+
+
+class _Context(Context):
+    def __init__(self, table: GpuTable) -> None:
+        self._table, self._queue = table, table.device.queue()
+        self._buffers: dict[Hashable, Buffer] = {}
+        self._spare: dict[int, list[Buffer]] = {}
+        # A command list holds its grids and addresses, so there is one for each shape and set of buffers.
+        self._lists: OrderedDict[Hashable, CommandList] = OrderedDict()
+        self._borrowed: OrderedDict[tuple[int, int], Buffer] = OrderedDict()
+        self._status = np.zeros((len(table.launches) * any(kernel.checks for kernel, _ in table.launches), 2), np.int64)
+        self._status_is_clear = False
+
+    def run(self, binding: Binding, inputs: Sequence[Any], written: Sequence[int] = ()) -> list[Any]:
+        queue, arena = self._queue, self._buffer("arena", binding.arena_size)
+        status, loans = self._buffer("status", self._status.nbytes), []
+        try:
+            for offset, contents in binding.arena_contents:
+                self._copy("write", contents, (arena, offset))
+            places = self._upload({at: x for at, x in enumerate(inputs) if isinstance(x, np.ndarray)})
+            for at, x in enumerate(inputs):
+                if isinstance(x, BorrowedArray):
+                    address, loan = x.acquire(queue)
+                    places[at] = self._wrap(address, math.prod(x.shape) * x.dtype.itemsize), 0
+                    loans.append(loan)
+            # The results stay on the device if any input was there.
+            sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in binding.outputs]
+            results = [self._output(at, size, bool(loans)) for at, size in enumerate(sizes)]
+            if not self._status_is_clear:
+                self._copy("write", np.zeros_like(self._status), (status, 0))
+            self._status_is_clear = False
+            tensors = [*(places[at] for at in range(len(inputs))), *((buffer, 0) for buffer in results)]
+            queue.submit(self._command_list(binding, ((self._table.weights, 0), (arena, 0), *tensors), status))
+            outputs = [self._deliver(at, results[at], *kind, bool(loans)) for at, kind in enumerate(binding.outputs)]
+            for at in written:
+                self._copy("read", inputs[at], places[at])
+            self._copy("read", self._status, (status, 0))
+        finally:
+            queue.finish()
+        # Launches after a failed check still run, within their buffers, so the first failure is the cause.
+        for launch in self._status[:, 0].nonzero()[0]:
+            raise FailedCheck(int(launch), int(self._status[launch, 1]))
+        self._status_is_clear = True
+        return outputs
+
+    def _copy(self, direction: str, host: np.ndarray, place: Place) -> None:
+        if host.size:
+            (self._queue.write if direction == "write" else self._queue.read)(place[0], host, offset=place[1])
+
+    def _buffer(self, purpose: Hashable, size: int) -> Buffer:
+        if purpose not in self._buffers or self._buffers[purpose].size < size:
+            # Growing by half at least keeps a run of rising shapes from allocating, and recording, at every one.
+            grown = self._buffers.pop(purpose).size * 3 // 2 if purpose in self._buffers else _SMALLEST_BUFFER
+            self._lists.clear()
+            self._buffers[purpose] = self._table.device.allocate(max(size, grown))
+        return self._buffers[purpose]
+
+    def _upload(self, arrays: dict[int, np.ndarray]) -> dict[int, Place]:
+        """Arrays that overlap on the host overlap in the same way on the device."""
+        runs: list[tuple[int, int, list[int]]] = []
+        for at in sorted(arrays, key=lambda at: arrays[at].ctypes.data):
+            start = arrays[at].ctypes.data
+            first, end, members = runs.pop() if runs and start < runs[-1][1] else (start, start, [])
+            runs.append((first, max(end, start + arrays[at].nbytes), [*members, at]))
+        places = {}
+        for first, end, members in runs:
+            first -= first % _WIDE_BYTES * (len(members) > 1)  # so that each stays aligned for its type
+            buffer = self._buffer(("input", min(members)), end - first)
+            for at in members:
+                places[at] = buffer, arrays[at].ctypes.data - first
+                self._copy("write", arrays[at], places[at])
+        return places
+
+    def _wrap(self, address: int, size: int) -> Buffer:
+        if not size:
+            return self._table.weights  # any buffer will do, since none of it is read
+        if (address, size) not in self._borrowed:
+            self._borrowed[address, size] = self._table.device.wrap(address, size)
+        return _recently_used(self._borrowed, (address, size))
+
+    def _output(self, number: int, size: int, stays: bool) -> Buffer:
+        if not stays:
+            return self._buffer(("output", number), size)
+        spare = self._spare.setdefault(number, [])
+        while spare:
+            if (buffer := spare.pop()).size >= size:
+                return buffer
+        return self._table.device.allocate(max(size, _SMALLEST_BUFFER))
+
+    def _deliver(self, number: int, buffer: Buffer, shape: Sequence[int], dtype: np.dtype[Any], stays: bool) -> Any:
+        if not stays:
+            self._copy("read", host := np.empty(shape, dtype), (buffer, 0))
+            return host
+        spare = self._spare[number]
+
+        def recycle(freed: Buffer) -> None:
+            if len(spare) < _SPARE_OUTPUTS:
+                spare.append(freed)
+
+        return DeviceArray(buffer, tuple(shape), dtype, recycle)
+
+    def _command_list(self, binding: Binding, places: tuple[Place, ...], status: Buffer) -> CommandList:
+        if (binding, places) not in self._lists:
+            commands, start = CommandList(self._table.device), 0
+            for number, (loaded, count) in enumerate(self._table.launches):
+                end = start + LAUNCH_HEADER + count
+                words, bases = binding.words[start:end], self._table.bases[start + LAUNCH_HEADER : end]
+                arguments = list(words[:GRID_AXES])
+                for word, base in zip(words[LAUNCH_HEADER:], bases, strict=True):
+                    arguments += [word] if base == NO_BASE else [places[base - 1][0], word + places[base - 1][1]]
+                if loaded.checks:
+                    arguments += [status, np.int64(number * self._status.strides[0])]
+                commands.launch(loaded.kernel, (int(words[:GRID_AXES].prod()),), arguments, threads=loaded.threads)
+                start = end
+            self._lists[binding, places] = commands
+        return _recently_used(self._lists, (binding, places))
+
+
+def _recently_used(cache: OrderedDict[Any, Any], key: Hashable) -> Any:
+    cache.move_to_end(key)
+    if len(cache) > _REMEMBERED_LISTS:
+        cache.popitem(last=False)
+    return cache[key]

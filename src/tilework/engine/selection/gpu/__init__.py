@@ -1,0 +1,1 @@
+"""Kernel choice for the operators that have a GPU kernel of their own."""

@@ -1,0 +1,45 @@
+"""Puts a product's operands in the form that its GPU kernel reads."""
+
+import numpy as np
+
+from tilework.core import dtypes
+from tilework.engine.formulas import Apply, Formula
+from tilework.engine.selection.cpu.packing import WORD, as_words, constant_value, word_type
+from tilework.engine.steps import Steps, is_cheap
+from tilework.graph.nodes import BYTES
+
+
+def as_halves(steps: Steps, *operands: Formula) -> list[Formula]:
+    """The operands of a float32 product as float16, if all of them are exactly that. The sums stay float32."""
+    halves = []
+    for x in sorted(operands, key=lambda x: x.view is not None):  # a constant is the slowest to judge
+        value = constant_value(x)
+        if x.terms[-1] == Apply("cast", dtypes.float32, (len(x.terms) - 2,)) and x.terms[-2].dtype == dtypes.float16:
+            halves.append((x, Formula(x.shape, x.terms[:-1], x.origin)))
+        elif halves and value is not None and x.dtype == dtypes.float32 and _fits_in_halves(value):
+            halves.append((x, steps.constant(value.astype(np.float16))))
+        else:
+            return list(operands)
+    return [dict(halves)[x] for x in operands]
+
+
+def _fits_in_halves(value: np.ndarray) -> bool:
+    with np.errstate(over="ignore"):
+        return bool((value.astype(np.float16) == value).all())
+
+
+def laid_out(steps: Steps, x: Formula) -> Formula:
+    """`x` in row-major order. A constant is put that way now."""
+    value = constant_value(x)
+    return steps.row_major(x) if value is None else steps.constant(np.ascontiguousarray(value))
+
+
+def along_last_axis(steps: Steps, x: Formula) -> Formula:
+    """An operand that is summed along its last axis: bytes as words, and a constant laid out that way now."""
+    value = constant_value(x)
+    if value is not None and x.dtype in BYTES:
+        whole = np.pad(value, [(0, 0)] * (value.ndim - 1) + [(0, -value.shape[-1] % WORD)])
+        return steps.constant(np.ascontiguousarray(whole).view(word_type(x.dtype)))
+    if x.dtype in BYTES:
+        return as_words(steps, x)
+    return x if value is None and is_cheap(x) else laid_out(steps, x)  # many programs load each element

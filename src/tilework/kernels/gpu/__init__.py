@@ -1,0 +1,1 @@
+"""Kernels whose tiles are made for a block of GPU threads."""
