@@ -34,7 +34,8 @@ def typical(size: Size) -> int:
 
 @dataclass(frozen=True)
 class Layout:
-    modes: tuple[Mode, ...]  # outermost first; none has size 1, and no two neighbours could be one
+    # Outermost first. None has size 1, and no two neighbours could be one. With no modes, a layout fits every shape.
+    modes: tuple[Mode, ...]
     offset: Size = 0
 
     @staticmethod
@@ -93,8 +94,8 @@ class Layout:
 
     def slice(self, shape: Shape, starts: Shape, steps: Sequence[int], sizes: Shape) -> Layout | None:
         axes, offset = self.split(shape), self.offset
-        if axes is None:
-            return None
+        if axes is None or not self.modes:
+            return None if axes is None else self
         for at, (axis, start, step, size) in enumerate(zip(axes, starts, steps, sizes, strict=True)):
             if (start, step, size) != (0, 1, shape[at]):
                 if len(axis) > 1:

@@ -63,6 +63,8 @@ def attention(node: MatMul, uses: Uses) -> Outcome:
     scale = scores.scale * query_scale * key_scale
     if not (isinstance(query.shape[-1], int) and isinstance(node.shape[-1], int)):
         return Declined("the size of a head is not static")
+    if query.shape[-1] == 0:
+        return Declined("the queries are empty")
     if not 1e-30 < scale < 1e30:
         return Declined("the scale is not an ordinary positive number")
     operands = (Tensor(query), Tensor(key).swap_last_axes(), Tensor(node.b))
