@@ -1,0 +1,109 @@
+"""Gather, pad, concat, transposes and element-wise expressions."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+import tilework as tw
+from kernel_checks import assert_matches, bound, compiled, sample
+
+SHAPES = [(1, 1, 1), (2, 3, 5), (3, 17, 64), (18, 35, 33), (1, 2, 4100), (0, 3, 4), (2, 0, 4), (2, 3, 0)]
+
+
+def assert_same(found: np.ndarray, expected: np.ndarray) -> None:
+    np.testing.assert_array_equal(found, expected, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("axis", "dtype", "index_type"), [(0, np.float32, np.int64), (1, np.uint8, np.int32), (2, np.int64, np.int64)]
+)
+def test_gather(axis, dtype, index_type):
+    model = compiled(f"y = Gather<axis = {axis}>(x, at)", {"x": (dtype, "abc"), "at": (index_type, "ij")})
+    for shape, count in itertools.product(SHAPES, [0, 1, 37]):
+        size = shape[axis]
+        at = np.random.default_rng(count).integers(-size, max(size, 1), (2, count * (size > 0))).astype(index_type)
+        x = sample(shape, dtype)
+        assert_same(model.run({"x": x, "at": at})["y"], np.take(x, at, axis))
+
+
+@pytest.mark.parametrize("row", [(), (3,), (40,)])
+def test_gather_checks_every_index(row):
+    table = sample([10, *row])
+    model = compiled("y = Gather(table, at)", {"at": (np.int64, ["n"])}, table=table)
+    for place, bad in enumerate([10, -11, 2**32, 2**63 - 1, -(2**63)]):
+        at = np.arange(37) % 10
+        at[9 * place] = bad
+        with pytest.raises(tw.InputError, match=f"index {bad} is out of range for an axis of size 10"):
+            model.run({"at": at})
+    at = np.arange(-10, 10)
+    assert_same(model.run({"at": at})["y"], table[at])
+
+
+@pytest.mark.parametrize("declared", ["abc", SHAPES[3]], ids=str)
+@pytest.mark.parametrize(("pads", "dtype"), [([0, 1, 2, 1, 0, 3], np.float32), ([2, 0, 41, 0, 0, 0], np.int8)])
+def test_pad(declared, pads, dtype):
+    model = compiled("y = Pad(x, pads, fill)", {"x": (dtype, declared), "fill": (dtype, [])}, pads=pads)
+    for shape in SHAPES if declared == "abc" else [declared]:
+        x, widths = sample(shape, dtype), list(zip(pads[:3], pads[3:], strict=True))
+        assert_same(model.run({"x": x, "fill": dtype(7)})["y"], np.pad(x, widths, constant_values=7))
+
+
+@pytest.mark.parametrize("mode", ["reflect", "edge", "wrap"])
+def test_pad_with_the_tensors_own_elements(mode):
+    model = compiled(f'y = Pad<mode = "{mode}">(x, pads)', {"x": (np.float32, "abc")}, pads=[0, 2, 1, 0, 1, 3])
+    for x in map(sample, SHAPES[1:4]):
+        assert_same(model.run({"x": x})["y"], np.pad(x, [(0, 0), (2, 1), (1, 3)], mode))
+
+
+@pytest.mark.parametrize(("axis", "dtype"), [(0, np.float32), (1, bool), (2, np.float32), (2, np.float16)])
+def test_concat(axis, dtype):
+    other = ["d" if at == axis else name for at, name in enumerate("abc")]
+    model = compiled(f"y = Concat<axis = {axis}>(x, z, x)", {"x": (dtype, "abc"), "z": (dtype, other)})
+    for (a, b, c), d in itertools.product(SHAPES, [0, 1, 19]):
+        x, z = sample([a, b, c], dtype), sample(bound(other, a=a, b=b, c=c, d=d), dtype, 1)
+        assert_same(model.run({"x": x, "z": z})["y"], np.concatenate([x, z, x], axis))
+
+
+@pytest.mark.parametrize("declared", ["abc", SHAPES[3]], ids=str)
+@pytest.mark.parametrize(
+    ("order", "dtype"),
+    [
+        ([0, 2, 1], np.float32),
+        ([0, 2, 1], np.uint8),
+        ([1, 0, 2], np.float16),
+        ([1, 2, 0], np.float64),
+        ([2, 0, 1], bool),
+        ([2, 1, 0], np.float32),
+    ],
+)
+def test_transpose(declared, order, dtype):
+    model = compiled(f"y = Transpose<perm = {order}>(x)", {"x": (dtype, declared)})
+    for shape in SHAPES if declared == "abc" else [declared]:
+        x = sample(shape, dtype)
+        assert_same(model.run({"x": x})["y"], x.transpose(order))
+
+
+@pytest.mark.parametrize(("start", "stop", "step"), [(1, -1, 1), (0, 9999, 3), (-1, -9999, -1), (-2, 0, -2)])
+def test_slice(start, stop, step):
+    ranges = {"starts": [start] * 2, "stops": [stop] * 2, "axes": [1, 2], "steps": [step] * 2}
+    model = compiled("y = Slice(x, starts, stops, axes, steps)", {"x": (np.float32, "abc")}, **ranges)
+    for x in map(sample, SHAPES):
+        assert_same(model.run({"x": x})["y"], x[:, start:stop:step, start:stop:step])
+
+
+@pytest.mark.parametrize("other", [[], ["c"], ["b", 1], ["a", 1, "c"], ["a", "b", "c"]], ids=str)
+def test_elementwise_with_broadcasting(other):
+    body = "product = Mul(x, z)  bent = Tanh(product)  small = Less(x, z)  y = Where(small, bent, z)"
+    model = compiled(body, {"x": (np.float32, "abc"), "z": (np.float32, other)})
+    for a, b, c in SHAPES:
+        x, z = sample([a, b, c]), sample(bound(other, a=a, b=b, c=c), seed=1)
+        assert_matches(model.run({"x": x, "z": z})["y"], np.where(x < z, np.tanh(x * z), z))
+
+
+def test_elementwise_mixes_widths():
+    body = "wide = Cast<to = 7>(x)  total = Add(wide, z)  positive = Greater(total, wide)  y = Xor(positive, flag)"
+    model = compiled(body, {"x": (np.int8, "n"), "z": (np.int64, "n"), "flag": (bool, "n")})
+    for n in [*range(70), 4095, 4097, 9000]:
+        x, z, flag = sample([n], np.int8), sample([n], np.int64), sample([n], bool)
+        assert_same(model.run({"x": x, "z": z, "flag": flag})["y"], (x + z > x) ^ flag)
