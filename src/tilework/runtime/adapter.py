@@ -10,7 +10,8 @@ The public classes check everything first, so an adapter validates nothing, and 
 - Calls come from any thread. Those that take a queue are serialised for that queue, but a kernel or a recording may be
   in use on two queues at once.
 - The garbage collector calls `free` and `destroy_*`, perhaps in the middle of another call on the same thread, so they
-  must not take a lock that is not reentrant. They are not called while the interpreter exits.
+  must not take a lock that is not reentrant. They are not called while the interpreter exits. A handle that
+  frees itself needs none of them: the runtime drops its reference at the same moment.
 - Nothing is called in a child of `fork`, unless `survives_fork` is set.
 
 A failure is a `DeviceError` with the nearest `ErrorCode` and the driver's own name for it in the message.
@@ -114,9 +115,9 @@ class Adapter(ABC):
     def allocate(self, size: int) -> Handle:
         """At least one byte."""
 
-    @abstractmethod
     def free(self, buffer: Handle) -> None:
         """Only for what `allocate` gave."""
+        return None
 
     def wrap(self, address: int, size: int) -> Handle:
         raise self.unsupported("use memory by its address")
@@ -148,11 +149,11 @@ class Adapter(ABC):
     @abstractmethod
     def create_kernel(self, program: Handle, name: str) -> KernelInfo: ...
 
-    @abstractmethod
-    def destroy_kernel(self, kernel: Handle) -> None: ...
+    def destroy_kernel(self, kernel: Handle) -> None:
+        return None
 
-    @abstractmethod
-    def destroy_program(self, program: Handle) -> None: ...
+    def destroy_program(self, program: Handle) -> None:
+        return None
 
     # Queues. Each command gives an event, and must get to the device without any further call.
 
@@ -160,8 +161,8 @@ class Adapter(ABC):
     def create_queue(self) -> Handle:
         """One that runs its commands in order."""
 
-    @abstractmethod
-    def destroy_queue(self, queue: Handle) -> None: ...
+    def destroy_queue(self, queue: Handle) -> None:
+        return None
 
     def stream(self, queue: Handle) -> int | None:
         """The driver's own handle, as DLPack passes it."""
@@ -200,5 +201,5 @@ class Adapter(ABC):
     def times(self, event: Handle) -> tuple[int, int]:
         """When an ended command started and ended: nanoseconds on one clock for all of the device's queues."""
 
-    @abstractmethod
-    def destroy_event(self, event: Handle) -> None: ...
+    def destroy_event(self, event: Handle) -> None:
+        return None

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import hashlib
 import os
+import re
 import struct
 import tempfile
 import zlib
@@ -15,6 +16,7 @@ import platformdirs
 
 SIZE_LIMIT = 4 << 30
 _HEADER = struct.Struct("<QI")  # a section's length and checksum
+_OUR_FILES = re.compile(r"[0-9a-f]{40}\.\w+(\.\w+\.partial)?")
 Section = bytes | memoryview
 
 
@@ -37,12 +39,17 @@ def key(kind: str, *parts: object) -> str:
     return f"{hashlib.sha256(_compiler_version() + repr(parts).encode()).hexdigest()[:40]}.{kind}"
 
 
+def _checksum(name: str, data: Section) -> int:
+    """The name goes in too, so that neither another entry's bytes nor the zeros that a crash leaves will pass."""
+    return zlib.crc32(data, zlib.crc32(name.encode()))
+
+
 class Entry:
     """An open entry, whose sections are read in the order that they were stored. Damage raises `OSError`."""
 
     def __init__(self, name: str) -> None:
         path = folder() / name
-        self._file = path.open("rb")
+        self._name, self._file = name, path.open("rb")
         status = os.fstat(self._file.fileno())
         self._size = status.st_size
         # An entry holds machine code, so one that another user could have written is not run.
@@ -61,7 +68,7 @@ class Entry:
         if length > self._size:
             raise OSError("the entry is cut short")
         data = memoryview(bytearray(length)) if into is None else into
-        if self._file.readinto(data) != length or zlib.crc32(data) != checksum:
+        if self._file.readinto(data) != length or _checksum(self._name, data) != checksum:
             raise OSError("the entry is damaged")
         return data
 
@@ -80,11 +87,11 @@ def store(name: str, sections: Sequence[Section]) -> None:
         return
     with contextlib.suppress(OSError):
         folder().mkdir(0o700, parents=True, exist_ok=True)
-        handle, unfinished = tempfile.mkstemp(".partial", dir=folder())
+        handle, unfinished = tempfile.mkstemp(".partial", f"{name}.", folder())
         try:
             with open(handle, "wb") as file:
                 for section in sections:
-                    file.write(_HEADER.pack(len(section), zlib.crc32(section)))
+                    file.write(_HEADER.pack(len(section), _checksum(name, section)))
                     file.write(section)
             os.replace(unfinished, folder() / name)
         finally:
@@ -98,7 +105,7 @@ def trim() -> None:
     """Remove the least recently used entries until the rest fit. Other files in the folder are left alone."""
     entries = []
     for path in folder().iterdir():
-        if path.suffix in (".kernel", ".plan", ".partial"):
+        if _OUR_FILES.fullmatch(path.name):
             with contextlib.suppress(OSError):
                 status = path.stat()
                 entries.append((status.st_mtime, status.st_size, path))
@@ -106,5 +113,6 @@ def trim() -> None:
     for _, size, path in sorted(entries):
         if excess <= 0:
             break
-        path.unlink(missing_ok=True)
-        excess -= size
+        with contextlib.suppress(OSError):
+            path.unlink(missing_ok=True)
+            excess -= size

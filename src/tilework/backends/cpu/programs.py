@@ -1,0 +1,131 @@
+"""A user's LLVM IR as a program of the runtime.
+
+A kernel is a public function `void (ptr place, ...)`, called once for each work group. `place` points to six i64: the
+group's position, then the grid. The other parameters are its arguments. Each kernel gets an entry that the pool can call.
+"""
+
+import contextlib
+import json
+import zlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import llvmlite.binding as binding
+import numpy as np
+
+from tilework.backends.cpu import llvm
+from tilework.backends.cpu.pool import NativeKernel
+from tilework.core.target import Target
+from tilework.runtime.adapter import BuildFailure, Parameter
+from tilework.runtime.backend import LAUNCH_HEADER
+
+_MAGIC = b"tilework cpu 1\n"  # then a checksum of the rest: a line of JSON, and an ELF object
+_SCALARS = {"i8": "i1", "i16": "i2", "i32": "i4", "i64": "i8", "float": "f4", "double": "f8"}
+_PARAMETERS = {
+    "ptr": Parameter(is_buffer=True),
+    **{name: Parameter(False, np.dtype(code).itemsize, np.dtype(code)) for name, code in _SCALARS.items()},
+}
+
+
+def refuse_options(options: Sequence[str]) -> None:
+    if options:
+        raise BuildFailure(f"the CPU takes no build options, but was given: {' '.join(options)}")
+
+
+@contextlib.contextmanager
+def _llvm_errors() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise BuildFailure(str(error).strip()) from None
+
+
+def bitcode(code: str | bytes, target: Target) -> bytes:
+    """Verified, from text or bitcode."""
+    parse = binding.parse_assembly if isinstance(code, str) else binding.parse_bitcode
+    with _llvm_errors(), llvm.context() as context, parse(code, context) as module:
+        if module.triple.partition("-")[0] not in ("", "unknown", target.architecture):
+            raise BuildFailure(f"the module is for {module.triple}, not {target.triple}")
+        module.triple = target.triple
+        module.verify()
+        return bytes(module.as_bitcode())
+
+
+def binary(objects: Sequence[bytes], target: Target) -> bytes:
+    with _llvm_errors(), llvm.context() as context, binding.parse_bitcode(objects[0], context) as module:
+        for other in objects[1:]:
+            module.link_in(binding.parse_bitcode(other, context))
+        kernels = dict(_signatures(module))
+        entries = [_entry(number, name, types) for number, (name, types) in enumerate(kernels.items())]
+        code = llvm.object_code("\n".join([str(module), *entries]), target)
+    body = json.dumps({"target": [target.triple, target.features], "kernels": kernels}).encode() + b"\n" + code
+    return _MAGIC + _checksum(body) + body
+
+
+def _checksum(body: bytes) -> bytes:
+    return zlib.crc32(body).to_bytes(4, "little")
+
+
+def _signatures(module: Any) -> Iterator[tuple[str, list[str]]]:
+    for function in module.functions:
+        result, *types = map(str, function.global_value_type.elements)
+        public = function.linkage == binding.Linkage.external and not function.is_declaration
+        if public and result == "void" and types[:1] == ["ptr"] and all(each in _PARAMETERS for each in types):
+            yield function.name, types[1:]
+
+
+def _entry(number: int, name: str, types: Sequence[str]) -> str:
+    quoted = "".join(f"\\{byte:02X}" for byte in name.encode())
+    loads = "".join(
+        f"  %at.{n} = getelementptr i64, ptr %words, i64 {LAUNCH_HEADER + n}\n  %value.{n} = load {each}, ptr %at.{n}\n"
+        for n, each in enumerate(types)
+    )
+    return f"""
+define void @tilework.entry.{number}(ptr %words, i64 %begin, i64 %end, ptr %scratch, ptr %run) {{
+entry:
+  %place = alloca [6 x i64]
+  %y.at = getelementptr i64, ptr %place, i64 1
+  %z.at = getelementptr i64, ptr %place, i64 2
+  %grid.at = getelementptr i64, ptr %place, i64 3
+  %grid = load <3 x i64>, ptr %words, align 8
+  %width = extractelement <3 x i64> %grid, i32 0
+  %height = extractelement <3 x i64> %grid, i32 1
+{loads}  br label %group
+group:
+  %number = phi i64 [%begin, %entry], [%next, %group]
+  %x = urem i64 %number, %width
+  %row = udiv i64 %number, %width
+  %y = urem i64 %row, %height
+  %z = udiv i64 %row, %height
+  store i64 %x, ptr %place
+  store i64 %y, ptr %y.at
+  store i64 %z, ptr %z.at
+  store <3 x i64> %grid, ptr %grid.at, align 8
+  call void @"{quoted}"(ptr %place{"".join(f", {each} %value.{n}" for n, each in enumerate(types))})
+  %next = add i64 %number, 1
+  %more = icmp ult i64 %next, %end
+  br i1 %more, label %group, label %done
+done:
+  ret void
+}}"""
+
+
+class Loaded:
+    """A binary, linked into this process."""
+
+    def __init__(self, data: bytes, target: Target) -> None:
+        body = data[len(_MAGIC) + 4 :]
+        if not body or not data.startswith(_MAGIC + _checksum(body)):
+            raise BuildFailure("this is not the binary of a CPU program, or it is damaged")
+        line, _, code = body.partition(b"\n")
+        header = json.loads(line)
+        if header["target"] != [target.triple, target.features]:
+            raise BuildFailure("the binary was built for another processor")
+        entries = [f"tilework.entry.{number}" for number in range(len(header["kernels"]))]
+        self.binary = data
+        self.kernels: dict[str, tuple[NativeKernel, tuple[Parameter, ...]]] = {}
+        with _llvm_errors():
+            library = llvm.Library(code, *entries)
+        for entry, (name, types) in zip(entries, header["kernels"].items(), strict=True):
+            kernel = NativeKernel(library, library.addresses[entry], 0)
+            self.kernels[name] = kernel, tuple(_PARAMETERS[each] for each in types)

@@ -1,0 +1,1 @@
+"""The OpenCL adapter, through PyOpenCL."""

@@ -1,0 +1,20 @@
+"""Finds OpenCL devices. PyOpenCL is optional, so everything that imports it is in `driver`."""
+
+from tilework.core.errors import DeviceError, ErrorCode
+from tilework.runtime.adapter import Adapter
+
+
+def adapters() -> list[Adapter]:
+    try:
+        from tilework.backends.opencl import driver
+    except ImportError as error:
+        message = f"PyOpenCL cannot be imported ({error}); install Tilework's opencl extra, or: pip install pyopencl"
+        raise DeviceError(message, ErrorCode.DEVICE_NOT_FOUND) from None
+    found = driver.list_devices()
+    if not found:
+        raise DeviceError(
+            "no OpenCL driver has a device; install your GPU's (on Debian: intel-opencl-icd, nvidia-opencl-icd or "
+            "mesa-opencl-icd), or pocl-opencl-icd for the CPU",
+            ErrorCode.DEVICE_NOT_FOUND,
+        )
+    return [driver.OpenClAdapter(index, device) for index, device in enumerate(found)]
