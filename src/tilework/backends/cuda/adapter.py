@@ -1,0 +1,89 @@
+"""The runtime's adapter for NVIDIA GPUs. Source is CUDA C++, the IL is PTX, and a binary is a cubin."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from tilework.backends.cuda import compiler
+from tilework.backends.streams import elf
+from tilework.backends.streams.adapter import Compiled, Module, StreamAdapter
+from tilework.core.errors import DeviceError, ErrorCode
+from tilework.runtime.adapter import Adapter, BuildFailure, Form, KernelInfo, Limits, Parameter
+
+if TYPE_CHECKING:
+    from tilework.backends.cuda.driver import CudaDriver
+
+EM_CUDA = 190
+FEATURES = frozenset({"float16", "float64", "exact_division", "integer_dot", "il", "link"})
+
+
+class CudaAdapter(StreamAdapter):
+    kind = "cuda"
+    elf_machine = EM_CUDA
+    _driver: "CudaDriver"
+
+    def __init__(self, driver: "CudaDriver", index: int) -> None:
+        super().__init__(driver)
+        attribute = driver.attribute
+        self.index = index
+        self.description = driver.name()
+        self.limits = Limits(
+            dialect="cuda",
+            architecture=f"sm_{attribute('COMPUTE_CAPABILITY_MAJOR')}{attribute('COMPUTE_CAPABILITY_MINOR')}",
+            compiler="NVRTC {}.{}".format(*compiler.version()),
+            warp_widths=(attribute("WARP_SIZE"),),
+            max_threads=attribute("MAX_THREADS_PER_BLOCK"),
+            shared_bytes=attribute("MAX_SHARED_MEMORY_PER_BLOCK"),
+            compute_units=attribute("MULTIPROCESSOR_COUNT"),
+            features=FEATURES,
+            max_grid=(attribute("MAX_GRID_DIM_X"), attribute("MAX_GRID_DIM_Y"), attribute("MAX_GRID_DIM_Z")),
+        )
+
+    def translate(self, form: Form, code: bytes, options: Sequence[str], *, relocatable: bool) -> Compiled:
+        if form == "source":
+            return compiler.translate(code, self.limits.architecture, options, relocatable=relocatable)
+        if code.startswith(elf.MAGIC):
+            raise BuildFailure("CUDA's IL is PTX text, but this is a binary")
+        if options:
+            raise BuildFailure(f"PTX takes no options, but got {' '.join(options)}")
+        return Compiled(code, "") if relocatable else self.combine([code], ())
+
+    def combine(self, objects: Sequence[bytes], options: Sequence[str]) -> Compiled:
+        if options:
+            raise BuildFailure(f"the linker takes no options, but got {' '.join(options)}")
+        with self._driver.current():
+            return self._driver.link(objects)
+
+    def kernel_names(self, program: Module) -> list[str]:
+        with self._driver.current():
+            return sorted(self._driver.function_names(program.handle))
+
+    def create_kernel(self, program: Module, name: str) -> KernelInfo:
+        with self._driver.current():
+            function = self._driver.function(program.handle, name)
+            parameters = tuple(Parameter(size=size) for size in self._driver.parameter_sizes(function))
+            return KernelInfo(function, parameters, self._driver.max_threads(function))
+
+
+def adapters() -> list[Adapter]:
+    try:
+        from tilework.backends.cuda.driver import CudaDriver, call
+    except ImportError as error:
+        raise _absent(f"cuda-bindings is not installed; {compiler.INSTALL_HINT}") from error
+    try:
+        call("cuInit", 0)
+    except DeviceError as error:
+        raise _absent(f"NVIDIA's driver offers no GPU ({error}); see whether nvidia-smi lists one") from None
+    except RuntimeError as error:
+        raise _absent("libcuda.so.1 was not found; install NVIDIA's GPU driver") from error
+    # A driver loads the cubins of any NVRTC of its own major version, and none of a later one.
+    supported, needed = call("cuDriverGetVersion") // 1000, compiler.version()[0]
+    if supported < needed:
+        raise _absent(f"NVIDIA's driver is for CUDA {supported}; install one for CUDA {needed} or later")
+    count = call("cuDeviceGetCount")
+    if not count:
+        raise _absent("NVIDIA's driver offers no GPU; see whether nvidia-smi lists one")
+    return [CudaAdapter(CudaDriver(index), index) for index in range(count)]
+
+
+def _absent(reason: str) -> DeviceError:
+    return DeviceError(reason, ErrorCode.DEVICE_NOT_FOUND)

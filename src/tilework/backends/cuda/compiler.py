@@ -1,0 +1,69 @@
+"""CUDA C++ to machine code or PTX, through NVRTC. It needs no driver and no device."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from tilework.backends.streams.adapter import Compiled
+from tilework.core.errors import DeviceError, ErrorCode
+from tilework.runtime.adapter import BuildFailure
+
+INSTALL_HINT = "install Tilework with its `cuda` extra"
+EXACT = {"prec-div": "true", "prec-sqrt": "true", "ftz": "false"}
+
+
+@functools.cache
+def _nvrtc() -> Any:
+    try:
+        from cuda.bindings import nvrtc
+
+        nvrtc.nvrtcVersion()  # the first call loads the library
+    except (ImportError, RuntimeError) as error:
+        raise DeviceError(f"NVRTC is not installed; {INSTALL_HINT}", ErrorCode.COMPILER_NOT_AVAILABLE) from error
+    return nvrtc
+
+
+def _call(name: str, *arguments: object) -> list[Any]:
+    status, *results = getattr(_nvrtc(), name)(*arguments)
+    if status:
+        raise DeviceError(f"{name} failed with {status.name}", ErrorCode.PROGRAM_BUILD_FAILURE)
+    return results
+
+
+def _output(program: object, what: str) -> bytes:
+    (size,) = _call(f"nvrtcGet{what}Size", program)
+    data = bytearray(size)
+    _call(f"nvrtcGet{what}", program, data)
+    return bytes(data)
+
+
+def version() -> tuple[int, int]:
+    major, minor = _call("nvrtcVersion")
+    return major, minor
+
+
+def translate(source: bytes, architecture: str, options: Sequence[str] = (), *, relocatable: bool = False) -> Compiled:
+    """A cubin for "sm_90", or PTX for "compute_90". Raises `BuildFailure` with the compiler's words."""
+    # NVRTC complains of an option that is given twice, so the caller's takes the place of ours.
+    given = {option.lstrip("-").partition("=")[0] for option in options}
+    flags = [f"--{name}={value}" for name, value in EXACT.items() if name not in given]
+    flags += [f"--gpu-architecture={architecture}", *options]
+    if not given & {"lineinfo", "generate-line-info", "G", "device-debug"}:
+        flags.append("-lineinfo")
+    if relocatable:
+        flags.append("--relocatable-device-code=true")
+    (program,) = _call("nvrtcCreateProgram", source, b"kernel.cu", 0, [], [])
+    try:
+        (status,) = _nvrtc().nvrtcCompileProgram(program, len(flags), [flag.encode() for flag in flags])
+        log = _output(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
+        if status:
+            raise BuildFailure(log or status.name)
+        if architecture.startswith("compute_"):
+            return Compiled(_output(program, "PTX").rstrip(b"\0"), log)
+        return Compiled(_output(program, "CUBIN"), log)
+    finally:
+        _call("nvrtcDestroyProgram", program)
+
+
+def compile_source(text: str, architecture: str, options: Sequence[str] = ()) -> bytes:
+    return translate(text.encode(), architecture, options).code
