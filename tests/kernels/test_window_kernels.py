@@ -46,7 +46,7 @@ def test_conv(kind, seed):
     declared, shapes = input_shapes(choices, groups * depth, least, symbolic=seed % 2 == 0)
     w, bias = sample([groups * width, depth, *taps], seed=1), sample([groups * width], seed=2)
     fed, constants = ({"w": w}, {}) if choices.random() < 0.3 else ({}, {"w": w})
-    inputs = {"x": (np.float32, declared)} | {name: (w.dtype, w.shape) for name in fed}
+    inputs = {"x": (np.float32, declared)} | dict.fromkeys(fed, (w.dtype, w.shape))
     model = compiled(f"y = Conv{attributes(group=groups, **window)}(x, w, bias)", inputs, bias=bias, **constants)
     for x in map(sample, shapes):
         expected = convolve(x, w, group=groups, **window) + bias.reshape(-1, *[1] * len(taps))

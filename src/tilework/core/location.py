@@ -31,6 +31,6 @@ class Location:
             lines.append(f'  File "{location.file}", line {location.line}, in {location.function}')
             source = linecache.getline(location.file, location.line).rstrip()
             if source:
-                indent = len(source) - len(source.lstrip())
-                lines += [f"    {source.lstrip()}", " " * (4 + location.column - indent) + "^"]
+                before = source.encode()[: location.column].decode(errors="ignore")  # Python counts columns in bytes
+                lines += [f"    {source.lstrip()}", f"    {' ' * len(before.lstrip())}^"]
         return "\n".join(lines)

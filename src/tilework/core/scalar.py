@@ -27,20 +27,20 @@ class ScalarOp:
 
 def _divide(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """Integers truncate toward zero, as in C, ONNX and Triton."""
-    return a / b if dtypes.is_float(a.dtype) else (a - np.fmod(a, b)) // b
+    return np.asarray(a / b if dtypes.is_float(a.dtype) else (a - np.fmod(a, b)) // b)
 
 
 def _erf(x: np.ndarray) -> np.ndarray:
-    return np.vectorize(math.erf, otypes=[np.float64])(x)
+    return np.asarray(np.vectorize(math.erf, otypes=[np.float64])(x))
 
 
 def _gelu(x: np.ndarray) -> np.ndarray:
     wide = x.astype(np.float64)
-    return 0.5 * wide * np.vectorize(math.erfc, otypes=[np.float64])(-wide / math.sqrt(2))
+    return np.asarray(0.5 * wide * np.vectorize(math.erfc, otypes=[np.float64])(-wide / math.sqrt(2)))
 
 
 def _sigmoid(x: np.ndarray) -> np.ndarray:
-    return 1 / (1 + np.exp(-x.astype(np.float64)))
+    return np.asarray(1 / (1 + np.exp(-x.astype(np.float64))))
 
 
 OPS: dict[str, ScalarOp] = {

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -83,6 +83,8 @@ class Array:
 
     def prefetch(self, at: Sequence[Index]) -> None:
         """Hint that an element will be wanted soon. The indices are not checked, and any are harmless."""
+        if not isinstance(at, list | tuple) or len(at) != len(self.shape) or any(as_index(x).shape for x in at):
+            raise CompileError(f"this array has {len(self.shape)} axes, so prefetch takes a list of that many scalars")
         self._prefetch(tuple(map(as_index, at)))
 
     def __getitem__(self, index: Index) -> Array:
@@ -90,6 +92,10 @@ class Array:
         if not self.shape or as_index(index).shape:
             raise CompileError("an array can be indexed only with one scalar; read elements with .load")
         return _Part(self, as_index(index))
+
+    def __iter__(self) -> Iterator[Array]:
+        # Without this, Python would count through `__getitem__` for ever.
+        raise CompileError("an array cannot be unpacked or looped over; loop over range(array.shape[0])")
 
     def _read(self, region: Region, fill: Tile | None) -> Tile:
         raise CompileError("this array cannot be read")
@@ -120,7 +126,8 @@ class Array:
 
 
 def _open_bounds(indices: Sequence[Tile], shape: Sequence[Index], promised: bool) -> tuple[ir.Bound, ...]:
-    bounds = [ir.Bound(value_of(index), value_of(size), promised) for index, size in zip(indices, shape, strict=True)]
+    pairs = zip(indices, shape, strict=True)
+    bounds = [ir.Bound(value_of(index), value_of(size), bool(promised)) for index, size in pairs]
     return tuple(bound for bound in bounds if not always_holds(bound))
 
 
@@ -162,7 +169,8 @@ class StridedArray(Array):
         self._memory, self._strides, self._offset = memory, strides, offset
 
     def _access(self, region: Region) -> ir.Access:
-        *leading, last = [index * stride for index, stride in zip(region.indices, self._strides, strict=True)] or [0]
+        offsets = [index * stride for index, stride in zip(region.indices, self._strides, strict=True)]
+        *leading, last = offsets or [as_tile(0)]
         return region.access(self._memory, self.dtype, sum(leading, as_tile(self._offset)), last)
 
     def _read(self, region: Region, fill: Tile | None) -> Tile:

@@ -27,6 +27,7 @@ from tilework.language.tiles import (
 from tilework.tile import ir
 
 constexpr: TypeAlias = Any  # the annotation of a parameter whose value is compiled in; it is recognised by name
+_MAX_UNROLL = 1024
 
 
 def _grid_axis(axis: int) -> int:
@@ -51,6 +52,8 @@ def cdiv(a: Any, b: Any) -> Any:
 
 def arange(start: int, end: int) -> Tile:
     """The int64 tile `start, ..., end - 1`. Both are constants, any distance apart."""
+    if isinstance(start, Tile) or isinstance(end, Tile):
+        raise CompileError("the ends of arange must be constants; add a run-time start to tl.arange(0, length)")
     (length,) = static_shape([end - start])
     return emit(ir.Iota(length)) + start
 
@@ -128,11 +131,13 @@ def dot(a: Tile, b: Tile, acc: Tile | None = None, *, packed: bool = False, pair
     if not packed:
         a, b = as_tile(a, dtype), as_tile(b, dtype)
     start = zeros((a.shape[0], b.shape[1]), dtype) if acc is None else acc
-    return emit(ir.Dot(value_of(a), value_of(b), value_of(start), packed, pairs_fit))
+    return emit(ir.Dot(value_of(a), value_of(b), value_of(start), bool(packed), bool(pairs_fit)))
 
 
 def check(condition: Operand, detail: Index = 0) -> None:
     """Fail the launch if the scalar `condition` is false, reporting the integer `detail`. The program goes on."""
+    if as_tile(condition).shape or as_index(detail).shape:
+        raise CompileError("check takes scalars; reduce a tile of conditions with tl.min")
     builder().append(ir.Check(value_of(condition, dtypes.bool_), value_of(as_index(detail))))
 
 
@@ -149,6 +154,8 @@ class Range:
 
 def range(start: Index, stop: Index | None = None, step: Index = 1, *, loop_unroll_factor: int = 1) -> Range:
     """A loop that runs in the kernel. Python's `range` means the same there."""
+    if type(loop_unroll_factor) is not int or not 1 <= loop_unroll_factor <= _MAX_UNROLL:
+        raise CompileError(f"loop_unroll_factor is a constant from 1 to {_MAX_UNROLL}, not {loop_unroll_factor!r}")
     return Range(*((0, start) if stop is None else (start, stop)), step, loop_unroll_factor)
 
 

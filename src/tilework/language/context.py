@@ -17,6 +17,10 @@ def builder() -> Builder:
     return current
 
 
+def is_building() -> bool:
+    return _current.get() is not None
+
+
 @contextmanager
 def building(new: Builder) -> Iterator[Builder]:
     token = _current.set(new)

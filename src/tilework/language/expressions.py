@@ -136,7 +136,8 @@ class Evaluator:
             case ast.IfExp():
                 return self._choose(node)
             case ast.Call(function, arguments, keywords):
-                callee, positional, named = self.evaluate(function), self._items(arguments), {}
+                callee, positional = self.evaluate(function), self._items(arguments)
+                named: dict[str, Any] = {}
                 for keyword in keywords:
                     value = self.evaluate(keyword.value)
                     named.update({keyword.arg: value} if keyword.arg else value)

@@ -7,7 +7,8 @@ loops and branches of the IR, which carry the variables that their bodies assign
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,7 +37,9 @@ def inline(source: Source, arguments: dict[str, Any], caller: bool = True) -> An
     outer = builder().location
     if caller and len(list(outer.chain())) > _MAX_CALL_DEPTH:
         raise CompileError(f"calls are inlined, and these nest more than {_MAX_CALL_DEPTH} deep")
-    returned = _Frame(source, dict(arguments), outer if caller else None).run(source.tree.body, tail=True)
+    # As in Python, a name that the function assigns anywhere never means a global.
+    unset = {name: Unavailable(f"'{name}' is read before it has a value") for name in _assigned(source.tree.body)}
+    returned = _Frame(source, unset | arguments, outer if caller else None).run(source.tree.body, tail=True)
     builder().location = outer
     return returned.value if returned else None
 
@@ -93,9 +96,7 @@ class _Frame(Evaluator):
             raise CompileError("a kernel cannot return from inside a run-time loop")
         assigned = _assigned([loop.target, *loop.body])
         before = self.variables
-        defined = [
-            name for name in _assigned(loop.body) if not isinstance(before.get(name, Unavailable("")), Unavailable)
-        ]
+        defined = [name for name in _assigned(loop.body) if not isinstance(before[name], Unavailable)]
         names = [name for name in defined if name not in _assigned([loop.target])]
         initial = [_carried_tile(name, before[name]) for name in names]
         start, stop, step, to_index = _normalise(steps)
@@ -104,7 +105,7 @@ class _Frame(Evaluator):
         for _ in range(len(names) + 1):
             carried = tuple(ir.Variable(value_of(x).type) for x in initial)
             self.variables = before | dict(zip(names, map(Tile, carried), strict=True))
-            with builder().inside(ir.Block()) as body:
+            with builder().inside(ir.Block()) as body, _unchanging_lists(before):
                 self.assign(loop.target, to_index(Tile(index)))
                 self.run(loop.body)
                 pairs = zip(names, carried, strict=True)
@@ -152,12 +153,12 @@ class _Frame(Evaluator):
         flag, before, blocks, outcomes = value_of(condition, dtypes.bool_), self.variables, (ir.Block(), ir.Block()), []
         for side, block in zip(sides, blocks, strict=True):
             self.variables = dict(before)
-            with builder().inside(block):
+            with builder().inside(block), _unchanging_lists(before):
                 outcomes.append(side())
         self.variables = before
         merged, results = {}, []
-        for name in outcomes[0] | outcomes[1]:
-            values: list[Any] = [outcome.get(name, Unavailable("")) for outcome in outcomes]
+        for name in outcomes[0]:
+            values: list[Any] = [outcome[name] for outcome in outcomes]
             if values[0] is values[1]:
                 merged[name] = values[0]
             elif kind := _merged_type(values):
@@ -166,10 +167,30 @@ class _Frame(Evaluator):
                         block.yields += (value_of(_carried_tile(name, value, kind)),)
                 results.append(ir.Variable(kind))
                 merged[name] = Tile(results[-1])
+            elif any(isinstance(value, Unavailable) for value in values):
+                merged[name] = Unavailable(f"'{name}' has a value on only one side of a run-time branch")
             else:
-                merged[name] = Unavailable(f"the two sides of a run-time branch must give '{name}' the same type")
+                merged[name] = Unavailable(
+                    f"the two sides of a run-time branch must give '{name}' tiles or numbers of one type, "
+                    f"not {values[0]!r} and {values[1]!r}"
+                )
         builder().append(ir.If(flag, *blocks, tuple(results)))
         return merged
+
+
+@contextmanager
+def _unchanging_lists(variables: dict[str, Any]) -> Iterator[None]:
+    """A run-time body is walked once however often it runs, so `items.append(...)` there cannot mean what it says."""
+
+    def contents(value: Any) -> list[Any]:
+        items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple | set) else ()
+        return [value, *(inner for item in items for inner in contents(item))]
+
+    before = {name: contents(value) for name, value in variables.items()}
+    yield
+    for name, items in before.items():
+        if list(map(id, items)) != list(map(id, contents(variables[name]))):
+            raise CompileError(f"'{name}' exists only at compile time, so a run-time loop or branch cannot change it")
 
 
 def _returns(statement: ast.stmt) -> bool:
@@ -185,6 +206,8 @@ def _assigned(nodes: Iterable[ast.AST]) -> list[str]:
 
 def _carried_tile(name: str, value: Any, wanted: ir.TileType | None = None) -> Tile:
     """`value` as a tile. A Python number takes the wanted type, if that is of its kind or a higher one."""
+    if isinstance(value, Unavailable):
+        raise CompileError(value.reason)
     if not isinstance(value, Tile | Number | np.generic):
         raise CompileError(f"'{name}' changes in a run-time loop, so it must be a tile or a number, not {value!r}")
     if wanted and isinstance(value, Number) and common_type([wanted.dtype.type(0), value]) == wanted.dtype:

@@ -9,7 +9,7 @@ from typing import Any, Generic, ParamSpec, TypeVar
 
 from tilework.core.errors import CompileError
 from tilework.language import frontend
-from tilework.language.context import builder, building
+from tilework.language.context import builder, building, is_building
 from tilework.language.launch import Launcher
 from tilework.language.source import Source
 from tilework.tile import ir
@@ -31,6 +31,8 @@ class Kernel(Generic[Parameters, Result]):
         self._launcher = Launcher(function, self._trace, self._source)
 
     def __getitem__(self, grid: Sequence[int]) -> Callable[..., None]:
+        if is_building():
+            raise CompileError("a kernel cannot launch another; call it with no grid")
         return functools.partial(self._launcher.launch, grid)
 
     def __call__(self, *arguments: Parameters.args, **keywords: Parameters.kwargs) -> Result:

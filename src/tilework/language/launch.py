@@ -16,7 +16,8 @@ from tilework.core.dtypes import DType
 from tilework.core.errors import InputError
 from tilework.language.arrays import StridedArray
 from tilework.language.context import builder
-from tilework.language.source import Reads, Source, recording_reads
+from tilework.language.reads import Reads, recording_reads
+from tilework.language.source import Source
 from tilework.language.tiles import Tile
 from tilework.runtime.backend import (
     FIRST_TENSOR,
@@ -30,6 +31,7 @@ from tilework.runtime.backend import (
 )
 from tilework.tile import ir
 from tilework.tile.interpreter import interpret
+from tilework.tile.printer import to_text
 
 Tracer = Callable[[Callable[[], dict[str, Any]], Sequence[int | None]], ir.Function]
 _SIZE_RANGE = (0, 2**48)
@@ -98,12 +100,8 @@ class _Specialisation:
 
 class Launcher:
     def __init__(self, function: Callable[..., Any], trace: Tracer, source: Source) -> None:
-        self._name, self._signature, self._trace, self._source = (
-            function.__name__,
-            inspect.signature(function),
-            trace,
-            source,
-        )
+        self._name, self._signature = function.__name__, inspect.signature(function)
+        self._trace, self._source = trace, source
         self._constants: set[str] | None = None
         self._specialisations: dict[Hashable, _Specialisation] = {}
 
@@ -139,7 +137,7 @@ class Launcher:
             elif isinstance(x, np.ndarray):
                 if x.dtype not in dtypes.SUPPORTED or not x.flags.aligned or any(s % x.itemsize for s in x.strides):
                     raise InputError(f"argument '{name}' must be an aligned array of plain numbers, not of {x.dtype}")
-                memory, offset = _bytes_under(x)
+                memory, offset = _bytes_under(np.asarray(x))
                 strides = [stride // x.itemsize for stride in x.strides]
                 kinds[name] = _ArrayKind(x.dtype, x.ndim, strides[-1:] == [1], groups[name])
                 values += [memory, *map(np.int64, (offset, *x.shape, *strides))]
@@ -150,13 +148,17 @@ class Launcher:
 
     def _specialise(self, kinds: dict[str, Any]) -> _Specialisation:
         key = tuple(kinds.values())
-        if key not in self._specialisations or not self._specialisations[key].reads.unchanged():
-            with recording_reads() as reads:
-                function = self._trace(lambda: {n: kind.declare(n) for n, kind in kinds.items()}, [None] * ir.GRID_AXES)
-            stored = {op.access.memory for op in function.body.walk() if isinstance(op, ir.Store)}
-            written = {memory.name for memory in stored if memory.scratch_bytes is None}
-            self._specialisations[key] = _Specialisation(function, reads, written)
-        return self._specialisations[key]
+        earlier = self._specialisations.get(key)
+        if earlier and earlier.reads.surely_unchanged():
+            return earlier
+        with recording_reads() as reads:
+            reads.note_value(tuple(kind.value for kind in key if isinstance(kind, _ConstantKind)))
+            function = self._trace(lambda: {n: kind.declare(n) for n, kind in kinds.items()}, [None] * ir.GRID_AXES)
+        stored = {op.access.memory for op in function.body.walk() if isinstance(op, ir.Store)}
+        written = {memory.name for memory in stored if memory.scratch_bytes is None}
+        tables = earlier.tables if earlier and to_text(earlier.function) == to_text(function) else {}
+        fresh = self._specialisations[key] = _Specialisation(function, reads, written, tables)
+        return fresh
 
 
 def _constant_parameters(tree: ast.FunctionDef) -> set[str]:
@@ -175,18 +177,22 @@ def _check_grid(grid: Sequence[int]) -> tuple[int, ...]:
 
 
 def _hashable(name: str, x: Any) -> Hashable:
-    if isinstance(x, list | tuple):
+    if isinstance(x, list) or type(x) is tuple:  # a named tuple keeps its names
         return tuple(_hashable(name, item) for item in x)
-    if not isinstance(x, Hashable):
-        raise InputError(f"argument '{name}' is a constexpr, so it cannot be a {type(x).__name__}")
-    return x
+    try:
+        hash(x)
+    except TypeError as error:
+        raise InputError(f"argument '{name}' is a constexpr, so it must be hashable ({error})") from None
+    value: Hashable = x
+    return value
 
 
 def _scalar(name: str, x: Any) -> np.generic:
     if isinstance(x, np.generic) and x.dtype in dtypes.SUPPORTED:
         return x
     if isinstance(x, bool | float) or (isinstance(x, int) and -(2**63) <= x < 2**63):
-        return np.bool_(x) if isinstance(x, bool) else np.float32(x) if isinstance(x, float) else np.int64(x)
+        with np.errstate(over="ignore"):
+            return np.bool_(x) if isinstance(x, bool) else np.float32(x) if isinstance(x, float) else np.int64(x)
     raise InputError(f"argument '{name}' must be a NumPy array or a number that fits in 64 bits, not {x!r:.60}")
 
 

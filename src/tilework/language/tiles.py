@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -14,6 +15,7 @@ from tilework.language.context import builder
 from tilework.tile import ir
 
 Number: TypeAlias = bool | int | float
+_MAX_ELEMENTS = 2**31 - 1
 _KIND_RANK = {"b": 0, "i": 1, "u": 1, "f": 2}
 
 
@@ -42,7 +44,7 @@ class Tile:
 
     def to(self, dtype: DType, bitcast: bool = False) -> Tile:
         """Convert, or with `bitcast` read the same bits as another type. Floats saturate to an integer's range."""
-        return emit(ir.Cast(self._value, element_type(dtype), bitcast))
+        return emit(ir.Cast(self._value, element_type(dtype), bool(bitcast)))
 
     def __getitem__(self, key: Any) -> Tile:
         """Add axes, as in `x[:, None]`."""
@@ -118,13 +120,17 @@ def element_type(dtype: Any) -> DType:
     known = isinstance(dtype, np.dtype) or (isinstance(dtype, type) and issubclass(dtype, np.generic))
     if not known or np.dtype(dtype) not in dtypes.SUPPORTED:
         raise CompileError(f"{dtype!r} is not an element type of the language, such as tl.float32")
-    return np.dtype(dtype)
+    checked: DType = np.dtype(dtype)
+    return checked
 
 
 def static_shape(shape: Any) -> tuple[int, ...]:
     if not isinstance(shape, tuple | list) or not all(isinstance(n, int | np.integer) and n > 0 for n in shape):
         raise CompileError(f"a shape must be a list of positive constants, not {shape!r}")
-    return tuple(map(int, shape))
+    sizes = tuple(map(int, shape))
+    if math.prod(sizes) > _MAX_ELEMENTS:
+        raise CompileError(f"the shape {sizes} has more than {_MAX_ELEMENTS} elements")
+    return sizes
 
 
 def as_tile(x: Operand, dtype: DType | None = None) -> Tile:
@@ -140,7 +146,8 @@ def as_tile(x: Operand, dtype: DType | None = None) -> Tile:
         return Tile(builder().constant(scalar.cast(np.asarray(x), dtype).flat[0]))
     if dtypes.is_integer(dtype) and not dtypes.lowest(dtype) <= x <= dtypes.highest(dtype):
         raise CompileError(f"{x} does not fit in {dtype}")
-    return Tile(builder().constant(dtype.type(x)))
+    with np.errstate(over="ignore"):
+        return Tile(builder().constant(dtype.type(x)))
 
 
 def value_of(x: Operand, dtype: DType | None = None) -> ir.Value:
@@ -189,7 +196,8 @@ def with_rank(x: Tile, rank: int) -> Tile:
 
 def broadcast_to(x: Operand, shape: Sequence[int]) -> Tile:
     """Repeat `x` along its missing axes and its axes of size 1."""
-    return emit(ir.Broadcast(with_rank(as_tile(x), len(shape))._value, static_shape(shape)))
+    sizes = static_shape(shape)
+    return emit(ir.Broadcast(with_rank(as_tile(x), len(sizes))._value, sizes))
 
 
 def apply(op: str, *operands: Operand) -> Tile:

@@ -1,7 +1,7 @@
 """Builds a function of the tile IR, folding and sharing values as they come."""
 
 from collections import ChainMap
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import fields
 
@@ -23,7 +23,7 @@ class Builder:
         self.function = ir.Function(name, location, ids, sizes)
         self.location = location
         self._block = self.function.body
-        self._shared: ChainMap[Hashable, ir.Value] = ChainMap()
+        self._shared: ChainMap[tuple[object, ...], ir.Value] = ChainMap()
 
     def memory_parameter(self, name: str, group: int) -> ir.Memory:
         self.function.parameters.append(memory := ir.Memory(name, group))
@@ -49,7 +49,7 @@ class Builder:
         if folded is not value or isinstance(value, ir.Variable):
             return folded
         if not isinstance(value, ir.Load):
-            key = (type(value), *(getattr(value, each.name) for each in fields(value) if each.name != "location"))
+            key = (type(value), *(getattr(value, each.name) for each in fields(value) if not each.kw_only))
             if key in self._shared:
                 return self._shared[key]
             self._shared[key] = value

@@ -9,9 +9,10 @@ from tilework.tile import ir
 
 def to_text(function: ir.Function) -> str:
     printer = _Printer()
-    printer.lines.append(f"kernel {function.name}({printer.declare(function.parameters)})  # {function.location.file}")
+    parameters = printer.declare(function.parameters)
+    printer.lines.append(f"kernel {function.name}({parameters})  # {printer.place(function.location)}")
     printer.lines.append(f"  program {printer.declare(function.program_ids)} of {printer.declare(function.grid)}")
-    printer.lines += [f"  scratch {memory.name}: {memory.scratch_bytes} bytes" for memory in function.scratch]
+    printer.lines += [f"  scratch {printer.text(memory)}: {memory.scratch_bytes} bytes" for memory in function.scratch]
     printer.block(function.body, "  ")
     printer.lines += [f"# file {number}: {file}" for file, number in printer.files.items()]
     return "\n".join(printer.lines) + "\n"
@@ -25,17 +26,20 @@ class _Printer:
 
     def text(self, item: object) -> str:
         match item:
+            case ir.Constant(value) if value != value:
+                return f"{value.dtype}(nan {value.tobytes()[::-1].hex()})"
             case ir.Constant(value):
                 return f"{value.dtype}({value.item()!r})"
             case ir.Value():
                 return f"%{self._numbers.setdefault(item, len(self._numbers))}"
-            case ir.Memory(name):
-                return name
+            case ir.Memory(name, _, scratch_bytes):
+                return name if scratch_bytes is None else f"@{name}"  # an argument may have any name
             case ir.Bound(index, size, promised):
                 return f"{'promised ' * promised}{self.text(index)} < {self.text(size)}"
             case ir.Access(memory, dtype, row, column, bounds, row_length):
                 length = f" of {row_length}" if row_length else ""
-                return f"{memory.name}:{dtype}[{self.text(row)} + {self.text(column)}{length}] if {self.text(bounds)}"
+                address = f"{self.text(row)} + {self.text(column)}{length}"
+                return f"{self.text(memory)}:{dtype}[{address}] if {self.text(bounds)}"
             case tuple():
                 return f"({', '.join(map(self.text, item))})"
         return str(item)
@@ -51,7 +55,7 @@ class _Printer:
 
     def block(self, block: ir.Block, indent: str) -> None:
         for op in block.ops:
-            self.lines.append(f"{indent}{self._op(op)}  # {self._place(op.location)}")
+            self.lines.append(f"{indent}{self._op(op)}  # {self.place(op.location)}")
             for position, inner in enumerate(op.blocks):
                 self.lines += [f"{indent}else"] * position
                 self.block(inner, indent + "  ")
@@ -70,7 +74,7 @@ class _Printer:
         result = f"{self.declare([op])} = " if isinstance(op, ir.Value) else ""
         return f"{result}{type(op).__name__.lower()} {parts}"
 
-    def _place(self, location: Location | None) -> str:
+    def place(self, location: Location | None) -> str:
         return " < ".join(
             f"{place.function} {self.files.setdefault(place.file, len(self.files))}:{place.line}:{place.column}"
             for place in (location.chain() if location else ())

@@ -1,6 +1,6 @@
 """Checks the rules of the tile IR that no single value can check for itself."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 
 from tilework.core import dtypes
 from tilework.core.errors import CompileError
@@ -15,7 +15,7 @@ def verify(function: ir.Function) -> None:
     _verify_block(function.body, defined, ir.Op(location=function.location))
 
 
-def _verify_block(block: ir.Block, outer: set[ir.Memory | ir.Variable] | set[object], owner: ir.Op) -> None:
+def _verify_block(block: ir.Block, outer: Set[object], owner: ir.Op) -> None:
     defined: set[object] = set(outer)
     for op in block.ops:
         _require_defined(op.operands, defined, op)
@@ -33,6 +33,7 @@ def _verify_block(block: ir.Block, outer: set[ir.Memory | ir.Variable] | set[obj
                 _require_types(op.operands, [_FLAG, _INDEX], op)
             case ir.For():
                 _require(op.step != 0, "a loop's step cannot be zero", op)
+                _require(op.unroll >= 1, "a loop's unroll factor must be positive", op)
                 _require_types([op.index, op.start, op.stop], [_INDEX] * 3, op)
                 _verify_block(op.body, defined | {op.index, *op.carried}, op)
                 for values in (op.initial, op.carried, op.body.yields):

@@ -16,13 +16,15 @@ _FLOAT = {"add": "fadd contract", "sub": "fsub contract", "mul": "fmul contract"
 _FLOAT_COMPARISONS = {"eq": "oeq", "ne": "une", "lt": "olt", "le": "ole"}
 _INTRINSICS = {"abs": "fabs", "round": "roundeven", "floor": "floor", "ceil": "ceil", "sqrt": "sqrt"}
 _LIBRARY = ("exp", "log", "sin", "cos", "tanh", "erf", "pow")
+_AFFINE_LIMIT = 2**56  # a run of indices is checked at its two ends, which is sound only if it cannot wrap between them
 
 
 def elementwise(emit: Emitter, op: str, chunks: Sequence[Chunk], lanes: int, natural: bool = False) -> Chunk:
     """`natural` says that no operand is negative."""
     match chunks:
         case [Index() as a, Index() as b]:
-            if (index := _affine(emit, op, a, b, lanes, natural)) is not None:
+            index = _affine(emit, op, a, b, lanes, natural)
+            if index is not None and max(abs(index.offset), abs(index.stride)) < _AFFINE_LIMIT:
                 return index
     width = 1 if all(map(is_uniform, chunks)) else lanes
     operands = [emit.register(chunk, width) for chunk in chunks]

@@ -1,10 +1,12 @@
 """Source locations as LLVM metadata, from which LLVM writes the DWARF line table."""
 
+import os
+
 from tilework.core.location import Location
 
 
 def _quoted(text: str) -> str:
-    safe = (chr(byte) if 32 <= byte < 127 and byte not in b'"\\' else f"\\{byte:02X}" for byte in text.encode())
+    safe = (chr(byte) if 32 <= byte < 127 and byte not in b'"\\' else f"\\{byte:02X}" for byte in os.fsencode(text))
     return f'"{"".join(safe)}"'
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from tilework.backends.cpu.arithmetic import binary, cast
 from tilework.backends.cpu.chunks import Index, Register, constant, mangled
-from tilework.backends.cpu.emitter import Emitter
+from tilework.backends.cpu.emitter import Emitter, as_chunk
 from tilework.backends.cpu.tiles import Held, InRegisters, Position, Tiles
 from tilework.core import dtypes
 from tilework.tile import ir
@@ -16,11 +16,13 @@ def lower_dot(tiles: Tiles, dot: ir.Dot) -> Held:
     (rows, columns), lanes, registers = dot.shape, tiles.lanes, tiles.emit.target.registers
     vectors_per_chunk = max(1, dot.dtype.itemsize // 4)
     if tiles.is_small(dot.shape) and rows * -(-columns // lanes) * vectors_per_chunk <= registers - 2:
-        return InRegisters(dot.type, dict(_register_tile(tiles, dot, Index(), rows, Index(), columns, False)))
+        totals = _register_tile(tiles, dot, Index(), rows, Index(), columns, False)
+        return InRegisters(dot.type, {position: as_chunk(total) for position, total in totals})
     # Each operand is about to be read many times, so one that needs any work is computed first.
-    for operand in (dot.a, dot.b):
-        if operand not in tiles.held and not (isinstance(operand, ir.Load) and not operand.access.checks):
-            tiles.held[operand] = tiles.hold(operand.type, lambda at, x=operand: tiles.chunk(x, at), [operand])  # type: ignore[misc]
+    deferred = [x for x in dict.fromkeys((dot.a, dot.b)) if x not in tiles.held]
+    copied = [x for x in deferred if not isinstance(x, ir.Load) or x.access.checks]
+    for operand in copied:
+        tiles.held[operand] = tiles.evaluated(operand)
     tiles.spill(dot.operands)
     result = tiles.allocate(dot.type)
     width = min(max(1, registers // 8 // vectors_per_chunk), -(-columns // lanes))
@@ -34,6 +36,8 @@ def lower_dot(tiles: Tiles, dot: ir.Dot) -> Held:
         tiles.pieces(rows, height, block)
 
     tiles.pieces(columns, width * lanes, panel)
+    for operand in copied:
+        del tiles.held[operand]  # a later use may be on a path that did not come through this dot
     return result
 
 

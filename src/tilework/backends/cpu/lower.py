@@ -4,7 +4,8 @@ The module's one function runs a range of programs:
 
     void kernel(int64 *words, int64 begin, int64 end, void *scratch, int64 *status)
 
-`words` is as `Binding` describes, with addresses for memories. A failed check sets status[0] to 1 and status[1] to its detail.
+`words` is as `Binding` describes, with addresses for memories. A failed check sets status[0] to 1 and status[1] to
+its detail.
 """
 
 from collections import defaultdict
@@ -35,7 +36,7 @@ def lower(function: ir.Function, target: Target) -> Module:
     emit = Emitter(target, function.location)
     _Lowering(emit, function).programs()
     emit.do("ret void")
-    bits = 8 * target.vector_bytes
+    widths = " ".join(f'"{name}-vector-width"="{8 * target.vector_bytes}"' for name in ("prefer", "min-legal"))
     lines = [
         f'target triple = "{target.triple}"',
         f"define void @kernel(ptr noalias %words, i64 %begin, i64 %end, ptr noalias align 64 %scratch, ptr %status) "
@@ -43,7 +44,7 @@ def lower(function: ir.Function, target: Target) -> Module:
         *emit.lines,
         "}",
         *emit.globals.values(),
-        f'attributes #0 = {{ nounwind "no-builtins" "prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}" }}',
+        f'attributes #0 = {{ nounwind "no-builtins" {widths} }}',
         emit.metadata.text(),
     ]
     return Module("\n".join(lines) + "\n", emit.scratch_bytes)
@@ -126,7 +127,7 @@ class _Lowering:
                 self._if(op)
 
     def _store(self, store: ir.Store) -> None:
-        """A small tile gets two versions: unrolled with no checks for the interior, and a checked loop for the edges."""
+        """A small tile gets two versions: unrolled and unchecked for the interior, and a checked loop for edges."""
         emit, tiles = self.emit, self.tiles
 
         def write(position: Position) -> None:
@@ -141,7 +142,8 @@ class _Lowering:
             return
         positions = list(tiles.positions(store.shape))
         loads = [x for x in tiles.behind([store.value]) if isinstance(x, ir.Load) and x not in tiles.held]
-        bounds = [bound for each in [store, *loads] for bound in each.access.checks] if len(positions) > 1 else []  # type: ignore[attr-defined]
+        accesses = [store.access, *(load.access for load in loads)] if len(positions) > 1 else []
+        bounds = [bound for access in accesses for bound in access.checks]
         interior, covered = self._all_hold(bounds)
 
         def unrolled() -> None:
@@ -156,7 +158,7 @@ class _Lowering:
         result, covered = TRUE, []
         for bound in dict.fromkeys(bounds):
             chunks = [(self.tiles.chunk(bound.index, at), at.lanes) for at in self.tiles.positions(bound.index.shape)]
-            ends = defaultdict(list)
+            ends: dict[str | None, list[Index]] = defaultdict(list)
             for chunk, lanes in chunks:
                 if not isinstance(chunk, Index):
                     break
@@ -181,10 +183,10 @@ class _Lowering:
                 continue
             held = tiles.held.get(value)
             if held is None or (held is not home and held in homes):  # a home may be overwritten by an earlier move
-                held = tiles.hold(value.type, lambda position, x=value: tiles.chunk(x, position), [value])  # type: ignore[misc]
+                held = tiles.evaluated(value)
             moves += [(held, home)] if held is not home else []
         for held, home in moves:
-            tiles.roll(home.type.shape, lambda at, a=held, b=home: tiles.write(b, at, tiles.read(a, at)))  # type: ignore[misc]
+            tiles.copy(held, home)
         return registers
 
     def _receive(
@@ -204,11 +206,8 @@ class _Lowering:
             self._block(loop.body)
             return self._send(loop.body.yields, homes)
 
-        start, stop, initial = (
-            self.tiles.index(loop.start),
-            self.tiles.index(loop.stop),
-            self._send(loop.initial, homes),
-        )
+        start, stop = self.tiles.index(loop.start), self.tiles.index(loop.stop)
+        initial = self._send(loop.initial, homes)
         self._receive(loop.results, homes, self.emit.loop(start, stop, loop.step, initial, body, loop.unroll))
 
     def _if(self, branch: ir.If) -> None:

@@ -37,11 +37,11 @@ def within(emit: Emitter, index: Chunk, size: Chunk, lanes: int = 1) -> Register
 def load(emit: Emitter, place: Place, fill: Chunk) -> Chunk:
     exists, whole, partial = _conditions(emit, place)
     filler = emit.register(fill)
-    if exists.known is None and not partial and filler.known is not None and place.row_length:
-        if isinstance(place.row, Index) and is_uniform(place.row):
-            row = _address(emit, place.pointer, place.stored, place.row)
-            chosen = emit.pure(f"select {exists}, ptr {row}, ptr {_fill_row(emit, place, filler.known)}")
-            return _loaded(emit, _read(emit, chosen, place, place.column), place)
+    one_row = isinstance(place.row, Index) and is_uniform(place.row)
+    if exists.known is None and not partial and filler.known is not None and place.row_length and one_row:
+        row = _address(emit, place.pointer, place.stored, place.row)
+        chosen = emit.pure(f"select {exists}, ptr {row}, ptr {_fill_row(emit, place, filler.known)}")
+        return _loaded(emit, _read(emit, chosen, place, place.column), place)
     offsets = elementwise(emit, "add", [place.row, place.column], place.lanes)
     width = 1 if is_uniform(offsets) and not partial else place.lanes
 

@@ -25,9 +25,8 @@ def lower_reduce(tiles: Tiles, reduce: ir.Reduce) -> Held:
             while len(parts) > 1:
                 parts = [*parts[2:], combine(*parts[:2])]
             return parts[0]
-        return emit.loop(Index(step), Index(stop), step, [part(Index())], lambda at, acc: [combine(acc[0], part(at))])[
-            0
-        ]
+        first = [part(Index())]
+        return emit.loop(Index(step), Index(stop), step, first, lambda at, acc: [combine(acc[0], part(at))])[0]
 
     def across_lanes(vector: Register) -> Register:
         nothing = constant(scalar.identity(reduce.op, x.dtype), x.dtype, vector.lanes)

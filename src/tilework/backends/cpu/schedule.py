@@ -1,4 +1,4 @@
-"""Decides which tiles are computed where they are defined, and which chunk by chunk inside the operation that uses them.
+"""Decides which tiles are computed where they are defined, and which chunk by chunk where they are used.
 
 Deferring is what fuses: an epilogue runs one vector at a time from accumulator to memory, and `dot` reads its operands
 in place.
@@ -26,7 +26,8 @@ def schedule(function: ir.Function, lanes: int) -> Schedule:
     consumers: dict[ir.Value, set[Consumer]] = defaultdict(set)
 
     def visit(block: ir.Block) -> None:
-        order: dict[Consumer, int] = {op: position for position, op in enumerate([*block.ops, block])}
+        sequence: list[Consumer] = [*block.ops, block]
+        order = {consumer: position for position, consumer in enumerate(sequence)}
         for value in block.yields:
             consumers[value].add(block)
         for op in reversed(block.ops):
@@ -53,7 +54,7 @@ def schedule(function: ir.Function, lanes: int) -> Schedule:
 
 
 def _classify(function: ir.Function) -> tuple[set[ir.Value], set[ir.Value]]:
-    """The tiles that come from scalars and counting alone, so can be made again anywhere; and those that end a chain."""
+    """The tiles made of scalars and counting alone, which can be made again anywhere; and those that end a chain."""
     free: set[ir.Value] = set()
     too_deep: set[ir.Value] = set()
     depths: dict[ir.Value, int] = {}

@@ -57,6 +57,7 @@ class InScratch:
     pointer: str
 
 
+SCALAR = Position()
 Held = InRegisters | InScratch
 Producer = Callable[[Position], Chunk]
 
@@ -103,6 +104,13 @@ class Tiles:
         self.roll(kind.shape, lambda position: self.write(held, position, produce(position)))
         return held
 
+    def evaluated(self, value: ir.Value) -> Held:
+        """A fresh copy of all of a value."""
+        return self.hold(value.type, lambda position: self.chunk(value, position), [value])
+
+    def copy(self, source: Held, destination: InScratch) -> None:
+        self.roll(source.type.shape, lambda position: self.write(destination, position, self.read(source, position)))
+
     def allocate(self, kind: ir.TileType) -> InScratch:
         return InScratch(kind, self.emit.reserve_scratch(math.prod(kind.shape) * kind.dtype.itemsize))
 
@@ -129,7 +137,7 @@ class Tiles:
                 for position, chunk in held.chunks.items():
                     self.write(copy, position, chunk)
 
-    def chunk(self, value: ir.Value, position: Position = Position()) -> Chunk:  # noqa: B008  It is immutable.
+    def chunk(self, value: ir.Value, position: Position = SCALAR) -> Chunk:
         """The elements of `value` at a position in a tile that it broadcasts to."""
         if isinstance(value, ir.Constant):
             return as_chunk(constant(value.value.item(), value.dtype))
@@ -142,7 +150,7 @@ class Tiles:
         chunk: Chunk = self.emit.known[key]
         return chunk
 
-    def register(self, value: ir.Value, position: Position = Position()) -> Register:  # noqa: B008
+    def register(self, value: ir.Value, position: Position = SCALAR) -> Register:
         return self.emit.register(self.chunk(value, position), position.lanes)
 
     def index(self, value: ir.Value) -> Index:

@@ -1,0 +1,61 @@
+"""What a compiled kernel has built in from outside itself, so that a change there never runs stale code."""
+
+import dataclasses
+import enum
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from types import BuiltinFunctionType, FunctionType, ModuleType, NoneType
+from typing import Any
+
+import numpy as np
+
+# A module counts because each attribute that a kernel takes from one is noted as a name of its own.
+_PLAIN = (NoneType, int, float, str, bytes, range, enum.Enum, np.number, np.bool_, np.dtype, ModuleType)
+_READ_ANYTHING = (getattr, hasattr, vars, globals, eval, open)
+
+
+class Reads:
+    def __init__(self) -> None:
+        self._names: dict[tuple[int, str], tuple[Callable[[str], Any], Any]] = {}
+        self._all_fixed = True
+
+    def note_name(self, owner: object, getter: Callable[[str], Any], name: str, value: Any) -> None:
+        self._names[id(owner), name] = getter, value
+        self.note_value(value)
+
+    def note_value(self, value: Any) -> None:
+        self._all_fixed = self._all_fixed and _is_fixed(value)
+
+    def surely_unchanged(self) -> bool:
+        """Never true after reading a list, an object or a plain function, which can change with no name rebound."""
+        return self._all_fixed and all(getter(name) is value for (_, name), (getter, value) in self._names.items())
+
+
+def _is_fixed(value: Any) -> bool:
+    if isinstance(value, tuple | frozenset):
+        return all(map(_is_fixed, value))
+    if isinstance(value, type | FunctionType | BuiltinFunctionType):
+        package = (value.__module__ or "").partition(".")[0]
+        trusted = package in ("builtins", "math", "tilework") or (package == "numpy" and isinstance(value, type))
+        return trusted and value not in _READ_ANYTHING
+    if dataclasses.is_dataclass(value):
+        frozen = vars(type(value)).get("__dataclass_params__")
+        fields = (getattr(value, field.name) for field in dataclasses.fields(value))
+        return bool(frozen and frozen.frozen) and all(map(_is_fixed, fields))
+    if type(value).__module__ == "tilework.language.jit":  # a kernel notes what its body reads as it is inlined
+        function = value.__wrapped__
+        return _is_fixed((function.__defaults__, *(function.__kwdefaults__ or {}).values()))
+    return isinstance(value, _PLAIN)
+
+
+current_reads: ContextVar[Reads | None] = ContextVar("reads", default=None)
+
+
+@contextmanager
+def recording_reads() -> Iterator[Reads]:
+    token = current_reads.set(reads := Reads())
+    try:
+        yield reads
+    finally:
+        current_reads.reset(token)

@@ -1,0 +1,84 @@
+import numpy as np
+import pytest
+
+import tilework as tw
+import tilework.language as tl
+from kernel_checks import ROUNDED_OPS
+from tilework.core import scalar
+from tilework.language import math
+
+pytestmark = pytest.mark.usefixtures("both_ways")
+BLOCK = 1024
+SPECIAL = [0.0, -0.0, np.inf, -np.inf, np.nan, 1.0, -1.0]
+# The greatest error in units of the last place. The library functions get what OpenCL allows a device.
+ULPS = {"exp": 2, "log": 2, "tanh": 3, "erf": 3, "sigmoid": 4, "gelu": 4, "sin": 4, "cos": 4, "pow": 16}
+FLOAT64_ULPS = {"exp": 3, "log": 3, "tanh": 5, "erf": 16, "sigmoid": 5, "gelu": 16, "sin": 4, "cos": 4, "pow": 16}
+
+
+@tw.jit
+def apply_function(x, y, out, OP: tl.constexpr):
+    at = tl.program_id(0) * BLOCK
+    operands = [x.load([at], [BLOCK]), y.load([at], [BLOCK])]
+    out.store([at], math.scalar_op(OP, *operands[: 1 + (OP == "pow")]))
+
+
+def sample(dtype):
+    """Every exponent, the range where these functions bend, and the ends of exp's."""
+    rng = np.random.default_rng(0)
+    anywhere = rng.integers(0, 256, 20_000 * dtype.itemsize, np.uint8).view(dtype)
+    ordinary = np.concatenate([SPECIAL, rng.uniform(-7, 7, 30_000), rng.uniform(-110, 110, 10_000)])
+    return np.concatenate([ordinary.astype(dtype), anywhere[~np.isnan(anywhere)]])
+
+
+@pytest.mark.parametrize("dtype", [tl.float16, tl.float32, tl.float64], ids=str)
+@pytest.mark.parametrize("op", ROUNDED_OPS)
+def test_accuracy_over_the_whole_range(op, dtype):
+    x = sample(dtype)
+    x = x[x != -np.inf] if op == "gelu" else x  # which has no value there
+    y = np.random.default_rng(1).integers(-12, 12, len(x)).astype(dtype) / dtype.type(4)
+    out = np.zeros_like(x)
+    apply_function[(tw.cdiv(len(x), BLOCK),)](x, y, out, op)
+    exact = scalar.compute(op, *[x.astype(np.float64), y.astype(np.float64)][: scalar.OPS[op].arity])
+    rounded = scalar.cast(exact, dtype)
+    finite = np.isfinite(rounded)
+    np.testing.assert_array_equal(out[~finite], rounded[~finite])
+
+    scale = np.abs(exact)
+    if op == "gelu":  # the error in the left tail is small beside x, not beside the vanishing result
+        scale = np.maximum(scale, np.minimum(np.abs(x), 1))
+    info = np.finfo(dtype)
+    ulp = np.ldexp(float(info.eps), np.frexp(np.maximum(scale[finite], info.tiny))[1] - 1)
+    errors = np.abs(out[finite] - exact[finite]) / ulp
+    if op == "sigmoid":  # subnormal results may become 0
+        errors[(exact[finite] < info.tiny) & (out[finite] == 0)] = 0
+    limit = 1 if dtype == tl.float16 else (ULPS if dtype == tl.float32 else FLOAT64_ULPS)[op]
+    assert errors.max() <= limit, f"at {x[finite][errors.argmax()]!r}"
+
+
+@pytest.mark.parametrize(
+    ("op", "x", "expected"),
+    [
+        ("exp", [0.0, -np.inf, np.inf, np.nan, 89, -200], [1.0, 0.0, np.inf, np.nan, np.inf, 0.0]),
+        ("log", [1.0, 0.0, -0.0, -1.0, np.inf, np.nan], [0.0, -np.inf, -np.inf, np.nan, np.inf, np.nan]),
+        ("tanh", [0.0, -0.0, np.inf, -np.inf, np.nan, 20], [0.0, -0.0, 1.0, -1.0, np.nan, 1.0]),
+        ("erf", [0.0, -0.0, np.inf, -np.inf, np.nan, 5], [0.0, -0.0, 1.0, -1.0, np.nan, 1.0]),
+        ("sigmoid", [0.0, np.inf, -np.inf, np.nan], [0.5, 1.0, 0.0, np.nan]),
+        ("gelu", [0.0, np.inf, np.nan, 100], [0.0, np.inf, np.nan, 100]),
+    ],
+)
+def test_special_values_are_exact(op, x, expected):
+    x, expected = np.array(x, np.float32), np.array(expected, np.float32)
+    apply_function[(1,)](x, x.copy(), out := np.zeros_like(x), op)
+    np.testing.assert_array_equal(out, expected)
+    np.testing.assert_array_equal(np.signbit(out[out == 0]), np.signbit(expected[out == 0]))
+
+
+def test_integers_and_python_numbers_are_computed_as_float32():
+    @tw.jit
+    def kernel(out, n):
+        for at, result in enumerate([tl.sqrt(n), tl.exp(1), tl.pow(n, 0.5), tl.floor(n / 2), tl.round(2.5)]):
+            tl.check(result.dtype == tl.float32)
+            out.store([at], result)
+
+    kernel[(1,)](out := np.zeros(5), 9)
+    np.testing.assert_allclose(out, [3, np.e, 3, 4, 2], rtol=3e-7)
