@@ -2,16 +2,30 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet
+PYTEST := $(BIN)/pytest --numprocesses auto
+# PoCL, the driver for other processors, has no shuffles.
+WARPS := $(if $(filter x86_64,$(shell uname -m)),32 64,0)
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-models lint bench
+.PHONY: demo test test-gpu test-models toolchains lint bench
 
 demo: .venv/has-tilework
 	$(BIN)/tilework demo
 
 test: .venv/has-dev
-	$(BIN)/pytest --numprocesses auto
+	$(PYTEST) -m 'not toolchain'
+
+# Tests the GPU back ends without a GPU. The kernels run in OpenCL on the CPU, at each warp width that the driver has.
+test-gpu: toolchains
+	$(PYTEST) -m toolchain
+	for warp in $(WARPS); do \
+	    TILEWORK_DEVICE=opencl TILEWORK_WARP=$$warp $(PYTEST) -m 'not toolchain' tests/kernels tests/language || exit; \
+	done
+
+# Needs micromamba, and root or sudo.
+toolchains: .venv/has-gpu
+	PYTHON=$(abspath $(BIN))/python scripts/toolchains.sh
 
 # Downloads seven models and PyTorch, and installs the package into fresh environments.
 test-models: .venv/has-models
@@ -36,6 +50,10 @@ $(BIN)/python:
 
 .venv/has-dev: pyproject.toml | $(BIN)/python
 	$(INSTALL) --editable '.[dev]'
+	@touch $@
+
+.venv/has-gpu: .venv/has-dev
+	$(INSTALL) --editable '.[all]'
 	@touch $@
 
 # --no-deps leaves out OpenVINO's telemetry package.

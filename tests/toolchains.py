@@ -1,6 +1,8 @@
 """Where the tests find the tools that scripts/toolchains.sh installs."""
 
+import ctypes
 import os
+import platform
 import shutil
 import sys
 from pathlib import Path
@@ -16,6 +18,16 @@ def configure() -> None:
     """Set what drivers read as they load. A setting that the user made stays."""
     if INTEL_OPENCL.exists():
         os.environ.setdefault("OCL_ICD_VENDORS", str(INTEL_OPENCL))
+    # conda-forge's libraries need a newer C++ library than the system's, and only the first one to load counts.
+    # So this must be called before NumPy is imported, in a child process too.
+    if libraries := list(ROOT.glob("*/lib/libstdc++.so.6.*[0-9]")):
+        ctypes.CDLL(max(libraries, key=lambda path: int(path.suffix[1:])))
+
+
+def x86_only(tool: str) -> None:
+    """Skip, in CI too, where a tool is not made for this processor."""
+    if platform.machine() != "x86_64":
+        pytest.skip(f"{tool} is not made for {platform.machine()}")
 
 
 def missing(reason: str) -> NoReturn:
