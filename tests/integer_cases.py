@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from kernel_checks import assert_matches, attributes, compiled, convolve, sample, trained_weights
+from small_models import assert_matches, attributes, compiled, convolve, sample, trained_weights
 
 
 def with_outliers(shape: list[int]) -> np.ndarray:

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from graph_checks import operations, optimized
-from kernel_checks import assert_matches, bound, compiled, model_of, sample, softmax
+from small_models import assert_matches, bound, compiled, model_of, sample, softmax
 
 SPELLED_OUT = """
     flipped = Transpose<perm = [0, 1, 3, 2]>(k)

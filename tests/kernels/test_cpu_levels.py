@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from integer_cases import WEIGHTS, check_conv, check_matmul
-from kernel_checks import assert_matches, compiled, sample, softmax
 from random_graphs import check_random_graph
+from small_models import assert_matches, compiled, sample, softmax
 from tilework import DeviceError
 from tilework.backends.cpu.targets import LEVELS, host_target
 from tilework.engine import assembly

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from integer_cases import WEIGHTS, check_conv, check_matmul
-from kernel_checks import assert_matches, attributes, bound, compiled, convolve, sample
+from small_models import assert_matches, attributes, bound, compiled, convolve, sample
 
 
 @pytest.mark.parametrize("kind", WEIGHTS)

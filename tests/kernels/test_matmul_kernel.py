@@ -3,7 +3,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from kernel_checks import assert_matches, bound, compiled, sample
+from small_models import assert_matches, bound, compiled, sample
 
 sizes = st.integers(0, 9) | st.integers(10, 150)
 

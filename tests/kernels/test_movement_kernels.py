@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tilework as tw
-from kernel_checks import assert_matches, bound, compiled, sample
+from small_models import assert_matches, bound, compiled, sample
 
 SHAPES = [(1, 1, 1), (2, 3, 5), (3, 17, 64), (18, 35, 33), (1, 2, 4100), (0, 3, 4), (2, 0, 4), (2, 3, 0)]
 

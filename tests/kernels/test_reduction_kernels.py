@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from kernel_checks import assert_matches, compiled, sample, softmax
+from small_models import assert_matches, compiled, sample, softmax
 
 SHAPES = [(1, 1, 1), (2, 3, 5), (3, 17, 64), (2, 65, 33), (1, 2, 1031), (70, 1, 7), (0, 3, 4), (2, 0, 4), (2, 3, 0)]
 

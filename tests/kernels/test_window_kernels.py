@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tilework as tw
-from kernel_checks import assert_matches, attributes, compiled, convolve, sample, windows
+from small_models import assert_matches, attributes, compiled, convolve, sample, windows
 
 
 def random_window(choices: random.Random, rank: int) -> tuple[list[int], dict[str, list[int]], list[int]]:
