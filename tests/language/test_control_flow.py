@@ -32,7 +32,7 @@ def test_carried_tiles_can_swap_rotate_and_transpose(side):
     def kernel(x, turns, N: tl.constexpr):
         a, b, c, d = [x[i].load([0, 0], [N, N]) for i in tl.static_range(4)]
         for turn in range(turns):
-            a, b, c, d = b, c, a + turn, tl.trans(d)
+            a, b, c, d = b, c, a + turn.to(a.dtype), tl.trans(d)
             if turn == 1:
                 a, b = b, a
         for i, tile in enumerate([a, b, c, d]):

@@ -18,12 +18,12 @@ from tilework.backends.cpu.chunks import TRUE, Chunk, Index, Register, constant,
 from tilework.backends.cpu.dot import lower_dot
 from tilework.backends.cpu.emitter import Emitter, as_chunk
 from tilework.backends.cpu.reduce import lower_reduce
-from tilework.backends.cpu.schedule import schedule
 from tilework.backends.cpu.tiles import Held, InRegisters, InScratch, Position, Tiles
 from tilework.core import dtypes
 from tilework.core.target import Target
 from tilework.runtime.backend import LAUNCH_HEADER
 from tilework.tile import ir
+from tilework.tile.schedule import schedule
 
 
 @dataclass(frozen=True)

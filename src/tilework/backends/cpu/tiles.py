@@ -16,9 +16,9 @@ from tilework.backends.cpu import memory
 from tilework.backends.cpu.arithmetic import add_indices, cast, elementwise, scale_index
 from tilework.backends.cpu.chunks import Chunk, Index, Register, constant, is_uniform
 from tilework.backends.cpu.emitter import Emitter, as_chunk
-from tilework.backends.cpu.schedule import Schedule
 from tilework.tile import ir
 from tilework.tile.intervals import interval
+from tilework.tile.schedule import Schedule
 
 MAX_UNROLLED_CHUNKS = 32
 

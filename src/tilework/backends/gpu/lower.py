@@ -8,7 +8,6 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tilework.backends.cpu.schedule import schedule
 from tilework.backends.gpu import memory, scalars
 from tilework.backends.gpu.dot import lower_dot
 from tilework.backends.gpu.reduce import lower_reduce
@@ -19,6 +18,7 @@ from tilework.core.errors import CompileError
 from tilework.core.target import GpuTarget
 from tilework.runtime import prelude
 from tilework.tile import ir
+from tilework.tile.schedule import schedule
 
 
 @dataclass(frozen=True)
