@@ -7,7 +7,7 @@ import numpy as np
 from tilework.core import dtypes
 from tilework.core.target import Target
 from tilework.engine import formulas
-from tilework.engine.formulas import Formula, Job, Storage
+from tilework.engine.formulas import Formula, Job, Leaf, Storage
 from tilework.engine.selection import select_kernel
 from tilework.engine.steps import Step, Steps
 from tilework.graph import nodes
@@ -102,10 +102,12 @@ class _Fusion:
 
     def _output(self, formula: Formula) -> Storage:
         size = formula.size * formula.dtype.itemsize
-        if (leaf := formula.view) and leaf.layout.is_row_major and leaf.layout.offset == 0:
-            if isinstance(leaf.source, Storage) and leaf.source.kind == "temporary" and leaf.source.size == size:
-                leaf.source.kind = "output"
-                return leaf.source
+        match formula.view:
+            case Leaf(Storage("temporary") as source, _, layout) if (
+                layout.is_row_major and layout.offset == 0 and source.size == size
+            ):
+                source.kind = "output"
+                return source
         storage = Storage("output", size)
         self.steps.store(formula, Formula.of(storage, formula.dtype, formula.shape))
         return storage

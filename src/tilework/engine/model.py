@@ -37,7 +37,7 @@ class Model:
         return f"<tilework.Model ({inputs}) -> ({outputs})>"
 
     def _bind(self, shapes: tuple[tuple[int, ...], ...]) -> tuple[Executable, BoundShapes]:
-        """Sizes that break an assumption get a plan of their own. Usually a 0 or a 1 is to blame, as in broadcasting."""
+        """Sizes that break an assumption get a plan of their own. Usually a 0 or a 1 is to blame."""
         dimensions = bind_dimensions(self.inputs, shapes)
         for fixed in ({}, {name: size for name, size in dimensions.items() if size <= 1}, dimensions):
             try:

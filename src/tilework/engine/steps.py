@@ -212,7 +212,7 @@ class Steps:
         height = max(1, _VECTORS_PER_TILE * self.target.lanes // max(width, self.target.granule))
         height, span = min(height, max(typical(shape[0]), 1)), _SPAN // width * width
         arguments = {"x": formula.reshape(shape), "out": Output(None, destination.reshape(shape))}
-        arguments |= {"ROWS": height, "COLUMNS": width, "SPAN": span}  # type: ignore[dict-item]
+        arguments |= {"ROWS": height, "COLUMNS": width, "SPAN": span}
         grid = ceil_div(columns, span), ceil_div(shape[0], height)
         self.all.append(Step(movement.copy, arguments, grid, self.cost(formula), formula.origin))
 
