@@ -1,6 +1,10 @@
 # shellcheck shell=bash
-# What the CUDA test driver is built with: NVIDIA's cuda.h, and nvJitLink, which stands in for the driver's linker.
-if [ ! -e "$TOOLCHAINS/cuda/nvidia/cu13/include/nvJitLink.h" ]; then
-    "$PYTHON" -m pip install --quiet --no-deps --upgrade --target "$TOOLCHAINS/cuda" \
-        'nvidia-cuda-runtime==13.*' 'nvidia-nvjitlink==13.*'
-fi
+# cuda.h and nvJitLink for the test driver, and the disassembler. NVRTC itself comes with the `cuda` extra.
+cuda_into() {
+    "$PYTHON" -m pip install --quiet --no-deps --no-compile "${@:1:$#-1}" --target "${@: -1}"
+    ln --symbolic --relative "${@: -1}"/nvidia/cu13/{bin,include,lib} "${@: -1}"
+}
+
+apt_install g++
+once cuda cuda_into 'nvidia-cuda-runtime==13.*' 'nvidia-nvjitlink==13.*' 'nvidia-cuda-nvdisasm==13.*'
+conda_install dlpack 'dlpack=1.*'

@@ -1,0 +1,171 @@
+"""Small models that between them use every library kernel that a GPU can choose, and their source for any target."""
+
+import functools
+import importlib
+import inspect
+import pkgutil
+from dataclasses import dataclass, field
+
+import numpy as np
+import onnx
+from onnx.reference import ReferenceEvaluator
+
+import tilework.kernels
+from graph_checks import optimized
+from tilework.backends.gpu.backend import describe
+from tilework.backends.gpu.lower import Source, lower
+from tilework.core import dtypes
+from tilework.core.target import GpuTarget
+from tilework.engine.assembly import assemble
+from tilework.language.jit import Kernel
+from tilework.runtime import Limits
+from tilework.runtime.backend import Backend
+
+_rng = np.random.default_rng(0)
+
+
+def _random(dtype: type, *shape: int, scale: float = 1.0) -> np.ndarray:
+    if np.issubdtype(dtype, np.integer):
+        return _rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype, endpoint=True)
+    return _rng.normal(0, scale, shape).astype(dtype)
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    """`body` is ONNX text that computes `y`. `named` gives names to the leading axes of feeds, where it has no None."""
+
+    body: str
+    feeds: dict[str, np.ndarray]
+    constants: dict[str, np.ndarray | np.generic] = field(default_factory=dict)
+    named: dict[str, tuple[str | None, ...]] = field(default_factory=dict)
+
+    @functools.cached_property
+    def model(self) -> onnx.ModelProto:
+        model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : 21]> case () => (y) {{ {self.body} }}')
+        for name, x in self.feeds.items():
+            names = dict(enumerate(self.named.get(name, ())))
+            shape = [names.get(axis) or size for axis, size in enumerate(x.shape)]
+            element = onnx.helper.np_dtype_to_tensor_dtype(x.dtype)
+            model.graph.input.append(onnx.helper.make_tensor_value_info(name, element, shape))
+        model.graph.initializer.extend(onnx.numpy_helper.from_array(np.array(x), n) for n, x in self.constants.items())
+        return model
+
+    @functools.cached_property
+    def expected(self) -> np.ndarray:
+        """From ONNX's reference implementation, which is NumPy."""
+        return ReferenceEvaluator(self.model).run(["y"], self.feeds)[0]
+
+    def check(self, actual: np.ndarray) -> None:
+        if actual.dtype.kind != "f":
+            np.testing.assert_array_equal(actual, self.expected, strict=True)
+            return
+        tolerance = 2e-3 if actual.dtype == np.float16 else 2e-5  # results are of the order of 1
+        np.testing.assert_allclose(actual, self.expected, tolerance, tolerance, equal_nan=False, strict=True)
+
+
+def _matmul(dtype: type) -> Case:
+    body = "y = MatMulInteger(x, w)" if dtype == np.int8 else "p = MatMul(x, w)  y = Relu(p)"
+    return Case(body, {"x": _random(dtype, 117, 136)}, {"w": _random(dtype, 136, 124, scale=0.1)}, {"x": ("rows",)})
+
+
+def _batched_matmul(dtype: type) -> Case:
+    return Case("y = MatMul(a, b)", {"a": _random(dtype, 2, 59, 45), "b": _random(dtype, 2, 45, 27, scale=0.15)})
+
+
+def _conv(dtype: type, channels: int, filters: int, groups: int = 1) -> Case:
+    """Channels are last outside the convolution, as they are between the layers of a network."""
+    window = f"<pads = [1, 1, 1, 1], strides = [1, 2], group = {groups}>"
+    constants = {"w": _random(dtype, filters, channels // groups, 3, 3, scale=(9 * channels / groups) ** -0.5)}
+    product = f"Conv{window}(first, w)"
+    if dtype == np.int8:
+        constants |= {"scale": np.float32(1), "coarse": np.float32(2048), "zero": np.int8(-7), "none": np.int8(0)}
+        product = f"QLinearConv{window}(first, scale, zero, w, scale, none, coarse, zero)"
+    body = f"first = Transpose<perm = [0, 3, 1, 2]>(x)  c = {product}  y = Transpose<perm = [0, 2, 3, 1]>(c)"
+    return Case(body, {"x": _random(dtype, 2, 9, 13, channels)}, constants)
+
+
+def _attention(dtype: type) -> Case:
+    body = """flipped = Transpose<perm = [0, 1, 3, 2]>(k)  raw = MatMul(q, flipped)  scores = Mul(raw, scale)
+        masked = Add(scores, mask)  weights = Softmax(masked)  y = MatMul(weights, v)"""
+    shapes = {"q": (1, 2, 45, 64), "k": (1, 2, 45, 64), "v": (1, 2, 45, 64), "mask": (1, 1, 1, 45)}
+    named = {name: (None, None, "length") for name in "qkv"} | {"mask": (None, None, None, "length")}
+    return Case(body, {name: _random(dtype, *shape) for name, shape in shapes.items()}, {"scale": dtype(0.125)}, named)
+
+
+# The first cases of each product fill the largest tile, raggedly.
+HOT = {
+    "matmul_float32": _matmul(np.float32),
+    "matmul_float16": _matmul(np.float16),
+    "matmul_int8": _matmul(np.int8),
+    "batched_matmul_float16": _batched_matmul(np.float16),
+    "conv_float32": _conv(np.float32, 16, 120),
+    "conv_float16": _conv(np.float16, 8, 56),
+    "conv_int8": _conv(np.int8, 64, 120),
+    "grouped_conv_int8": _conv(np.int8, 16, 16, groups=2),
+    "attention_float32": _attention(np.float32),
+}
+CASES = HOT | {
+    "depthwise": _conv(np.float32, 32, 32, groups=32),
+    "pool": Case("y = MaxPool<kernel_shape = [2, 3], strides = [2, 1]>(x)", {"x": _random(np.float32, 1, 5, 6, 7)}),
+    "normalize": Case(
+        "y = LayerNormalization(x, gain, bias)",
+        {"x": _random(np.float32, 3, 384)},
+        {"gain": _random(np.float32, 384), "bias": _random(np.float32, 384)},
+    ),
+    "softmax": Case("y = Softmax(x)", {"x": _random(np.float32, 3, 1301)}, named={"x": ("rows", "columns")}),
+    "reduce_rows": Case("y = ReduceMax(x, axes)", {"x": _random(np.int64, 3, 700)}, {"axes": np.array([1])}),
+    "reduce_columns": Case("y = ReduceSum(x, axes)", {"x": _random(np.float64, 9, 70)}, {"axes": np.array([0])}),
+    "gather": Case("y = Gather(x, at)", {"x": _random(np.float16, 9, 300), "at": np.array([8, -9, 3, 3])}),
+    "pad": Case("y = Pad(x, pads)", {"x": _random(np.uint8, 3, 301)}, {"pads": np.array([1, 3, 0, 2])}),
+    "transpose": Case("y = Transpose(x)", {"x": _random(np.float32, 37, 70)}),
+    "elementwise": Case(
+        "e = Erf(x)  s = Sin(x)  t = Tanh(z)  p = Mul(e, s)  q = Div(p, t)  y = Max(q, z)",
+        {"x": _random(np.float32, 3, 1001), "z": _random(np.float32, 1001) + np.float32(9)},
+    ),
+}
+
+
+def target_for(dialect: str, architecture: str, warp: int, features: tuple[str, ...] = ("float64",)) -> GpuTarget:
+    """A device of one compute unit, so that small models get the tiles that large ones get on a real device."""
+    return describe(Limits(dialect, architecture, "none", (warp,), 1024, 48 << 10, 1, frozenset(features)))
+
+
+class _Collector(Backend):
+    def __init__(self, target: GpuTarget) -> None:
+        self.target, self.sources = target, []
+
+    def compile(self, function):
+        self.sources.append((function.name, lower(function, self.target)))
+        return self.sources[-1][1].text.encode()
+
+    def load(self, *arguments):
+        raise AssertionError("there is no device")
+
+
+@functools.cache
+def case_sources(case: Case, target: GpuTarget) -> list[tuple[str, Source]]:
+    """Each kernel of a case's plan, with the name of its Python function."""
+    collector = _Collector(target)
+    assemble(optimized(case.model, dtypes.int8), collector, lambda *progress: None)
+    return collector.sources
+
+
+def sources(target: GpuTarget) -> dict[str, Source]:
+    """Of every case, by names such as "conv_int8-0-conv"."""
+    return {
+        f"{label}-{number}-{name}": source
+        for label, case in CASES.items()
+        for number, (name, source) in enumerate(case_sources(case, target))
+    }
+
+
+def library_kernels() -> set[str]:
+    """The names of the kernels that are not the CPU's own. A function that returns a value is only ever inlined."""
+    found = pkgutil.walk_packages(tilework.kernels.__path__, "tilework.kernels.")
+    modules = [importlib.import_module(each.name) for each in found if ".cpu" not in each.name]
+    return {
+        name
+        for module in modules
+        for name, kernel in vars(module).items()
+        if isinstance(kernel, Kernel) and inspect.signature(kernel).return_annotation is None
+    }
