@@ -19,12 +19,13 @@ from tilework.tile.printer import to_text
 
 _MOST_THREADS = 256
 _MOST_SHARED_BYTES = 48 << 10  # what CUDA allows a kernel to declare, and enough to leave room for other blocks
+_THREAD_REGISTERS = 255
 _PLAIN_WARP = 32  # where a device has no shuffles, a warp is only a unit of work
 _MATRIX_ARCHITECTURES = r"sm_([89]\d|\d\d\d)\w*|gfx90a|gfx942|gfx11\d\d"
 _SUFFIXES = {"cuda": "cu", "hip": "hip", "opencl": "cl"}
 
 
-def describe(limits: Limits, warp: int | None = None) -> GpuTarget:
+def describe(limits: Limits, warp: int | None = None, is_gpu: bool = True, options: str = "") -> GpuTarget:
     """`warp` picks one of the device's warp widths, or with 0 none, so that no shuffle is used."""
     threads = 1 << (min(limits.max_threads, _MOST_THREADS).bit_length() - 1)
     widths = [width for width in limits.warp_widths if width <= threads]
@@ -32,11 +33,11 @@ def describe(limits: Limits, warp: int | None = None) -> GpuTarget:
         raise DeviceError(f"TILEWORK_WARP is {warp}, but {limits.architecture} has the widths {widths}")
     shuffles = bool(widths) and (warp != 0 or limits.dialect != "opencl")
     return GpuTarget(
-        triple=f"{limits.dialect}-{limits.compiler}",
+        triple=f"{limits.dialect}-{limits.compiler} {options}",
         cpu=limits.architecture,
         features=",".join(f"+{feature}" for feature in sorted(limits.features)),
         vector_bytes=4 * threads,
-        registers=0,
+        registers=_THREAD_REGISTERS if is_gpu else 0,
         byte_dot="sdot",
         l1_bytes=0,
         l2_bytes=0,
@@ -52,8 +53,9 @@ def describe(limits: Limits, warp: int | None = None) -> GpuTarget:
 class GpuBackend(Backend):
     target: GpuTarget
 
-    def __init__(self, device: Device, warp: int | None) -> None:
-        self.device, self.target = device, describe(device.limits, warp)
+    def __init__(self, device: Device, warp: int | None, options: str) -> None:
+        self.device, self._options = device, options
+        self.target = describe(device.limits, warp, device._adapter.is_gpu, options)
         self.description = f"{device.description} ({device.name})"
 
     def compile(self, function: ir.Function) -> bytes:
@@ -68,7 +70,8 @@ class GpuBackend(Backend):
             dump.write(f"{stem}.tile", lambda: text)
             dump.write(f"{stem}.{_SUFFIXES[self.target.dialect]}", lambda: source.text)
             header = json.dumps([source.name, source.threads, source.checks]).encode()
-            binary = b"\n".join([header, Program.from_source(self.device, source.text).build().binary or b""])
+            program = Program.from_source(self.device, source.text).build(self._options)
+            binary = b"\n".join([header, program.binary or b""])
             cache.store(key, [binary])
         return binary
 
@@ -99,4 +102,4 @@ def open_backend(device: Device) -> GpuBackend:
     warp = os.environ.get("TILEWORK_WARP", "")
     if warp and not warp.isdecimal():
         raise DeviceError(f"TILEWORK_WARP must be a number, not {warp!r}")
-    return _backend_for(device, int(warp) if warp else None)
+    return _backend_for(device, int(warp) if warp else None, os.environ.get("TILEWORK_BUILD_OPTIONS", ""))

@@ -31,7 +31,9 @@ def is_uniform(shape: Shape) -> bool:
 
 class Tiles:
     def __init__(self, function: ir.Function, target: GpuTarget) -> None:
-        self.target, self.writer, self.layouts = target, Writer(function.location), Layouts(function, target)
+        self.target, self.layouts = target, Layouts(function, target)
+        # Where threads are emulated and have no registers, unrolling gains nothing, and builds take many times longer.
+        self.writer = Writer(function.location, unrolls=target.registers > 0)
         self.shared = Shared(self.writer)
         self.held: dict[ir.Value, str] = {}
         self.pointers: dict[ir.Memory, str] = {}

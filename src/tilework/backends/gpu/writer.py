@@ -15,8 +15,8 @@ def _quoted(path: str) -> str:
 
 
 class Writer:
-    def __init__(self, location: Location) -> None:
-        self.location = location
+    def __init__(self, location: Location, unrolls: bool) -> None:
+        self.location, self._unrolls = location, unrolls
         self.lines: list[str] = []
         # What has been computed in this scope or one around it.
         self.known: dict[Hashable, Any] = {}
@@ -75,5 +75,5 @@ class Writer:
             yield index
 
     def unroll(self, count: int) -> None:
-        self.lines.append(f"#pragma unroll {count}")
+        self.lines.append(f"#pragma unroll {count if self._unrolls else 1}")
         self._marked = self._marked and (self._marked[0], -1)
