@@ -52,9 +52,9 @@ def _apply_ops(a, b, results, flags, OPS: tl.constexpr, SHAPE: tl.constexpr):
         (flags if scalar.OPS[op].compares else results).store([row, at], apply(op, *operands))
 
 
-def check_exact_ops(dtype: np.dtype, shape: tuple[int, ...]) -> None:
+def check_exact_ops(dtype: np.dtype, shape: tuple[int, ...], without: str = "") -> None:
     """Every operation that has one right answer, on every pair of extreme values."""
-    ops = [op for op, rule in scalar.OPS.items() if dtype.kind in rule.kinds and op not in ROUNDED_OPS]
+    ops = [op for op, rule in scalar.OPS.items() if dtype.kind in rule.kinds and op not in (*ROUNDED_OPS, without)]
     values = extreme_values(dtype)
     a, b = np.repeat(values, len(values)), np.tile(values, len(values))
     results, flags = np.zeros((len(ops), len(a)), dtype), np.zeros((len(ops), len(a)), bool)
