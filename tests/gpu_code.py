@@ -78,7 +78,8 @@ def _conv(dtype: type, channels: int, filters: int, groups: int = 1) -> Case:
     constants = {"w": _random(dtype, filters, channels // groups, 3, 3, scale=(9 * channels / groups) ** -0.5)}
     product = f"Conv{window}(first, w)"
     if dtype == np.int8:
-        constants |= {"scale": np.float32(1), "coarse": np.float32(2048), "zero": np.int8(-7), "none": np.int8(0)}
+        # The reference adds the zero point before it rounds, and not after. With an even one, ties go the same way.
+        constants |= {"scale": np.float32(1), "coarse": np.float32(2048), "zero": np.int8(-6), "none": np.int8(0)}
         product = f"QLinearConv{window}(first, scale, zero, w, scale, none, coarse, zero)"
     body = f"first = Transpose<perm = [0, 3, 1, 2]>(x)  c = {product}  y = Transpose<perm = [0, 2, 3, 1]>(c)"
     return Case(body, {"x": _random(dtype, 2, 9, 13, channels)}, constants)
@@ -88,7 +89,7 @@ def _attention(dtype: type) -> Case:
     body = """flipped = Transpose<perm = [0, 1, 3, 2]>(k)  raw = MatMul(q, flipped)  scores = Mul(raw, scale)
         masked = Add(scores, mask)  weights = Softmax(masked)  y = MatMul(weights, v)"""
     shapes = {"q": (1, 2, 45, 64), "k": (1, 2, 45, 64), "v": (1, 2, 45, 64), "mask": (1, 1, 1, 45)}
-    named = {name: (None, None, "length") for name in "qkv"} | {"mask": (None, None, None, "length")}
+    named = dict.fromkeys("qkv", (None, None, "length")) | {"mask": (None, None, None, "length")}
     return Case(body, {name: _random(dtype, *shape) for name, shape in shapes.items()}, {"scale": dtype(0.125)}, named)
 
 

@@ -63,7 +63,8 @@ class CudaDriver(Driver):
         return _text(call("cuDeviceGetName", 256, self._device))
 
     def attribute(self, name: str) -> int:
-        return int(call("cuDeviceGetAttribute", cu.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"], self._device))
+        attribute = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(call("cuDeviceGetAttribute", attribute, self._device))
 
     @contextmanager
     def current(self) -> Iterator[None]:

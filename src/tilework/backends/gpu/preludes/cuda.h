@@ -24,13 +24,19 @@ TW_FUNCTION i64 tw_block() { return blockIdx.x; }
 TW_FUNCTION void tw_barrier() { __syncthreads(); }
 TW_FUNCTION u32 tw_shuffle_xor(u32 value, i32 lane_mask) { return __shfl_xor_sync(0xffffffffu, value, lane_mask); }
 
+TW_FUNCTION u32 tw_atomic_cas32(u32 *at, u32 expected, u32 desired) { return atomicCAS(at, expected, desired); }
+TW_FUNCTION u64 tw_atomic_cas64(u64 *at, u64 expected, u64 desired) { return atomicCAS(at, expected, desired); }
+TW_FUNCTION u32 tw_atomic_add32(u32 *at, u32 x) { return atomicAdd(at, x); }
+TW_FUNCTION void tw_fence() { __threadfence(); }
+#define TW_HAS_FLOAT_ATOMIC 1
+TW_FUNCTION float tw_atomic_add_float(float *at, float x) { return atomicAdd(at, x); }  // it flushes subnormals
+
 TW_FUNCTION u32 tw_float_bits(float x) { return __float_as_uint(x); }
 TW_FUNCTION float tw_bits_float(u32 bits) { return __uint_as_float(bits); }
 TW_FUNCTION u64 tw_double_bits(double x) { return __double_as_longlong(x); }
 TW_FUNCTION double tw_bits_double(u64 bits) { return __longlong_as_double(bits); }
 
-// One PTX instruction each. A build for the CPU brings its own.
-#ifndef TW_EMULATED_PTX
+// One PTX instruction each.
 TW_FUNCTION float ptx_cvt_f32_f16(u16 bits) {
     float x;
     asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
@@ -63,7 +69,6 @@ TW_FUNCTION void ptx_mma_m16n8k32_s8(i32 *c, const u32 *a, const u32 *b) {
         : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
 }
-#endif
 #endif
 
 TW_FUNCTION float tw_half_to_float(u16 bits) { return ptx_cvt_f32_f16(bits); }

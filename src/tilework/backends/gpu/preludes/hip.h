@@ -30,6 +30,13 @@ TW_FUNCTION i64 tw_block() { return __builtin_amdgcn_workgroup_id_x(); }
 TW_FUNCTION void tw_barrier() { __syncthreads(); }
 TW_FUNCTION u32 tw_shuffle_xor(u32 value, i32 lane_mask) { return __shfl_xor(value, lane_mask, TW_WARP); }
 
+TW_FUNCTION u32 tw_atomic_cas32(u32 *at, u32 expected, u32 desired) { return atomicCAS(at, expected, desired); }
+TW_FUNCTION u64 tw_atomic_cas64(u64 *at, u64 expected, u64 desired) { return atomicCAS(at, expected, desired); }
+TW_FUNCTION u32 tw_atomic_add32(u32 *at, u32 x) { return atomicAdd(at, x); }
+TW_FUNCTION void tw_fence() { __threadfence(); }
+#define TW_HAS_FLOAT_ATOMIC 1
+TW_FUNCTION float tw_atomic_add_float(float *at, float x) { return atomicAdd(at, x); }
+
 TW_FUNCTION u32 tw_float_bits(float x) { return __builtin_bit_cast(u32, x); }
 TW_FUNCTION float tw_bits_float(u32 bits) { return __builtin_bit_cast(float, bits); }
 TW_FUNCTION u64 tw_double_bits(double x) { return __builtin_bit_cast(u64, x); }

@@ -1,0 +1,56 @@
+"""NVIDIA's GPUs where there are any, and otherwise an emulated sm_90 and sm_80."""
+
+import ctypes
+import functools
+
+import pytest
+
+import toolchains
+from drivers import emulator
+from drivers.emulator import BROKEN_SOURCE, CALLEE, CALLER, SOURCE
+from tilework.backends.cuda import adapter, compiler
+from tilework.core.errors import DeviceError
+from tilework.runtime import Device
+
+__all__ = ["BROKEN_SOURCE", "CALLEE", "CALLER", "SOURCE"]
+
+
+@functools.cache
+def load_compiler():
+    try:
+        compiler.version()
+    except DeviceError as error:
+        toolchains.missing(str(error))
+    emulator.remember_sources(compiler)
+    return compiler
+
+
+@functools.cache
+def emulated_driver() -> emulator.TestDriver:
+    load_compiler()
+    if emulator.real_devices("cuda"):
+        pytest.skip("this is about the test driver, and there is a real GPU")
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        root = toolchains.require("cuda/include/cuda.h").parents[1]
+        linker = toolchains.require("cuda/lib/libnvJitLink.so.13")
+        return emulator.TestDriver("cuda", "libcuda.so.1", f"-I{root}/include", linker, f"-Wl,-rpath,{linker.parent}")
+    toolchains.missing("NVIDIA's driver offers no GPU, and leaves no room for the test driver")
+
+
+@functools.cache
+def devices() -> list[Device]:
+    return emulator.real_devices("cuda") or list(map(emulated_driver().device, adapter.adapters()))
+
+
+def device() -> Device:
+    return devices()[0]
+
+
+def il() -> bytes:
+    return load_compiler().compile_source(SOURCE, device().limits.architecture.replace("sm", "compute"))
+
+
+def complaints() -> list[str]:
+    return [] if emulator.real_devices("cuda") else emulated_driver().complaints()
