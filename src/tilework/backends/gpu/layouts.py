@@ -87,7 +87,7 @@ class Fragments(Layout):
 
 
 def matrix_operands(dot: ir.Dot) -> tuple[ir.Value, ir.Value] | None:
-    """The operands as the matrix instruction takes them, if it can: halves before they were widened, or signed bytes."""
+    """The operands as the matrix instruction takes them, if it can: halves before widening, or signed bytes."""
     a, b, words = dot.a, dot.b, dot.a.shape[1]
     if isinstance(a, ir.Cast) and isinstance(b, ir.Cast) and a.x.dtype == b.x.dtype == dtypes.float16:
         if dot.dtype != dtypes.float32 or words % 2:

@@ -159,10 +159,9 @@ class _Lowering:
         index = tiles.held[loop.index] = writer.fresh("i")
         narrow = all(map(scalars.is_narrow, (loop.start, loop.stop))) and _can_step(loop)
         condition = f"{index} {'<' if loop.step > 0 else '>'} {tiles.scalar(loop.stop)}"
+        start = f"{'i32' if narrow else 'i64'} {index} = {tiles.scalar(loop.start)}"
         writer.unroll(loop.unroll)
-        with writer.block(
-            f"for ({'i32' if narrow else 'i64'} {index} = {tiles.scalar(loop.start)}; {condition}; {index} += {loop.step})"
-        ):
+        with writer.block(f"for ({start}; {condition}; {index} += {loop.step})"):
             self._block(loop.body)
             # All are read before any is replaced, since they may swap.
             changes = [(x, y) for x, y in zip(loop.carried, loop.body.yields, strict=True) if x is not y]
@@ -175,7 +174,7 @@ class _Lowering:
 
     def _if(self, branch: ir.If) -> None:
         shared, names = self.shared, self._bind(branch.results)
-        before, reads, writes = (shared.read, shared.written), set(), set()
+        before, reads, writes = (shared.read, shared.written), set[Group](), set[Group]()
         for header, block in ((f"if ({self.tiles.scalar(branch.condition)})", branch.then), ("else", branch.otherwise)):
             shared.read, shared.written = map(set, before)
             with self.writer.block(header):

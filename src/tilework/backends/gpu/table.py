@@ -4,7 +4,7 @@ import math
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from tilework.runtime.backend import LAUNCH_HEADER, NO_BASE, Binding, Context, F
 from tilework.tile.ir import GRID_AXES
 
 Place = tuple[Buffer, int]  # with an offset in bytes
+Item = TypeVar("Item")
 _SMALLEST_BUFFER = 256
 _WIDE_BYTES = 16
 _REMEMBERED_LISTS = 64
@@ -156,7 +157,7 @@ class _Context(Context):
         return _recently_used(self._lists, (binding, places))
 
 
-def _recently_used(cache: OrderedDict[Any, Any], key: Hashable) -> Any:
+def _recently_used(cache: OrderedDict[Any, Item], key: Hashable) -> Item:
     cache.move_to_end(key)
     if len(cache) > _REMEMBERED_LISTS:
         cache.popitem(last=False)

@@ -36,7 +36,7 @@ class Writer:
 
     def fresh(self, prefix: str) -> str:
         self._names += 1
-        return f"{prefix}{self._names}"
+        return f"{prefix}_{self._names}"  # without the underscore, i64 would hide a type
 
     def variable(self, ctype: str, expression: str) -> str:
         name = self.fresh("v")
