@@ -91,9 +91,8 @@ def find_backend(name: str | None) -> Backend:
     """For the device of this name; without one, the device that TILEWORK_DEVICE names, or else the CPU."""
     name = name or os.environ.get("TILEWORK_DEVICE") or "cpu"
     device = None if name == "cpu" else tilework.runtime.device(name)
-    backend: Backend
     if device is None or device.kind == "cpu":
-        backend = importlib.import_module("tilework.backends.cpu.backend").open_backend()
+        backend: Backend = importlib.import_module("tilework.backends.cpu.backend").open_backend()
     else:
         backend = importlib.import_module("tilework.backends.gpu.backend").open_backend(device)
     return backend

@@ -25,7 +25,7 @@ class AttentionTiling:
 
 @jit
 def add_values(
-    result: Array, value: Array, weights: Array, start: Tile, count: Tile, decay: Tile, row: Index, ROWS: constexpr
+    result: Array, value: Array, weights: Array, start: Index, count: Tile, decay: Tile, row: Index, ROWS: constexpr
 ) -> None:
     queries = result.shape[1]
     acc = result.load([row, 0], [ROWS, queries]) * decay

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import tilework.language as tl
+from tilework.kernels.geometry import Geometry
 from tilework.kernels.movement import unravel
 from tilework.language import Array, Tile, constexpr
 from tilework.language.arrays import Index
@@ -36,18 +37,8 @@ class Residual(NamedTuple):
     weights: Array
 
 
-class Geometry(NamedTuple):
-    """A window over three spatial axes, with an entry for each in every field."""
-
-    taps: Sequence[int]
-    strides: Sequence[int]
-    dilations: Sequence[int]
-    before: Sequence[Index]
-    outputs: Sequence[Index]
-
-
 @jit
-def prefetch_next(panels: Array, panel: Tile, k: Tile, T: constexpr) -> None:
+def prefetch_next(panels: Array, panel: Tile, k: Index, T: constexpr) -> None:
     """Each tile of a block fetches its share of the next panel, so that memory works while the multipliers do."""
     if T.prefetches:
         line = 64 // panels.dtype.itemsize

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import tilework.language as tl
 from tilework.core.scalar import identity
-from tilework.kernels.cpu.products import Geometry
+from tilework.kernels.geometry import Geometry
 from tilework.language import Array, Tile, constexpr
 from tilework.language.arrays import Index
 from tilework.language.jit import jit

@@ -1,4 +1,4 @@
-"""Puts a product's operands in the form that its kernel reads: weights as panels, and bytes as words of four."""
+"""Puts a product's operands in the form that its kernel reads: weights as panels."""
 
 from dataclasses import dataclass
 
@@ -6,16 +6,14 @@ import numpy as np
 
 from tilework.core import dtypes
 from tilework.core.dtypes import DType
-from tilework.core.symbolic import Shape, Size, ceil_div, round_up
-from tilework.engine.formulas import Formula, Storage
-from tilework.engine.layouts import Layout, Mode
+from tilework.core.symbolic import Size, ceil_div, round_up
+from tilework.engine.formulas import Formula
 from tilework.engine.selection.cpu.tiling import product_tiling
-from tilework.engine.selection.movement import padded
+from tilework.engine.selection.operands import WORD, as_words, constant_value, word_type, zero_padded
 from tilework.engine.steps import Steps
 from tilework.graph.nodes import BYTES
 from tilework.kernels.cpu.products import Residual, Tiling
 
-WORD = 4
 _MAX_RESIDUAL_SHARE = 0.35  # beyond this, widening every product is faster than repeating some
 
 
@@ -24,41 +22,6 @@ class Weights:
     tiling: Tiling
     panels: Formula  # [batch, panel, depth, columns]
     residual: Residual | None = None
-
-
-def word_type(byte: DType) -> DType:
-    return dtypes.int32 if dtypes.is_signed(byte) else dtypes.uint32
-
-
-def zero_padded(steps: Steps, x: Formula, shape: Shape) -> Formula:
-    return padded(steps, x, (0,) * len(shape), shape, Formula.number(0, x.dtype), x.origin)
-
-
-def as_words(steps: Steps, x: Formula) -> Formula:
-    """Bytes as words along the last axis, which is padded with zeros to a multiple of four."""
-    shape = (*x.shape[:-1], ceil_div(x.shape[-1], WORD))
-    (leaf,) = steps.row_major(zero_padded(steps, x, (*shape[:-1], shape[-1] * WORD))).leaves
-    if leaf.layout.offset % WORD != 0:
-        unaligned = Formula.of(leaf.source, leaf.dtype, (*shape, WORD), leaf.layout)
-        steps.store(unaligned, aligned := steps.temporary(unaligned))
-        (leaf,) = aligned.leaves
-    return Formula.of(
-        leaf.source, word_type(x.dtype), shape, Layout(Layout.dense(shape).modes, leaf.layout.offset // WORD)
-    )
-
-
-def constant_value(x: Formula) -> np.ndarray | None:
-    """The elements of a formula that is only a view of a constant, without a copy where NumPy can avoid one."""
-    leaf = x.view
-    if leaf is None or not isinstance(leaf.source, Storage) or leaf.source.kind != "constant" or x.size == 0:
-        return None
-    modes = leaf.layout.modes or (Mode(x.size, 0),)
-    sizes, strides = [mode.size for mode in modes], [mode.stride * leaf.dtype.itemsize for mode in modes]
-    offset = leaf.layout.offset * leaf.dtype.itemsize
-    if not all(isinstance(size, int) for size in (*sizes, *strides, *x.shape, offset)):
-        return None
-    data = np.ascontiguousarray(leaf.source.data)
-    return np.ndarray(sizes, leaf.dtype, data, offset, strides).reshape(x.shape)  # type: ignore[arg-type]
 
 
 def pack_weights(steps: Steps, weights: Formula, rows: Size, activations: DType, batched: bool = False) -> Weights:
@@ -75,7 +38,7 @@ def pack_weights(steps: Steps, weights: Formula, rows: Size, activations: DType,
         return Weights(tiling(False), _pack_by_steps(steps, weights, tiling(False)))
     if steps.target.byte_dot == "pairs" and (activations, weights.dtype) == (dtypes.uint8, dtypes.int8):
         safe, extra = split_unsafe_pairs(_panels(value, tiling(True)))
-        needed = extra.any(axis=(-2, -1))
+        needed = np.asarray(extra.any(axis=(-2, -1)))
         if not needed.any():
             return Weights(tiling(True), _constant_panels(steps, safe))
         if needed.mean() <= _MAX_RESIDUAL_SHARE and not batched:

@@ -3,8 +3,9 @@
 from tilework.core.dtypes import DType
 from tilework.core.symbolic import product
 from tilework.engine.formulas import Formula, Job
-from tilework.engine.selection.cpu.packing import as_words, pack_weights
+from tilework.engine.selection.cpu.packing import pack_weights
 from tilework.engine.selection.cpu.tiling import row_blocks
+from tilework.engine.selection.operands import as_words
 from tilework.engine.steps import Steps
 from tilework.graph import nodes
 from tilework.kernels.cpu import products

@@ -5,50 +5,43 @@ import math
 from typing import Any
 
 from tilework.core import dtypes, scalar
-from tilework.core.errors import ModelError
 from tilework.core.symbolic import at_most, ceil_div, product
 from tilework.engine.formulas import Formula, Job, Number, combine
 from tilework.engine.layouts import typical
-from tilework.engine.selection.cpu.packing import WORD, as_words, constant_value, pack_weights, word_type
+from tilework.engine.selection.cpu.packing import pack_weights
 from tilework.engine.selection.cpu.products import matmul
 from tilework.engine.selection.cpu.tiling import row_blocks
+from tilework.engine.selection.geometry import SPACE, channels_first, channels_last, geometry, is_pointwise
 from tilework.engine.selection.movement import padded
+from tilework.engine.selection.operands import WORD, as_words, constant_value, laid_out, word_type
 from tilework.engine.steps import Steps
 from tilework.graph import nodes
 from tilework.kernels.cpu import products, windows
-from tilework.kernels.cpu.products import Geometry
+from tilework.kernels.geometry import Geometry
 
-_SPACE = 3
 _FEW_CHANNELS = 4  # up to here, as in an image, each channel stays a plane of its own
 
 
 def select_pool(steps: Steps, node: nodes.Pool, x: Formula) -> Formula:
-    window = _geometry(node, node.window)
-    return _slide(steps, node, _channels_last(steps, x), None, window, node.op, scalar.identity(node.op, x.dtype))
+    window = geometry(node)
+    return _slide(steps, node, channels_last(steps, x), None, window, node.op, scalar.identity(node.op, x.dtype))
 
 
 def select_conv(steps: Steps, node: nodes.Conv, x: Formula, weight: Formula, fill: Formula) -> Formula:
     if weight.size == 0:
         return Formula.number(0, node.dtype, node.shape)
-    window, x, weight = _geometry(node, node.window), _channels_last(steps, x), _channels_last(steps, weight)
+    window, x, weight = geometry(node), channels_last(steps, x), channels_last(steps, weight)
     filters, channels = node.weight.shape[:2]
     depthwise, planar = channels == 1 and filters == node.groups > 1, typical(x.shape[-1]) <= _FEW_CHANNELS
     padding = _known_number(fill) if _reads_padding(x, window) else None
     if _reads_padding(x, window) and (padding is None or (planar and not depthwise)):
         x, window, padding = *_pad_first(steps, node, x, window, fill), None
     if depthwise:
-        weight = steps.transpose(weight, (4, 1, 2, 3, 0))
-        value = constant_value(weight)
-        weight = steps.row_major(weight) if value is None else steps.constant(value.copy())
+        weight = laid_out(steps, steps.transpose(weight, (4, 1, 2, 3, 0)))
         return _slide(steps, node, x, weight.reshape(weight.shape[1:]), window, "add", padding)
-    if (
-        node.groups == 1
-        and {*window.taps, *window.strides} == {1}
-        and window.outputs == x.shape[1:-1]
-        and padding is None
-    ):
+    if node.groups == 1 and is_pointwise(x, window):
         matrix = steps.transpose(weight.reshape((1, 1, 1, filters, channels)), (0, 1, 2, 4, 3))
-        return _channels_first(steps, node, matmul(steps, x, matrix, node.dtype, node.origin))
+        return channels_first(steps, node, matmul(steps, x, matrix, node.dtype, node.origin))
     return _direct(steps, node, x, weight, window, padding, planar)
 
 
@@ -80,7 +73,7 @@ def _direct(
     options = {"window": window, "FILL": fill, "T": tiling}
     cost, shape = pixels * depth * groups * width // (2 * steps.target.lanes), (pixels, groups, width)
     job = Job(products.conv, arguments | options, (tiles, groups * count, blocks), node.dtype, shape, cost, node.origin)
-    return _channels_first(steps, node, Formula.of(job, node.dtype, (x.shape[0], *window.outputs, groups * width)))
+    return channels_first(steps, node, Formula.of(job, node.dtype, (x.shape[0], *window.outputs, groups * width)))
 
 
 def _slide(
@@ -96,26 +89,7 @@ def _slide(
         product(shape) * math.prod(window.taps) // lanes,
     )
     job = Job(windows.slide_window, arguments | options, grid, node.dtype, shape, cost, node.origin)
-    return _channels_first(steps, node, Formula.of(job, node.dtype, shape))
-
-
-def _geometry(node: nodes.Node, window: nodes.Window) -> Geometry:
-    missing = _SPACE - len(window.taps)
-    if missing < 0:
-        raise ModelError(f"{', '.join(node.origin)}: a window over more than {_SPACE} axes is not supported")
-    ones, zeros = (1,) * missing, (0,) * missing
-    return Geometry(
-        ones + window.taps, ones + window.strides, ones + window.dilations, zeros + window.before, ones + window.outputs
-    )
-
-
-def _channels_last(steps: Steps, x: Formula) -> Formula:
-    spread = x.reshape((*x.shape[:2], *[1] * (_SPACE + 2 - len(x.shape)), *x.shape[2:]))
-    return steps.transpose(spread, (0, 2, 3, 4, 1))
-
-
-def _channels_first(steps: Steps, node: nodes.Node, result: Formula) -> Formula:
-    return steps.transpose(result, (0, 4, 1, 2, 3)).reshape(node.shape)
+    return channels_first(steps, node, Formula.of(job, node.dtype, shape))
 
 
 def _reach(window: Geometry) -> list[Any]:
@@ -132,8 +106,8 @@ def _reads_padding(x: Formula, window: Geometry) -> bool:
 def _pad_first(steps: Steps, node: nodes.Node, x: Formula, window: Geometry, fill: Formula) -> tuple[Formula, Geometry]:
     """For a fill that only the run knows, or channels so few that checking each tap would cost more than it sums."""
     shape = (x.shape[0], *_reach(window), x.shape[-1])
-    x = padded(steps, x, (0, *window.before, 0), shape, fill, node.origin)  # type: ignore[arg-type]
-    return x, window._replace(before=(0,) * _SPACE)
+    x = padded(steps, x, (0, *window.before, 0), shape, fill, node.origin)
+    return x, window._replace(before=(0,) * SPACE)
 
 
 def _known_number(x: Formula) -> Any:

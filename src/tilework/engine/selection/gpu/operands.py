@@ -4,7 +4,7 @@ import numpy as np
 
 from tilework.core import dtypes
 from tilework.engine.formulas import Apply, Formula
-from tilework.engine.selection.cpu.packing import WORD, as_words, constant_value, word_type
+from tilework.engine.selection.operands import WORD, as_words, constant_value, laid_out, word_type
 from tilework.engine.steps import Steps, is_cheap
 from tilework.graph.nodes import BYTES
 
@@ -26,12 +26,6 @@ def as_halves(steps: Steps, *operands: Formula) -> list[Formula]:
 def _fits_in_halves(value: np.ndarray) -> bool:
     with np.errstate(over="ignore"):
         return bool((value.astype(np.float16) == value).all())
-
-
-def laid_out(steps: Steps, x: Formula) -> Formula:
-    """`x` in row-major order. A constant is put that way now."""
-    value = constant_value(x)
-    return steps.row_major(x) if value is None else steps.constant(np.ascontiguousarray(value))
 
 
 def along_last_axis(steps: Steps, x: Formula) -> Formula:

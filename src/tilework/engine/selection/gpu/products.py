@@ -3,9 +3,9 @@
 from tilework.core.dtypes import DType
 from tilework.core.symbolic import ceil_div, product
 from tilework.engine.formulas import Formula, Job
-from tilework.engine.selection.cpu.packing import constant_value
 from tilework.engine.selection.gpu.operands import along_last_axis, as_halves
 from tilework.engine.selection.gpu.tiling import gpu, product_tiling
+from tilework.engine.selection.operands import constant_value
 from tilework.engine.steps import Steps, is_cheap
 from tilework.graph import nodes
 from tilework.kernels.gpu import products

@@ -5,9 +5,10 @@ from tilework.core.symbolic import ceil_div, product
 from tilework.engine.formulas import Formula, Job, combine
 from tilework.engine.layouts import typical
 from tilework.engine.selection.geometry import channels_first, channels_last, geometry, is_pointwise
-from tilework.engine.selection.gpu.operands import along_last_axis, as_halves, laid_out
+from tilework.engine.selection.gpu.operands import along_last_axis, as_halves
 from tilework.engine.selection.gpu.products import matmul
 from tilework.engine.selection.gpu.tiling import gpu, product_tiling
+from tilework.engine.selection.operands import laid_out
 from tilework.engine.steps import Steps, is_cheap
 from tilework.graph import nodes
 from tilework.kernels.geometry import Geometry

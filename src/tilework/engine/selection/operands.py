@@ -1,0 +1,54 @@
+"""What every device's products need of their operands: a constant's elements, and bytes as words of four."""
+
+import numpy as np
+
+from tilework.core import dtypes
+from tilework.core.dtypes import DType
+from tilework.core.symbolic import Shape, ceil_div
+from tilework.engine.formulas import Formula, Storage
+from tilework.engine.layouts import Layout, Mode
+from tilework.engine.selection.movement import padded
+from tilework.engine.steps import Steps
+
+WORD = 4
+
+
+def word_type(byte: DType) -> DType:
+    return dtypes.int32 if dtypes.is_signed(byte) else dtypes.uint32
+
+
+def zero_padded(steps: Steps, x: Formula, shape: Shape) -> Formula:
+    return padded(steps, x, (0,) * len(shape), shape, Formula.number(0, x.dtype), x.origin)
+
+
+def as_words(steps: Steps, x: Formula) -> Formula:
+    """Bytes as words along the last axis, which is padded with zeros to a multiple of four."""
+    shape = (*x.shape[:-1], ceil_div(x.shape[-1], WORD))
+    (leaf,) = steps.row_major(zero_padded(steps, x, (*shape[:-1], shape[-1] * WORD))).leaves
+    if leaf.layout.offset % WORD != 0:
+        unaligned = Formula.of(leaf.source, leaf.dtype, (*shape, WORD), leaf.layout)
+        steps.store(unaligned, aligned := steps.temporary(unaligned))
+        (leaf,) = aligned.leaves
+    return Formula.of(
+        leaf.source, word_type(x.dtype), shape, Layout(Layout.dense(shape).modes, leaf.layout.offset // WORD)
+    )
+
+
+def constant_value(x: Formula) -> np.ndarray | None:
+    """The elements of a formula that is only a view of a constant, without a copy where NumPy can avoid one."""
+    leaf = x.view
+    if leaf is None or not isinstance(leaf.source, Storage) or leaf.source.kind != "constant" or x.size == 0:
+        return None
+    modes = leaf.layout.modes or (Mode(x.size, 0),)
+    sizes, strides = [mode.size for mode in modes], [mode.stride * leaf.dtype.itemsize for mode in modes]
+    offset = leaf.layout.offset * leaf.dtype.itemsize
+    if not all(isinstance(size, int) for size in (*sizes, *strides, *x.shape, offset)):
+        return None
+    data = np.ascontiguousarray(leaf.source.data)
+    return np.ndarray(sizes, leaf.dtype, data, offset, strides).reshape(x.shape)  # type: ignore[arg-type]
+
+
+def laid_out(steps: Steps, x: Formula) -> Formula:
+    """`x` in row-major order. A constant is put that way now."""
+    value = constant_value(x)
+    return steps.row_major(x) if value is None else steps.constant(np.ascontiguousarray(value))
