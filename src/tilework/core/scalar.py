@@ -80,6 +80,7 @@ OPS: dict[str, ScalarOp] = {
 }
 
 REDUCTIONS: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "maximum": np.maximum, "minimum": np.minimum}
+REDUCTIONS["or"] = np.bitwise_or
 
 
 def result_type(op: str, operands: list[DType]) -> DType:
@@ -102,7 +103,7 @@ def compute(op: str, *operands: np.ndarray) -> np.ndarray:
 
 def identity(op: str, dtype: DType) -> int | float:
     """The result of reducing nothing with `op`."""
-    return {"add": 0, "mul": 1, "maximum": dtypes.lowest(dtype), "minimum": dtypes.highest(dtype)}[op]
+    return {"add": 0, "or": 0, "mul": 1, "maximum": dtypes.lowest(dtype), "minimum": dtypes.highest(dtype)}[op]
 
 
 def reduce(op: str, x: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:

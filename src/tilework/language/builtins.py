@@ -117,12 +117,13 @@ def min(x: Tile, axis: int | None = None, keep_dims: bool = False) -> Tile:
     return reduce_with("minimum", x, axis, keep_dims)
 
 
-def dot(a: Tile, b: Tile, acc: Tile | None = None, *, packed: bool = False, pairs_fit: bool = False) -> Tile:
+def dot(a: Tile, b: Tile, acc: Tile | None = None, *, packed: int = 0, pairs_fit: int = 0) -> Tile:
     """`acc + a @ b` for tiles of two axes. Types of under 32 bits are widened first, so integer sums are exact.
 
     With `packed`, each element holds four bytes of the summed axis: uint8 in a uint32, or int8 in an int32. That is
     the form that the processor's int8 instructions take. `pairs_fit` promises that the products of bytes 0 and 1,
-    and of bytes 2 and 3, always add up within int16, which allows a faster instruction on AVX2.
+    and of bytes 2 and 3, always add up within int16, which allows a faster instruction on AVX2. With
+    `pairs_fit=2` they also do across two words. With `packed=2`, each element is two int16 in an int32.
     """
     a, b = as_tile(a), as_tile(b)
     if len(a.shape) != 2 or len(b.shape) != 2:
@@ -131,7 +132,7 @@ def dot(a: Tile, b: Tile, acc: Tile | None = None, *, packed: bool = False, pair
     if not packed:
         a, b = as_tile(a, dtype), as_tile(b, dtype)
     start = zeros((a.shape[0], b.shape[1]), dtype) if acc is None else acc
-    return emit(ir.Dot(value_of(a), value_of(b), value_of(start), bool(packed), bool(pairs_fit)))
+    return emit(ir.Dot(value_of(a), value_of(b), value_of(start), 4 if packed is True else int(packed), int(pairs_fit)))
 
 
 def check(condition: Operand, detail: Index = 0) -> None:

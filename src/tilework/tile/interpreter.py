@@ -93,9 +93,10 @@ class _Machine:
         if not dot.packed:
             with np.errstate(all="ignore"):
                 return np.asarray(acc + a @ b)
-        a, b = (x.copy().view(f"{x.dtype.kind}1").reshape(*x.shape, 2, 2).astype(np.int32) for x in (a, b))
-        pairs = (a[:, :, None] * b[None]).sum(axis=-1)
-        if dot.pairs_fit and (pairs != pairs.astype(np.int16)).any():
+        a, b = (x.copy().view(f"{x.dtype.kind}{4 // dot.packed}").reshape(*x.shape, -1, 2) for x in (a, b))
+        pairs = (a[:, :, None].astype(np.int64) * b[None]).sum(axis=-1)
+        runs = pairs.reshape(len(pairs), -1, max(dot.pairs_fit, 1), *pairs.shape[2:])
+        if dot.pairs_fit and any((x != x.astype(np.int16)).any() for x in (runs, runs.cumsum(axis=2))):
             raise _broken("a pair of products was promised to fit in int16, and does not", dot)
         return np.asarray(acc + pairs.sum(axis=(1, 3)).astype(np.int32))
 

@@ -183,15 +183,16 @@ class Reduce(Unary):
 class Dot(Value):
     """`acc + a @ b`. The accumulator is an operand so that a back end can keep it in registers.
 
-    If `packed`, each element of `a` and `b` is four bytes that lie along the summed axis: uint8 in a uint32, or int8
-    in an int32. `pairs_fit` then promises that the products of bytes 0 and 1, and of 2 and 3, add up within int16.
+    If `packed`, each element of `a` and `b` is that many integers that lie along the summed axis: four uint8 in a
+    uint32, four int8 in an int32, or two int16 in an int32. For bytes, `pairs_fit` promises that in every aligned run
+    of so many words the products of bytes 0 and 1, and those of 2 and 3, add up within int16, as does any part of them.
     """
 
     a: Value
     b: Value
     acc: Value
-    packed: bool = False
-    pairs_fit: bool = False
+    packed: int = 0
+    pairs_fit: int = 0
 
     @property
     def operands(self) -> tuple[Value, ...]:
@@ -199,14 +200,17 @@ class Dot(Value):
 
     def result_type(self) -> TileType:
         a, b, acc = self.a.type, self.b.type, self.acc.type
-        if self.packed:
+        if self.packed == 2:
+            typed = a.dtype == b.dtype == acc.dtype == dtypes.int32 and not self.pairs_fit
+        elif self.packed:
             typed = {a.dtype, b.dtype} <= {dtypes.int32, dtypes.uint32} and acc.dtype == dtypes.int32
+            typed &= self.packed == 4 and self.pairs_fit >= 0 and a.shape[-1] % max(self.pairs_fit, 1) == 0
         else:
             typed = a.dtype == b.dtype == acc.dtype != dtypes.bool_ and not self.pairs_fit
         match a.shape, b.shape:
             case (m, k), (rows, n) if typed and k == rows and acc.shape == (m, n):
                 return acc
-        raise CompileError(f"cannot add {'packed ' * self.packed}{a} @ {b} to {acc}")
+        raise CompileError(f"cannot add {'packed ' * bool(self.packed)}{a} @ {b} to {acc}")
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,5 +1,6 @@
 """`dot`, by register tiles: the accumulators stay in registers while the operands are read in place."""
 
+import functools
 from collections.abc import Sequence
 
 from tilework.backends.cpu.arithmetic import binary, cast
@@ -50,57 +51,72 @@ def _register_tile(
         for each in tiles.positions((rows, columns))
     ]
 
+    span = dot.pairs_fit if _adds_pairs(emit, dot) else 1
+
     def step(k: Index, totals: Sequence[Register]) -> list[Register]:
         # A row of b, then one element of a at a time: the order that needs the fewest registers.
-        b_chunks = {at.at[1]: tiles.register(dot.b, at.moved(0, k)) for at in positions}
+        depths = [k.plus(each) for each in range(span)]
+        b_chunks = {at.at[1]: [tiles.register(dot.b, at.moved(0, each)) for each in depths] for at in positions}
         following = []
         for at, total in zip(positions, totals, strict=True):
-            a = emit.register(tiles.chunk(dot.a, Position((at.at[0], k))), at.lanes)
+            a = [emit.register(tiles.chunk(dot.a, Position((at.at[0], each))), at.lanes) for each in depths]
             following.append(_multiply_add(emit, dot, a, b_chunks[at.at[1]], total))
         return following
 
     totals = [tiles.register(dot.acc, position) for position in positions]
-    if depth == 1 or (not rolled and depth * len(positions) <= _MAX_UNROLLED_PRODUCTS):
-        for k in range(depth):
+    if depth == span or (not rolled and depth * len(positions) <= _MAX_UNROLLED_PRODUCTS):
+        for k in range(0, depth, span):
             totals = step(Index(k), totals)
     else:
         tiles.spill([dot.a, dot.b])
-        totals = emit.loop(Index(), Index(depth), 1, totals, step)
+        totals = emit.loop(Index(), Index(depth), span, totals, step)
     return list(zip(positions, totals, strict=True))
 
 
-def _multiply_add(emit: Emitter, dot: ir.Dot, a: Register, b: Register, total: Register) -> Register:
+def _adds_pairs(emit: Emitter, dot: ir.Dot) -> bool:
+    return emit.target.byte_dot == "pairs" and dot.pairs_fit > 0 and dot.a.dtype != dot.b.dtype
+
+
+def _multiply_add(emit: Emitter, dot: ir.Dot, a: list[Register], b: list[Register], total: Register) -> Register:
+    """`a` and `b` have one register, or as many as `pairs_fit` lets the target add up in 16 bits."""
     if dtypes.is_float(total.dtype):
-        return emit.call(f"llvm.fmuladd.{mangled(total.dtype, total.lanes)}", [a, b, total], total.dtype, total.lanes)
+        name = f"llvm.fmuladd.{mangled(total.dtype, total.lanes)}"
+        return emit.call(name, [*a, *b, total], total.dtype, total.lanes)
     if not dot.packed:
-        return binary(emit, "add", total, binary(emit, "mul", a, b))
+        return binary(emit, "add", total, binary(emit, "mul", *a, *b))
     lanes = emit.target.lanes
     if total.lanes == lanes:
-        return _four_bytes(emit, a, b, total, dot.pairs_fit)
-    # The instructions take whole vectors.
-    picks = [lane if lane < total.lanes else 0 for lane in range(lanes)]
-    a, b, wide = (emit.shuffle(x, x, picks) if x.lanes > 1 else emit.register(x, lanes) for x in (a, b, total))
-    wide = _four_bytes(emit, a, b, wide, dot.pairs_fit)
+        return _packed(emit, dot, a, b, total)
+
+    def whole(x: Register) -> Register:
+        """The instructions take whole vectors."""
+        picks = [lane if lane < total.lanes else 0 for lane in range(lanes)]
+        return emit.shuffle(x, x, picks) if x.lanes > 1 else emit.register(x, lanes)
+
+    wide = _packed(emit, dot, list(map(whole, a)), list(map(whole, b)), whole(total))
     return emit.shuffle(wide, wide, range(total.lanes)) if total.lanes > 1 else emit.register(emit.lane(wide, 0))
 
 
-def _four_bytes(emit: Emitter, a: Register, b: Register, total: Register, pairs_fit: bool) -> Register:
-    """Add to each lane of `total` the four products of the bytes in that lane of `a` and `b`."""
+def _packed(emit: Emitter, dot: ir.Dot, a: list[Register], b: list[Register], total: Register) -> Register:
+    """Add to each lane of `total` the products of the integers in that lane of `a` and `b`."""
     kind, lanes, bits = emit.target.byte_dot, total.lanes, 32 * total.lanes
-    if dtypes.is_signed(a.dtype) and not dtypes.is_signed(b.dtype):
+    if dot.packed == 2:
+        return _add_int16_products(emit, emit.bitcast(a[0], dtypes.int16), emit.bitcast(b[0], dtypes.int16), total)
+    if dtypes.is_signed(dot.a.dtype) and not dtypes.is_signed(dot.b.dtype):
         a, b = b, a
-    mixed = a.dtype != b.dtype
-    as_bytes = [emit.bitcast(x, dtypes.int8) for x in (a, b)]
+    mixed = dot.a.dtype != dot.b.dtype
+    as_bytes = [[emit.bitcast(x, dtypes.int8) for x in words] for words in zip(a, b, strict=True)]
     if kind == "vnni" and mixed:
-        return emit.call(f"llvm.x86.avx512.vpdpbusd.{bits}", [total, *as_bytes], dtypes.int32, lanes)
+        return emit.call(f"llvm.x86.avx512.vpdpbusd.{bits}", [total, *as_bytes[0]], dtypes.int32, lanes)
     if kind == "sdot" and not mixed:
-        name = "sdot" if dtypes.is_signed(a.dtype) else "udot"
-        return emit.call(f"llvm.aarch64.neon.{name}.v4i32.v16i8", [total, *as_bytes], dtypes.int32, lanes)
-    if kind == "pairs" and mixed and pairs_fit:
+        name = "sdot" if dtypes.is_signed(dot.a.dtype) else "udot"
+        return emit.call(f"llvm.aarch64.neon.{name}.v4i32.v16i8", [total, *as_bytes[0]], dtypes.int32, lanes)
+    if _adds_pairs(emit, dot):
         name = {256: "avx2.pmadd.ub.sw", 512: "avx512.pmaddubs.w.512"}[bits]
-        pairs = emit.call(f"llvm.x86.{name}", as_bytes, dtypes.int16, 2 * lanes)
-        return _add_int16_products(emit, pairs, constant(1, dtypes.int16, 2 * lanes), total)
-    for a_half, b_half in zip(_even_and_odd_bytes(emit, a), _even_and_odd_bytes(emit, b), strict=True):
+        pairs = [emit.call(f"llvm.x86.{name}", words, dtypes.int16, 2 * lanes) for words in as_bytes]
+        sums = functools.reduce(functools.partial(binary, emit, "add"), pairs)
+        return _add_int16_products(emit, sums, constant(1, dtypes.int16, 2 * lanes), total)
+    for a_half, b_half in zip(_even_and_odd_bytes(emit, a[0]), _even_and_odd_bytes(emit, b[0]), strict=True):
         total = _add_int16_products(emit, a_half, b_half, total)
     return total
 

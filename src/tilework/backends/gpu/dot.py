@@ -91,6 +91,8 @@ def _multiply_add(dot: ir.Dot, a: str, b: str, total: str) -> str:
         return f"fma({a}, {b}, {total})"
     if not dot.packed:
         return scalars.operation("add", dot.dtype, total, f"({scalars.operation('mul', dot.dtype, a, b)})")
+    if dot.packed == 2:
+        return f"(i32)((u32){total} + (u32)((i16){a} * (i16){b}) + (u32)(({a} >> 16) * ({b} >> 16)))"
     signs = [str(dtypes.is_signed(x.dtype)).lower() for x in (dot.a, dot.b)]
     if "false" not in signs:
         return f"tw_dot4((u32){a}, (u32){b}, {total})"

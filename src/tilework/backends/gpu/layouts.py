@@ -93,7 +93,7 @@ def matrix_operands(dot: ir.Dot) -> tuple[ir.Value, ir.Value] | None:
         if dot.dtype != dtypes.float32 or words % 2:
             return None
         a, b, words = a.x, b.x, words // 2
-    elif not (dot.packed and a.dtype == b.dtype == dtypes.int32):
+    elif not (dot.packed == 4 and a.dtype == b.dtype == dtypes.int32):
         return None
     return None if words % MATRIX_WORDS or any(size % MATRIX_SIDE for size in dot.shape) else (a, b)
 
