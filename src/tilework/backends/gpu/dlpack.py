@@ -50,7 +50,10 @@ class BorrowedArray:
 
     def __init__(self, source: Any) -> None:
         self._source = source
-        tensor = _tensor_in(capsule := source.__dlpack__())
+        try:
+            tensor = _tensor_in(capsule := source.__dlpack__())
+        except (BufferError, RuntimeError) as error:
+            raise InputError(f"a device array cannot be shared: {error}") from None
         self.shape: tuple[int, ...] = tuple(tensor.shape[: tensor.ndim]) if tensor.ndim else ()
         known = [
             each
@@ -77,7 +80,12 @@ def borrow(value: object, device: Device) -> BorrowedArray | None:
     """`value`, if it is an array on this device."""
     if isinstance(value, np.ndarray) or not hasattr(value, "__dlpack_device__"):
         return None
-    return BorrowedArray(value) if tuple(value.__dlpack_device__()) == _place(device) else None
+    kind, index = value.__dlpack_device__()
+    if (kind, index) == _place(device):
+        return BorrowedArray(value)
+    if kind in DEVICE_TYPES.values() and not isinstance(value, DeviceArray):
+        raise InputError(f"an array is on another GPU; move it to {device.name}, or to the host")
+    return None
 
 
 class DeviceArray:

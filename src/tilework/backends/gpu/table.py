@@ -16,7 +16,7 @@ from tilework.tile.ir import GRID_AXES
 Place = tuple[Buffer, int]  # with an offset in bytes
 Item = TypeVar("Item")
 _SMALLEST_BUFFER = 256
-_WIDE_BYTES = 16
+_WORD_BYTES, _WIDE_BYTES = 4, 16
 _REMEMBERED_LISTS = 64
 _SPARE_OUTPUTS = 4
 
@@ -62,7 +62,7 @@ class _Context(Context):
             for at, x in enumerate(inputs):
                 if isinstance(x, BorrowedArray):
                     address, loan = x.acquire(queue)
-                    places[at] = self._wrap(address, math.prod(x.shape) * x.dtype.itemsize), 0
+                    places[at] = self._aligned(at, address, math.prod(x.shape) * x.dtype.itemsize), 0
                     loans.append(loan)
             # The results stay on the device if any input was there.
             sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in binding.outputs]
@@ -111,6 +111,13 @@ class _Context(Context):
                 places[at] = buffer, arrays[at].ctypes.data - first
                 self._copy("write", arrays[at], places[at])
         return places
+
+    def _aligned(self, number: int, address: int, size: int) -> Buffer:
+        """Kernels read bytes four at a time, and a misaligned read would cost the process its GPU."""
+        if not size or address % _WORD_BYTES == 0:
+            return self._wrap(address, size)
+        self._queue.copy(own := self._buffer(("input", number), size), self._wrap(address, size))
+        return own
 
     def _wrap(self, address: int, size: int) -> Buffer:
         if not size:
