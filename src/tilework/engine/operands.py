@@ -61,9 +61,9 @@ class Call:
     """A launch's arguments with their memory taken out, so that all launches with an equal `key` share code."""
 
     def __init__(self, arguments: dict[str, Any]) -> None:
-        self._pointers: dict[Pointer, int] = {}
+        self._pointers: dict[tuple[Pointer, DType], int] = {}
         self.key = tuple((name, _map_nested(self._abstract, value)) for name, value in arguments.items())
-        self.pointers = list(self._pointers)
+        self.pointers = [pointer for pointer, _ in self._pointers]
 
     def _abstract(self, value: Any) -> Any:
         if isinstance(value, Formula):
@@ -85,7 +85,8 @@ class Call:
         assert axes is not None, "the planner gives a kernel only formulas that fit its axes"
         if not isinstance(leaf.source, Storage):
             return _Read(None, leaf.dtype, tuple(axes), leaf.layout.offset)
-        pointer = leaf.source, leaf.layout.offset * leaf.dtype.itemsize
+        # Each type gets a pointer of its own. LLVM would otherwise cut narrow loads out of wide ones, at a loss.
+        pointer = (leaf.source, leaf.layout.offset * leaf.dtype.itemsize), leaf.dtype
         return _Read(self._pointers.setdefault(pointer, len(self._pointers)), leaf.dtype, tuple(axes))
 
 
@@ -138,7 +139,7 @@ class _FusedArray(Array):
         return builder().append(ir.Store(self._access(self._operand.destination, region), value_of(result)))
 
     def _prefetch(self, indices: tuple[Tile, ...]) -> None:
-        for read in self._operand.terms:
+        for read in (*self._operand.terms, self._operand.destination):
             if isinstance(read, _Read) and read.pointer is not None:
                 offset = sum(self._offsets(read, indices), as_tile(0)) * read.dtype.itemsize
                 builder().append(ir.Prefetch(self._parameters.memories[read.pointer], value_of(offset)))
