@@ -1,0 +1,233 @@
+#!/usr/bin/env python3
+"""Time Tilework on an NVIDIA GPU beside cuBLAS, Triton, cuDNN and PyTorch.
+
+    python benchmarks/gpu.py [matmul] [models] [conv] [--batch N] [--seconds N]
+    python benchmarks/gpu.py --device opencl --tiny        checks this script on a machine without one
+
+It needs PyTorch, Triton and onnxscript, and downloads nothing: the two networks have seeded weights.
+
+Each engine's result is checked before it is timed: against float64, or exactly for int8. A time is the device's own,
+for one of many repeats inside a CUDA graph, so it leaves out Python and finds the caches warm. The "call" rows add
+Python, a launch and the wait. float32 is never lowered to TF32. A ratio is the peer's time over Tilework's.
+
+conv_int8_workloads.csv holds shapes from Apache TVM's test tables. PyTorch has no int8 convolution on a GPU, so the
+peer there is cuDNN in float16.
+"""
+
+import argparse
+import copy
+import csv
+import logging
+import math
+import statistics
+import sys
+import time
+import traceback
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import onnx
+import torch
+from onnx import helper, numpy_helper
+from torch.nn import functional
+
+import tilework as tw
+import torch_networks
+from gpu_timing import Stopwatch
+from tilework.cli.engines import distance
+
+# Relative L2. One product rounds to float16 once, and a network does at every layer.
+TOLERANCES = {torch.int8: 0.0, torch.float16: 1e-3, torch.float32: 1e-5}
+NETWORK_TOLERANCES = {torch.float16: 1e-2, torch.float32: 1e-4}
+PRODUCTS = ((4096, 4096, 4096), (1024, 1024, 1024), (4096, 768, 3072), (128, 384, 1536))  # rows, depth, columns
+WORKLOADS = Path(__file__).with_name("conv_int8_workloads.csv")
+BYTE_VARIANCE = 256**2 / 12
+
+
+class WrongResult(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Row:
+    group: str  # its ratios are averaged with those of the same group
+    name: str
+    seconds: dict[str, float]  # by engine, Tilework first
+    operations: int = 0
+
+
+Task = Callable[[], list[Row]]
+
+
+def check(engine: str, result: torch.Tensor, truth: torch.Tensor, tolerance: float) -> None:
+    error = distance(result.cpu().numpy(), truth.cpu().numpy())
+    if not error <= tolerance:
+        raise WrongResult(f"{engine} is wrong by {error:.1e}, and {tolerance:.0e} is allowed")
+
+
+def random(dtype: torch.dtype, *shape: int) -> torch.Tensor:
+    return torch.randint(-128, 128, shape, dtype=dtype) if dtype == torch.int8 else torch.randn(shape).to(dtype)
+
+
+def type_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def small_model(body: str, x: torch.Tensor, **constants: np.ndarray | np.generic) -> onnx.ModelProto:
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 21]> small () => (y) {{ {body} }}')
+    element = helper.np_dtype_to_tensor_dtype(np.dtype(type_name(x.dtype)))
+    model.graph.input.append(helper.make_tensor_value_info("x", element, list(x.shape)))
+    model.graph.initializer.extend(numpy_helper.from_array(np.array(value), name) for name, value in constants.items())
+    return model
+
+
+def matmul(watch: Stopwatch, dtype: torch.dtype, rows: int, depth: int, columns: int) -> list[Row]:
+    """By constant weights, which each engine has in the layout that it likes best."""
+    x, weights = random(dtype, rows, depth).to(watch.place), random(dtype, columns, depth).to(watch.place).T
+    truth, exact = x.double() @ weights.double(), dtype == torch.int8
+    body = "y = MatMulInteger(x, w)" if exact else "y = MatMul(x, w)"
+    ours = watch.load(small_model(body, x, w=weights.cpu().numpy()), {"x": x})
+    peers = {"cuBLAS": partial(torch._int_mm if exact else torch.matmul, x, weights)}
+    if watch.on_cuda:
+        import triton_matmul
+
+        peers["Triton"] = partial(triton_matmul.matmul, x, weights)
+    check("Tilework", ours.result, truth, TOLERANCES[dtype])
+    for name, call in peers.items():
+        check(name, call(), truth, TOLERANCES[dtype])
+    seconds = {"Tilework": ours.device_seconds()} | {name: watch.device_seconds(call) for name, call in peers.items()}
+    return [Row(f"matmul {type_name(dtype)}", f"{rows} x {depth} x {columns}", seconds, 2 * rows * depth * columns)]
+
+
+def padding(text: str, span: int) -> list[int]:
+    """Top, left, bottom and right. TVM puts the larger half of SAME first."""
+    if text in ("SAME", "VALID"):
+        total = span - 1 if text == "SAME" else 0
+        return [(total + 1) // 2] * 2 + [total // 2] * 2
+    sides = list(map(int, text.split()))
+    return sides * (4 // len(sides))
+
+
+def conv(watch: Stopwatch, workload: dict[str, str]) -> list[Row]:
+    """From int8 to int8 with the channels last, as between two layers of a quantized network."""
+    names = "batch", "in_channels", "size", "out_channels", "kernel", "stride", "dilation", "groups"
+    batch, channels, size, filters, taps, stride, dilation, groups = (int(workload[name]) for name in names)
+    top, left, bottom, right = pads = padding(workload["padding"], (taps - 1) * dilation + 1)
+    x = random(torch.int8, batch, size, size, channels).to(watch.place)
+    weights, depth = random(torch.int8, filters, channels // groups, taps, taps), channels // groups * taps**2
+    scale = 2.0 ** round(math.log2(BYTE_VARIANCE * math.sqrt(depth) / 32))  # a power of two divides exactly
+    window = f"<pads = {pads}, strides = {[stride] * 2}, dilations = {[dilation] * 2}, group = {groups}>"
+    body = f"""first = Transpose<perm = [0, 3, 1, 2]>(x)
+        c = QLinearConv{window}(first, one, zero, w, one, zero, scale, zero)
+        y = Transpose<perm = [0, 2, 3, 1]>(c)"""
+    constants = {"w": weights.numpy(), "one": np.float32(1), "zero": np.int8(0), "scale": np.float32(scale)}
+    ours = watch.load(small_model(body, x, **constants), {"x": x})
+
+    padded = functional.pad(x.permute(0, 3, 1, 2), (left, right, top, bottom))
+    convolve = partial(functional.conv2d, stride=stride, dilation=dilation, groups=groups)
+    truth = convolve(padded.double(), weights.to(watch.place).double()).round() / scale  # an FFT is not quite exact
+    check("Tilework", ours.result.permute(0, 3, 1, 2), truth.round().clamp(-128, 127), 0.0)
+    halves = [
+        each.to(watch.place, torch.float16, memory_format=torch.channels_last) for each in (padded, weights / scale)
+    ]
+    check("cuDNN", convolve(*halves), truth, NETWORK_TOLERANCES[torch.float16])
+    seconds = {"Tilework": ours.device_seconds(), "cuDNN float16": watch.device_seconds(partial(convolve, *halves))}
+    name = (
+        f"{batch}x{size}x{size}x{channels} to {filters} k{taps} s{stride} d{dilation} g{groups} p{workload['padding']}"
+    )
+    return [Row(f"conv {workload['group']}", name, seconds, 2 * truth.numel() * depth)]
+
+
+def network(watch: Stopwatch, name: str, dtype: torch.dtype, batch: int, tiny: bool) -> list[Row]:
+    module, inputs = torch_networks.NETWORKS[name](batch, tiny)
+    module, inputs = module.to(dtype).eval(), [x.to(dtype) if x.is_floating_point() else x for x in inputs]
+    exported = torch.onnx.export(module, tuple(inputs), dynamo=True, verbose=False).model_proto
+    inputs = [x.to(watch.place) for x in inputs]
+    truth = (
+        copy.deepcopy(module).to(watch.place).double()(*(x.double() if x.is_floating_point() else x for x in inputs))
+    )
+    ours = watch.load(exported, {info.name: x for info, x in zip(exported.graph.input, inputs, strict=True)})
+    # cuDNN is fastest in float16 with the channels last.
+    layout = torch.channels_last if dtype == torch.float16 else torch.contiguous_format
+    peer = partial(module.to(watch.place, memory_format=layout), *inputs)
+    check("Tilework", ours.result, truth, NETWORK_TOLERANCES[dtype])
+    check("PyTorch", peer(), truth, NETWORK_TOLERANCES[dtype])
+    on_device = {"Tilework": ours.device_seconds(), "PyTorch": watch.device_seconds(peer)}
+    by_call = {"Tilework": ours.call_seconds(), "PyTorch": watch.call_seconds(peer)}
+    kind, name = type_name(dtype), f"{name}, batch {batch}"
+    return [Row(f"models {kind}", name, on_device), Row(f"models {kind} call", name, by_call)]
+
+
+def tasks(watch: Stopwatch, suite: str, batch: int, tiny: bool) -> Iterator[Task]:
+    if suite == "matmul":
+        sizes = [(24, 40, 32)] if tiny else PRODUCTS
+        yield from (partial(matmul, watch, dtype, *each) for dtype in TOLERANCES for each in sizes)
+    elif suite == "models":
+        for dtype in NETWORK_TOLERANCES:
+            yield from (partial(network, watch, name, dtype, batch, tiny) for name in torch_networks.NETWORKS)
+    else:
+        workloads = list(csv.DictReader(WORKLOADS.read_text().splitlines()))
+        yield from (partial(conv, watch, each) for each in workloads if not tiny or each["size"] in ("4", "16"))
+
+
+def report(all_tasks: list[Task], deadline: float) -> bool:
+    """Prints each row as it comes and the means last. Says whether every task ran and was right."""
+    ratios, failed, left = defaultdict(list), 0, len(all_tasks)
+    for task in all_tasks:
+        if time.monotonic() > deadline:
+            break
+        left -= 1
+        try:
+            rows = task()
+        except Exception as error:  # the other rows are still worth the machine's time
+            traceback.print_exception(error, limit=-3)
+            print(f"FAILED {task.func.__name__}{task.args[1:]}", flush=True)
+            failed += 1
+            continue
+        for row in rows:
+            (_, own), *peers = row.seconds.items()
+            rate = f" {row.operations / own / 1e12:6.1f} Top/s" if row.operations else ""
+            others = "".join(f"  {peer} {1e6 * took:.1f} us ({took / own:.2f})" for peer, took in peers)
+            print(f"{row.group:19} {row.name:44} {1e6 * own:9.1f} us{rate}{others}", flush=True)
+            for peer, took in peers:
+                ratios[row.group, peer].append(took / own)
+    for (group, peer), each in ratios.items():
+        print(f"{group:19} {statistics.geometric_mean(each):.2f} of {peer} (geometric mean of {len(each)})")
+    print(f"{len(all_tasks) - failed - left} right, {failed} failed, {left} left out for lack of time")
+    return not failed and not left
+
+
+def main() -> int:
+    started, suites = time.monotonic(), ["matmul", "models", "conv"]
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("suites", nargs="*", default=suites)
+    parser.add_argument("--device", default="cuda", help="on any but CUDA, the peers run on the CPU")
+    parser.add_argument("--batch", type=int, default=1, help="of the networks")
+    parser.add_argument("--seconds", type=float, default=500, help="no row starts later than this")
+    parser.add_argument("--tiny", action="store_true", help="sizes that only show whether the script works")
+    arguments = parser.parse_args()
+    if not set(arguments.suites) <= set(suites):
+        parser.error(f"the suites are {', '.join(suites)}")
+    if arguments.batch < 1:
+        parser.error("--batch must be at least 1")
+    try:
+        watch = Stopwatch(arguments.device, arguments.tiny)
+    except tw.DeviceError as error:
+        parser.error(str(error))
+    print(watch.describe(), flush=True)
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    torch.manual_seed(0)
+    torch.set_grad_enabled(False)
+    torch.backends.cudnn.benchmark = True
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+    torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
+    chosen = [task for suite in arguments.suites for task in tasks(watch, suite, arguments.batch, arguments.tiny)]
+    return int(not report(chosen, started + arguments.seconds))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
