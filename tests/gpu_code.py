@@ -3,6 +3,7 @@
 import functools
 import importlib
 import inspect
+import itertools
 import pkgutil
 from dataclasses import dataclass, field
 
@@ -12,6 +13,7 @@ from onnx.reference import ReferenceEvaluator
 
 import tilework.kernels
 from graph_checks import optimized
+from small_models import model_of
 from tilework.backends.gpu.backend import describe
 from tilework.backends.gpu.lower import Source, lower
 from tilework.core import dtypes
@@ -41,14 +43,12 @@ class Case:
 
     @functools.cached_property
     def model(self) -> onnx.ModelProto:
-        model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : 21]> case () => (y) {{ {self.body} }}')
-        for name, x in self.feeds.items():
-            names = dict(enumerate(self.named.get(name, ())))
-            shape = [names.get(axis) or size for axis, size in enumerate(x.shape)]
-            element = onnx.helper.np_dtype_to_tensor_dtype(x.dtype)
-            model.graph.input.append(onnx.helper.make_tensor_value_info(name, element, shape))
-        model.graph.initializer.extend(onnx.numpy_helper.from_array(np.array(x), n) for n, x in self.constants.items())
-        return model
+        def shape(name: str) -> list[int | str]:
+            return [
+                given or size for size, given in itertools.zip_longest(self.feeds[name].shape, self.named.get(name, ()))
+            ]
+
+        return model_of(self.body, {name: (x.dtype, shape(name)) for name, x in self.feeds.items()}, **self.constants)
 
     @functools.cached_property
     def expected(self) -> np.ndarray:

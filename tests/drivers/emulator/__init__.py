@@ -55,6 +55,7 @@ _FLAGS = ["-std=c++20", "-fPIC", "-fno-gnu-unique", "-fno-strict-aliasing", f"-I
 _WATCH_ACCESSES = ["-fsanitize=thread", "--param=tsan-instrument-func-entry-exit=0"]
 _ASSEMBLY = re.compile(r'\basm(?: volatile)?\(\s*("[^"]*")(.*?)\);', re.DOTALL)
 _OPERAND = re.compile(r'"[+=]?\w"\(([^()]*)')
+_VECTOR = re.compile(r"typedef (\w+) (\w+) __attribute__\(\(ext_vector_type\((\d)\)\)\);")
 _CALLBACK = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_char_p)
 _sources: dict[bytes, str] = {}  # of everything that has been compiled or linked
 
@@ -65,6 +66,7 @@ def gxx(*arguments: object, source: str | None = None) -> None:
     assert result.returncode == 0, result.stderr[:5000]
 
 
+@functools.cache
 def real_devices(kind: str) -> list[Device]:
     """Ask before a test driver is loaded. The runtime remembers the answer, so no other test finds an emulated GPU."""
     try:
@@ -160,12 +162,20 @@ class TestDriver:
     def _load_kernel(self, source: str, macros: str) -> int:
         with tempfile.TemporaryDirectory() as folder:
             flags = [*_WATCH_ACCESSES, *(f"-D{macro}" for macro in macros.split()), "-w", "-include", "shim.h"]
-            gxx(*flags, "-c", "-xc++", "-", "-o", f"{folder}/kernel.o", source=_ASSEMBLY.sub(_as_call, source))
+            gxx(*flags, "-c", "-xc++", "-", "-o", f"{folder}/kernel.o", source=_for_gxx(source))
             gxx("-shared", "-nostdlib", f"{folder}/kernel.o", self.path, "-lm", "-lgcc", "-o", f"{folder}/kernel.so")
             return ctypes.addressof(ctypes.c_char.in_dll(ctypes.CDLL(f"{folder}/kernel.so"), "host_kernel"))
 
 
-def _as_call(assembly: re.Match) -> str:
-    """Inline PTX as a call that interprets its text."""
-    operands = ", ".join(f"(void *)&({operand})" for operand in _OPERAND.findall(assembly[2]))
-    return f"{{ void *operands[] = {{{operands}}}; emulator::ptx({assembly[1]}, operands); }}"
+def _for_gxx(source: str) -> str:
+    """Inline PTX becomes a call that interprets its text, and a vector of Clang's becomes a structure."""
+
+    def call(assembly: re.Match) -> str:
+        operands = ", ".join(f"(void *)&({operand})" for operand in _OPERAND.findall(assembly[2]))
+        return f"{{ void *operands[] = {{{operands}}}; emulator::ptx({assembly[1]}, operands); }}"
+
+    def structure(vector: re.Match) -> str:
+        element, name, count = vector.groups()
+        return f"struct alignas({count} * sizeof({element})) {name} {{ {element} {', '.join('xyzw'[: int(count)])}; }};"
+
+    return _VECTOR.sub(structure, _ASSEMBLY.sub(call, source))

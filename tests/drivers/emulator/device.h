@@ -37,7 +37,7 @@ void check_grid(Index grid, unsigned threads);
 bool runs_on(const Elf64_Ehdr &header, const Model &model);
 std::string kernel_named_by(const Elf64_Sym &symbol, std::string name);
 
-std::mutex lock;
+std::recursive_mutex lock;  // nvJitLink calls the driver
 std::string complaints;
 const HostKernel *(*host_kernel)(const char *image, const char *name, const char *architecture);
 
@@ -205,7 +205,13 @@ struct Stream : Object {
     void step() {
         Work work = std::move(pending.front());
         pending.pop_front();
-        work();
+        try {
+            work();
+        } catch (Status) {
+            // A real context is lost for good. This one empties the stream, so that the next test can go on.
+            while (!pending.empty()) step();
+            throw;
+        }
     }
 };
 

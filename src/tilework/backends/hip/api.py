@@ -17,7 +17,7 @@ CONSTANTS = {
     "hipMemcpyHostToDevice": 1,
     "hipMemcpyDeviceToHost": 2,
     "hipMemcpyDeviceToDevice": 3,
-    "hipJitInputLLVMBitcode": 100,
+    "HIPRTC_JIT_INPUT_LLVM_BITCODE": 100,
 }
 
 

@@ -79,7 +79,7 @@ def link(objects: Sequence[bytes]) -> Compiled:
     _call("hiprtcLinkCreate", 0, None, None, byref(state))
     try:
         for number, code in enumerate(objects):
-            kind, name = api.CONSTANTS["hipJitInputLLVMBitcode"], f"input{number}.bc".encode()
+            kind, name = api.CONSTANTS["HIPRTC_JIT_INPUT_LLVM_BITCODE"], f"input{number}.bc".encode()
             _call("hiprtcLinkAddData", state, kind, code, len(code), name, 0, None, None)
         _call("hiprtcLinkComplete", state, byref(address), byref(size))
         return Compiled(ctypes.string_at(address, size.value), "")

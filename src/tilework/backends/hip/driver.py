@@ -110,7 +110,7 @@ class HipDriver(Driver):
         self._call("hipMemcpyAsync", destination, source, size, CONSTANTS["hipMemcpyDeviceToDevice"], stream)
 
     def launch(self, stream: int, launch: Launch, arguments: Arguments) -> None:
-        shape = (*launch.grid, launch.threads, 1, 1)
+        shape = (*_grid(launch), launch.threads, 1, 1)
         self._call("hipModuleLaunchKernel", launch.kernel, *shape, 0, stream, arguments.address, None)
 
     def create_event(self) -> int:
@@ -146,7 +146,7 @@ class HipDriver(Driver):
     def add_launch(self, graph: int, after: list[int], launch: Launch, arguments: Arguments) -> int:
         node = api.hipKernelNodeParams(
             func=launch.kernel,
-            gridDim=api.dim3(*launch.grid),
+            gridDim=api.dim3(*_grid(launch)),
             blockDim=api.dim3(launch.threads, 1, 1),
             kernelParams=arguments.address,
         )
@@ -167,3 +167,11 @@ class HipDriver(Driver):
 
     def destroy_executable(self, executable: int) -> None:
         self._call("hipGraphExecDestroy", executable)
+
+
+def _grid(launch: Launch) -> tuple[int, int, int]:
+    """AMD's hardware counts threads, and not work groups, in 32 bits. HIP's own limits do not show that."""
+    if launch.grid[0] * launch.threads >= 2**32:
+        message = f"{launch.grid[0]} work groups of {launch.threads} threads are too many: HIP runs fewer than 2**32"
+        raise DeviceError(message, ErrorCode.INVALID_WORK_GROUP_SIZE)
+    return launch.grid

@@ -8,8 +8,9 @@ typedef int i32;
 typedef unsigned int u32;
 typedef long long i64;
 typedef unsigned long long u64;
-struct alignas(8) u32x2 { u32 x, y; };
-struct alignas(16) u32x4 { u32 x, y, z, w; };
+// Vectors and not structures, whose members the compiler would load one by one and then fail to join again.
+typedef u32 u32x2 __attribute__((ext_vector_type(2)));
+typedef u32 u32x4 __attribute__((ext_vector_type(4)));
 
 #define TW_KERNEL(threads) extern "C" __global__ __launch_bounds__(threads)
 #define TW_FUNCTION static __device__ inline __attribute__((always_inline))
