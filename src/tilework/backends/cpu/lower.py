@@ -44,7 +44,7 @@ def lower(function: ir.Function, target: Target) -> Module:
         *emit.lines,
         "}",
         *emit.globals.values(),
-        f'attributes #0 = {{ nounwind "no-builtins" {widths} }}',
+        f'attributes #0 = {{ nounwind alignstack=64 "no-builtins" {widths} }}',
         emit.metadata.text(),
     ]
     return Module("\n".join(lines) + "\n", emit.scratch_bytes)
