@@ -17,10 +17,12 @@ test: .venv/has-dev
 	$(PYTEST) -m 'not toolchain'
 
 # Tests the GPU back ends without a GPU. The kernels run in OpenCL on the CPU, at each warp width that the driver has.
+# That driver takes seconds to optimize a kernel, and a tenth of one not to.
 test-gpu: toolchains
 	$(PYTEST) -m toolchain
 	for warp in $(WARPS); do \
-	    TILEWORK_DEVICE=opencl TILEWORK_WARP=$$warp $(PYTEST) -m 'not toolchain' tests/kernels tests/language || exit; \
+	    TILEWORK_DEVICE=opencl TILEWORK_WARP=$$warp TILEWORK_BUILD_OPTIONS=-cl-opt-disable \
+	        $(PYTEST) -m 'not toolchain' tests/kernels tests/language || exit; \
 	done
 
 # Needs micromamba, and root or sudo.

@@ -35,6 +35,11 @@ class Device:
         return self._adapter.description
 
     @property
+    def is_gpu(self) -> bool:
+        """False for the CPU, also where an OpenCL driver runs on it."""
+        return self._adapter.is_gpu
+
+    @property
     def limits(self) -> Limits:
         return self._adapter.limits
 
@@ -111,7 +116,7 @@ def device(name: str) -> Device:
     """The device of a name such as "cpu", "cuda" or "cuda:1". Only "auto" chooses: a GPU, or else the CPU."""
     validation.text(name, "the device's name")
     if name == "auto":
-        gpus = (each for kind in GPU_KINDS for each in _any_of(kind) if each._adapter.is_gpu)
+        gpus = (each for kind in GPU_KINDS for each in _any_of(kind) if each.is_gpu)
         return next(gpus, None) or device("cpu")
     parts = re.fullmatch(r"(\w+)(?::([0-9]{1,9}))?", name)
     if not parts or parts[1] not in KINDS:

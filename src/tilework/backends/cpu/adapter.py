@@ -124,7 +124,8 @@ class CpuAdapter(Adapter):
     def record(self, commands: Sequence[Command]) -> Handle:
         steps: list[Command | _Launches] = []
         for copies, group in itertools.groupby(commands, lambda command: isinstance(command, Copy)):
-            steps += group if copies else [_Launches([each for each in group if isinstance(each, Launch)])]
+            alike = list(group)
+            steps += alike if copies else [_Launches([each for each in alike if isinstance(each, Launch)])]
         return steps
 
     def replay(self, queue: Handle, recording: Handle) -> Handle:

@@ -1,25 +1,24 @@
 """A user's LLVM IR as a program of the runtime.
 
 A kernel is a public function `void (ptr place, ...)`, called once for each work group. `place` points to six i64: the
-group's position, then the grid. The other parameters are its arguments. Each kernel gets an entry that the pool can call.
+group's position, then the grid. The other parameters are its arguments. Each kernel gets an entry for the pool.
 """
 
 import contextlib
-import json
-import zlib
+import ctypes
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import llvmlite.binding as binding
 import numpy as np
 
+from tilework.backends import binaries
 from tilework.backends.cpu import llvm
 from tilework.backends.cpu.pool import NativeKernel
 from tilework.core.target import Target
 from tilework.runtime.adapter import BuildFailure, Parameter
 from tilework.runtime.backend import LAUNCH_HEADER
 
-_MAGIC = b"tilework cpu 1\n"  # then a checksum of the rest: a line of JSON, and an ELF object
 _SCALARS = {"i8": "i1", "i16": "i2", "i32": "i4", "i64": "i8", "float": "f4", "double": "f8"}
 _PARAMETERS = {
     "ptr": Parameter(is_buffer=True),
@@ -40,10 +39,16 @@ def _llvm_errors() -> Iterator[None]:
         raise BuildFailure(str(error).strip()) from None
 
 
+@contextlib.contextmanager
+def _context() -> Iterator[Any]:
+    with llvm._lock, binding.create_context() as context:
+        yield context
+
+
 def bitcode(code: str | bytes, target: Target) -> bytes:
     """Verified, from text or bitcode."""
     parse = binding.parse_assembly if isinstance(code, str) else binding.parse_bitcode
-    with _llvm_errors(), llvm.context() as context, parse(code, context) as module:
+    with _llvm_errors(), _context() as context, parse(code, context) as module:
         if module.triple.partition("-")[0] not in ("", "unknown", target.architecture):
             raise BuildFailure(f"the module is for {module.triple}, not {target.triple}")
         module.triple = target.triple
@@ -52,18 +57,16 @@ def bitcode(code: str | bytes, target: Target) -> bytes:
 
 
 def binary(objects: Sequence[bytes], target: Target) -> bytes:
-    with _llvm_errors(), llvm.context() as context, binding.parse_bitcode(objects[0], context) as module:
+    with _llvm_errors(), _context() as context, binding.parse_bitcode(objects[0], context) as module:
         for other in objects[1:]:
             module.link_in(binding.parse_bitcode(other, context))
         kernels = dict(_signatures(module))
         entries = [_entry(number, name, types) for number, (name, types) in enumerate(kernels.items())]
         code = llvm.object_code("\n".join([str(module), *entries]), target)
-    body = json.dumps({"target": [target.triple, target.features], "kernels": kernels}).encode() + b"\n" + code
-    return _MAGIC + _checksum(body) + body
-
-
-def _checksum(body: bytes) -> bytes:
-    return zlib.crc32(body).to_bytes(4, "little")
+        declared = [each.name for each in (*module.functions, *module.global_variables) if each.is_declaration]
+    imports = [name for name in declared if not name.startswith("llvm.")]
+    signatures = {name: tuple(_PARAMETERS[each] for each in types) for name, types in kernels.items()}
+    return binaries.seal("cpu", code, signatures, target=[target.triple, target.features], imports=imports)
 
 
 def _signatures(module: Any) -> Iterator[tuple[str, list[str]]]:
@@ -114,18 +117,18 @@ class Loaded:
     """A binary, linked into this process."""
 
     def __init__(self, data: bytes, target: Target) -> None:
-        body = data[len(_MAGIC) + 4 :]
-        if not body or not data.startswith(_MAGIC + _checksum(body)):
-            raise BuildFailure("this is not the binary of a CPU program, or it is damaged")
-        line, _, code = body.partition(b"\n")
-        header = json.loads(line)
-        if header["target"] != [target.triple, target.features]:
+        code, signatures, notes = binaries.unseal("cpu", data)
+        if not notes:
+            raise BuildFailure("this is not the binary of a CPU program")
+        if notes["target"] != [target.triple, target.features]:
             raise BuildFailure("the binary was built for another processor")
-        entries = [f"tilework.entry.{number}" for number in range(len(header["kernels"]))]
+        entries = [f"tilework.entry.{number}" for number in range(len(signatures))]
         self.binary = data
         self.kernels: dict[str, tuple[NativeKernel, tuple[Parameter, ...]]] = {}
-        with _llvm_errors():
+        try:
             library = llvm.Library(code, *entries)
-        for entry, (name, types) in zip(entries, header["kernels"].items(), strict=True):
-            kernel = NativeKernel(library, library.addresses[entry], 0)
-            self.kernels[name] = kernel, tuple(_PARAMETERS[each] for each in types)
+        except RuntimeError as error:  # LLVM's words name the symbols that it could not make, but not the cause
+            absent = ", ".join(name for name in notes["imports"] if not hasattr(ctypes.CDLL(None), name))
+            raise BuildFailure(f"nothing defines {absent}" if absent else str(error)) from None
+        for entry, (name, parameters) in zip(entries, signatures.items(), strict=True):
+            self.kernels[name] = NativeKernel(library, library.addresses[entry], 0), parameters

@@ -55,7 +55,7 @@ class GpuBackend(Backend):
 
     def __init__(self, device: Device, warp: int | None, options: str) -> None:
         self.device, self._options = device, options
-        self.target = describe(device.limits, warp, device._adapter.is_gpu, options)
+        self.target = describe(device.limits, warp, device.is_gpu, options)
         self.description = f"{device.description} ({device.name})"
 
     def compile(self, function: ir.Function) -> bytes:

@@ -9,6 +9,7 @@ import pyopencl as cl
 
 from tilework.runtime.adapter import Limits, Parameter
 
+LOADER = ctypes.CDLL(cl._cl.__file__)  # its symbols are those of the OpenCL loader that PyOpenCL is linked with
 DEVICE_SUB_GROUP_SIZES_INTEL = 0x4108
 _FEATURES = {"cl_khr_fp16": "float16", "cl_khr_fp64": "float64", "cl_khr_integer_dot_product": "integer_dot"}
 _SCALARS = {
@@ -48,8 +49,7 @@ def _warp_widths(device: Any, extensions: set[str]) -> tuple[int, ...]:
     shuffles = extensions & {"cl_khr_subgroup_shuffle", "cl_intel_subgroups"}
     if not shuffles or "cl_intel_required_subgroup_size" not in extensions:
         return ()
-    # PyOpenCL does not know this query, so it goes straight to the loader that PyOpenCL is linked with.
-    query = ctypes.CDLL(cl._cl.__file__).clGetDeviceInfo
+    query = LOADER.clGetDeviceInfo  # PyOpenCL does not know this query
     query.argtypes = ctypes.c_void_p, ctypes.c_uint32, ctypes.c_size_t, ctypes.c_void_p, ctypes.c_void_p
     sizes = (ctypes.c_size_t * 32)()
     query(device.int_ptr, DEVICE_SUB_GROUP_SIZES_INTEL, ctypes.sizeof(sizes), sizes, None)

@@ -7,16 +7,17 @@ keep the program of a failed build, which has the log.
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from ctypes import byref, c_char_p, c_int, c_uint, c_void_p
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import pyopencl as cl
 
-from tilework.backends import spirv
+from tilework.backends import binaries, spirv
 from tilework.backends.opencl import describe
 from tilework.core.errors import DeviceError, ErrorCode
-from tilework.runtime.adapter import Adapter, BuildFailure, Built, Command, Copy, Form, Handle, KernelInfo, Parameter
+from tilework.runtime.adapter import Adapter, BuildFailure, Built, Command, Copy, Form, Handle, KernelInfo
 from tilework.runtime.lifetimes import Lock
 
 _CODES = {
@@ -60,7 +61,7 @@ def _is_gpu(device: Any) -> bool:
 @dataclass(frozen=True)
 class _Program:
     program: Any
-    signatures: dict[str, tuple[Parameter, ...]] = field(repr=False)
+    signatures: binaries.Signatures = field(repr=False)  # where the driver may not tell them
 
 
 @dataclass(frozen=True)
@@ -109,7 +110,9 @@ class OpenClAdapter(Adapter):
     def _translate(self, form: Form, code: bytes, options: Sequence[str], step: Callable[[Any, bytes], None]) -> Built:
         if form == "il" and "il" not in self.limits.features:
             raise self.unsupported("load SPIR-V")
-        signatures = spirv.signatures(code) if form == "il" else {}
+        signatures: binaries.Signatures = spirv.signatures(code) if form == "il" else {}
+        if form == "binary":
+            code, signatures, _ = binaries.unseal(self.kind, code)
         context, program = self._context, None
         try:
             if form == "source":
@@ -139,17 +142,22 @@ class OpenClAdapter(Adapter):
 
     @_translated()
     def link(self, objects: Sequence[Handle], options: Sequence[str]) -> Built:
-        context = self._context
-        try:
-            program = cl._cl._Program.link(context, [each.program for each in objects], _joined(options), None)
-        except cl.Error as error:
-            raise BuildFailure(str(error)) from None
+        # Not PyOpenCL's call, which after a failure loses the log and crashes the process.
+        link, status = describe.LOADER["clLinkProgram"], c_int()
+        link.restype = c_void_p
+        link.argtypes = c_void_p, c_uint, c_void_p, c_char_p, c_uint, c_void_p, c_void_p, c_void_p, c_void_p
+        inputs = (c_void_p * len(objects))(*(each.program.int_ptr for each in objects))
+        made = link(self._context.int_ptr, 0, None, _joined(options), len(inputs), inputs, None, None, byref(status))
+        program = made and cl._cl._Program.from_int_ptr(made, retain=False)
+        if status.value:
+            raise BuildFailure((program and self._log(program)) or cl.status_code.to_string(status.value, "status %d"))
         signatures = {name: found for each in objects for name, found in each.signatures.items()}
         return Built(_Program(program, signatures), self._log(program))
 
     @_translated()
     def binary(self, program: Handle) -> bytes:
-        return bytes(program.program.get_info(cl.program_info.BINARIES)[0])
+        signatures = {name: self.create_kernel(program, name).parameters or () for name in self.kernel_names(program)}
+        return binaries.seal(self.kind, bytes(program.program.get_info(cl.program_info.BINARIES)[0]), signatures)
 
     @_translated()
     def kernel_names(self, program: Handle) -> list[str]:

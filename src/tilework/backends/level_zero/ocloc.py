@@ -1,0 +1,74 @@
+"""OpenCL C to SPIR-V, by Intel's offline compiler. It needs no device."""
+
+import functools
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from subprocess import PIPE, STDOUT
+from typing import NamedTuple
+
+from tilework.core.errors import DeviceError, ErrorCode
+from tilework.runtime.adapter import BuildFailure
+
+# For SPIR-V, the device decides only which extensions the source sees. So one that old and new versions know serves for
+# every GPU, including those that are newer than the compiler. It lacks float64, which is added where it is wanted.
+_DEVICE = "tgllp"
+_FLOAT64 = "-cl-ext=+cl_khr_fp64,+__opencl_c_fp64"
+_DOT_MACRO = "__opencl_c_integer_dot_product_input_4x8bit"
+_DOT_KERNEL = "kernel void probe(global int *x) { x[0] = dot(as_char4(x[1]), as_char4(x[2])); }"
+
+
+class Spirv(NamedTuple):
+    code: bytes
+    log: str
+
+
+def to_spirv(source: str, options: Sequence[str] = (), *, float64: bool = True) -> Spirv:
+    """`BuildFailure` has the compiler's words."""
+    if _DOT_MACRO in source and not _has_integer_dot():
+        source = f"#undef {_DOT_MACRO}\n#line 1\n{source}"
+    if not any(option.startswith("-cl-std") for option in options):
+        options = ["-cl-std=CL3.0", *options]
+    with tempfile.TemporaryDirectory(prefix="tilework") as folder:
+        (file := Path(folder, "program.cl")).write_text(source, encoding="utf-8")
+        arguments = ["compile", "-file", str(file), "-out_dir", folder, "-device", _DEVICE, "-spv_only"]
+        arguments += ["-options", " ".join(f'"{option}"' if " " in option else option for option in options)]
+        result = _run(arguments + ["-internal_options", _FLOAT64] * float64)
+        words = [line for line in result.stdout.splitlines() if not line.startswith(("Build succeeded", "Command was"))]
+        log, made = "\n".join(words).strip(), next(Path(folder).glob("*.spv"), None)
+        if result.returncode or made is None:
+            raise BuildFailure(log or f"ocloc ended with status {result.returncode}")
+        return Spirv(made.read_bytes(), log)
+
+
+def version() -> str:
+    """It is part of the cache's keys, so a missing compiler is not yet an error."""
+    if shutil.which("ocloc") is None:
+        return "no ocloc"
+    with tempfile.TemporaryDirectory(prefix="tilework") as folder:
+        _run(["query", "OCL_DRIVER_VERSION"], folder)  # it answers with a file
+        return " ".join(["ocloc", *(file.read_text().strip("\0\n ") for file in Path(folder).iterdir())])
+
+
+@functools.cache
+def _has_integer_dot() -> bool:
+    """Version 22.43 defines the macro, but lacks the function."""
+    try:
+        to_spirv(_DOT_KERNEL)
+    except BuildFailure:
+        return False
+    return True
+
+
+def _run(arguments: Sequence[str], folder: str | None = None) -> subprocess.CompletedProcess[str]:
+    try:
+        command = ["ocloc", *arguments]
+        return subprocess.run(command, cwd=folder, stdout=PIPE, stderr=STDOUT, encoding="utf-8", errors="replace")
+    except OSError as error:
+        raise DeviceError(
+            f"Level Zero takes SPIR-V, and ocloc, which makes it from OpenCL C, cannot be run ({error.strerror}); "
+            "install the package intel-ocloc, or on Debian 12 intel-opencl-icd",
+            ErrorCode.COMPILER_NOT_AVAILABLE,
+        ) from None
