@@ -83,7 +83,7 @@ class Backend(ABC):
         return 1
 
     def resident(self, value: object) -> Any:
-        """`value` as an array with a `shape` and `dtype` that runs can use in place, or None if it is not on the device."""
+        """`value` as an array with a `shape` and `dtype` that runs can use in place, if it is on the device."""
         return None
 
 

@@ -29,7 +29,7 @@ def _compiler_version() -> bytes:
     """A digest of the package's own source, so that no edit or upgrade finds another's entries."""
     digest = hashlib.sha256(metadata.version("llvmlite").encode())
     package = Path(__file__).parents[1]
-    for path in sorted([*package.rglob("*.py"), *package.rglob("*.ll")]):
+    for path in sorted(path for path in package.rglob("*") if path.suffix in (".py", ".ll", ".h")):
         digest.update(path.read_bytes())
     return digest.digest()
 
