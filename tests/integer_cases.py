@@ -11,7 +11,7 @@ def with_outliers(shape: list[int]) -> np.ndarray:
     return np.select([chance > 2.6, chance < -2.6], [127, -128], trained_weights(shape, 10)).astype(np.int8)
 
 
-# Pairs of "small" weights never saturate 16 bits, a few "trained" ones do, and too many of the others.
+# Sums of "small" weights never saturate 16 bits, a few "trained" ones can, and most of the others.
 WEIGHTS = {
     "small": lambda shape: trained_weights(shape, 10),
     "trained": with_outliers,
@@ -21,7 +21,13 @@ WEIGHTS = {
 
 
 def activations(shape: list[int], dtype: type) -> list[np.ndarray]:
-    return [sample(shape, dtype), *(np.full(shape, end, dtype) for end in (np.iinfo(dtype).min, np.iinfo(dtype).max))]
+    """Full-range data, small data with a few large values as after a ReLU, and each end of the range."""
+    full = sample(shape, dtype)
+    return [
+        full,
+        np.where(sample(shape) > 2.3, full, full // 4),
+        *(np.full(shape, end, dtype) for end in (np.iinfo(dtype).min, np.iinfo(dtype).max)),
+    ]
 
 
 def check_matmul(w: np.ndarray, dtype: type = np.uint8, zero: int = 0) -> None:

@@ -8,7 +8,6 @@ from random_graphs import check_random_graph
 from small_models import assert_matches, compiled, sample, softmax
 from tilework import DeviceError
 from tilework.backends.cpu.targets import LEVELS, host_target
-from tilework.engine import assembly
 
 
 def runnable(level: str) -> bool:
@@ -26,36 +25,25 @@ def target(request, monkeypatch):
     return host_target(request.param)
 
 
-@pytest.fixture
-def byte_paths(monkeypatch, tmp_path) -> list[tuple[bool, bool]]:
-    """For each 8-bit product that is planned: whether it adds pairs in 16 bits, and whether it has a residual."""
-    paths, fuse = [], assembly.fuse
-
-    def watched(graph, target):
-        steps, *storage = fuse(graph, target)
-        products = [step.arguments for step in steps if "residual" in step.arguments]
-        paths.extend((each["T"].pairs_fit, each["residual"] is not None) for each in products)
-        return steps, *storage
-
-    monkeypatch.setenv("TILEWORK_CACHE", str(tmp_path))  # a cached plan would not be planned
-    monkeypatch.setattr(assembly, "fuse", watched)
-    return paths
-
-
 @pytest.mark.parametrize("kind", WEIGHTS)
-def test_int8_products_are_exact_on_the_path_that_their_weights_allow(target, byte_paths, kind):
-    check_matmul(WEIGHTS[kind]([131, 16]))
+def test_int8_products_are_exact_on_the_paths_that_their_weights_allow(target, planned, kind):
+    check_matmul(WEIGHTS[kind]([135, 16]))
     check_conv(WEIGHTS[kind]([32, 22, 3, 3]), groups=2)
-    paths = {"small": (True, False), "trained": (True, True)} if target.byte_dot == "pairs" else {}
-    assert byte_paths == [paths.get(kind, (False, False))] * 2
+    ways = {"small": (2,)}.get(kind, (2, 1, 0)) if target.byte_dot == "pairs" else (0,)
+    assert [step.arguments["T"].fits for step in planned if "guards" in step.arguments] == [ways] * 2
 
 
-def test_pairs_on_either_side_of_saturation(target):
-    """255 * 128 fits in 16 bits, and 255 * 129 does not."""
-    w = np.zeros((64, 40), np.int8)
-    w[:2, :8] = np.transpose([(64, 64), (64, 65), (127, 1), (127, 2), (-128, 0), (-128, -1), (-128, -128), (127, -128)])
-    w[62:, 39] = 127
-    check_matmul(w)
+@pytest.mark.parametrize("depth", [4, 8])
+def test_sums_on_either_side_of_saturation(target, depth):
+    """255 * 128, 127 * 258 and 63 * 512 fit in 16 bits, and one more does not. Each panel has one kind of weights."""
+    pairs = [(64, 64), (64, 65), (127, 2), (-128, 0), (-128, -1), (-128, -128), (127, -128)]
+    fours = [(32,) * 4, (32, 32, 32, 33), (127, 127, 2, 2), (127, 127, 2, 3), (-128, -128, -2, -1), (-128,) * 4]
+    w = np.zeros((8, 96 * len(pairs + fours)), np.int8)
+    w[[0, 1, 4, 5], ::96] = np.transpose([*((*pair, 0, 0) for pair in pairs), *fours])
+    model = compiled("y = MatMulInteger(x, w)", {"x": (np.uint8, ["n", depth])}, w=w[:depth])
+    for level in (63, 64, 127, 128, 129, 255):
+        x = np.full((9, depth), level, np.uint8)
+        assert_matches(model.run({"x": x})["y"], x.astype(np.int64) @ w[:depth], np.int32)
 
 
 def test_attention(target):

@@ -1,6 +1,6 @@
 """What the compiler needs to know about a processor. Data only: a back end fills it in."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 # How four 8-bit products are summed:
@@ -21,6 +21,7 @@ class Target:
     byte_dot: ByteDot
     l1_bytes: int
     l2_bytes: int
+    winograd: bool = field(default=True, kw_only=True)  # whether convolutions may go by Winograd's method
 
     @property
     def lanes(self) -> int:

@@ -4,7 +4,7 @@ import functools
 import os
 import struct
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ import numpy as np
 from tilework.backends.cpu import linux, llvm
 from tilework.backends.cpu.pool import NativeKernel, StepList, pool
 from tilework.backends.cpu.targets import host_target
+from tilework.core.errors import DeviceError
 from tilework.core.target import Target
 from tilework.runtime import cache, dump
 from tilework.runtime.backend import Backend, Binding, Context, Table
@@ -94,8 +95,13 @@ def _link(binary: bytes) -> NativeKernel:
     return NativeKernel(library, library.addresses[ENTRY], *_HEADER.unpack_from(binary))
 
 
-_backend_for = functools.cache(CpuBackend)
+@functools.cache
+def _backend_for(level: str, winograd: bool) -> CpuBackend:
+    return CpuBackend(replace(host_target(level), winograd=winograd))
 
 
 def open_backend() -> CpuBackend:
-    return _backend_for(host_target(os.environ.get("TILEWORK_CPU", "")))
+    winograd = os.environ.get("TILEWORK_WINOGRAD") or "1"
+    if winograd not in ("0", "1"):
+        raise DeviceError(f"TILEWORK_WINOGRAD must be 0 or 1, not {winograd!r}")
+    return _backend_for(os.environ.get("TILEWORK_CPU", ""), winograd == "1")

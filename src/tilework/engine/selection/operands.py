@@ -25,7 +25,7 @@ def as_words(steps: Steps, x: Formula) -> Formula:
     """Bytes as words along the last axis, which is padded with zeros to a multiple of four."""
     shape = (*x.shape[:-1], ceil_div(x.shape[-1], WORD))
     (leaf,) = steps.row_major(zero_padded(steps, x, (*shape[:-1], shape[-1] * WORD))).leaves
-    if leaf.layout.offset % WORD != 0:
+    if leaf.layout.offset % (2 * WORD) != 0:  # a kernel may also read two words as one
         unaligned = Formula.of(leaf.source, leaf.dtype, (*shape, WORD), leaf.layout)
         steps.store(unaligned, aligned := steps.temporary(unaligned))
         (leaf,) = aligned.leaves

@@ -6,13 +6,15 @@ run down the rows of a block first, so a panel stays in cache, then across the p
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import tilework.language as tl
+from tilework.core.dtypes import DType
 from tilework.kernels.geometry import Geometry
 from tilework.kernels.movement import unravel
 from tilework.language import Array, Tile, constexpr
 from tilework.language.arrays import Index
+from tilework.language.builtins import reduce_with
 from tilework.language.jit import jit
 
 
@@ -23,18 +25,34 @@ class Tiling:
     depth: int  # how much of the summed axis one turn of the inner loop takes; it divides that axis
     prefetches: int  # the most cache lines of the next panel that one turn asks for
     packed: bool
-    pairs_fit: bool
+    fits: tuple[int, ...] = (0,)  # `pairs_fit` for each way to multiply bytes, the fastest first
 
 
-class Residual(NamedTuple):
-    """The parts of int8 weights that were taken out of the panels so that no pair of products can saturate.
+class Guards(NamedTuple):
+    """Decide, turn by turn, whether sums of bytes fit in 16 bits, which holds if the weights or the data are small.
 
-    For each panel and tap, the entries from `starts[n]` to `starts[n + 1]` each give a row of weights and its depth.
+    `masks` is [way, batch, panel, turn], with the bits of the data that rule a way out. `x` is the data again, with one
+    element for each turn.
     """
 
-    starts: Array
-    depths: Array
-    weights: Array
+    x: Array
+    masks: Array
+
+
+class Run(NamedTuple):
+    """Which of the equal runs of the data and of a panel an inner loop takes."""
+
+    length: Index
+    batch: Index
+    panel: Tile
+    group: Index = 0
+    tap: Index = 0
+    fill: Any = None  # what padding reads as, if there is any
+
+
+def repeated(byte: int, dtype: DType) -> int:
+    """The integer of this type whose every byte is the low byte of `byte`."""
+    return int.from_bytes(bytes([byte % 256] * dtype.itemsize), "little", signed=dtype.kind == "i")
 
 
 @jit
@@ -49,26 +67,39 @@ def prefetch_next(panels: Array, panel: Tile, k: Index, T: constexpr) -> None:
 
 
 @jit
-def add_residual(
-    acc: Tile,
-    x: Array,
-    at: Sequence[Index],
-    start: Index,
-    length: Index,
-    residual: Residual,
-    run: Tile,
-    fill: constexpr,
+def first_fitting(acc: Tile, operands: Sequence[Any], bits: Any, masks: Sequence[Tile], T: constexpr) -> Tile:
+    """Each way loads its own operands, so that it reads them in place."""
+    x, at, fill, panel, depth = operands
+    if masks and bits & masks[0] != 0:
+        return first_fitting(acc, operands, bits, masks[1:], T)
+    a = x.load(at, [T.rows, T.depth], fill=fill, inside=fill is None)
+    b = panel.load([depth, 0], [T.depth, T.columns], inside=True)
+    return tl.dot(a, b, acc, packed=T.packed, pairs_fit=T.fits[-1 - len(masks)])
+
+
+@jit
+def add_run(
+    acc: Tile, x: Array, at: Sequence[Index], run: Run, panels: Array, guards: Guards | None, T: constexpr
 ) -> Tile:
-    rows, columns = acc.shape
-    for entry in range(residual.starts.load([run], inside=True), residual.starts.load([run + 1], inside=True)):
-        k = tl.minimum(residual.depths.load([entry], inside=True).to(tl.int64), length - 1)
-        a = x.load([*at, start + k], [rows, 1], fill=fill, inside=fill is None)
-        acc = tl.dot(a, residual.weights.load([entry, 0], [1, columns], inside=True), acc, packed=True, pairs_fit=True)
+    """Add the products of a run of the last axis of `x`."""
+    turns = run.length // T.depth
+    for turn in range(turns):
+        own, step = run.group * turns + turn, run.tap * turns + turn
+        prefetch_next(panels[run.batch], run.panel, step * T.depth, T)
+        operands = [x, [*at, own * T.depth], run.fill, panels[run.batch][run.panel], step * T.depth]
+        if guards is None:
+            acc = first_fitting(acc, operands, None, [], T)
+        else:
+            fill = None if run.fill is None else repeated(run.fill, guards.x.dtype)
+            data = guards.x.load([*at, own], [T.rows, 1], fill=fill, inside=fill is None)
+            ways = tl.static_range(len(T.fits) - 1)
+            masks = [guards.masks.load([way, run.batch, run.panel, step], inside=True) for way in ways]
+            acc = first_fitting(acc, operands, reduce_with("or", data, None, False), masks, T)
     return acc
 
 
 @jit
-def matmul(x: Array, panels: Array, residual: Residual | None, out: Array, T: constexpr, blocks: Index) -> None:
+def matmul(x: Array, panels: Array, guards: Guards | None, out: Array, T: constexpr, blocks: Index) -> None:
     """x [batch, rows, depth] by panels [batch, panel, depth, columns], to out [batch, rows, all columns]."""
     batch, block, panel = tl.program_id(2) // blocks, tl.program_id(2) % blocks, tl.program_id(1)
     row = (block * tl.num_programs(0) + tl.program_id(0)) * T.rows
@@ -77,29 +108,23 @@ def matmul(x: Array, panels: Array, residual: Residual | None, out: Array, T: co
     # Rows past the end repeat the last one, so that the loop needs no mask. The store leaves them out.
     rows = tl.minimum(row + tl.arange(0, T.rows)[:, None], x.shape[1] - 1)
     acc = tl.zeros([T.rows, T.columns], tl.int32 if T.packed else x.dtype)
-    for k in range(0, x.shape[2], T.depth):
-        prefetch_next(panels[batch], panel, k, T)
-        a = x.load([batch, rows, k], [T.rows, T.depth], inside=True)
-        b = panels.load([batch, panel, k, 0], [T.depth, T.columns], inside=True)
-        acc = tl.dot(a, b, acc, packed=T.packed, pairs_fit=T.pairs_fit)
-    if residual is not None:
-        acc = add_residual(acc, x, [batch, rows], 0, x.shape[2], residual, panel, None)
+    acc = add_run(acc, x, [batch, rows], Run(x.shape[2], batch, panel), panels, guards, T)
     out.store([batch, row, panel * T.columns], acc)
 
 
 @jit
 def conv(
-    x: Array, panels: Array, residual: Residual | None, out: Array, window: Geometry, FILL: constexpr, T: constexpr
+    x: Array, panels: Array, guards: Guards | None, out: Array, window: Geometry, FILL: constexpr, T: constexpr
 ) -> None:
-    """x [image, z, y, x, channels] by panels [panel, taps * channels per group, columns], to out [pixel, group, :].
+    """x [image, z, y, x, channels] by panels [group, panel, taps * its channels, columns], to out [pixel, group, :].
 
     The rows of a tile are consecutive output pixels. `FILL` is what padding reads as, or None if there is none.
     """
-    panel, row = tl.program_id(1), (tl.program_id(2) * tl.num_programs(0) + tl.program_id(0)) * T.rows
+    row = (tl.program_id(2) * tl.num_programs(0) + tl.program_id(0)) * T.rows
     if row >= out.shape[0]:
         return
-    channels, group_panels = x.shape[4] // out.shape[1], tl.cdiv(out.shape[2], T.columns)
-    group = panel // group_panels
+    channels = x.shape[4] // out.shape[1]
+    group, panel = unravel(tl.program_id(1), panels.shape[:2])
     pixels = tl.minimum(row + tl.arange(0, T.rows)[:, None], out.shape[0] - 1)
     image, *places = unravel(pixels, [x.shape[0], *window.outputs])
     z, y, w = [place * window.strides[axis] - window.before[axis] for axis, place in enumerate(places)]
@@ -110,12 +135,5 @@ def conv(
             for kw in range(width_taps):
                 tap = (kz * height_taps + ky) * width_taps + kw
                 at = [image, z + kz * window.dilations[0], y + ky * window.dilations[1], w + kw * window.dilations[2]]
-                for k in range(0, channels, T.depth):
-                    prefetch_next(panels, panel, tap * channels + k, T)
-                    a = x.load([*at, group * channels + k], [T.rows, T.depth], fill=FILL, inside=FILL is None)
-                    b = panels.load([panel, tap * channels + k, 0], [T.depth, T.columns], inside=True)
-                    acc = tl.dot(a, b, acc, packed=T.packed, pairs_fit=T.pairs_fit)
-                if residual is not None:
-                    run = panel * depth_taps * height_taps * width_taps + tap
-                    acc = add_residual(acc, x, at, group * channels, channels, residual, run, FILL)
-    out.store([row + tl.arange(0, T.rows)[:, None], group, panel % group_panels * T.columns], acc)
+                acc = add_run(acc, x, at, Run(channels, group, panel, group, tap, FILL), panels, guards, T)
+    out.store([row + tl.arange(0, T.rows)[:, None], group, panel * T.columns], acc)

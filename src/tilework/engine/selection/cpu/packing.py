@@ -1,6 +1,8 @@
 """Puts a product's operands in the form that its kernel reads: weights as panels."""
 
-from dataclasses import dataclass
+import itertools
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -8,20 +10,30 @@ from tilework.core import dtypes
 from tilework.core.dtypes import DType
 from tilework.core.symbolic import Size, ceil_div, round_up
 from tilework.engine.formulas import Formula
+from tilework.engine.layouts import Layout, Mode, typical
 from tilework.engine.selection.cpu.tiling import product_tiling
 from tilework.engine.selection.operands import WORD, as_words, constant_value, word_type, zero_padded
 from tilework.engine.steps import Steps
 from tilework.graph.nodes import BYTES
-from tilework.kernels.cpu.products import Residual, Tiling
+from tilework.kernels.cpu.products import Guards, Tiling
 
-_MAX_RESIDUAL_SHARE = 0.35  # beyond this, widening every product is faster than repeating some
+# For sums of weights of one sign up to each size, the bits that data must lack for their products to fit in int16.
+_FORBIDDEN_BITS = {128: 0x00, 258: 0x80, 520: 0xC0}
 
 
 @dataclass(frozen=True)
 class Weights:
     tiling: Tiling
     panels: Formula  # [batch, panel, depth, columns]
-    residual: Residual | None = None
+    masks: np.ndarray | None = None  # as in `Guards`
+
+    def arguments(self, steps: Steps, x: Formula) -> dict[str, Any]:
+        """What a kernel takes to multiply the plain array `x` by these."""
+        guards = None
+        if self.masks is not None:
+            turns = _by_turns(x, self.tiling.depth)
+            guards = Guards(turns, steps.constant(self.masks))  # type: ignore[arg-type]
+        return {"x": x, "panels": self.panels, "guards": guards, "T": self.tiling}
 
 
 def pack_weights(steps: Steps, weights: Formula, rows: Size, activations: DType, batched: bool = False) -> Weights:
@@ -29,43 +41,51 @@ def pack_weights(steps: Steps, weights: Formula, rows: Size, activations: DType,
     _, taps, run, width = weights.shape
     packed, value = weights.dtype in BYTES, constant_value(weights)
     run = ceil_div(run, WORD) if packed else run
-
-    def tiling(pairs_fit: bool) -> Tiling:
-        itemsize = WORD if packed else weights.dtype.itemsize
-        return product_tiling(steps.target, rows, width, taps * run, run, itemsize, packed, pairs_fit)
-
+    mixed = (activations, weights.dtype) == (dtypes.uint8, dtypes.int8)
+    words = (2 - typical(run) % 2) if value is not None and mixed and steps.target.byte_dot == "pairs" else 0
+    itemsize = WORD if packed else weights.dtype.itemsize
+    tiling = product_tiling(steps.target, rows, width, taps * run, run, itemsize, packed, words)
     if value is None:
-        return Weights(tiling(False), _pack_by_steps(steps, weights, tiling(False)))
-    if steps.target.byte_dot == "pairs" and (activations, weights.dtype) == (dtypes.uint8, dtypes.int8):
-        safe, extra = split_unsafe_pairs(_panels(value, tiling(True)))
-        needed = np.asarray(extra.any(axis=(-2, -1)))
-        if not needed.any():
-            return Weights(tiling(True), _constant_panels(steps, safe))
-        if needed.mean() <= _MAX_RESIDUAL_SHARE and not batched:
-            starts = np.concatenate([[0], needed.sum(axis=-1).cumsum()]), needed.nonzero()[-1].astype(np.uint32)
-            parts = map(steps.constant, (*starts, extra[needed].view(np.int32)[..., 0]))
-            return Weights(tiling(True), _constant_panels(steps, safe), Residual(*parts))  # type: ignore[arg-type]
-    return Weights(tiling(False), _constant_panels(steps, _panels(value, tiling(False))))
+        return Weights(tiling, _pack_by_steps(steps, weights, tiling))
+    panels = as_panels(value, tiling.columns)
+    masks = []
+    while words and (mask := forbidden_bits(panels, words, tiling.depth)).any():
+        masks += [] if batched else [mask]  # a batch may be broadcast, which guards do not follow
+        words -= 1
+    tiling = replace(tiling, fits=tuple(range(words + len(masks), words - 1, -1)))
+    return Weights(tiling, _constant_panels(steps, panels), np.stack(masks) if masks else None)
 
 
-def split_unsafe_pairs(weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Two int8 arrays that add up to `weights`, in which no pair along the last axis can overflow int16.
+def forbidden_bits(panels: np.ndarray, words: int, turn: int) -> np.ndarray:
+    """For each `turn` of words, the bits that uint8 data must lack for `pairs_fit=words` to hold."""
+    weights = panels.reshape(*panels.shape[:2], -1, turn // words, words, panels.shape[-2] * WORD)
+    positive = negative = np.zeros((), np.int16)
+    for word, byte in itertools.product(range(words), range(2)):
+        part = weights[..., word, byte::2].astype(np.int16)
+        positive, negative = positive + np.maximum(part, 0), negative - np.minimum(part, 0)
+    largest = np.maximum(positive, negative).max(axis=(-2, -1))
+    forbidden = np.array(list(_FORBIDDEN_BITS.values()), np.uint8)[np.searchsorted(list(_FORBIDDEN_BITS), largest)]
+    return np.repeat(forbidden, WORD * turn, axis=-1).view(f"i{WORD * turn}")
 
-    With activations up to 255, a pair is safe if its weights of one sign add up to at most 128 in size.
-    """
-    unsafe = np.abs(weights[..., 0::2].astype(np.int16) + weights[..., 1::2]) > 128
-    extra = np.zeros_like(weights)
-    extra[..., 1::2] = np.where(unsafe, weights[..., 1::2], 0)
-    return weights - extra, extra
+
+def _by_turns(x: Formula, words: int) -> Formula:
+    """A plain array of words as one of signed integers, each of so many words."""
+    (leaf,), shape = x.leaves, (*x.shape[:-1], x.shape[-1] // words)
+    layout = leaf.layout
+    if words > 1:
+        *outer, last = layout.modes
+        modes = [*(Mode(mode.size, mode.stride // words) for mode in outer), Mode(last.size // words, 1)]
+        layout = Layout.of([modes], layout.offset // words)
+    return Formula.of(leaf.source, np.dtype(f"i{WORD * words}"), shape, layout)
 
 
-def _panels(weights: np.ndarray, tiling: Tiling) -> np.ndarray:
+def as_panels(weights: np.ndarray, columns: int) -> np.ndarray:
     """[batch, taps, run, width] as [batch, panel, taps, run, columns, elements in a word]."""
     batch, taps, run, width = weights.shape
-    group = WORD if tiling.packed else 1
-    if run % group or width % tiling.columns:
-        weights = np.pad(weights, [(0, 0), (0, 0), (0, -run % group), (0, -width % tiling.columns)])
-    split = weights.reshape(batch, taps, -(-run // group), group, -1, tiling.columns)
+    group = WORD if weights.dtype in BYTES else 1
+    if run % group or width % columns:
+        weights = np.pad(weights, [(0, 0), (0, 0), (0, -run % group), (0, -width % columns)])
+    split = weights.reshape(batch, taps, -(-run // group), group, -1, columns)
     return np.ascontiguousarray(split.transpose(0, 4, 1, 2, 5, 3))
 
 

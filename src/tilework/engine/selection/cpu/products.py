@@ -1,5 +1,7 @@
 """Matrix products."""
 
+from dataclasses import replace
+
 from tilework.core.dtypes import DType
 from tilework.core.symbolic import product
 from tilework.engine.formulas import Formula, Job
@@ -27,16 +29,10 @@ def matmul(steps: Steps, a: Formula, b: Formula, dtype: DType, origin: tuple[str
     tiling, panel_shape = weights.tiling, weights.panels.shape[1:]
     x = as_words(steps, a) if tiling.packed else steps.in_memory(a, a.shape)
     x = steps.in_memory(steps.broadcast(x, (*result[:-1], x.shape[-1])), (batch, rows, x.shape[-1]))
-    panels = weights.panels
     if batched:
-        panels = steps.broadcast(panels.reshape((*b.shape[:-2], *panel_shape)), (*result[:-2], *panel_shape))
+        panels = steps.broadcast(weights.panels.reshape((*b.shape[:-2], *panel_shape)), (*result[:-2], *panel_shape))
+        weights = replace(weights, panels=panels.reshape((batch, *panel_shape)))
     tiles, blocks = row_blocks(steps.target, tiling, rows, x.shape[-1] * x.dtype.itemsize)
-    arguments = {"x": x, "panels": panels.reshape((batch, *panel_shape)), "residual": weights.residual}
-    grid, cost = (
-        (tiles, panel_shape[0], blocks * batch),
-        batch * (rows + 8) * x.shape[-1] * width // (2 * steps.target.lanes),
-    )
-    job = Job(
-        products.matmul, arguments | {"T": tiling, "blocks": blocks}, grid, dtype, (batch, rows, width), cost, origin
-    )
-    return Formula.of(job, dtype, result)
+    arguments, grid = weights.arguments(steps, x) | {"blocks": blocks}, (tiles, panel_shape[0], blocks * batch)
+    cost = batch * (rows + 8) * x.shape[-1] * width // (2 * steps.target.lanes)
+    return Formula.of(Job(products.matmul, arguments, grid, dtype, (batch, rows, width), cost, origin), dtype, result)

@@ -20,9 +20,10 @@ class InnerLoop(NamedTuple):
     row_cost: float  # of preparing one element of `x`, in products
 
 
-_ONE_INSTRUCTION = InnerLoop(1, 1, 0.1)
-_PAIRS = InnerLoop(1, 3, 0.1)
+ONE_INSTRUCTION = InnerLoop(1, 1, 0.1)
+HALVES = InnerLoop(1, 2, 0.1)
 _WIDENED = InnerLoop(2, 4, 0.6)
+_PAIRS = InnerLoop(2, 5, 0.6)  # it may have to widen too
 
 
 def register_tile(
@@ -32,7 +33,7 @@ def register_tile(
     depth: Size,
     itemsize: int,
     *,
-    loop: InnerLoop = _ONE_INSTRUCTION,
+    loop: InnerLoop = ONE_INSTRUCTION,
     whole_vectors: bool = False,
     columns: int | None = None,
 ) -> tuple[int, int]:
@@ -46,7 +47,7 @@ def register_tile(
         products, loads = height * vectors * wide, height + vectors * wide
         # Loads that keep up still cost a little, and those from the panel more, since they miss the first level.
         turn = (
-            max(products, _PRODUCTS_IN_FLIGHT * (loop is _ONE_INSTRUCTION), loads)
+            max(products, _PRODUCTS_IN_FLIGHT * (loop is ONE_INSTRUCTION), loads)
             + loop.row_cost * height
             + 0.25 * vectors
         )
@@ -65,19 +66,22 @@ def register_tile(
 
 
 def product_tiling(
-    target: Target, rows: Size, width: Size, depth: Size, run: Size, itemsize: int, packed: bool, pairs_fit: bool
+    target: Target, rows: Size, width: Size, depth: Size, run: Size, itemsize: int, packed: bool, words: int
 ) -> Tiling:
-    """`run` is how much of `depth` one inner loop covers: all of a matrix product's, or one tap's."""
+    """`run` is how much of `depth` one inner loop covers: all of a matrix product's, or one tap's.
+
+    `words` is how many words of bytes may have their pairs added up in 16 bits, at best.
+    """
     one_instruction = not packed or target.byte_dot in ("vnni", "sdot")
-    loop = _ONE_INSTRUCTION if one_instruction else _PAIRS if pairs_fit else _WIDENED
+    loop = ONE_INSTRUCTION if one_instruction else _PAIRS if words else _WIDENED
     height, columns = register_tile(target, rows, width, depth, itemsize, loop=loop)
     # Where a sum takes separate additions, LLVM would reorder the unrolled ones, and run out of registers.
     factors = (4, 3, 2) if one_instruction and isinstance(run, int) else ()
-    unroll = next((each for each in factors if run % each == 0), 1)
+    unroll = next((each for each in factors if run % each == 0), max(words, 1))
     streamed = typical(depth) * typical(width) * itemsize > target.l2_bytes // 2
     lines = -(-unroll * columns * itemsize // 64)
     prefetches = min(-(-lines // max(1, typical(rows) // height)), max(1, lines // 2)) if streamed else 0
-    return Tiling(height, columns, unroll, prefetches, packed, pairs_fit)
+    return Tiling(height, columns, unroll, prefetches, packed)
 
 
 def row_blocks(target: Target, tiling: Tiling, rows: Size, row_bytes: Size) -> tuple[Size, Size]:

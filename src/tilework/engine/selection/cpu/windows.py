@@ -11,9 +11,10 @@ from tilework.engine.layouts import typical
 from tilework.engine.selection.cpu.packing import pack_weights
 from tilework.engine.selection.cpu.products import matmul
 from tilework.engine.selection.cpu.tiling import row_blocks
+from tilework.engine.selection.cpu.winograd import select_winograd
 from tilework.engine.selection.geometry import SPACE, channels_first, channels_last, geometry, is_pointwise
 from tilework.engine.selection.movement import padded
-from tilework.engine.selection.operands import WORD, as_words, constant_value, laid_out, word_type
+from tilework.engine.selection.operands import as_words, constant_value, laid_out, word_type
 from tilework.engine.steps import Steps
 from tilework.graph import nodes
 from tilework.kernels.cpu import products, windows
@@ -42,6 +43,8 @@ def select_conv(steps: Steps, node: nodes.Conv, x: Formula, weight: Formula, fil
     if node.groups == 1 and is_pointwise(x, window):
         matrix = steps.transpose(weight.reshape((1, 1, 1, filters, channels)), (0, 1, 2, 4, 3))
         return channels_first(steps, node, matmul(steps, x, matrix, node.dtype, node.origin))
+    if result := select_winograd(steps, node, x, weight, window, padding):
+        return channels_first(steps, node, result)
     return _direct(steps, node, x, weight, window, padding, planar)
 
 
@@ -52,7 +55,7 @@ def _direct(
     width, pixels = weight.shape[0] // groups, x.shape[0] * product(window.outputs)
     by_group = steps.transpose(weight.reshape((groups, width, taps, channels)), (0, 2, 3, 1))
     weights = pack_weights(steps, by_group, pixels, x.dtype)
-    tiling, (_, count, depth, columns) = weights.tiling, weights.panels.shape
+    tiling, (_, count, depth, _) = weights.tiling, weights.panels.shape
     if tiling.packed and planar and groups == 1:
         x = steps.row_major(_planes_as_words(steps, x))
     elif tiling.packed:
@@ -63,14 +66,9 @@ def _direct(
     else:
         x = steps.in_memory(x, x.shape)
     if tiling.packed and fill is not None:
-        fill = int.from_bytes(bytes([fill % 256] * WORD), "little", signed=dtypes.is_signed(x.dtype))
+        fill = products.repeated(fill, x.dtype)
     tiles, blocks = row_blocks(steps.target, tiling, pixels, x.shape[-1] * x.dtype.itemsize * math.prod(window.strides))
-    arguments = {
-        "x": x,
-        "panels": weights.panels.reshape((groups * count, depth, columns)),
-        "residual": weights.residual,
-    }
-    options = {"window": window, "FILL": fill, "T": tiling}
+    arguments, options = weights.arguments(steps, x), {"window": window, "FILL": fill}
     cost, shape = pixels * depth * groups * width // (2 * steps.target.lanes), (pixels, groups, width)
     job = Job(products.conv, arguments | options, (tiles, groups * count, blocks), node.dtype, shape, cost, node.origin)
     return channels_first(steps, node, Formula.of(job, node.dtype, (x.shape[0], *window.outputs, groups * width)))

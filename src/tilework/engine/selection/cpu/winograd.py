@@ -1,0 +1,120 @@
+"""Chooses whether a 3 x 3 convolution goes by Winograd's method, and transforms its weights."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from tilework.core import dtypes
+from tilework.core.symbolic import ceil_div
+from tilework.core.target import Target
+from tilework.engine.formulas import Formula, Job
+from tilework.engine.layouts import typical
+from tilework.engine.selection.cpu.packing import as_panels
+from tilework.engine.selection.cpu.tiling import HALVES, ONE_INSTRUCTION, register_tile
+from tilework.engine.selection.operands import WORD, as_words, constant_value
+from tilework.engine.steps import Steps
+from tilework.graph import nodes
+from tilework.kernels.cpu import winograd as kernels
+from tilework.kernels.cpu.products import repeated
+from tilework.kernels.cpu.winograd import INTEGER_LAST_FACTOR, INTEGER_SCALES, Patches
+from tilework.kernels.geometry import Geometry
+
+# For floats, these roots give about a third of the rounding error that 1 and 2 do.
+_ROOTS: dict[bool, list[tuple[float, ...]]] = {False: [(1.0,), (0.625, 1.5)], True: [(1,), (1, 2)]}
+_BLOCKS = range(8, 25)
+_STREAMED_BYTES_PER_CYCLE = 3.5  # from memory, for each of several cores
+_TRANSFORM_CYCLES = 3  # for each vector of each point
+_LEAST_GAIN = 1.15  # below this, the larger weights and rounding errors are not worth it
+_FUSED_BLOCKS = 32
+
+
+def select_winograd(
+    steps: Steps, node: nodes.Conv, x: Formula, weight: Formula, window: Geometry, fill: Any
+) -> Formula | None:
+    """`x` and `weight` have their channels last. None if the method does not apply, or would not pay."""
+    value, target, packed = constant_value(weight), steps.target, x.dtype in nodes.BYTES
+    plain = window.taps == (1, 3, 3) and {*window.strides, *window.dilations} == {1} and node.groups == 1
+    if not (target.winograd and plain and value is not None and x.shape[1] == window.outputs[0] == 1):
+        return None
+    width, channels = len(value), value.shape[-1]
+    if packed:
+        # A four-way dot instruction is as fast without it.
+        usable = (x.dtype, value.dtype, target.byte_dot) == (dtypes.uint8, dtypes.int8, "pairs")
+        usable &= channels % (WORD * target.lanes) == 0
+    else:
+        usable = x.dtype == dtypes.float32 and channels >= 2 * target.lanes and bool(np.isfinite(value).all())
+    # A batch of unknown size is most often 1.
+    images, outputs = x.shape[0] if isinstance(x.shape[0], int) else 1, list(map(typical, window.outputs[1:]))
+    roots = [each for each in _ROOTS[packed] if usable and (not packed or _fits_scaled(value, 2 * len(each)))]
+    options = [_best_patches(target, each, packed, images, outputs, channels, width) for each in roots]
+    cycles, patches = min(options, key=lambda option: option[0], default=(math.inf, None))
+    per_cycle = target.lanes * (4 if packed else 2)
+    if patches is None or cycles * _LEAST_GAIN >= images * math.prod(outputs) * value.size / per_cycle:
+        return None
+
+    x = as_words(steps, x) if packed else steps.in_memory(x, x.shape)
+    fill = repeated(fill or 0, x.dtype) if packed else fill or 0
+    image = {"x": x.reshape((x.shape[0], *x.shape[2:])), "window": window, "FILL": fill, "P": patches}
+    panels = steps.constant(_transformed(value, patches))
+    count, points, depth, _ = panels.shape
+    across = [ceil_div(size, patches.side) for size in window.outputs[1:]]
+    blocks = ceil_div(x.shape[0] * across[0] * across[1], patches.block)
+    shape, rows = (x.shape[0], *window.outputs[1:], width), blocks * patches.block * points
+    cost = rows * depth * width // (2 * target.lanes)
+    if images * typical(across[0] * across[1]) >= _FUSED_BLOCKS * patches.block:
+        job = Job(kernels.winograd, image | {"panels": panels}, (blocks,), node.dtype, shape, cost, node.origin)
+    else:
+        spread, work = (blocks, points, patches.block, depth), _TRANSFORM_CYCLES * rows * depth // target.lanes
+        first = Job(kernels.transform_patches, image, (patches.block, blocks), node.dtype, spread, work, node.origin)
+        arguments = {"points": steps.row_major(Formula.of(first, node.dtype, spread)), "panels": panels, "P": patches}
+        job = Job(kernels.winograd_products, arguments, (blocks, count), node.dtype, shape, cost, node.origin)
+    return Formula.of(job, node.dtype, (x.shape[0], *window.outputs, width))
+
+
+def _fits_scaled(weights: np.ndarray, side: int) -> bool:
+    """Whether every sum, times the power of two in the method's scale, fits in int32."""
+    scale, filters = INTEGER_SCALES[side] ** 2, weights.reshape(len(weights), -1)
+    reach = max(np.maximum(filters, 0).sum(1, np.int64).max(), -np.minimum(filters, 0).sum(1, np.int64).min())
+    return bool(255 * reach * (scale & -scale) < 2**31)
+
+
+def _best_patches(
+    target: Target, roots: tuple[Any, ...], packed: bool, images: int, outputs: list[int], channels: int, width: int
+) -> tuple[float, Patches]:
+    """The cycles that these roots take, with the best block."""
+    side, depth, lanes = 2 * len(roots), channels // 2 if packed else channels, target.lanes
+    count, points = images * math.prod(-(-size // side) for size in outputs), (side + 2) ** 2
+    loop = HALVES if packed else ONE_INSTRUCTION
+    rows, columns = register_tile(target, max(count, _BLOCKS[-1]), width, depth, WORD, loop=loop, whole_vectors=True)
+    # Where a sum takes separate additions, LLVM would reorder the unrolled ones, and run out of registers.
+    unroll = 1 if packed else next(each for each in (4, 2, 1) if depth % each == 0)
+    vectors = -(-width // columns) * columns // lanes
+
+    def cycles(block: int) -> float:
+        # Half a register tile takes nearly as long as a whole one, and each block reads all the weights.
+        busy = block - block % rows + (block % rows and max(block % rows, 0.75 * rows)) + 1
+        products = busy * depth * vectors * (0.8 if packed else 0.5)
+        return -(-count // block) * points * (products + block * (depth / lanes + vectors) * _TRANSFORM_CYCLES)
+
+    block = min(_BLOCKS, key=cycles)
+    streaming = points * depth * width * WORD / _STREAMED_BYTES_PER_CYCLE
+    return max(cycles(block), streaming), Patches(roots, packed, block, rows, columns, unroll, lanes)
+
+
+def _transformed(weights: np.ndarray, patches: Patches) -> np.ndarray:
+    """[filter, 1, 3, 3, channel] as [panel, point, depth, columns]."""
+    places = [0, *(sign * root for root in patches.roots for sign in (1, -1))]
+    rows = [np.array([1, at, at * at]) / math.prod(at - other for other in places if other != at) for at in places]
+    matrix = np.array([*rows, [0, 0, 1]])
+    if patches.packed:
+        matrix[-1] /= INTEGER_LAST_FACTOR[patches.side]
+        matrix = np.rint(matrix * INTEGER_SCALES[patches.side])
+    by_tap = weights.reshape(1, len(weights), 9, -1).transpose(0, 2, 3, 1)
+    (panels,) = as_panels(by_tap, patches.columns)
+    if patches.packed:  # each vector of words becomes a vector of their even bytes, and one of their odd bytes
+        split = panels.reshape(len(panels), 9, -1, patches.lanes, patches.columns, 2, 2)
+        panels = split.transpose(0, 1, 2, 6, 3, 4, 5)
+    points = np.kron(matrix, matrix).astype(np.float32) @ panels.reshape(len(panels), 9, -1).astype(np.float32)
+    elements: np.ndarray = points.astype(np.int16).view(np.int32) if patches.packed else points
+    return elements.reshape(*points.shape[:2], -1, patches.columns)

@@ -1,0 +1,89 @@
+"""Winograd's method, which only the CPU uses."""
+
+import os
+
+import numpy as np
+import pytest
+
+import tilework as tw
+from integer_cases import WEIGHTS, activations
+from small_models import assert_matches, attributes, compiled, convolve, sample
+from tilework.engine.selection.cpu import winograd
+from tilework.runtime.backend import find_backend
+
+pytestmark = pytest.mark.skipif(os.environ.get("TILEWORK_DEVICE", "cpu") != "cpu", reason="only the CPU uses it")
+SHAPES = [(1, 1, 1), (2, 3, 9), (1, 14, 14), (3, 21, 6), (0, 4, 4)]
+
+
+def window(*pads: int) -> dict[str, list[int]]:
+    return {"strides": [1, 1], "dilations": [1, 1], "pads": list(pads)}
+
+
+def sides(planned: list) -> list[int]:
+    return [step.arguments["P"].side for step in planned if "P" in step.arguments]
+
+
+@pytest.fixture(params=[(2, False), (4, False), (4, True)], ids=["2", "4", "4 fused"])
+def forced(request, monkeypatch, planned):
+    """Each form in turn, whatever the cost model says. Gives the side of each step that it takes."""
+    side, fused = request.param
+    roots = {packed: [options[side // 2 - 1]] for packed, options in winograd._ROOTS.items()}
+    monkeypatch.setattr(winograd, "_ROOTS", roots)
+    monkeypatch.setattr(winograd, "_LEAST_GAIN", 0)
+    monkeypatch.setattr(winograd, "_FUSED_BLOCKS", 0 if fused else 10**9)
+    return [side] * (1 if fused else 2)
+
+
+@pytest.mark.parametrize(("channels", "filters", "pads"), [(32, 48, (1, 1, 1, 1)), (35, 21, (2, 0, 0, 3))])
+def test_floats(forced, planned, channels, filters, pads):
+    w, bias = sample([filters, channels, 3, 3], seed=1), sample([filters], seed=2)
+    body = f"sums = Conv{attributes(**window(*pads))}(x, w, bias)  y = Relu(sums)"
+    model = compiled(body, {"x": (np.float32, ["n", channels, "height", "width"])}, w=w, bias=bias)
+    assert sides(planned) == forced
+    for images, *size in SHAPES:
+        x = sample([images, channels, *size])
+        assert_matches(model.run({"x": x})["y"], np.maximum(convolve(x, w, **window(*pads)) + bias[:, None, None], 0))
+
+
+@pytest.mark.parametrize("kind", ["full range", "lowest"])
+def test_bytes_are_exact(forced, planned, kind):
+    w = WEIGHTS[kind]([19, 64, 3, 3])
+    body = f"y = ConvInteger{attributes(**window(1, 2, 1, 0))}(x, w, zero)"
+    model = compiled(body, {"x": (np.uint8, ["n", 64, "height", "width"])}, w=w, zero=np.uint8(201))
+    assert sides(planned) == (forced if find_backend("cpu").target.byte_dot == "pairs" else [])
+    for images, height, width in SHAPES:
+        shape = [images, 64, height, width]
+        for x in [*activations(shape, np.uint8), sample(shape, bool) * np.uint8(255)]:
+            expected = convolve(x.astype(np.int64) - 201, w, **window(1, 2, 1, 0))
+            assert_matches(model.run({"x": x})["y"], expected, np.int32)
+
+
+def test_sums_too_large_for_the_scale_take_the_smaller_square(planned):
+    w, x = np.full([64, 128, 3, 3], -128, np.int8), np.full([1, 128, 30, 30], 255, np.uint8)
+    model = compiled("y = ConvInteger(x, w)", {"x": (np.uint8, x.shape)}, w=w)
+    assert 4 not in sides(planned)
+    assert_matches(model.run({"x": x})["y"], np.full([1, 64, 28, 28], -128 * 255 * 128 * 9), np.int32)
+
+
+@pytest.mark.parametrize(
+    ("shape", "filters", "stride", "chosen"),
+    [((1, 64, 40, 40), 64, 1, True), ((1, 64, 40, 40), 64, 2, False), ((1, 256, 3, 3), 256, 1, False)],
+)
+def test_it_is_chosen_where_it_pays(planned, shape, filters, stride, chosen):
+    w, x, options = sample([filters, shape[1], 3, 3], seed=1), sample(shape), window(0, 0, 0, 0)
+    options["strides"] = [stride] * 2
+    model = compiled(f"y = Conv{attributes(**options)}(x, w)", {"x": (np.float32, shape)}, w=w)
+    assert bool(sides(planned)) == chosen
+    assert_matches(model.run({"x": x})["y"], convolve(x, w, **options))
+
+
+def test_with_the_switch_off_an_infinity_reaches_only_its_own_windows(monkeypatch, planned):
+    monkeypatch.setenv("TILEWORK_WINOGRAD", "0")
+    w, x = sample([64, 64, 3, 3], seed=1), sample([1, 64, 40, 40])
+    x[0, 5, 20, 20] = np.inf
+    model = compiled("y = Conv(x, w)", {"x": (np.float32, x.shape)}, w=w)
+    assert not sides(planned)
+    assert_matches(model.run({"x": x})["y"], convolve(x, w, **window(0, 0, 0, 0)))
+    monkeypatch.setenv("TILEWORK_WINOGRAD", "off")
+    with pytest.raises(tw.DeviceError, match="must be 0 or 1, not 'off'"):
+        compiled("y = Relu(x)", {"x": (np.float32, [1])})
