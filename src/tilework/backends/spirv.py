@@ -9,10 +9,11 @@ from tilework.runtime.adapter import BuildFailure, Parameter
 
 MAGIC, HEADER_WORDS = 0x07230203, 5
 ENTRY_POINT, TYPE_INT, TYPE_FLOAT, TYPE_POINTER, TYPE_FUNCTION, FUNCTION = 15, 21, 22, 32, 33, 54
+SIGNED_DOT = 4450
 UNIFORM_CONSTANT, CROSS_WORKGROUP = 0, 5  # the storage classes of OpenCL's `constant` and `global`
 
 
-def _instructions(module: bytes) -> Iterator[tuple[int, tuple[int, ...]]]:
+def instructions(module: bytes) -> Iterator[tuple[int, tuple[int, ...]]]:
     if len(module) % 4 or len(module) <= 4 * HEADER_WORDS or module[:4] != struct.pack("<I", MAGIC):
         raise BuildFailure("the IL is not SPIR-V")
     words, at = struct.unpack(f"<{len(module) // 4}I", module), HEADER_WORDS
@@ -30,7 +31,7 @@ def signatures(module: bytes) -> dict[str, tuple[Parameter, ...]]:
     types: dict[int, Parameter] = {}
     function_types: dict[int, tuple[Parameter, ...]] = {}
     kernels = {}
-    for instruction in _instructions(module):
+    for instruction in instructions(module):
         match instruction:
             case opcode, (_, function, *text) if opcode == ENTRY_POINT:
                 names[function] = struct.pack(f"<{len(text)}I", *text).partition(b"\0")[0].decode(errors="replace")

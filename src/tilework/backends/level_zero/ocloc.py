@@ -9,6 +9,7 @@ from pathlib import Path
 from subprocess import PIPE, STDOUT
 from typing import NamedTuple
 
+from tilework.backends import spirv
 from tilework.core.errors import DeviceError, ErrorCode
 from tilework.runtime.adapter import BuildFailure
 
@@ -54,12 +55,11 @@ def version() -> str:
 
 @functools.cache
 def _has_integer_dot() -> bool:
-    """Version 22.43 defines the macro, but lacks the function."""
+    """Version 22.43 defines the macro, but emits the instruction for floats, which makes the SPIR-V invalid."""
     try:
-        to_spirv(_DOT_KERNEL)
+        return any(opcode == spirv.SIGNED_DOT for opcode, _ in spirv.instructions(to_spirv(_DOT_KERNEL).code))
     except BuildFailure:
         return False
-    return True
 
 
 def _run(arguments: Sequence[str], folder: str | None = None) -> subprocess.CompletedProcess[str]:
