@@ -67,6 +67,14 @@ def prefetch_next(panels: Array, panel: Tile, k: Index, T: constexpr) -> None:
 
 
 @jit
+def prefetch_results(out: Array, at: Sequence[Index], row_axis: int, T: constexpr) -> None:
+    """What the store will write, and whatever its epilogue reads, arrives while the products are summed."""
+    for row in tl.static_range(T.rows):
+        for column in tl.static_range(0, T.columns, 16):
+            out.prefetch([index + row * (axis == row_axis) + column * (axis == 2) for axis, index in enumerate(at)])
+
+
+@jit
 def first_fitting(acc: Tile, operands: Sequence[Any], bits: Any, masks: Sequence[Tile], T: constexpr) -> Tile:
     """Each way loads its own operands, so that it reads them in place."""
     x, at, fill, panel, depth = operands
@@ -108,6 +116,7 @@ def matmul(x: Array, panels: Array, guards: Guards | None, out: Array, T: conste
     # Rows past the end repeat the last one, so that the loop needs no mask. The store leaves them out.
     rows = tl.minimum(row + tl.arange(0, T.rows)[:, None], x.shape[1] - 1)
     acc = tl.zeros([T.rows, T.columns], tl.int32 if T.packed else x.dtype)
+    prefetch_results(out, [batch, row, panel * T.columns], 1, T)
     acc = add_run(acc, x, [batch, rows], Run(x.shape[2], batch, panel), panels, guards, T)
     out.store([batch, row, panel * T.columns], acc)
 
@@ -130,6 +139,7 @@ def conv(
     z, y, w = [place * window.strides[axis] - window.before[axis] for axis, place in enumerate(places)]
     depth_taps, height_taps, width_taps = window.taps
     acc = tl.zeros([T.rows, T.columns], tl.int32 if T.packed else x.dtype)
+    prefetch_results(out, [row, group, panel * T.columns], 0, T)
     for kz in range(depth_taps):
         for ky in range(height_taps):
             for kw in range(width_taps):
