@@ -105,7 +105,8 @@ def test_compile_and_link(driver, device, queue, upload, download):
     assert [part.build_status for part in parts] == [BuildStatus.COMPILED] * 2
     with fails_with("INVALID_PROGRAM_EXECUTABLE"):
         parts[0].kernel("twice")
-    with fails_with("PROGRAM_LINK_FAILURE", "doubled"):
+    # hipRTC has no call that gives its linker's words, so there the error says how to see them.
+    with fails_with("PROGRAM_LINK_FAILURE", "AMD_COMGR_REDIRECT_LOGS" if device.kind == "hip" else "doubled"):
         Program.link(parts[:1])
     linked = Program.link(parts)
     for part in parts:

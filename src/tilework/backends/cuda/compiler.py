@@ -10,6 +10,7 @@ from tilework.runtime.adapter import BuildFailure
 
 INSTALL_HINT = "install Tilework with its `cuda` extra"
 EXACT = {"prec-div": "true", "prec-sqrt": "true", "ftz": "false"}
+_SPILLED = "Registers are spilled"
 
 
 @functools.cache
@@ -52,6 +53,16 @@ def translate(source: bytes, architecture: str, options: Sequence[str] = (), *, 
         flags.append("-lineinfo")
     if relocatable:
         flags.append("--relocatable-device-code=true")
+    # The driver's cache would only repeat Tilework's, and a hit in it has no log.
+    flags += ["--ptxas-options=--warn-on-spills", *(() if "no-cache" in given else ["--no-cache"])]
+    compiled = _compile(source, architecture, flags)
+    if _SPILLED in compiled.log:
+        # ptxas will spill a little so that one more block fits on a multiprocessor, unless told that one is enough.
+        return _compile(source, architecture, [*flags, "--ptxas-options=--minnctapersm=1"])
+    return compiled
+
+
+def _compile(source: bytes, architecture: str, flags: Sequence[str]) -> Compiled:
     (program,) = _call("nvrtcCreateProgram", source, b"kernel.cu", 0, [], [])
     try:
         (status,) = _nvrtc().nvrtcCompileProgram(program, len(flags), [flag.encode() for flag in flags])

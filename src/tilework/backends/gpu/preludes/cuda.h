@@ -1,5 +1,7 @@
 // What generated kernels need from CUDA. It uses only what NVRTC has built in, so it includes nothing.
 
+#pragma nv_diag_suppress 177  // a kernel need not use every function here
+
 typedef signed char i8;
 typedef unsigned char u8;
 typedef short i16;
