@@ -1,6 +1,6 @@
 """Assembles a plan from a graph's steps: compiles each distinct kernel once, and lays out the weights and arena."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 
 import numpy as np
 
@@ -82,13 +82,18 @@ def _compile_kernels(
     """The distinct binaries, and for each step its binary and the sizes that follow its pointers."""
     keys: list[Hashable] = [(step.kernel, call.key, step.grid) for step, call in zip(steps, calls, strict=True)]
     distinct = dict(zip(keys, zip(steps, calls, strict=True), strict=True))
+    sizes: list[list[Symbolic]] = []
+
+    def traced() -> Iterator[ir.Function]:
+        for step, call in distinct.values():
+            progress("compiling kernels", len(sizes), len(distinct))
+            parameters = Parameters(call)
+            yield trace(step.kernel, parameters.declare, [n if isinstance(n, int) else None for n in _full_grid(step)])
+            sizes.append(list(parameters.sizes))
+
     binaries: dict[bytes, int] = {}
-    kernels: dict[Hashable, tuple[int, list[Symbolic]]] = {}
-    for key, (step, call) in distinct.items():
-        progress("compiling kernels", len(kernels), len(distinct))
-        parameters = Parameters(call)
-        function = trace(step.kernel, parameters.declare, [n if isinstance(n, int) else None for n in _full_grid(step)])
-        kernels[key] = binaries.setdefault(backend.compile(function), len(binaries)), list(parameters.sizes)
+    numbers = [binaries.setdefault(binary, len(binaries)) for binary in backend.compile_all(traced(), len(distinct))]
+    kernels = dict(zip(distinct, zip(numbers, sizes, strict=True), strict=True))
     progress("compiling kernels", len(distinct), len(distinct))
     return list(binaries), [kernels[key] for key in keys]
 

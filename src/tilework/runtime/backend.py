@@ -3,7 +3,7 @@
 import importlib
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -62,6 +62,10 @@ class Backend(ABC):
     @abstractmethod
     def compile(self, function: ir.Function) -> bytes:
         """A binary that `load` takes, here or in another process on the same target."""
+
+    def compile_all(self, functions: Iterable[ir.Function], count: int) -> list[bytes]:
+        """There are `count` of them. A back end may compile some while the rest are still being made."""
+        return list(map(self.compile, functions))
 
     @abstractmethod
     def load(

@@ -1,9 +1,10 @@
 """The CPU as the compiler sees it. A run is one native call over a table of words."""
 
+import contextlib
 import functools
 import os
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,6 +21,8 @@ from tilework.tile import ir
 from tilework.tile.printer import to_text
 
 ENTRY = "kernel"
+_KERNELS_PER_PROCESS = 8  # so many repay starting it
+_MOST_PROCESSES = 3  # they then keep up with the tracing
 _HEADER = struct.Struct("<Q")  # a binary is the size of its scratch, then an ELF object
 
 
@@ -57,19 +60,35 @@ class CpuBackend(Backend):
         self.description = f"{linux.processor_name()} ({target.cpu})"
 
     def compile(self, function: ir.Function) -> bytes:
-        from tilework.backends.cpu.lower import lower  # a start from the cache never needs it
+        return self.compile_all([function], 1)[0]
 
-        text = to_text(function)
-        key = cache.key("kernel", text, self.target)
-        binary = None if dump.enabled() else cache.load(key)
-        if binary is None:
-            module, stem = lower(function, self.target), f"{function.name}-{key[:8]}"
-            dump.write(f"{stem}.tile", lambda: text)
-            dump.write(f"{stem}.ll", lambda: module.text)
-            dump.write(f"{stem}.s", lambda: llvm.assembly(module.text, self.target))
-            binary = _HEADER.pack(module.scratch_bytes) + llvm.object_code(module.text, self.target)
-            cache.store(key, [binary])
-        return binary
+    def compile_all(self, functions: Iterable[ir.Function], count: int) -> list[bytes]:
+        # A start from the cache needs neither of these.
+        from tilework.backends.cpu.lower import lower
+        from tilework.backends.cpu.workshop import Workshop
+
+        keys, binaries, headers = [], {}, {}
+        processes = min(pool().size - 1, count // _KERNELS_PER_PROCESS, _MOST_PROCESSES)
+        with contextlib.closing(Workshop(self.target, processes)) as workshop:
+            for function in functions:
+                text = to_text(function)
+                keys.append(key := cache.key("kernel", text, self.target))
+                if not dump.enabled() and (binary := cache.load(key)):
+                    binaries[key] = binary
+                elif key not in headers:
+                    module = lower(function, self.target)
+                    self._dump(f"{function.name}-{key[:8]}", text, module.text)
+                    headers[key] = _HEADER.pack(module.scratch_bytes)
+                    workshop.add(module.text)
+            for (key, header), code in zip(headers.items(), workshop.finish(), strict=True):
+                binaries[key] = header + code
+                cache.store(key, [binaries[key]])
+        return [binaries[key] for key in keys]
+
+    def _dump(self, stem: str, tile_text: str, llvm_text: str) -> None:
+        dump.write(f"{stem}.tile", lambda: tile_text)
+        dump.write(f"{stem}.ll", lambda: llvm_text)
+        dump.write(f"{stem}.s", lambda: llvm.assembly(llvm_text, self.target))
 
     def load(
         self,

@@ -1,0 +1,89 @@
+"""Compiles LLVM modules in other processes while this one writes more.
+
+Threads cannot do it, since llvmlite has one lock; nor can `multiprocessing`, which fails in a daemon process and runs
+a script's top level again. Whatever another process does not deliver is compiled here, so none of them is needed.
+"""
+
+import contextlib
+import pickle
+import queue
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+from tilework.backends.cpu import llvm
+from tilework.core.target import Target
+
+_START = f"import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); from {__name__} import serve; serve()"
+
+
+def serve() -> None:
+    while True:
+        pickle.dump(llvm.object_code(*pickle.load(sys.stdin.buffer)), sys.stdout.buffer)
+        sys.stdout.buffer.flush()
+
+
+class Workshop:
+    def __init__(self, target: Target, processes: int) -> None:
+        # In a frozen or embedding program, the executable is that program.
+        is_python = Path(sys.executable or "").name.startswith("python") and not hasattr(sys, "frozen")
+        self._target, self._unstarted = target, processes if is_python else 0
+        self._texts: list[str] = []
+        self._objects: dict[int, bytes] = {}
+        self._waiting: queue.SimpleQueue[int | None] = queue.SimpleQueue()
+        self._workers: list[tuple[subprocess.Popen[bytes], threading.Thread]] = []
+
+    def add(self, text: str) -> None:
+        self._texts.append(text)
+        self._waiting.put(len(self._texts) - 1)
+        if self._unstarted:
+            self._unstarted -= 1
+            with contextlib.suppress(OSError, RuntimeError):
+                self._start_worker()
+
+    def finish(self) -> list[bytes]:
+        """The object file of each module."""
+        with contextlib.suppress(queue.Empty):
+            while True:
+                self._compile_here(self._waiting.get_nowait())
+        self._dismiss()
+        for number in range(len(self._texts)):
+            self._compile_here(number)
+        return [self._objects[number] for number in range(len(self._texts))]
+
+    def close(self) -> None:
+        for process, _ in self._workers:
+            process.kill()
+        self._dismiss()
+
+    def _dismiss(self) -> None:
+        for _ in self._workers:
+            self._waiting.put(None)
+        for _, thread in self._workers:
+            thread.join()
+
+    def _compile_here(self, number: int | None) -> None:
+        if number is not None and number not in self._objects:
+            self._objects[number] = llvm.object_code(self._texts[number], self._target)
+
+    def _start_worker(self) -> None:
+        # -P keeps the current folder off the path, and a session of its own keeps the terminal's Ctrl-C away.
+        command, pipe = [sys.executable, "-P", "-c", _START], subprocess.PIPE
+        process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, start_new_session=True)
+        thread = threading.Thread(target=self._feed, args=(process,), daemon=True)
+        thread.start()
+        self._workers.append((process, thread))
+
+    def _feed(self, process: subprocess.Popen[bytes]) -> None:
+        assert process.stdin
+        assert process.stdout
+        with contextlib.suppress(Exception), process:
+            try:
+                pickle.dump(sys.path, process.stdin)
+                while (number := self._waiting.get()) is not None:
+                    pickle.dump((self._texts[number], self._target), process.stdin)
+                    process.stdin.flush()
+                    self._objects[number] = pickle.load(process.stdout)
+            finally:
+                process.kill()

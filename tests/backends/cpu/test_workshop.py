@@ -1,0 +1,43 @@
+import contextlib
+import sys
+
+import pytest
+
+from tilework.backends.cpu import llvm, workshop
+from tilework.backends.cpu.targets import host_target
+
+TEXTS = [f"define i32 @kernel() {{ ret i32 {number} }}" for number in range(6)]
+
+
+def run(shop: workshop.Workshop, wait: bool = False) -> list[bytes]:
+    with contextlib.closing(shop):
+        for text in TEXTS:
+            shop.add(text)
+        if wait:
+            shop._dismiss()
+        objects = shop.finish()
+    assert all(process.returncode is not None for process, _ in shop._workers)
+    return objects
+
+
+@pytest.fixture
+def expected() -> list[bytes]:
+    return [llvm.object_code(text, host_target()) for text in TEXTS]
+
+
+def test_other_processes_give_the_same_code(expected, monkeypatch):
+    monkeypatch.setattr(llvm, "object_code", None)
+    assert run(workshop.Workshop(host_target(), 2), wait=True) == expected
+
+
+@pytest.mark.parametrize("start", ["raise SystemExit(1)", "print('not a pickle')"])
+def test_work_that_a_process_drops_is_done_here(expected, monkeypatch, start):
+    monkeypatch.setattr(workshop, "_START", start)
+    assert run(workshop.Workshop(host_target(), 2), wait=True) == expected
+
+
+@pytest.mark.parametrize("executable", ["/no/such/python", "/bin/some-server", None])
+def test_no_process_is_needed(expected, monkeypatch, executable):
+    monkeypatch.setattr(sys, "executable", executable)
+    shop = workshop.Workshop(host_target(), 2)
+    assert (run(shop), shop._workers) == (expected, [])
