@@ -16,8 +16,8 @@ def select_attention(
     assert isinstance(depth, int)
     assert isinstance(width, int)
     rows, block = register_tile(target, keys, queries, depth, node.dtype.itemsize, whole_vectors=True)
-    # A block's scores fill about two thirds of the first-level cache.
-    key_block = max(1, 2 * target.l1_bytes // (3 * block * node.dtype.itemsize * rows)) * rows
+    # A block's scores and values fill the first-level cache.
+    key_block = max(1, target.l1_bytes // ((block + width) * node.dtype.itemsize * rows)) * rows
     value_rows, _ = register_tile(target, width, block, keys, node.dtype.itemsize, columns=block)
     arguments = {
         "query": steps.in_memory(query, (heads, queries, depth)),
