@@ -105,8 +105,9 @@ def test_compile_and_link(driver, device, queue, upload, download):
     assert [part.build_status for part in parts] == [BuildStatus.COMPILED] * 2
     with fails_with("INVALID_PROGRAM_EXECUTABLE"):
         parts[0].kernel("twice")
-    # hipRTC has no call that gives its linker's words, so there the error says how to see them.
-    with fails_with("PROGRAM_LINK_FAILURE", "AMD_COMGR_REDIRECT_LOGS" if device.kind == "hip" else "doubled"):
+    # Neither hipRTC nor PoCL gives its linker's words. For hipRTC, the error says how to see them.
+    words = "AMD_COMGR_REDIRECT_LOGS" if device.kind == "hip" else "doubled"
+    with fails_with("PROGRAM_LINK_FAILURE", "LINK_PROGRAM_FAILURE" if "PoCL" in device.limits.compiler else words):
         Program.link(parts[:1])
     linked = Program.link(parts)
     for part in parts:

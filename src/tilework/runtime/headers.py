@@ -26,4 +26,4 @@ def precompiled_header(dialect: str) -> bytes:
     _check(dialect)
     if dialect != "hip":
         raise DeviceError(f"only hip has a precompiled header, not {dialect}", ErrorCode.UNSUPPORTED_FEATURE)
-    return bytes(importlib.import_module("tilework.backends.hip.adapter").precompiled_header())
+    return bytes(importlib.import_module("tilework.backends.hip.precompiled").precompiled_header())
