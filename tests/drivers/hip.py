@@ -40,7 +40,8 @@ def emulated_driver() -> emulator.TestDriver:
     load_compiler()
     if emulator.real_devices("hip"):
         pytest.skip("this is about the test driver, and there is a real GPU")
-    return emulator.TestDriver("hip", "libamdhip64.so.6", "-isystem", headers())
+    # By this name, without a version, hipRTC's linker asks it for the current device.
+    return emulator.TestDriver("hip", "libamdhip64.so", "-isystem", headers())
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-// A libamdhip64.so.6 for tests. hip_runtime_api.h checks each signature.
+// A libamdhip64.so for tests. hip_runtime_api.h checks each signature.
 #define __HIP_PLATFORM_AMD__
 #include <hip/hip_runtime_api.h>
 
