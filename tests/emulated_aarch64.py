@@ -40,6 +40,8 @@ _start:
 class EmulatedBackend(CpuBackend):
     """There is no C library, so a kernel that calls one of its functions fails to link."""
 
+    in_place = False
+
     def __init__(self, level: str, folder: Path) -> None:
         super().__init__(level_target(level))
         self._folder, self._numbers = folder, itertools.count()

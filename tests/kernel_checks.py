@@ -1,6 +1,7 @@
 """Checks of the tile language against NumPy. They only launch kernels, so they run on any device or CPU level."""
 
 import itertools
+import math
 
 import numpy as np
 
@@ -41,6 +42,25 @@ def assert_identical(actual: np.ndarray, expected: np.ndarray, what: str = "", s
         np.testing.assert_array_equal(actual.view(np.uint8), expected.astype(np.uint8), what)
     elif actual.dtype.kind == "f" and signed_zeros:
         np.testing.assert_array_equal(np.signbit(actual[actual == 0]), np.signbit(expected[actual == 0]), what)
+
+
+def results_of(function, *arrays: np.ndarray) -> list[np.ndarray]:
+    """Run a function from tiles to a list of tiles as a kernel."""
+
+    def write(tiles, out):
+        kinds[:] = [(tile.dtype, tile.shape) for tile in tiles]
+        for row, tile in enumerate(tiles):
+            flat = (out + row * out.shape[1]).to(tl.pointer_type(tile.dtype))
+            strides = [math.prod(tile.shape[axis + 1 :]) for axis in range(len(tile.shape))]
+            tl.make_tensor_descriptor(flat, tile.shape, strides, tile.shape).store([0] * len(strides), tile)
+
+    @tw.jit
+    def kernel(inputs, out):
+        write(function(*[x.load([0] * len(shape), shape) for x, shape in zip(inputs, shapes, strict=True)]), out)
+
+    kinds, shapes, out = [], [x.shape for x in arrays], np.zeros((20, 4 * max(x.size for x in arrays) + 99), np.int64)
+    kernel[(1,)](arrays, out)
+    return [row.view(dtype)[: math.prod(shape)].reshape(shape) for row, (dtype, shape) in zip(out, kinds, strict=False)]
 
 
 @tw.jit

@@ -74,7 +74,7 @@ class _Writer:
             lambda: f"tl.where({inner(choose([rows, 1]), columns)} < {inner()}, {inner()}, {inner(rows, 1)})",
             lambda: f"tl.trans({inner(columns, rows)})",
             lambda: f"tl.dot({inner(rows, size)}, {inner(size, columns)})",
-            lambda: f"tl.broadcast_to(tl.{reduction}({inner(rows, size)}, 1, True), {shape})",
+            lambda: f"tl.broadcast_to(tl.{reduction}({inner(rows, size)}, 1, keep_dims=True), {shape})",
             lambda: f"tl.{reduction}({inner(size, columns)}, 0) + {inner()}",
             lambda: f"tl.{reduction}({inner(size, rows)}, 0)[:, None] - {inner()}",
             lambda: f"({inner()} if {self.condition()} else {inner()})",

@@ -9,28 +9,48 @@ from typing import TYPE_CHECKING, Any
 from tilework.core.errors import CompileError, DeviceError, InputError, ModelError, TileworkError
 
 if TYPE_CHECKING:
+    from tilework import language, testing
     from tilework.engine.compiler import compile
     from tilework.engine.model import Model
-    from tilework.language.builtins import cdiv
+    from tilework.language.builtins import cdiv, next_power_of_2
     from tilework.language.jit import jit
+    from tilework.language.tuning import Config, autotune, heuristics
 
 __all__ = [
     "CompileError",
+    "Config",
     "DeviceError",
     "InputError",
     "Model",
     "ModelError",
     "TileworkError",
+    "autotune",
     "cdiv",
     "compile",
+    "heuristics",
     "jit",
+    "language",
+    "next_power_of_2",
+    "testing",
 ]
 
 # Imported at first use, so that a program pays only for the half that it needs.
-_HOMES = {"compile": "engine.compiler", "Model": "engine.model", "cdiv": "language.builtins", "jit": "language.jit"}
+_MODULES = ("language", "runtime", "testing")
+_HOMES = {
+    "Config": "language.tuning",
+    "Model": "engine.model",
+    "autotune": "language.tuning",
+    "cdiv": "language.builtins",
+    "compile": "engine.compiler",
+    "heuristics": "language.tuning",
+    "jit": "language.jit",
+    "next_power_of_2": "language.builtins",
+}
 
 
 def __getattr__(name: str) -> Any:
+    if name in _MODULES:
+        return importlib.import_module(f"tilework.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'tilework' has no attribute {name!r}")
     value = globals()[name] = getattr(importlib.import_module(f"tilework.{_HOMES[name]}"), name)

@@ -32,7 +32,7 @@ def test_carried_tiles_can_swap_rotate_and_transpose(side):
     def kernel(x, turns, N: tl.constexpr):
         a, b, c, d = [x[i].load([0, 0], [N, N]) for i in tl.static_range(4)]
         for turn in range(turns):
-            a, b, c, d = b, c, a + turn.to(a.dtype), tl.trans(d)
+            a, b, c, d = b, c, a + turn, tl.trans(d)
             if turn == 1:
                 a, b = b, a
         for i, tile in enumerate([a, b, c, d]):
@@ -62,6 +62,38 @@ def test_a_python_number_takes_the_type_that_a_loop_gives_it():
         x = np.arange(4.0 * rows).reshape(rows, 4)
         kernel[(1,)](x, out := np.zeros(4))
         np.testing.assert_array_equal(out, sum(x, np.full(4, 0.1)) + (rows > 2))
+
+
+def test_while_loops_agree_with_python():
+    @tw.jit
+    def collatz(n):
+        steps, doubling = 0, 1
+        while n > 1:
+            n = n // 2 if n % 2 == 0 else 3 * n + 1
+            steps += 1
+            while doubling < steps:
+                doubling *= 2
+        return 1000 * steps + doubling
+
+    @tw.jit
+    def kernel(out):
+        out.store([tl.program_id(0)], collatz(tl.program_id(0)))
+
+    kernel[(30,)](out := np.zeros(30, np.int32))
+    assert out.tolist() == list(map(collatz.__wrapped__, range(30)))
+
+
+def test_a_loop_can_use_a_name_again_for_something_else():
+    @tw.jit
+    def kernel(x, out):
+        at = x + 1
+        first = tl.load(at)
+        for row in range(2):
+            at = out + row * 3 + tl.arange(0, 3)
+            tl.store(at, first + row)
+
+    kernel[(1,)](np.array([4, 5]), out := np.zeros(6))
+    assert out.tolist() == [5, 5, 5, 6, 6, 6]
 
 
 @tw.jit

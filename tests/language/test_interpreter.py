@@ -23,6 +23,22 @@ def test_a_broken_promise_to_stay_inside_names_the_index_and_the_line():
         kernel[(1,)](np.zeros(10), 7)
 
 
+@pytest.mark.parametrize("access", [tl.load, lambda at: tl.store(at, 0), lambda at: tl.atomic_add(at, 1)])
+def test_an_access_out_of_bounds_names_the_array_index_program_and_line(access):
+    @tw.jit
+    def kernel(data, out, shift):
+        result = access(data + shift + tl.program_id(0) * 4 + tl.arange(0, 4))
+        if result is not None:
+            out.store([0], result)
+
+    kernel[(2,)](np.zeros(10), np.zeros(4), 2)
+    for shift, message in [(3, r"index 10 .* at \[3\] of the tile, in program \(1, 0, 0\)"), (-1, "index -1 ")]:
+        with pytest.raises(tw.InputError, match=message) as caught:
+            kernel[(2,)](np.zeros(10), np.zeros(4), shift)
+        assert "out of bounds for 'data', which spans 10 elements" in str(caught.value)
+        assert "result = access(data + shift" in str(caught.value)
+
+
 def test_pairs_that_were_promised_to_fit_are_checked():
     a, b = np.full((1, 4), 255, np.uint8), np.array([[64], [64], [-128], [0]], np.int8)
     assert packed_product(a, b, (1, 1, 1), pairs_fit=True) == 0

@@ -3,7 +3,7 @@ import pytest
 
 import tilework as tw
 import tilework.language as tl
-from kernel_checks import ROUNDED_OPS
+from kernel_checks import ROUNDED_OPS, results_of
 from tilework.core import scalar
 from tilework.language import math
 
@@ -71,6 +71,29 @@ def test_special_values_are_exact(op, x, expected):
     apply_function[(1,)](x, x.copy(), out := np.zeros_like(x), op)
     np.testing.assert_array_equal(out, expected)
     np.testing.assert_array_equal(np.signbit(out[out == 0]), np.signbit(expected[out == 0]))
+
+
+def test_powers_and_logarithms_of_two():
+    x = np.concatenate([SPECIAL, np.arange(-160, 140), np.random.default_rng(0).uniform(-150, 128, 900)])
+    with np.errstate(all="ignore"):
+        x, powers = x.astype(np.float32), np.exp2(x.astype(np.float32), dtype=np.float64).astype(np.float32)
+        logarithms = np.log2(powers, dtype=np.float64).astype(np.float32)
+    found = results_of(lambda x, powers: [tl.math.exp2(x), tl.log2(powers)], x, powers)
+    for actual, expected in zip(found, (powers, logarithms), strict=True):
+        np.testing.assert_array_equal(actual[:307], expected[:307])  # integers are exact
+        np.testing.assert_array_max_ulp(actual[307:], expected[307:], 3)
+
+
+def test_the_smaller_functions():
+    def all_of(x):
+        swizzled = tl.swizzle2d(tl.arange(0, 3)[:, None], tl.arange(0, 2), 3, 2, 2)
+        halves = [(x / 3).to(tl.float16, fp_downcast_rounding=mode) for mode in ("rtne", "rtz")]
+        return [tl.rsqrt(x.abs()), tl.fma(x, x, 1), tl.clamp(x, 0, 5), tl.fdiv(1, x), *halves, *swizzled]
+
+    found = results_of(all_of, np.float32([-1, 4, 2**20]))
+    np.testing.assert_allclose(found[:4], [[1, 0.5, 2**-10], [2, 17, 2**40], [0, 4, 5], [-1, 0.25, 2**-20]], 3e-7)
+    np.testing.assert_array_equal(found[4:6], np.float16([[-1 / 3, 4 / 3, np.inf], [-1 / 3, 4 / 3, 65504]]))
+    np.testing.assert_array_equal(found[6:], [[[0, 1], [0, 1], [2, 2]], [[0, 0], [1, 1], [0, 1]]])
 
 
 def test_integers_and_python_numbers_are_computed_as_float32():

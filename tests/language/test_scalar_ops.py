@@ -61,7 +61,7 @@ def test_promotion_and_integer_division():
     @tw.jit
     def kernel(out, i8, u8, i32, f16, f64):
         results = [i8 + 1, i8 + u8, u8 + i32, i32 + f16, f16 * 0.5, i8 * 0.5, i32 / i32, f64 * 0.1, (i8 < 0) + 1]
-        wanted = [tl.int8, tl.uint8, tl.int32, tl.float16, tl.float16, tl.float32, tl.float32, tl.float64, tl.int64]
+        wanted = [tl.int8, tl.uint8, tl.int32, tl.float16, tl.float16, tl.float32, tl.float32, tl.float64, tl.int32]
         tl.check([x.dtype for x in results] == wanted)
         for at, result in enumerate([f64 * 0.1, i8 // 2, i8 % 2, i8 - 127]):
             out.store([at], result)

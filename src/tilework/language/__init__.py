@@ -2,33 +2,140 @@
 
 from tilework.core.dtypes import bool_ as int1
 from tilework.core.dtypes import float16, float32, float64, int8, int16, int32, int64, uint8, uint16, uint32, uint64
+from tilework.language import math
 from tilework.language.arrays import Array, scratch
+from tilework.language.bits import bit_extract, bit_insert, bit_reverse, leading_zeros, popcount, trailing_zeros, umulhi
 from tilework.language.builtins import (
+    add,
     arange,
+    cast,
     cdiv,
-    check,
-    constexpr,
+    clamp,
     dot,
     full,
-    max,
     maximum,
-    min,
     minimum,
+    mul,
     num_programs,
     program_id,
     range,
     static_range,
-    sum,
-    trans,
+    sub,
+    swizzle2d,
     where,
     zeros,
+    zeros_like,
 )
-from tilework.language.math import ceil, cos, erf, exp, floor, log, pow, round, sigmoid, sin, sqrt, tanh
-from tilework.language.tiles import Tile, broadcast_to
+from tilework.language.debug import (
+    assume,
+    check,
+    debug_barrier,
+    device_assert,
+    device_print,
+    max_constancy,
+    max_contiguous,
+    multiple_of,
+    static_assert,
+    static_print,
+)
+from tilework.language.descriptors import (
+    advance,
+    load_tensor_descriptor,
+    make_block_ptr,
+    make_tensor_descriptor,
+    store_tensor_descriptor,
+    tensor_descriptor,
+)
+from tilework.language.math import (
+    abs,
+    ceil,
+    cos,
+    div_rn,
+    erf,
+    exp,
+    exp2,
+    fdiv,
+    floor,
+    fma,
+    log,
+    log2,
+    pow,
+    round,
+    rsqrt,
+    sigmoid,
+    sin,
+    sqrt,
+    sqrt_rn,
+    tanh,
+)
+from tilework.language.memory import (
+    atomic_add,
+    atomic_and,
+    atomic_cas,
+    atomic_max,
+    atomic_min,
+    atomic_or,
+    atomic_xchg,
+    atomic_xor,
+    load,
+    store,
+)
+from tilework.language.random import philox, rand, rand4x, randint, randint4x, randn, randn4x
+from tilework.language.reductions import (
+    argmax,
+    argmin,
+    associative_scan,
+    cumprod,
+    cumsum,
+    histogram,
+    max,
+    min,
+    reduce,
+    reduce_or,
+    softmax,
+    sort,
+    sum,
+    topk,
+    xor_sum,
+)
+from tilework.language.shapes import (
+    broadcast,
+    broadcast_to,
+    cat,
+    expand_dims,
+    flip,
+    gather,
+    interleave,
+    item,
+    join,
+    permute,
+    ravel,
+    reshape,
+    split,
+    trans,
+)
+from tilework.language.tiles import METHODS, Tile
+from tilework.language.types import MissingType, PropagateNan, constexpr, pointer_type
+
+tensor, view = Tile, reshape
+bfloat16, float8e4nv, float8e5 = map(MissingType, ("bfloat16", "float8e4nv", "float8e5"))
 
 __all__ = [
-    "Array", "Tile", "arange", "broadcast_to", "cdiv", "ceil", "check", "constexpr", "cos", "dot", "erf", "exp",
-    "float16", "float32", "float64", "floor", "full", "int1", "int8", "int16", "int32", "int64", "log", "max",
-    "maximum", "min", "minimum", "num_programs", "pow", "program_id", "range", "round", "scratch", "sigmoid", "sin",
-    "sqrt", "static_range", "sum", "tanh", "trans", "uint8", "uint16", "uint32", "uint64", "where", "zeros",
+    "Array", "PropagateNan", "Tile", "abs", "add", "advance", "arange", "argmax", "argmin", "associative_scan",
+    "assume", "atomic_add", "atomic_and", "atomic_cas", "atomic_max", "atomic_min", "atomic_or", "atomic_xchg",
+    "atomic_xor", "bfloat16", "bit_extract", "bit_insert", "bit_reverse", "broadcast", "broadcast_to", "cast", "cat",
+    "cdiv", "ceil", "check", "clamp", "constexpr", "cos", "cumprod", "cumsum", "debug_barrier", "device_assert",
+    "device_print", "div_rn", "dot", "erf", "exp", "exp2", "expand_dims", "fdiv", "flip", "float8e4nv", "float8e5",
+    "float16", "float32", "float64", "floor", "fma", "full", "gather", "histogram", "int1", "int8", "int16", "int32",
+    "int64", "interleave", "item", "join", "leading_zeros", "load", "load_tensor_descriptor", "log", "log2",
+    "make_block_ptr", "make_tensor_descriptor", "math", "max", "max_constancy", "max_contiguous", "maximum", "min",
+    "minimum", "mul", "multiple_of", "num_programs", "permute", "philox", "pointer_type", "popcount", "pow",
+    "program_id", "rand", "rand4x", "randint", "randint4x", "randn", "randn4x", "range", "ravel", "reduce",
+    "reduce_or", "reshape", "round", "rsqrt", "scratch", "sigmoid", "sin", "softmax", "sort", "split", "sqrt",
+    "sqrt_rn", "static_assert", "static_print", "static_range", "store", "store_tensor_descriptor", "sub", "sum",
+    "swizzle2d", "tanh", "tensor", "tensor_descriptor", "topk", "trailing_zeros", "trans", "uint8", "uint16", "uint32",
+    "uint64", "umulhi", "view", "where", "xor_sum", "zeros", "zeros_like",
 ]  # fmt: skip
+
+# As in Triton, `x.sum()` is `tl.sum(x)`.
+METHODS.update({name: globals()[name] for name in __all__ if type(globals()[name]) is type(load)})

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tilework.core.dtypes import DType
 from tilework.core.errors import CompileError
@@ -24,6 +25,9 @@ from tilework.language.tiles import (
 )
 from tilework.tile import ir
 from tilework.tile.intervals import always_holds, interval
+
+if TYPE_CHECKING:
+    from tilework.language.pointers import Pointer
 
 Index: TypeAlias = int | Tile
 _LONGEST_FILL_ROW = 1 << 16
@@ -46,9 +50,10 @@ class Region:
         return inside
 
     def access(self, memory: ir.Memory, dtype: DType, row: Index, column: Index) -> ir.Access:
-        low, high = interval(value_of(column))
+        start, offset = value_of(row, ir.INDEX), value_of(column, ir.INDEX)
+        low, high = interval(offset)
         row_length = high + 1 if low >= 0 and high < _LONGEST_FILL_ROW else None
-        return ir.Access(memory, dtype, value_of(row), value_of(column), self.bounds, row_length)
+        return ir.Access(memory, dtype, start, offset, self.bounds, row_length)
 
 
 class Array:
@@ -93,6 +98,30 @@ class Array:
             raise CompileError("an array can be indexed only with one scalar; read elements with .load")
         return _Part(self, as_index(index))
 
+    def __add__(self, offset: Operand) -> Pointer:
+        return self.pointer() + offset
+
+    __radd__ = __add__
+
+    def __sub__(self, offset: Operand) -> Pointer:
+        return self.pointer() - offset
+
+    def to(self, dtype: Any, bitcast: bool = False) -> Pointer:
+        return self.pointer().to(dtype)
+
+    def pointer(self) -> Pointer:
+        """The array as Triton sees it: the address of its first element."""
+        from tilework.language.pointers import Pointer  # which is built on this class
+
+        if self._flat is None:
+            raise CompileError("this array has no address; do pointer arithmetic on a whole argument")
+        return Pointer(self._flat, as_tile(0, ir.INDEX))
+
+    @functools.cached_property
+    def _flat(self) -> Array | None:
+        """The memory from the first element on, as one axis."""
+        return None
+
     def __iter__(self) -> Iterator[Array]:
         # Without this, Python would count through `__getitem__` for ever.
         raise CompileError("an array cannot be unpacked or looped over; loop over range(array.shape[0])")
@@ -102,6 +131,12 @@ class Array:
 
     def _write(self, region: Region, value: Tile) -> None:
         raise CompileError("this array cannot be written")
+
+    def _locate(self, region: Region) -> ir.Access:
+        raise CompileError("this array takes no atomics")
+
+    def _viewed_as(self, dtype: DType) -> Array:
+        raise CompileError("this array cannot be read as another type")
 
     def _prefetch(self, indices: tuple[Tile, ...]) -> None:
         pass
@@ -127,7 +162,7 @@ class Array:
 
 def _open_bounds(indices: Sequence[Tile], shape: Sequence[Index], promised: bool) -> tuple[ir.Bound, ...]:
     pairs = zip(indices, shape, strict=True)
-    bounds = [ir.Bound(value_of(index), value_of(size), bool(promised)) for index, size in pairs]
+    bounds = [ir.Bound(value_of(index), value_of(size, ir.INDEX), bool(promised)) for index, size in pairs]
     return tuple(bound for bound in bounds if not always_holds(bound))
 
 
@@ -168,19 +203,27 @@ class StridedArray(Array):
         super().__init__(dtype, shape)
         self._memory, self._strides, self._offset = memory, strides, offset
 
-    def _access(self, region: Region) -> ir.Access:
+    @functools.cached_property
+    def _flat(self) -> Array:
+        return StridedArray(self._memory, self.dtype, [0], [1], self._offset)
+
+    def _viewed_as(self, dtype: DType) -> Array:
+        offset = as_index(self._offset) * self.dtype.itemsize // dtype.itemsize
+        return StridedArray(self._memory, dtype, [0], [1], offset)
+
+    def _locate(self, region: Region) -> ir.Access:
         offsets = [index * stride for index, stride in zip(region.indices, self._strides, strict=True)]
         *leading, last = offsets or [as_tile(0)]
         return region.access(self._memory, self.dtype, sum(leading, as_tile(self._offset)), last)
 
     def _read(self, region: Region, fill: Tile | None) -> Tile:
-        return emit(ir.Load(self._access(region), value_of(0 if fill is None else fill, self.dtype)))
+        return emit(ir.Load(self._locate(region), value_of(0 if fill is None else fill, self.dtype)))
 
     def _write(self, region: Region, value: Tile) -> None:
-        builder().append(ir.Store(self._access(region), value_of(value)))
+        builder().append(ir.Store(self._locate(region), value_of(value)))
 
     def _prefetch(self, indices: tuple[Tile, ...]) -> None:
-        access = self._access(Region(indices, ()))
+        access = self._locate(Region(indices, ()))
         offset = (Tile(access.row) + Tile(access.column)) * self.dtype.itemsize
         builder().append(ir.Prefetch(self._memory, value_of(offset)))
 
@@ -188,5 +231,8 @@ class StridedArray(Array):
 def scratch(shape: Sequence[int], dtype: DType) -> Array:
     """An array private to one program. Its contents are undefined until they are stored."""
     sizes, dtype = static_shape(shape), element_type(dtype)
-    strides = [math.prod(sizes[axis + 1 :]) for axis in range(len(sizes))]
-    return StridedArray(builder().scratch(math.prod(sizes) * dtype.itemsize), dtype, sizes, strides)
+    return row_major(builder().scratch(math.prod(sizes) * dtype.itemsize), dtype, sizes)
+
+
+def row_major(memory: ir.Memory, dtype: DType, shape: Sequence[Any]) -> Array:
+    return StridedArray(memory, dtype, shape, [math.prod(shape[axis + 1 :]) for axis in range(len(shape))])

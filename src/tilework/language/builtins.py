@@ -1,32 +1,35 @@
-"""The functions that a kernel calls, apart from arrays and mathematics."""
+"""The grid, ranges, element-wise choices and `dot`. Parameters have Triton's names, so that keywords carry over."""
 
 import builtins
+import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 from tilework.core import dtypes
 from tilework.core.dtypes import DType
 from tilework.core.errors import CompileError
 from tilework.language.arrays import Index
 from tilework.language.context import builder
+from tilework.language.pointers import Pointer, as_pointer, is_pointer
+from tilework.language.shapes import concatenate
 from tilework.language.tiles import (
     Operand,
     Tile,
     apply,
-    as_index,
     as_tile,
-    broadcast_to,
+    checked_axis,
     common_type,
     element_type,
     emit,
+    expand,
+    from_index,
     rearrange,
     static_shape,
     value_of,
 )
 from tilework.tile import ir
 
-constexpr: TypeAlias = Any  # the annotation of a parameter whose value is compiled in; it is recognised by name
 _MAX_UNROLL = 1024
 
 
@@ -38,11 +41,11 @@ def _grid_axis(axis: int) -> int:
 
 def program_id(axis: int) -> Tile:
     """This program's place in the grid. On a CPU, programs that differ only along axis 0 run back to back."""
-    return emit(builder().function.program_ids[_grid_axis(axis)])
+    return from_index(emit(builder().function.program_ids[_grid_axis(axis)]))
 
 
 def num_programs(axis: int) -> Tile:
-    return emit(builder().function.grid[_grid_axis(axis)])
+    return from_index(emit(builder().function.grid[_grid_axis(axis)]))
 
 
 def cdiv(a: Any, b: Any) -> Any:
@@ -50,96 +53,128 @@ def cdiv(a: Any, b: Any) -> Any:
     return (a + b - 1) // b
 
 
+def next_power_of_2(n: int) -> int:
+    """The least power of two that is not below `n`."""
+    return 1 << (builtins.max(operator.index(n), 1) - 1).bit_length()
+
+
+def swizzle2d(i: Operand, j: Operand, size_i: Operand, size_j: Operand, size_g: Operand) -> tuple[Tile, Tile]:
+    """Row-major positions reordered to run down groups of `size_g` rows, so that neighbours share operands."""
+    number, group = as_tile(i) * size_j + j, as_tile(size_g) * size_j
+    first = number // group * size_g
+    height = minimum(size_i - first, size_g)
+    return first + number % group % height, number % group // height
+
+
 def arange(start: int, end: int) -> Tile:
-    """The int64 tile `start, ..., end - 1`. Both are constants, any distance apart."""
+    """The tile `start, ..., end - 1`. Both are constants, any distance apart."""
     if isinstance(start, Tile) or isinstance(end, Tile):
         raise CompileError("the ends of arange must be constants; add a run-time start to tl.arange(0, length)")
     (length,) = static_shape([end - start])
-    return emit(ir.Iota(length)) + start
+    return from_index(emit(ir.Iota(length))) + start
 
 
 def full(shape: Sequence[int], value: Operand, dtype: DType) -> Tile:
-    return broadcast_to(as_tile(value, element_type(dtype)), shape)
+    return expand(as_tile(value, element_type(dtype)), shape)
 
 
 def zeros(shape: Sequence[int], dtype: DType) -> Tile:
     return full(shape, 0, dtype)
 
 
-def trans(x: Tile) -> Tile:
-    """Swap the last two axes."""
-    rank = len(as_tile(x).shape)
-    if rank < 2:
-        raise CompileError(f"trans takes a tile of two axes or more, not {x!r}")
-    return rearrange(x, [*builtins.range(rank - 2), rank - 1, rank - 2])
+def zeros_like(input: Tile) -> Tile:
+    return zeros(as_tile(input).shape, as_tile(input).dtype)
 
 
-def where(condition: Operand, a: Operand, b: Operand) -> Tile:
-    return apply("where", condition, a, b)
+def cast(input: Any, dtype: DType, fp_downcast_rounding: str | None = None, bitcast: bool = False) -> Any:
+    return input.to(dtype) if is_pointer(input) else as_tile(input).to(dtype, fp_downcast_rounding, bitcast)
 
 
-def maximum(a: Operand, b: Operand) -> Tile:
+def where(condition: Operand, x: Operand, y: Operand) -> Tile:
+    """`x` where the condition holds, else `y`. They may also be pointers into one array."""
+    if not is_pointer(x):
+        return apply("where", condition, x, y)
+    a, b = as_pointer(x), as_pointer(y)
+    if a.array is not b.array:
+        raise CompileError("where cannot choose between two arrays; load from both, with masks, and choose a value")
+    return Pointer(a.array, where(condition, a.offset, b.offset))  # type: ignore[return-value]
+
+
+def maximum(x: Operand, y: Operand, propagate_nan: Any = None) -> Tile:
     """The greater of each pair, or NaN if either is."""
-    return apply("maximum", a, b)
+    return apply("maximum", x, y)
 
 
-def minimum(a: Operand, b: Operand) -> Tile:
+def minimum(x: Operand, y: Operand, propagate_nan: Any = None) -> Tile:
     """The lesser of each pair, or NaN if either is."""
-    return apply("minimum", a, b)
+    return apply("minimum", x, y)
+
+
+def clamp(x: Operand, min: Operand, max: Operand, propagate_nan: Any = None) -> Tile:
+    return minimum(maximum(x, min), max)
+
+
+def add(x: Operand, y: Operand, sanitize_overflow: bool = True) -> Tile:
+    return apply("add", x, y)
+
+
+def sub(x: Operand, y: Operand, sanitize_overflow: bool = True) -> Tile:
+    return apply("sub", x, y)
+
+
+def mul(x: Operand, y: Operand, sanitize_overflow: bool = True) -> Tile:
+    return apply("mul", x, y)
 
 
 def reduce_with(op: str, x: Tile, axis: int | None, keep_dims: bool) -> Tile:
     x = as_tile(x)
     rank = len(x.shape)
-    if axis is not None and (not isinstance(axis, int) or not -rank <= axis < rank):
-        raise CompileError(f"a tile of shape {x.shape} has no axis {axis!r}")
-    axes = builtins.range(rank) if axis is None else [axis % rank]
+    axes = builtins.range(rank) if axis is None else [checked_axis(x, axis)]
     for each in axes:
         x = emit(ir.Reduce(value_of(x), op, each)) if x.shape[each] > 1 else x
     return x if keep_dims else rearrange(x, [each for each in builtins.range(rank) if each not in axes])
 
 
-def _summed_type(dtype: DType) -> DType:
+def summed_type(dtype: DType) -> DType:
     """Narrow types are summed in 32 bits."""
     return dtype if dtype.itemsize >= 4 else dtypes.float32 if dtypes.is_float(dtype) else dtypes.int32
 
 
-def sum(x: Tile, axis: int | None = None, keep_dims: bool = False) -> Tile:
-    """Add along one axis, or all. Types of under 32 bits are widened first."""
-    return reduce_with("add", as_tile(x, _summed_type(as_tile(x).dtype)), axis, keep_dims)
+def dot(
+    input: Tile,
+    other: Tile,
+    acc: Tile | None = None,
+    input_precision: str | None = None,
+    allow_tf32: bool | None = None,
+    max_num_imprecise_acc: int | None = None,
+    out_dtype: DType | None = None,
+    *,
+    packed: int = 0,
+    pairs_fit: int = 0,
+) -> Tile:
+    """`acc + input @ other`. Types of under 32 bits are widened first, so integer sums are exact.
 
-
-def max(x: Tile, axis: int | None = None, keep_dims: bool = False) -> Tile:
-    return reduce_with("maximum", x, axis, keep_dims)
-
-
-def min(x: Tile, axis: int | None = None, keep_dims: bool = False) -> Tile:
-    return reduce_with("minimum", x, axis, keep_dims)
-
-
-def dot(a: Tile, b: Tile, acc: Tile | None = None, *, packed: int = 0, pairs_fit: int = 0) -> Tile:
-    """`acc + a @ b` for tiles of two axes. Types of under 32 bits are widened first, so integer sums are exact.
-
+    A third, leading axis is a batch. Triton's options for lower precision are accepted, and change nothing.
     With `packed`, each element holds four bytes of the summed axis: uint8 in a uint32, or int8 in an int32. That is
     the form that the processor's int8 instructions take. `pairs_fit` promises that the products of bytes 0 and 1,
     and of bytes 2 and 3, always add up within int16, which allows a faster instruction on AVX2. With
     `pairs_fit=2` they also do across two words. With `packed=2`, each element is two int16 in an int32.
     """
-    a, b = as_tile(a), as_tile(b)
+    a, b = as_tile(input), as_tile(other)
+    if len(a.shape) == len(b.shape) == 3 and a.shape[0] == b.shape[0]:
+        parts = [(a[at], b[at], None if acc is None else acc[at]) for at in builtins.range(a.shape[0])]
+        return concatenate([dot(*x, out_dtype=out_dtype, packed=packed, pairs_fit=pairs_fit)[None] for x in parts], 0)
     if len(a.shape) != 2 or len(b.shape) != 2:
-        raise CompileError(f"dot takes tiles of two axes, not {a.shape} and {b.shape}")
-    dtype = dtypes.int32 if packed else _summed_type(common_type([a, b, *([] if acc is None else [acc])]))
+        raise CompileError(f"dot takes tiles of two axes, or of three with one batch, not {a.shape} and {b.shape}")
+    dtype = dtypes.int32 if packed else summed_type(common_type([a, b, *([] if acc is None else [acc])]))
     if not packed:
         a, b = as_tile(a, dtype), as_tile(b, dtype)
-    start = zeros((a.shape[0], b.shape[1]), dtype) if acc is None else acc
-    return emit(ir.Dot(value_of(a), value_of(b), value_of(start), 4 if packed is True else int(packed), int(pairs_fit)))
-
-
-def check(condition: Operand, detail: Index = 0) -> None:
-    """Fail the launch if the scalar `condition` is false, reporting the integer `detail`. The program goes on."""
-    if as_tile(condition).shape or as_index(detail).shape:
-        raise CompileError("check takes scalars; reduce a tile of conditions with tl.min")
-    builder().append(ir.Check(value_of(condition, dtypes.bool_), value_of(as_index(detail))))
+    wanted = as_tile(acc).dtype if acc is not None else dtype if out_dtype is None else element_type(out_dtype)
+    halves = (wanted, dtype) == (dtypes.float16, dtypes.float32)
+    start = zeros((a.shape[0], b.shape[1]), dtype) if acc is None else as_tile(acc, dtype) if halves else acc
+    per_word = 4 if packed is True else int(packed)
+    result = emit(ir.Dot(value_of(a), value_of(b), value_of(start), per_word, int(pairs_fit)))
+    return result.to(wanted) if halves else result
 
 
 @dataclass(frozen=True)
@@ -153,13 +188,24 @@ class Range:
         raise CompileError("range makes a run-time loop, so it works only in a for statement; try tl.static_range")
 
 
-def range(start: Index, stop: Index | None = None, step: Index = 1, *, loop_unroll_factor: int = 1) -> Range:
-    """A loop that runs in the kernel. Python's `range` means the same there."""
-    if type(loop_unroll_factor) is not int or not 1 <= loop_unroll_factor <= _MAX_UNROLL:
-        raise CompileError(f"loop_unroll_factor is a constant from 1 to {_MAX_UNROLL}, not {loop_unroll_factor!r}")
-    return Range(*((0, start) if stop is None else (start, stop)), step, loop_unroll_factor)
+def range(
+    arg1: Index,
+    arg2: Index | None = None,
+    step: Index | None = None,
+    num_stages: int | None = None,
+    loop_unroll_factor: int | None = None,
+    disallow_acc_multi_buffer: bool = False,
+    flatten: bool = False,
+    warp_specialize: bool = False,
+    disable_licm: bool = False,
+) -> Range:
+    """A loop that runs in the kernel. Python's `range` means the same there. Of the hints, only unrolling acts."""
+    unroll = 1 if loop_unroll_factor is None else loop_unroll_factor
+    if type(unroll) is not int or not 0 <= unroll <= _MAX_UNROLL:
+        raise CompileError(f"loop_unroll_factor is a constant up to {_MAX_UNROLL}, not {unroll!r}")
+    return Range(*((0, arg1) if arg2 is None else (arg1, arg2)), 1 if step is None else step, unroll or 1)
 
 
-def static_range(*bounds: int) -> builtins.range:
+def static_range(arg1: int, arg2: int | None = None, step: int | None = None) -> builtins.range:
     """A loop that is unrolled at compile time, so that its variable is a constant."""
-    return builtins.range(*bounds)
+    return builtins.range(*((0, arg1) if arg2 is None else (arg1, arg2)), 1 if step is None else step)

@@ -1,13 +1,17 @@
 """The function being built. It is ambient so that builtins and operators need no builder argument."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
+from typing import Any, TypeVar
 
 from tilework.core.errors import CompileError
 from tilework.tile.builder import Builder
 
+T = TypeVar("T")
 _current: ContextVar[Builder | None] = ContextVar("builder", default=None)
+# Set while a function written for scalars is applied to whole tiles. Its branches then choose element by element.
+elementwise: ContextVar[bool] = ContextVar("elementwise", default=False)
 
 
 def builder() -> Builder:
@@ -22,9 +26,13 @@ def is_building() -> bool:
 
 
 @contextmanager
-def building(new: Builder) -> Iterator[Builder]:
-    token = _current.set(new)
+def setting(variable: ContextVar[Any], value: T) -> Iterator[T]:
+    token = variable.set(value)
     try:
-        yield new
+        yield value
     finally:
-        _current.reset(token)
+        variable.reset(token)
+
+
+def building(new: Builder) -> AbstractContextManager[Builder]:
+    return setting(_current, new)

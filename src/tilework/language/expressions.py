@@ -7,13 +7,13 @@ import functools
 import operator
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 from tilework.core import dtypes
 from tilework.core.errors import CompileError, TileworkError
 from tilework.core.location import Location
-from tilework.language import builtins
+from tilework.language import builtins, debug
+from tilework.language.carried import Unavailable
 from tilework.language.context import builder
 from tilework.language.source import Source
 from tilework.language.tiles import Tile, as_tile
@@ -40,16 +40,10 @@ def _also_for_tiles(plain: Callable[..., Any], tiled: Callable[[Any, Any], Tile]
 
 _PYTHON_BUILTINS = {
     id(range): builtins.range,
+    id(print): debug.python_print,
     id(min): _also_for_tiles(min, builtins.minimum),
     id(max): _also_for_tiles(max, builtins.maximum),
 }
-
-
-@dataclass(frozen=True, eq=False)
-class Unavailable:
-    """Stands for a variable that has no one value after a loop or branch. Only reading it is an error."""
-
-    reason: str
 
 
 class Evaluator:
@@ -93,7 +87,7 @@ class Evaluator:
                 for part, item in zip(parts, items, strict=True):
                     self.assign(part.value if isinstance(part, ast.Starred) else part, item)
             case _:
-                raise CompileError("a kernel can assign only to names; write to an array with .store")
+                raise CompileError("a kernel can assign only to names; write to an array with .store or tl.store")
 
     def binary(self, op: ast.AST, left: Any, right: Any) -> Any:
         return _OPERATORS[type(op)](left, right)
@@ -117,6 +111,13 @@ class Evaluator:
                 return tuple(self._items(items))
             case ast.List(items):
                 return self._items(items)
+            case ast.Dict(keys, values) if None not in keys:
+                return {self.evaluate(key): self.evaluate(item) for key, item in zip(keys, values, strict=True) if key}
+            case ast.JoinedStr(parts):
+                return "".join(map(self.evaluate, parts))
+            case ast.FormattedValue(item, conversion, style):
+                value = self.evaluate(item)
+                return format(repr(value) if conversion == ord("r") else value, self.evaluate(style) if style else "")
             case ast.Subscript(container, key):
                 return self.evaluate(container)[self.evaluate(key)]
             case ast.Slice():

@@ -1,30 +1,33 @@
 """Walks a kernel's statements to build tile IR.
 
-Whatever involves no tile is plain Python, done at compile time. A `for` over `range` and an `if` on a tile become
-loops and branches of the IR, which carry the variables that their bodies assign.
+Whatever involves no tile is plain Python, done at compile time. A `for` over `range`, a `while`, and an `if` on a
+tile become loops and branches of the IR, which carry the variables that their bodies assign.
 """
 
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from tilework.core import dtypes
 from tilework.core.errors import CompileError
-from tilework.language.builtins import Range, cdiv, maximum
-from tilework.language.context import builder
-from tilework.language.expressions import Evaluator, Unavailable
+from tilework.language import debug
+from tilework.language.builtins import Range, cdiv, maximum, where
+from tilework.language.carried import Carried, Merge, Unavailable
+from tilework.language.context import builder, elementwise
+from tilework.language.expressions import Evaluator
 from tilework.language.source import Source
-from tilework.language.tiles import Number, Tile, as_index, as_tile, broadcast_to, common_type, value_of
+from tilework.language.tiles import Tile, as_index, as_tile, from_index, value_of
 from tilework.tile import ir
 from tilework.tile.intervals import interval
 
 _MAX_CALL_DEPTH = 32
+_REMEMBERED_NODES = 4096
+_ENDLESS = Range(0, 2**63 - 1, 1, 1)
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,7 @@ def inline(source: Source, arguments: dict[str, Any], caller: bool = True) -> An
     if caller and len(list(outer.chain())) > _MAX_CALL_DEPTH:
         raise CompileError(f"calls are inlined, and these nest more than {_MAX_CALL_DEPTH} deep")
     # As in Python, a name that the function assigns anywhere never means a global.
-    unset = {name: Unavailable(f"'{name}' is read before it has a value") for name in _assigned(source.tree.body)}
+    unset = {name: Unavailable(f"'{name}' is read before it has a value") for name in _assigned(*source.tree.body)}
     returned = _Frame(source, unset | arguments, outer if caller else None).run(source.tree.body, tail=True)
     builder().location = outer
     return returned.value if returned else None
@@ -74,7 +77,13 @@ class _Frame(Evaluator):
                 return self._if(statement, body, otherwise, tail=False)
             case ast.For(orelse=[]):
                 return self._for(statement)
-            case ast.Pass():
+            case ast.While(orelse=[]):
+                self._loop(statement, _ENDLESS)
+            case ast.Assert(test, message):
+                condition = self.evaluate(test)
+                assertion = debug.device_assert if isinstance(condition, Tile) else debug.static_assert
+                assertion(condition, self.evaluate(message) if message else "")
+            case ast.Pass() | ast.AnnAssign():
                 pass
             case _:
                 raise CompileError(f"a kernel cannot hold this kind of statement ({type(statement).__name__})")
@@ -91,37 +100,51 @@ class _Frame(Evaluator):
                 return returned
         return None
 
-    def _loop(self, loop: ast.For, steps: Range) -> None:
+    def _loop(self, loop: ast.For | ast.While, steps: Range) -> None:
         if _returns(loop):
             raise CompileError("a kernel cannot return from inside a run-time loop")
-        assigned = _assigned([loop.target, *loop.body])
-        before = self.variables
-        defined = [name for name in _assigned(loop.body) if not isinstance(before[name], Unavailable)]
-        names = [name for name in defined if name not in _assigned([loop.target])]
-        initial = [_carried_tile(name, before[name]) for name in names]
+        targets, before = [loop.target] if isinstance(loop, ast.For) else [], self.variables
+        guard = self._guard(loop)
         start, stop, step, to_index = _normalise(steps)
         index = ir.Variable(ir.TileType(ir.INDEX), _index_interval(start, stop, step))
-        # A Python number has no type of its own: it takes the one that the body gives it, found by a trial.
-        for _ in range(len(names) + 1):
-            carried = tuple(ir.Variable(value_of(x).type) for x in initial)
-            self.variables = before | dict(zip(names, map(Tile, carried), strict=True))
-            with builder().inside(ir.Block()) as body, _unchanging_lists(before):
-                self.assign(loop.target, to_index(Tile(index)))
-                self.run(loop.body)
-                pairs = zip(names, carried, strict=True)
-                body.yields = tuple(value_of(_carried_tile(name, self.variables[name], x.type)) for name, x in pairs)
-            changed = [at for at, x in enumerate(carried) if x.type != body.yields[at].type]
-            if not changed or any(isinstance(before[names[at]], Tile) for at in changed):
-                break
-            for at in changed:
-                initial[at] = _carried_tile(names[at], before[names[at]], body.yields[at].type)
-        for at in changed:
-            raise CompileError(f"'{names[at]}' is {carried[at].type} before the loop and {body.yields[at].type} in it")
-        results = tuple(ir.Variable(x.type) for x in carried)
-        values = tuple(map(value_of, initial))
-        builder().append(ir.For(index, start, stop, step, values, carried, body, results, steps.unroll))
+        assigned = _assigned(*targets, *loop.body)
+        names = [name for name in assigned if name not in _assigned(*targets) and _is_set(before[name])]
+        carried = [Carried(name, before[name]) for name in names]
         lost = {name: Unavailable(f"'{name}' is set only inside a loop; give it a value before") for name in assigned}
-        self.variables = before | lost | dict(zip(names, map(Tile, results), strict=True))
+        # How each variable is carried depends on what the body does to it, so the body may be walked again.
+        while True:
+            initial = [*guard, *(value for each in carried for value in each.send(before[each.name]))]
+            variables = tuple(ir.Variable(value.type) for value in initial)
+            with builder().inside(ir.Block()) as body, _unchanging_lists(before):
+                self.variables = before | _received(carried, variables[len(guard) :])
+                for target in targets:
+                    self.assign(target, to_index(Tile(index)))
+                self.run(loop.body)
+                finals = [self.variables[each.name] for each in carried]
+                if True in list(map(Carried.adapt, carried, finals)):
+                    continue
+                mismatches = {
+                    x.name: why for x, final in zip(carried, finals, strict=True) if (why := x.mismatch(final))
+                }
+                if not mismatches:
+                    sent = [value for each, final in zip(carried, finals, strict=True) for value in each.send(final)]
+                    body.yields = (*self._guard(loop), *sent)
+                    break
+            # A name that is only being used again for something else is never read, and so is no error.
+            before, lost = before | mismatches, lost | mismatches
+            carried = [each for each in carried if each.name not in mismatches]
+        results = tuple(ir.Variable(x.type) for x in variables)
+        builder().append(
+            ir.For(index, start, stop, step, tuple(initial), variables, body, results, steps.unroll, bool(guard))
+        )
+        self.variables = before | lost | _received(carried, results[len(guard) :])
+
+    def _guard(self, loop: ast.For | ast.While) -> list[ir.Value]:
+        """A `while` carries its condition, which is computed before the loop and again at the end of the body."""
+        if isinstance(loop, ast.For):
+            return []
+        condition = self.evaluate(loop.test)
+        return [_flag(condition if isinstance(condition, Tile) else as_tile(bool(condition)), "loop")]
 
     def _if(self, statement: ast.If, then: list[ast.stmt], otherwise: list[ast.stmt], tail: bool) -> _Returned | None:
         condition = self.evaluate(statement.test)
@@ -148,34 +171,52 @@ class _Frame(Evaluator):
         return None
 
     def branch(self, condition: Tile, *sides: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-        if condition.shape:
-            raise CompileError(f"a branch needs a scalar condition, not one of shape {condition.shape}; try tl.where")
-        flag, before, blocks, outcomes = value_of(condition, dtypes.bool_), self.variables, (ir.Block(), ir.Block()), []
+        if condition.shape and elementwise.get():
+            return self._both_sides(condition, *sides)
+        flag, before, blocks, outcomes = _flag(condition, "branch"), self.variables, (ir.Block(), ir.Block()), []
         for side, block in zip(sides, blocks, strict=True):
             self.variables = dict(before)
             with builder().inside(block), _unchanging_lists(before):
                 outcomes.append(side())
         self.variables = before
-        merged, results = {}, []
-        for name in outcomes[0]:
-            values: list[Any] = [outcome[name] for outcome in outcomes]
-            if values[0] is values[1]:
-                merged[name] = values[0]
-            elif kind := _merged_type(values):
-                for block, value in zip(blocks, values, strict=True):
-                    with builder().inside(block):
-                        block.yields += (value_of(_carried_tile(name, value, kind)),)
-                results.append(ir.Variable(kind))
-                merged[name] = Tile(results[-1])
-            elif any(isinstance(value, Unavailable) for value in values):
-                merged[name] = Unavailable(f"'{name}' has a value on only one side of a run-time branch")
-            else:
-                merged[name] = Unavailable(
-                    f"the two sides of a run-time branch must give '{name}' tiles or numbers of one type, "
-                    f"not {values[0]!r} and {values[1]!r}"
-                )
-        builder().append(ir.If(flag, *blocks, tuple(results)))
-        return merged
+        first, second = outcomes
+        merges = {
+            name: Merge(name, [value, second[name]]) for name, value in first.items() if value is not second[name]
+        }
+        for merge in merges.values():
+            merge.send(blocks)
+        results = tuple(ir.Variable(value.type) for value in blocks[0].yields)
+        builder().append(ir.If(flag, *blocks, results))
+        remaining = iter(results)
+        return first | {name: merge.receive(remaining) for name, merge in merges.items()}
+
+    def _both_sides(self, condition: Tile, *sides: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+        def chosen(a: Any, b: Any) -> Any:
+            if a is b or not _is_set(a) or not _is_set(b):
+                return b if _is_set(a) else a
+            return tuple(map(chosen, a, b)) if isinstance(a, tuple) else where(condition, a, b)
+
+        before, outcomes = self.variables, []
+        for side in sides:
+            self.variables = dict(before)
+            outcomes.append(side())
+        self.variables = before
+        return {name: chosen(value, outcomes[1][name]) for name, value in outcomes[0].items()}
+
+
+def _is_set(value: Any) -> bool:
+    return not isinstance(value, Unavailable)
+
+
+def _flag(condition: Tile, what: str) -> ir.Value:
+    if condition.numel > 1:
+        raise CompileError(f"a {what} needs a scalar condition, not one of shape {condition.shape}; try tl.where")
+    return value_of(condition.item(), dtypes.bool_)
+
+
+def _received(carried: Sequence[Carried], variables: Sequence[ir.Variable]) -> dict[str, Any]:
+    remaining = iter(variables)
+    return {each.name: each.receive(remaining) for each in carried}
 
 
 @contextmanager
@@ -193,49 +234,35 @@ def _unchanging_lists(variables: dict[str, Any]) -> Iterator[None]:
             raise CompileError(f"'{name}' exists only at compile time, so a run-time loop or branch cannot change it")
 
 
+@functools.lru_cache(_REMEMBERED_NODES)
 def _returns(statement: ast.stmt) -> bool:
     return any(isinstance(node, ast.Return) for node in ast.walk(statement))
 
 
-def _assigned(nodes: Iterable[ast.AST]) -> list[str]:
+@functools.lru_cache(_REMEMBERED_NODES)
+def _assigned(*nodes: ast.AST) -> list[str]:
     inner = [each for node in nodes for each in ast.walk(node)]
     private = {name for each in inner if isinstance(each, ast.comprehension) for name in ast.walk(each.target)}
     names = [each for each in inner if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store)]
     return list(dict.fromkeys(name.id for name in names if name not in private))
 
 
-def _carried_tile(name: str, value: Any, wanted: ir.TileType | None = None) -> Tile:
-    """`value` as a tile. A Python number takes the wanted type, if that is of its kind or a higher one."""
-    if isinstance(value, Unavailable):
-        raise CompileError(value.reason)
-    if not isinstance(value, Tile | Number | np.generic):
-        raise CompileError(f"'{name}' changes in a run-time loop, so it must be a tile or a number, not {value!r}")
-    if wanted and isinstance(value, Number) and common_type([wanted.dtype.type(0), value]) == wanted.dtype:
-        return broadcast_to(as_tile(value, wanted.dtype), wanted.shape)
-    return as_tile(value)
-
-
-def _merged_type(values: list[Any]) -> ir.TileType | None:
-    if not all(isinstance(value, Tile | Number | np.generic) for value in values):
-        return None
-    kinds = {value_of(value).type for value in values if not isinstance(value, Number)}
-    kind = ir.TileType(common_type(values), next(iter(kinds)).shape if kinds else ())
-    return kind if kinds <= {kind} else None
-
-
 def _normalise(steps: Range) -> tuple[ir.Value, ir.Value, int, Callable[[Tile], Tile]]:
     """The bounds and constant step of the IR's loop, and the function from its index to the kernel's."""
-    start, stop, step = as_index(steps.start), as_index(steps.stop), steps.step
-    if start.shape or stop.shape or as_index(step).shape:
+    bounds = [as_tile(bound) for bound in (steps.start, steps.stop, steps.step)]
+    start, stop, stride = map(as_index, bounds)
+    if any(bound.shape for bound in bounds):
         raise CompileError("the bounds of a loop must be scalars")
-    if not isinstance(step, Tile):
-        if step == 0:
+    typed = (
+        from_index if all(bound.dtype.itemsize < 8 and bound.dtype != dtypes.uint32 for bound in bounds) else as_tile
+    )
+    if not isinstance(steps.step, Tile):
+        if steps.step == 0:
             raise CompileError("a loop's step cannot be zero")
-        return value_of(start), value_of(stop), int(step), lambda index: index
-    stride = as_index(step)
+        return value_of(start), value_of(stop), int(steps.step), typed
     direction = (stride > 0).to(ir.INDEX) - (stride < 0).to(ir.INDEX)
     turns = cdiv(maximum((stop - start) * direction, 0), abs(stride))
-    return value_of(0), value_of(turns), 1, lambda turn: start + turn * stride
+    return value_of(0, ir.INDEX), value_of(turns), 1, lambda turn: typed(start + turn * stride)
 
 
 def _index_interval(start: ir.Value, stop: ir.Value, step: int) -> ir.Interval:

@@ -1,172 +1,163 @@
 """Launches a kernel from Python: specialises it on its arguments, then compiles or interprets it."""
 
-import ast
+import functools
 import inspect
 import math
 import operator
 import os
 from collections.abc import Callable, Hashable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from tilework.core import dtypes
-from tilework.core.dtypes import DType
 from tilework.core.errors import InputError
-from tilework.language.arrays import StridedArray
-from tilework.language.context import builder
-from tilework.language.reads import Reads, recording_reads
+from tilework.language.arguments import Arguments, ConstantKind, Kind, TupleKind, annotations
+from tilework.language.compiled import CompiledKernel
+from tilework.language.context import builder, setting
+from tilework.language.debug import Messages, current_messages
+from tilework.language.reads import Reads, current_reads
+from tilework.language.shortcut import OPTIONS, Shortcut, make_shortcut, settings
 from tilework.language.source import Source
-from tilework.language.tiles import Tile
-from tilework.runtime.backend import (
-    FIRST_TENSOR,
-    LAUNCH_HEADER,
-    NO_BASE,
-    Backend,
-    Binding,
-    FailedCheck,
-    Table,
-    find_backend,
-)
+from tilework.runtime.backend import Backend, FailedCheck
 from tilework.tile import ir
 from tilework.tile.interpreter import interpret
 from tilework.tile.printer import to_text
 
 Tracer = Callable[[Callable[[], dict[str, Any]], Sequence[int | None]], ir.Function]
-_SIZE_RANGE = (0, 2**48)
-_UNKNOWN_COST = 1 << 40
-_NO_WEIGHTS = np.zeros(0, np.uint8)
+Grid: TypeAlias = Sequence[Any] | Callable[[dict[str, Any]], Sequence[Any]]
+_MOST_SHORTCUTS = 8
+# While a user's operator is defined, this takes each launch in place of a device: the launcher, grid and arguments.
+recorder: ContextVar[Callable[["Launcher", Any, dict[str, Any]], None] | None] = ContextVar("recorder", default=None)
 
 
-@dataclass(frozen=True)
-class _ArrayKind:
-    dtype: DType
-    rank: int
-    unit_stride: bool
-    group: int
-
-    def declare(self, name: str) -> StridedArray:
-        def scalars(count: int, known: ir.Interval | None = None) -> list[Tile]:
-            return [Tile(builder().scalar_parameter(ir.INDEX, known)) for _ in range(count)]
-
-        memory = builder().memory_parameter(name, self.group)
-        (offset,), shape, strides = scalars(1), scalars(self.rank, _SIZE_RANGE), scalars(self.rank)
-        return StridedArray(memory, self.dtype, shape, [*strides[:-1], 1] if self.unit_stride else strides, offset)
-
-
-@dataclass(frozen=True)
-class _ScalarKind:
-    dtype: DType
-
-    def declare(self, name: str) -> Tile:
-        return Tile(builder().scalar_parameter(self.dtype))
-
-
-@dataclass(frozen=True)
-class _ConstantKind:
-    value: Hashable
-    spelling: str  # tells apart what compares equal: 1, 1.0 and True, or the two zeros
-
-    def declare(self, name: str) -> Any:
-        return self.value
+def is_interpreting() -> bool:
+    return os.environ.get("TILEWORK_INTERPRET", "0") not in ("", "0")
 
 
 @dataclass
-class _Specialisation:
+class Specialisation:
     function: ir.Function
     reads: Reads
+    messages: Messages
     written: set[str]
-    tables: dict[Backend, Table] = field(default_factory=dict)
+    compiled: dict[Backend, CompiledKernel] = field(default_factory=dict)
 
-    def run(self, backend: Backend, grid: Sequence[int], values: list[Any]) -> int | None:
-        """A launch is a table of one step, whose inputs are the arrays. Returns the detail of a failed check."""
-        memories = [x for x in self.function.parameters if isinstance(x, ir.Memory)]
-        if backend not in self.tables:
-            bases = [FIRST_TENSOR + memories.index(x) if x in memories else NO_BASE for x in self.function.parameters]
-            binaries, launches = [backend.compile(self.function)], [(0, len(bases))]
-            self.tables[backend] = backend.load(
-                binaries, launches, [NO_BASE] * LAUNCH_HEADER + bases, _NO_WEIGHTS, None
-            )
-        words = [int.from_bytes(x.tobytes(), "little") if isinstance(x, np.generic) else 0 for x in values]
-        binding = Binding(np.array([*grid, _UNKNOWN_COST, *words], np.uint64).view(np.int64))
-        written = [at for at, memory in enumerate(memories) if memory.name in self.written]
+
+@dataclass(frozen=True)
+class Launch:
+    """A launch that is ready to run, as often as wanted."""
+
+    grid: tuple[int, ...]
+    arguments: Arguments
+    specialisation: Specialisation
+    compiled: CompiledKernel
+
+    def run(self) -> None:
+        function, messages = self.specialisation.function, self.specialisation.messages
+        values = self.arguments.values + ([messages.empty_log()] if messages.log else [])
         try:
-            self.tables[backend].context().run(binding, [x for x in values if not isinstance(x, np.generic)], written)
+            if not is_interpreting():
+                self.compiled._run(self.grid, values)
+            elif not all(isinstance(x, np.ndarray) for x in self.arguments.arrays.values()):
+                raise InputError("TILEWORK_INTERPRET is set, and the interpreter cannot reach arrays on a GPU")
+            elif (detail := interpret(function, self.grid, values)) is not None:
+                raise FailedCheck(0, detail)
         except FailedCheck as failure:
-            return failure.detail
-        return None
+            raise InputError(messages.failure(function.name, failure.detail, self.grid)) from None
+        finally:
+            for line in messages.lines(values[-1], self.grid) if messages.log else ():
+                print(line)
 
 
 class Launcher:
-    def __init__(self, function: Callable[..., Any], trace: Tracer, source: Source) -> None:
-        self._name, self._signature = function.__name__, inspect.signature(function)
-        self._trace, self._source = trace, source
-        self._constants: set[str] | None = None
-        self._specialisations: dict[Hashable, _Specialisation] = {}
+    def __init__(self, kernel: Any, function: Callable[..., Any], trace: Tracer, source: Source) -> None:
+        self.name, self.signature = function.__name__, inspect.signature(function)
+        self.kernel, self.trace, self.source = kernel, trace, source
+        self._specialisations: dict[Hashable, Specialisation] = {}
+        self._shortcuts: dict[Hashable, tuple[Specialisation | None, Shortcut | None]] = {}
+        self._recent: list[Shortcut] = []
 
-    def launch(self, grid: Sequence[int], /, *arguments: Any, **keywords: Any) -> None:
+    @functools.cached_property
+    def annotations(self) -> dict[str, Any]:
+        return annotations(self.source.tree)
+
+    def launch(self, grid: Grid, /, *arguments: Any, **keywords: Any) -> Any:
+        for shortcut in self._recent:
+            try:
+                if compiled := shortcut(grid, *arguments, **keywords):
+                    return compiled
+            except TypeError:  # what is wrong with the call is found again below, and explained
+                break
+        given = self.bind(arguments, keywords)
+        if record := recorder.get():
+            return record(self, grid(given) if callable(grid) else grid, given)
+        launch = self.prepare(grid, given)
+        launch.run()
+        if launch.arguments.backend.in_place and not is_interpreting():
+            self._remember(launch, given)
+        return launch.compiled
+
+    def bind(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> dict[str, Any]:
+        """Every parameter's value by name. Triton's launch options are dropped, unless the kernel takes them."""
+        wanted = {name: x for name, x in keywords.items() if name in self.signature.parameters or name not in OPTIONS}
         try:
-            bound = self._signature.bind(*arguments, **keywords)
+            bound = self.signature.bind(*arguments, **wanted)
         except TypeError as error:
-            raise InputError(f"{self._name}: {error}") from None
+            raise InputError(f"{self.name}: {error}") from None
         bound.apply_defaults()
-        sizes = _check_grid(grid)
-        kinds, values = self._describe(bound.arguments)
-        kernel = self._specialise(kinds)
-        for name in kernel.written:
-            if not bound.arguments[name].flags.writeable:
-                raise InputError(f"{self._name} writes to '{name}', but that array is read-only")
-        if os.environ.get("TILEWORK_INTERPRET", "0") not in ("", "0"):
-            failure = interpret(kernel.function, sizes, values)
-        else:
-            failure = kernel.run(find_backend(None), sizes, values)
-        if failure is not None:
-            raise InputError(f"a check in {self._name} failed, reporting {failure}")
+        return bound.arguments
 
-    def _describe(self, arguments: dict[str, Any]) -> tuple[dict[str, Any], list[Any]]:
-        """What the code depends on, by argument name, and the values of the compiled function's parameters."""
-        if self._constants is None:
-            self._constants = _constant_parameters(self._source.tree)
-        kinds: dict[str, Any] = {}
-        values: list[Any] = []
-        groups = _overlap_groups({name: x for name, x in arguments.items() if isinstance(x, np.ndarray)})
-        for name, x in arguments.items():
-            if name in self._constants or x is None:
-                kinds[name] = _ConstantKind(_hashable(name, x), repr(x))
-            elif isinstance(x, np.ndarray):
-                if x.dtype not in dtypes.SUPPORTED or not x.flags.aligned or any(s % x.itemsize for s in x.strides):
-                    raise InputError(f"argument '{name}' must be an aligned array of plain numbers, not of {x.dtype}")
-                memory, offset = _bytes_under(np.asarray(x))
-                strides = [stride // x.itemsize for stride in x.strides]
-                kinds[name] = _ArrayKind(x.dtype, x.ndim, strides[-1:] == [1], groups[name])
-                values += [memory, *map(np.int64, (offset, *x.shape, *strides))]
-            else:
-                values.append(_scalar(name, x))
-                kinds[name] = _ScalarKind(values[-1].dtype)
-        return kinds, values
+    def prepare(self, grid: Grid, given: dict[str, Any]) -> Launch:
+        sizes = _check_grid(grid(dict(given)) if callable(grid) else grid)
+        arguments = Arguments(given, self.annotations)
+        found = self._specialise(arguments.kinds)
+        for name in found.written & arguments.arrays.keys():
+            if isinstance(arguments.arrays[name], np.ndarray) and not arguments.arrays[name].flags.writeable:
+                raise InputError(f"{self.name} writes to '{name}', but that array is read-only")
+        if arguments.backend not in found.compiled:
+            found.compiled[arguments.backend] = CompiledKernel(found.function, arguments.backend)
+        return Launch(sizes, arguments, found, found.compiled[arguments.backend])
 
-    def _specialise(self, kinds: dict[str, Any]) -> _Specialisation:
+    def _specialise(self, kinds: dict[str, Kind]) -> Specialisation:
+        def declare() -> dict[str, Any]:
+            builder().integer = dtypes.int32
+            return {name: kind.declare(name) for name, kind in kinds.items()}
+
         key = tuple(kinds.values())
         earlier = self._specialisations.get(key)
         if earlier and earlier.reads.surely_unchanged():
             return earlier
-        with recording_reads() as reads:
-            reads.note_value(tuple(kind.value for kind in key if isinstance(kind, _ConstantKind)))
-            function = self._trace(lambda: {n: kind.declare(n) for n, kind in kinds.items()}, [None] * ir.GRID_AXES)
-        stored = {op.access.memory for op in function.body.walk() if isinstance(op, ir.Store)}
-        written = {memory.name for memory in stored if memory.scratch_bytes is None}
-        tables = earlier.tables if earlier and to_text(earlier.function) == to_text(function) else {}
-        fresh = self._specialisations[key] = _Specialisation(function, reads, written, tables)
+        with setting(current_reads, Reads()) as reads, setting(current_messages, Messages()) as messages:
+            reads.note_value(_constants(key))
+            function = self.trace(declare, [None] * ir.GRID_AXES)
+        written = {memory.name for memory in function.written() if memory.scratch_bytes is None}
+        compiled = earlier.compiled if earlier and to_text(earlier.function) == to_text(function) else {}
+        fresh = self._specialisations[key] = Specialisation(function, reads, messages, written, compiled)
         return fresh
 
+    def _remember(self, launch: Launch, given: dict[str, Any]) -> None:
+        """A launch like this one may skip all of the above. The first time only counts, as many are never repeated."""
+        key = launch.compiled, *map(type, given.values()), *settings()
+        if key not in self._shortcuts:
+            self._shortcuts[key] = None, None
+            return
+        specialisation, shortcut = self._shortcuts[key]
+        others = [each for each in self._recent if each is not shortcut]
+        if specialisation is not launch.specialisation or shortcut is None:
+            shortcut = make_shortcut(self.signature, given, launch)
+            self._shortcuts[key] = launch.specialisation, shortcut
+        self._recent = [shortcut, *others][:_MOST_SHORTCUTS] if shortcut else others
 
-def _constant_parameters(tree: ast.FunctionDef) -> set[str]:
-    parameters = [*tree.args.posonlyargs, *tree.args.args, *tree.args.kwonlyargs]
-    return {p.arg for p in parameters if p.annotation and ast.unparse(p.annotation).strip("'").endswith("constexpr")}
+
+def _constants(kinds: Sequence[Kind]) -> tuple[Any, ...]:
+    own = [kind.value for kind in kinds if isinstance(kind, ConstantKind)]
+    return *own, *(_constants(kind.items) for kind in kinds if isinstance(kind, TupleKind))
 
 
-def _check_grid(grid: Sequence[int]) -> tuple[int, ...]:
+def _check_grid(grid: Any) -> tuple[int, ...]:
     try:
         sizes = tuple(map(operator.index, grid))
     except TypeError:
@@ -174,42 +165,3 @@ def _check_grid(grid: Sequence[int]) -> tuple[int, ...]:
     if not 1 <= len(sizes) <= ir.GRID_AXES or min(sizes) < 0 or max(*sizes, math.prod(sizes)) > ir.MAX_PROGRAMS:
         raise InputError(f"a grid is a tuple of 1 to 3 sizes, with at most {ir.MAX_PROGRAMS} programs, not {grid!r}")
     return sizes + (1,) * (ir.GRID_AXES - len(sizes))
-
-
-def _hashable(name: str, x: Any) -> Hashable:
-    if isinstance(x, list) or type(x) is tuple:  # a named tuple keeps its names
-        return tuple(_hashable(name, item) for item in x)
-    try:
-        hash(x)
-    except TypeError as error:
-        raise InputError(f"argument '{name}' is a constexpr, so it must be hashable ({error})") from None
-    value: Hashable = x
-    return value
-
-
-def _scalar(name: str, x: Any) -> np.generic:
-    if isinstance(x, np.generic) and x.dtype in dtypes.SUPPORTED:
-        return x
-    if isinstance(x, bool | float) or (isinstance(x, int) and -(2**63) <= x < 2**63):
-        with np.errstate(over="ignore"):
-            return np.bool_(x) if isinstance(x, bool) else np.float32(x) if isinstance(x, float) else np.int64(x)
-    raise InputError(f"argument '{name}' must be a NumPy array or a number that fits in 64 bits, not {x!r:.60}")
-
-
-def _overlap_groups(arrays: dict[str, np.ndarray]) -> dict[str, int]:
-    """A number for each array, the same for any two that may share memory."""
-    groups: dict[str, int] = {}
-    for number, (name, x) in enumerate(arrays.items()):
-        touched = {group for other, group in groups.items() if np.may_share_memory(x, arrays[other])}
-        groups = {other: number if group in touched else group for other, group in groups.items()} | {name: number}
-    return groups
-
-
-def _bytes_under(x: np.ndarray) -> tuple[np.ndarray, int]:
-    """The bytes from an array's lowest element to its highest, and the element offset of its first."""
-    if x.flags.c_contiguous:
-        return x.reshape(-1).view(np.uint8), 0
-    reaches = [(size - 1) * stride // x.itemsize for size, stride in zip(x.shape, x.strides, strict=True)]
-    forward = x[tuple(slice(None, None, -1 if stride < 0 else 1) for stride in x.strides)]
-    run = np.lib.stride_tricks.as_strided(forward, (sum(map(abs, reaches)) + 1,), (x.itemsize,))
-    return run.view(np.uint8), -sum(reach for reach in reaches if reach < 0)

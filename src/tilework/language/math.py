@@ -50,11 +50,23 @@ def _split_exp(x: Tile) -> tuple[Tile, Tile]:
 
 
 @jit
-def _exp(x: Tile) -> Tile:
-    factor, field = _split_exp(minimum(maximum(x, -104.0), 89.0))
+def _scaled(factor: Tile, field: Tile) -> Tile:
     n = field - as_tile(_ROUNDER).to(int32, bitcast=True)
     # Two steps, because 2**n itself may be out of range where the result is not.
     return factor * _from_exponent_field((n >> 1) + 127) * _from_exponent_field(n - (n >> 1) + 127)
+
+
+@jit
+def _exp(x: Tile) -> Tile:
+    return _scaled(*_split_exp(minimum(maximum(x, -104.0), 89.0)))
+
+
+@jit
+def _exp2(x: Tile) -> Tile:
+    x = minimum(maximum(x, -151.0), 129.0)
+    rounded = x + _ROUNDER
+    factor = _polynomial((x - (rounded - _ROUNDER)) * math.log(2), _EXP)
+    return _scaled(factor, rounded.to(int32, bitcast=True))
 
 
 @jit
@@ -64,7 +76,7 @@ def _exp_of_negative(x: Tile) -> Tile:
 
 
 @jit
-def _log(x: Tile) -> Tile:
+def _log(x: Tile, base_two: bool = False) -> Tile:
     subnormal = x < 2.0**-126
     # Split into a mantissa in [sqrt(1/2), sqrt(2)) and an exponent.
     start = as_tile(math.sqrt(0.5)).to(int32, bitcast=True)
@@ -72,7 +84,8 @@ def _log(x: Tile) -> Tile:
     exponent = (bits >> 23).to(float32) - where(subnormal, 23.0, 0.0)
     f = ((bits & 0x7FFFFF) + start).to(float32, bitcast=True) - 1.0
     s = f / (f + 2.0)
-    result = f - s * (f - s * s * _polynomial(s * s, _ATANH)) + exponent * _LN2_LOW + exponent * _LN2_HIGH
+    near_one = f - s * (f - s * s * _polynomial(s * s, _ATANH))
+    result = near_one * _LOG2_E + exponent if base_two else near_one + exponent * _LN2_LOW + exponent * _LN2_HIGH
     return where(x > 0.0, where(x < math.inf, result, x), where(x == 0.0, -math.inf, math.nan))
 
 
@@ -137,6 +150,14 @@ def log(x: Operand) -> Tile:
     return _by_type(_log, _library("log"), x)
 
 
+def exp2(x: Operand) -> Tile:
+    return _by_type(_exp2, lambda wide: apply("pow", 2.0, wide), x)
+
+
+def log2(x: Operand) -> Tile:
+    return _by_type(lambda single: _log(single, True), lambda wide: apply("log", wide) / math.log(2), x)
+
+
 def tanh(x: Operand) -> Tile:
     return _by_type(_tanh, _library("tanh"), x)
 
@@ -167,6 +188,27 @@ def pow(x: Operand, y: Operand) -> Tile:
 
 def sqrt(x: Operand) -> Tile:
     return apply("sqrt", *as_floats(x))
+
+
+def rsqrt(x: Operand) -> Tile:
+    return apply("div", 1.0, sqrt(x))
+
+
+def fdiv(x: Operand, y: Operand, ieee_rounding: bool = False) -> Tile:
+    return apply("div", *as_floats(x, y))
+
+
+sqrt_rn, div_rn = sqrt, fdiv
+
+
+def fma(x: Operand, y: Operand, z: Operand) -> Tile:
+    """`x * y + z`, rounded once on a device that has the instruction."""
+    a, b, c = as_floats(x, y, z)
+    return a * b + c
+
+
+def abs(x: Operand) -> Tile:
+    return apply("abs", x)
 
 
 def floor(x: Operand) -> Tile:

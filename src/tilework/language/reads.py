@@ -2,8 +2,7 @@
 
 import dataclasses
 import enum
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from contextvars import ContextVar
 from types import BuiltinFunctionType, FunctionType, ModuleType, NoneType
 from typing import Any
@@ -15,21 +14,25 @@ _PLAIN = (NoneType, int, float, str, bytes, range, enum.Enum, np.number, np.bool
 _READ_ANYTHING = (getattr, hasattr, vars, globals, eval, open)
 
 
+def is_ours(module: str | None) -> bool:
+    return (module or "").partition(".")[0] == "tilework"
+
+
 class Reads:
     def __init__(self) -> None:
-        self._names: dict[tuple[int, str], tuple[Callable[[str], Any], Any]] = {}
-        self._all_fixed = True
+        self.names: dict[tuple[int, str], tuple[Callable[[str], Any], Any]] = {}
+        self.all_fixed = True
 
     def note_name(self, owner: object, getter: Callable[[str], Any], name: str, value: Any) -> None:
-        self._names[id(owner), name] = getter, value
+        self.names[id(owner), name] = getter, value
         self.note_value(value)
 
     def note_value(self, value: Any) -> None:
-        self._all_fixed = self._all_fixed and _is_fixed(value)
+        self.all_fixed = self.all_fixed and _is_fixed(value)
 
     def surely_unchanged(self) -> bool:
         """Never true after reading a list, an object or a plain function, which can change with no name rebound."""
-        return self._all_fixed and all(getter(name) is value for (_, name), (getter, value) in self._names.items())
+        return self.all_fixed and all(getter(name) is value for (_, name), (getter, value) in self.names.items())
 
 
 def _is_fixed(value: Any) -> bool:
@@ -50,12 +53,3 @@ def _is_fixed(value: Any) -> bool:
 
 
 current_reads: ContextVar[Reads | None] = ContextVar("reads", default=None)
-
-
-@contextmanager
-def recording_reads() -> Iterator[Reads]:
-    token = current_reads.set(reads := Reads())
-    try:
-        yield reads
-    finally:
-        current_reads.reset(token)

@@ -11,7 +11,8 @@ from typing import Any
 
 from tilework.core.errors import CompileError
 from tilework.core.location import Location
-from tilework.language.reads import current_reads
+from tilework.language.reads import current_reads, is_ours
+from tilework.language.types import triton_attribute
 
 _MISSING = object()
 
@@ -49,13 +50,13 @@ class Source:
         value = self._outside(name)
         if value is _MISSING:
             raise CompileError(f"name '{name}' is not defined")
-        if reads := current_reads.get():
+        if not is_ours(self._function.__module__) and (reads := current_reads.get()):
             reads.note_name(self, self._outside, name, value)
         return value
 
     def attribute(self, owner: Any, name: str) -> Any:
-        value = getattr(owner, name)
-        if isinstance(owner, ModuleType) and (reads := current_reads.get()):
+        value = triton_attribute(owner, name)
+        if isinstance(owner, ModuleType) and not is_ours(owner.__name__) and (reads := current_reads.get()):
             reads.note_name(owner, lambda key: getattr(owner, key, _MISSING), name, value)
         return value
 

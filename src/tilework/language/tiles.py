@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
@@ -12,16 +13,23 @@ from tilework.core import dtypes, scalar
 from tilework.core.dtypes import DType
 from tilework.core.errors import CompileError
 from tilework.language.context import builder
+from tilework.language.types import MissingType
 from tilework.tile import ir
+from tilework.tile.affine import widen
 
 Number: TypeAlias = bool | int | float
 _MAX_ELEMENTS = 2**31 - 1
 _KIND_RANK = {"b": 0, "i": 1, "u": 1, "f": 2}
+_AS_ONE_BIT = {"add": "xor", "sub": "xor", "mul": "and"}
+METHODS: dict[str, Callable[..., Any]] = {}  # the functions that can also be called as `tile.name(...)`
 
 
 def _operator(op: str, reflected: bool = False) -> Callable[[Tile, Operand], Tile]:
     def method(self: Tile, other: Operand) -> Tile:
-        return apply(op, other, self) if reflected else apply(op, self, other)
+        if op == "add" and not isinstance(other, Tile | Number | np.generic) and hasattr(other, "__radd__"):
+            return NotImplemented  # an offset to the left of a pointer
+        operands = _dividing(self, other) if op == "rem" else [self, other]
+        return apply(op, *operands[:: -1 if reflected else 1])
 
     return method
 
@@ -42,18 +50,34 @@ class Tile:
     def shape(self) -> tuple[int, ...]:
         return self._value.shape
 
-    def to(self, dtype: DType, bitcast: bool = False) -> Tile:
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def T(self) -> Tile:
+        return METHODS["trans"](self)  # type: ignore[no-any-return]
+
+    def to(self, dtype: DType, fp_downcast_rounding: str | None = None, bitcast: bool = False) -> Tile:
         """Convert, or with `bitcast` read the same bits as another type. Floats saturate to an integer's range."""
-        return emit(ir.Cast(self._value, element_type(dtype), bool(bitcast)))
+        converted = emit(ir.Cast(self._value, element_type(dtype), bool(bitcast)))
+        if fp_downcast_rounding in (None, "rtne"):
+            return converted
+        if fp_downcast_rounding != "rtz" or not dtypes.is_float(self.dtype) or not dtypes.is_float(converted.dtype):
+            raise CompileError(f"fp_downcast_rounding is 'rtne' or 'rtz', between floats, not {fp_downcast_rounding!r}")
+        bits = converted.to(np.dtype(f"u{converted.dtype.itemsize}"), bitcast=True)
+        return (bits - (abs(converted) > abs(self))).to(dtype, bitcast=True)
 
     def __getitem__(self, key: Any) -> Tile:
-        """Add axes, as in `x[:, None]`."""
-        entries = key if isinstance(key, tuple) else (key,)
-        whole = [entry for entry in entries if entry is not None]
-        if len(whole) > len(self.shape) or any(not isinstance(e, slice) or e != slice(None) for e in whole):
-            raise CompileError(f"a tile of shape {self.shape} can be indexed only with None, and a : for each axis")
-        axes = iter(range(len(self.shape)))
-        return rearrange(self, [None if entry is None else next(axes) for entry in entries] + list(axes))
+        """Add axes, as in `x[:, None]`, and take constant slices or single positions, as in `x[0, 2:8]`."""
+        from tilework.language.shapes import subscript  # which is built on this class
+
+        return subscript(self, key if isinstance(key, tuple) else (key,))
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in METHODS:
+            raise AttributeError(f"a tile has no attribute {name!r}")
+        return functools.partial(METHODS[name], self)
 
     __add__, __radd__ = _operator("add"), _operator("add", True)
     __sub__, __rsub__ = _operator("sub"), _operator("sub", True)
@@ -74,10 +98,10 @@ class Tile:
         return apply("ne", self, other)
 
     def __truediv__(self, other: Operand) -> Tile:
-        return apply("div", *as_floats(self, other))
+        return apply("div", *_dividing(*as_floats(self, other)))
 
     def __rtruediv__(self, other: Operand) -> Tile:
-        return apply("div", *as_floats(other, self))
+        return apply("div", *_dividing(*as_floats(other, self)))
 
     def __floordiv__(self, other: Operand) -> Tile:
         return _integer_quotient(self, other)
@@ -117,6 +141,8 @@ def emit(value: ir.Value) -> Tile:
 
 
 def element_type(dtype: Any) -> DType:
+    if isinstance(dtype, MissingType):
+        raise CompileError(f"{dtype.name} is not supported; use tl.float16 or tl.float32")
     known = isinstance(dtype, np.dtype) or (isinstance(dtype, type) and issubclass(dtype, np.generic))
     if not known or np.dtype(dtype) not in dtypes.SUPPORTED:
         raise CompileError(f"{dtype!r} is not an element type of the language, such as tl.float32")
@@ -134,7 +160,7 @@ def static_shape(shape: Any) -> tuple[int, ...]:
 
 
 def as_tile(x: Operand, dtype: DType | None = None) -> Tile:
-    """`x` as a tile of this type. Without one, a Python int is int64 and a float is float32."""
+    """`x` as a tile of this type. Without one, a Python float is float32, and an int is int32 if it fits."""
     if isinstance(x, np.generic):
         x = Tile(builder().constant(element_type(x.dtype).type(x)))
     if isinstance(x, Tile):
@@ -158,7 +184,21 @@ def as_index(x: Operand) -> Tile:
     tile = as_tile(x)
     if not dtypes.is_integer(tile.dtype):
         raise CompileError(f"an index must be an integer, not {tile.dtype}")
-    return as_tile(tile, ir.INDEX)
+    return as_tile(tile, ir.INDEX) if builder().integer == ir.INDEX else Tile(widen(builder(), tile._value))
+
+
+def from_index(index: Tile) -> Tile:
+    """An int64 as the kernel's own integer type. An address that uses it gets the int64 back."""
+    narrow = as_tile(index, builder().integer)
+    builder().unwrapped.add(narrow._value)
+    return narrow
+
+
+def checked_axis(x: Tile, axis: Any, extra: int = 0) -> int:
+    rank = len(x.shape) + extra
+    if not isinstance(axis, int) or not -rank <= axis < rank:
+        raise CompileError(f"a tile of shape {x.shape} has no axis {axis!r}")
+    return axis % rank
 
 
 def _natural_type(x: Any) -> DType:
@@ -166,7 +206,9 @@ def _natural_type(x: Any) -> DType:
         return x.dtype
     if not isinstance(x, Number):
         raise CompileError(f"expected a tile or a number, not {x!r}")
-    return dtypes.bool_ if isinstance(x, bool) else ir.INDEX if isinstance(x, int) else dtypes.float32
+    if isinstance(x, bool | float):
+        return dtypes.bool_ if isinstance(x, bool) else dtypes.float32
+    return builder().integer if -(2**31) <= x < 2**31 else ir.INDEX if x < 2**63 else dtypes.uint64
 
 
 def common_type(operands: Sequence[Operand]) -> DType:
@@ -176,7 +218,9 @@ def common_type(operands: Sequence[Operand]) -> DType:
         dtype = _natural_type(x)
         return _KIND_RANK[dtype.kind], isinstance(x, Tile | np.generic), dtype.itemsize, dtype.kind == "u"
 
-    return _natural_type(max(operands, key=precedence))
+    dtype = _natural_type(max(operands, key=precedence))
+    too_large = dtype == dtypes.int32 and any(isinstance(x, int) and not -(2**31) <= x < 2**31 for x in operands)
+    return ir.INDEX if too_large else dtype
 
 
 def as_floats(*operands: Operand) -> list[Tile]:
@@ -194,7 +238,7 @@ def with_rank(x: Tile, rank: int) -> Tile:
     return rearrange(x, [*[None] * missing, *range(len(x.shape))]) if x.shape and missing > 0 else x
 
 
-def broadcast_to(x: Operand, shape: Sequence[int]) -> Tile:
+def expand(x: Operand, shape: Sequence[int]) -> Tile:
     """Repeat `x` along its missing axes and its axes of size 1."""
     sizes = static_shape(shape)
     return emit(ir.Broadcast(with_rank(as_tile(x), len(sizes))._value, sizes))
@@ -207,7 +251,13 @@ def apply(op: str, *operands: Operand) -> Tile:
     dtype = common_type(values)
     tiles = conditions + [as_tile(x, dtype) for x in values]
     rank = max(len(x.shape) for x in tiles)
+    op = _AS_ONE_BIT.get(op, op) if dtype == dtypes.bool_ else op
     return emit(ir.Elementwise(op, tuple(with_rank(x, rank)._value for x in tiles)))
+
+
+def _dividing(*operands: Operand) -> list[Operand]:
+    """As in Triton, `/` and `%` take float16 as float32."""
+    return [as_tile(x, dtypes.float32) if common_type(operands) == dtypes.float16 else x for x in operands]
 
 
 def _integer_quotient(a: Operand, b: Operand) -> Tile:

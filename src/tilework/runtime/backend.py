@@ -3,7 +3,7 @@
 import importlib
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,6 +47,10 @@ class Context(ABC):
     def run(self, binding: Binding, inputs: Sequence[Any], written: Sequence[int] = ()) -> list[Any]:
         """Run every launch in order on contiguous arrays, and give the outputs. `written` inputs change in place."""
 
+    def direct(self) -> tuple[memoryview, Callable[[], None]]:
+        """Where a back end works `in_place`: words to fill in, with addresses for memories, and what runs them."""
+        raise NotImplementedError
+
 
 class Table(ABC):
     """A fixed sequence of launches, with its code and weights on the device."""
@@ -58,6 +62,11 @@ class Table(ABC):
 class Backend(ABC):
     description: str
     target: Target
+    in_place = False  # whether it runs on the host's arrays where they are
+
+    @abstractmethod
+    def stages(self, function: ir.Function) -> dict[str, str]:
+        """The text of each form that a function takes on its way to this device, by name."""
 
     @abstractmethod
     def compile(self, function: ir.Function) -> bytes:
@@ -86,7 +95,7 @@ class Backend(ABC):
         """How many of the host's threads a run uses under this cap."""
         return 1
 
-    def resident(self, value: object) -> Any:
+    def resident(self, value: object, strided: bool = False) -> Any:
         """`value` as an array with a `shape` and `dtype` that runs can use in place, if it is on the device."""
         return None
 

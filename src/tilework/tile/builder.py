@@ -3,7 +3,6 @@
 from collections import ChainMap
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import fields
 
 import numpy as np
 
@@ -22,6 +21,9 @@ class Builder:
         sizes = tuple(ir.Variable(index, (size or 1, size or ir.MAX_PROGRAMS)) for size in grid)
         self.function = ir.Function(name, location, ids, sizes)
         self.location = location
+        self.integer = ir.INDEX  # the type of program ids, ranges and Python integers
+        self.unwrapped: set[ir.Value] = set()  # the values that are taken not to have overflowed
+        self._exchange: ir.Memory | None = None
         self._block = self.function.body
         self._shared: ChainMap[tuple[object, ...], ir.Value] = ChainMap()
 
@@ -38,6 +40,20 @@ class Builder:
         self.function.scratch.append(memory := ir.Memory(f"scratch{count}", -1 - count, size))
         return memory
 
+    def exchange(self, size: int) -> ir.Memory:
+        """Scratch that a tile passes through to be reordered. Every such use shares it, as a GPU has little."""
+        self._exchange = self._exchange or self.scratch(size)
+        object.__setattr__(self._exchange, "scratch_bytes", max(size, self._exchange.scratch_bytes or 0))
+        return self._exchange
+
+    @contextmanager
+    def integers(self, dtype: DType) -> Iterator[None]:
+        outer, self.integer = self.integer, dtype
+        try:
+            yield
+        finally:
+            self.integer = outer
+
     def constant(self, number: np.generic) -> ir.Value:
         return self._shared.maps[-1].setdefault((number.dtype, number.tobytes()), ir.Constant(number))
 
@@ -48,8 +64,8 @@ class Builder:
             return self.constant(folded.value)
         if folded is not value or isinstance(value, ir.Variable):
             return folded
-        if not isinstance(value, ir.Load):
-            key = (type(value), *(getattr(value, each.name) for each in fields(value) if not each.kw_only))
+        if not isinstance(value, ir.Load | ir.Atomic):
+            key = (type(value), *(getattr(value, name) for name in value.__match_args__))
             if key in self._shared:
                 return self._shared[key]
             self._shared[key] = value

@@ -24,6 +24,7 @@ def interpret(function: ir.Function, grid: Sequence[int], arguments: Sequence[An
         machine.assign(function.program_ids, [np.int64(each) for each in reversed(ids)])
         for memory in function.scratch:
             machine.values[memory] = np.full(memory.scratch_bytes or 0, _POISON, np.uint8)
+        machine.program = ids[::-1]
         machine.run(function.body)
     return machine.failure
 
@@ -32,6 +33,7 @@ class _Machine:
     def __init__(self, values: dict[Any, np.ndarray]) -> None:
         self.values = values
         self.failure: int | None = None
+        self.program: tuple[int, ...] = ()
 
     def get(self, value: ir.Value) -> np.ndarray:
         return np.asarray(value.value) if isinstance(value, ir.Constant) else self.values[value]
@@ -59,6 +61,8 @@ class _Machine:
             case ir.For():
                 carried = [self.get(value) for value in op.initial]
                 for index in range(int(self.get(op.start)), int(self.get(op.stop)), op.step):
+                    if op.guarded and not carried[0]:
+                        break
                     self.assign((op.index, *op.carried), [np.int64(index), *carried])
                     carried = self.run(op.body)
                 self.assign(op.results, carried)
@@ -81,12 +85,31 @@ class _Machine:
                 return scalar.reduce(op, self.get(x), (axis,))
             case ir.Dot():
                 return self._dot(value)
+            case ir.Atomic():
+                return self._atomic(value)
             case ir.Load(access, fill):
                 elements, offsets, inside = self._locate(access, value.shape, value)
                 result = np.full(value.shape, self.get(fill), value.dtype)
                 result[inside] = elements[offsets].view(np.uint8) if value.dtype == dtypes.bool_ else elements[offsets]
                 return result
         raise NotImplementedError(type(value).__name__)
+
+    def _atomic(self, atomic: ir.Atomic) -> np.ndarray:
+        elements, offsets, inside = self._locate(atomic.access, atomic.shape, atomic)
+        values, expected = (np.broadcast_to(self.get(x), atomic.shape)[inside] for x in atomic.operands[-2:])
+        found, waiting, bits = np.zeros_like(values), np.arange(len(offsets)), f"u{atomic.dtype.itemsize}"
+        while len(waiting):  # each round serves the first that waits for each address
+            first = np.unique(offsets[waiting], return_index=True)[1]
+            turn, waiting = waiting[first], np.delete(waiting, first)
+            old, new = elements[offsets[turn]], values[turn]
+            if atomic.op == "cas":
+                new = np.where(old.view(bits) == expected[turn].view(bits), new, old)
+            elif atomic.op != "exchange":
+                new = scalar.compute(atomic.op, old, new)
+            found[turn], elements[offsets[turn]] = old, new
+        result = np.zeros(atomic.shape, atomic.dtype)
+        result[inside] = found
+        return result
 
     def _dot(self, dot: ir.Dot) -> np.ndarray:
         a, b, acc = map(self.get, dot.operands)
@@ -97,7 +120,7 @@ class _Machine:
         pairs = (a[:, :, None].astype(np.int64) * b[None]).sum(axis=-1)
         runs = pairs.reshape(len(pairs), -1, max(dot.pairs_fit, 1), *pairs.shape[2:])
         if dot.pairs_fit and any((x != x.astype(np.int16)).any() for x in (runs, runs.cumsum(axis=2))):
-            raise _broken("a pair of products was promised to fit in int16, and does not", dot)
+            raise self._broken("a pair of products was promised to fit in int16, and does not", dot)
         return np.asarray(acc + pairs.sum(axis=(1, 3)).astype(np.int32))
 
     def _locate(self, access: ir.Access, shape: tuple[int, ...], op: ir.Op) -> tuple[np.ndarray, ...]:
@@ -107,15 +130,18 @@ class _Machine:
             index, size = np.broadcast_to(self.get(bound.index), shape), self.get(bound.size)
             holds = (index >= 0) & (index < size)
             if bound.promised and not holds[inside].all():
-                raise _broken(f"index {index[inside & ~holds][0]} was promised to be inside an axis of {size}", op)
+                problem = f"index {index[inside & ~holds][0]} was promised to be inside an axis of {size}"
+                raise self._broken(problem, op)
             inside = np.asarray(inside & holds)
         memory, width = self.values[access.memory], access.dtype.itemsize
         elements = memory[: len(memory) // width * width].view(access.dtype)
-        offsets = np.broadcast_to(self.get(access.row) + self.get(access.column), shape)[inside]
-        if ((offsets < 0) | (offsets >= len(elements))).any():
-            raise _broken(f"an access leaves the {len(elements)} elements of {access.memory.name}", op)
-        return elements, offsets, inside
+        offsets = np.broadcast_to(scalar.compute("add", self.get(access.row), self.get(access.column)), shape)
+        if (outside := inside & ((offsets < 0) | (offsets >= len(elements)))).any():
+            where = f", at {np.argwhere(outside)[0].tolist()} of the tile" if shape else ""
+            extent = f"{access.memory.name!r}, which spans {len(elements)} elements"
+            raise self._broken(f"index {offsets[outside][0]} is out of bounds for {extent}{where}", op)
+        return elements, offsets[inside], inside
 
-
-def _broken(message: str, op: ir.Op) -> InputError:
-    return InputError(f"{message}\n{op.location.excerpt()}" if op.location else message)
+    def _broken(self, problem: str, op: ir.Op) -> InputError:
+        message = f"{problem}, in program {self.program}"
+        return InputError(f"{message}\n{op.location.excerpt()}" if op.location else message)

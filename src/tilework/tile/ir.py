@@ -21,6 +21,8 @@ INDEX = dtypes.int64
 GRID_AXES = 3
 MAX_PROGRAMS = 2**31 - 1
 Interval = tuple[int, int]  # both ends included
+ATOMIC_KINDS = dict.fromkeys(("add", "maximum", "minimum", "exchange", "cas"), scalar.NUMBERS)
+ATOMIC_KINDS |= dict.fromkeys(("and", "or", "xor"), scalar.INTEGERS)
 
 
 @dataclass(frozen=True, slots=True)
@@ -294,6 +296,33 @@ class Store(Op):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class Atomic(Value):
+    """Combine `value` into each element in one indivisible step. Gives what was there, or 0 where a bound fails.
+
+    `op` is one of `ATOMIC_KINDS`. "cas" writes `value` only over the very bits of `expected`, which the others ignore.
+    If `ordered`, every program sees this one's other accesses stay on their side of it.
+    """
+
+    access: Access
+    op: str
+    value: Value
+    expected: Value
+    ordered: bool
+
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        return *self.access.indices, self.value, self.expected
+
+    def result_type(self) -> TileType:
+        dtype = self.access.dtype
+        if dtype.kind not in ATOMIC_KINDS[self.op] or not dtype == self.value.dtype == self.expected.dtype:
+            raise CompileError(f"an atomic {self.op} does not take {self.value.dtype}")
+        if self.access.memory.scratch_bytes is not None:
+            raise CompileError("scratch is private to one program, so it takes no atomics")
+        return TileType(dtype, broadcast(*(x.shape for x in self.operands)))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Prefetch(Op):
     """A hint that a byte will be wanted, though not at once. Any offset is harmless."""
 
@@ -334,6 +363,7 @@ class For(Op):
     """Python's `for index in range(start, stop, step)`.
 
     `carried` starts as `initial` and takes the body's yields after each turn; `results` are its last values.
+    A `guarded` loop also ends as soon as the first of them, a scalar bool, is false.
     """
 
     index: Variable
@@ -345,6 +375,7 @@ class For(Op):
     body: Block
     results: tuple[Variable, ...]
     unroll: int = 1
+    guarded: bool = False
 
     @property
     def operands(self) -> tuple[Value, ...]:
@@ -384,3 +415,6 @@ class Function:
     parameters: list[Memory | Variable] = field(default_factory=list)
     scratch: list[Memory] = field(default_factory=list)
     body: Block = field(default_factory=Block)
+
+    def written(self) -> set[Memory]:
+        return {op.access.memory for op in self.body.walk() if isinstance(op, Store | Atomic)}

@@ -1,7 +1,6 @@
 """The tile IR as text. It holds everything that decides the generated code, so it also serves as a cache key."""
 
 from collections.abc import Iterable
-from dataclasses import fields
 
 from tilework.core.location import Location
 from tilework.tile import ir
@@ -65,12 +64,12 @@ class _Printer:
     def _op(self, op: ir.Op) -> str:
         match op:
             case ir.For():
-                steps = f"range{self.text((op.start, op.stop, op.step))} unroll {op.unroll}"
+                steps = f"range{self.text((op.start, op.stop, op.step))} unroll {op.unroll}{' guarded' * op.guarded}"
                 carried = f"carrying ({self.declare(op.carried)}) = {self.text(op.initial)}"
                 return f"({self.declare(op.results)}) = for {self.declare([op.index])} over {steps} {carried}"
             case ir.If():
                 return f"({self.declare(op.results)}) = if {self.text(op.condition)}"
-        parts = ", ".join(self.text(getattr(op, each.name)) for each in fields(op) if each.init and not each.kw_only)
+        parts = ", ".join(self.text(getattr(op, name)) for name in op.__match_args__)
         result = f"{self.declare([op])} = " if isinstance(op, ir.Value) else ""
         return f"{result}{type(op).__name__.lower()} {parts}"
 

@@ -44,7 +44,7 @@ def schedule(function: ir.Function, lanes: int) -> Schedule:
             for operand in op.operands:
                 consumers[operand] |= users
             # Addresses are needed before the access, to see whether it is in bounds.
-            for index in op.access.indices if isinstance(op, ir.Load | ir.Store) else ():
+            for index in op.access.indices if isinstance(op, ir.Load | ir.Store | ir.Atomic) else ():
                 consumers[index].add(ir.Op())
             if isinstance(op, ir.Rearrange) and op.axes == (1, 0) and op.shape == (lanes, lanes):
                 consumers[op.x].add(ir.Op())  # a square of registers is transposed by shuffles
@@ -65,17 +65,22 @@ def _classify(function: ir.Function) -> tuple[set[ir.Value], set[ir.Value]]:
                 too_deep.add(op)
                 continue
             depths[op] = depth
-            pure = not isinstance(op, ir.Load | ir.Dot | ir.Reduce)
+            pure = not isinstance(op, ir.Load | ir.Dot | ir.Reduce | ir.Atomic)
             if pure and all(operand in free or not operand.shape for operand in op.operands):
                 free.add(op)
     return free, too_deep
 
 
 def _can_defer(value: ir.Value, consumers: set[Consumer], block: ir.Block, order: dict[Consumer, int]) -> bool:
-    if isinstance(value, ir.Dot | ir.Reduce) or len(consumers) != 1 or not consumers <= order.keys():
+    if isinstance(value, ir.Dot | ir.Reduce | ir.Atomic) or len(consumers) != 1 or not consumers <= order.keys():
         return False
     if not isinstance(value, ir.Load):
         return True
     (consumer,) = consumers
     between = ir.Block(block.ops[order[value] : order[consumer] + 1]).walk()
-    return not any(isinstance(op, ir.Store) and op.access.memory.group == value.access.memory.group for op in between)
+    return not any(_may_change(op, value.access.memory) for op in between)
+
+
+def _may_change(op: ir.Op, memory: ir.Memory) -> bool:
+    """An atomic may release a lock, after which another program can write to any argument."""
+    return isinstance(op, ir.Atomic) or (isinstance(op, ir.Store) and op.access.memory.group == memory.group)

@@ -57,7 +57,7 @@ def remove_dead_code(function: ir.Function) -> None:
         live.update(block.yields)
         kept = []
         for op in reversed(block.ops):
-            if op in live or not isinstance(op, ir.Value):
+            if op in live or isinstance(op, ir.Atomic) or not isinstance(op, ir.Value):
                 kept.append(op)
                 live.update(op.operands)
                 for inner in op.blocks:

@@ -20,7 +20,7 @@ def _verify_block(block: ir.Block, outer: Set[object], owner: ir.Op) -> None:
     for op in block.ops:
         _require_defined(op.operands, defined, op)
         match op:
-            case ir.Load(access) | ir.Store(access):
+            case ir.Load(access) | ir.Store(access) | ir.Atomic(access):
                 _require_defined([access.memory], defined, op)
                 _require(all(index.dtype == ir.INDEX for index in access.indices), "indices must be int64", op)
                 if isinstance(op, ir.Store):
@@ -35,6 +35,7 @@ def _verify_block(block: ir.Block, outer: Set[object], owner: ir.Op) -> None:
                 _require(op.step != 0, "a loop's step cannot be zero", op)
                 _require(op.unroll >= 1, "a loop's unroll factor must be positive", op)
                 _require_types([op.index, op.start, op.stop], [_INDEX] * 3, op)
+                _require_types(op.initial[: op.guarded], [_FLAG] * op.guarded, op)
                 _verify_block(op.body, defined | {op.index, *op.carried}, op)
                 for values in (op.initial, op.carried, op.body.yields):
                     _require_types(values, [result.type for result in op.results], op)

@@ -96,7 +96,7 @@ def _intrinsic(emit: Emitter, name: str, *operands: Register) -> Register:
 
 def _float(emit: Emitter, op: str, *operands: Register) -> Register:
     x = operands[0]
-    _require_half_support(emit, x.dtype)
+    require_half_support(emit, x.dtype)
     if op in _FLOAT:
         return binary(emit, _FLOAT[op], *operands)
     if op in _FLOAT_COMPARISONS:
@@ -175,7 +175,7 @@ def convert(emit: Emitter, instruction: str, x: Register, dtype: DType) -> Regis
 def cast(emit: Emitter, x: Register, to: DType) -> Register:
     if x.dtype == to:
         return x
-    _require_half_support(emit, x.dtype, to)
+    require_half_support(emit, x.dtype, to)
     if to == dtypes.bool_:
         return binary(emit, "fcmp une" if dtypes.is_float(x.dtype) else "icmp ne", x, _like(x, 0))
     if dtypes.float16 in (x.dtype, to) and dtypes.float32 not in (x.dtype, to):
@@ -218,6 +218,6 @@ def _round_to_odd(emit: Emitter, x: Register) -> Register:
     return convert(emit, "fptrunc", emit.bitcast(kept, dtypes.float64), dtypes.float32)
 
 
-def _require_half_support(emit: Emitter, *types: DType) -> None:
+def require_half_support(emit: Emitter, *types: DType) -> None:
     if dtypes.float16 in types and emit.target.architecture == "x86_64" and not emit.target.has("f16c"):
         raise CompileError("float16 needs a processor with the F16C instructions", emit.location)

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -53,8 +53,14 @@ class _Context(Context):
         self._steps.run(binding.words + np.array([0, *addresses], np.int64)[self._table.bases])
         return outputs
 
+    def direct(self) -> tuple[memoryview, Callable[[], None]]:
+        words = np.zeros(len(self._table.bases), np.int64)
+        return words.data, functools.partial(self._steps.run_at, words.ctypes.data)
+
 
 class CpuBackend(Backend):
+    in_place = True
+
     def __init__(self, target: Target) -> None:
         self.target = target
         self.description = f"{linux.processor_name()} ({target.cpu})"
@@ -89,6 +95,12 @@ class CpuBackend(Backend):
         dump.write(f"{stem}.tile", lambda: tile_text)
         dump.write(f"{stem}.ll", lambda: llvm_text)
         dump.write(f"{stem}.s", lambda: llvm.assembly(llvm_text, self.target))
+
+    def stages(self, function: ir.Function) -> dict[str, str]:
+        from tilework.backends.cpu.lower import lower
+
+        text = lower(function, self.target).text
+        return {"llvm": text, "assembly": llvm.assembly(text, self.target)}
 
     def load(
         self,

@@ -138,11 +138,14 @@ class Emitter:
         initial: Sequence[Register],
         body: Callable[[Index, list[Register]], Sequence[Register] | None],
         unroll: int = 1,
+        guarded: bool = False,
     ) -> list[Register]:
-        """`for index in range(start, stop, step): carried = body(index, carried)`."""
+        """`for index in range(start, stop, step): carried = body(index, carried)`, with `ir.For`'s guard."""
         first, limit, compare = self.register(start), self.register(stop), "slt" if step > 0 else "sgt"
         head, done, before, location = self._fresh("loop"), self._fresh("done"), self._block, self.location
-        self.do(f"br i1 {self.pure(f'icmp {compare} {first}, {limit.text}')}, label %{head}, label %{done}")
+        enter = self.pure(f"icmp {compare} {first}, {limit.text}")
+        enter = self.pure(f"and {initial[0]}, {enter}") if guarded else enter
+        self.do(f"br i1 {enter}, label %{head}, label %{done}")
         self._start(head)
         phis_at, index = len(self.lines), Register(self._fresh("%i"), dtypes.int64)
         carried = [Register(self._fresh("%c"), x.dtype, x.lanes) for x in initial]
@@ -152,6 +155,7 @@ class Emitter:
         self.location = location
         following = Register(self.value(f"add nsw {index}, {step}"), dtypes.int64)
         again = self.value(f"icmp {compare} {following}, {limit.text}")
+        again = self.value(f"and {final[0]}, {again}") if guarded else again
         self.do(f"br i1 {again}, label %{head}, label %{done}, !llvm.loop {self.metadata.loop(unroll)}")
         last = self._block
         self.lines[phis_at:phis_at] = [

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 
 from tilework.backends.cpu import memory
 from tilework.backends.cpu.arithmetic import binary, both, cast, select
+from tilework.backends.cpu.atomics import lower_atomic
 from tilework.backends.cpu.chunks import TRUE, Chunk, Index, Register, constant, llvm_type
 from tilework.backends.cpu.dot import lower_dot
 from tilework.backends.cpu.emitter import Emitter, as_chunk
@@ -107,6 +108,8 @@ class _Lowering:
                         tiles.chunk(op, position)
             case ir.Dot():
                 tiles.held[op] = lower_dot(tiles, op)
+            case ir.Atomic():
+                tiles.held[op] = lower_atomic(tiles, op)
             case ir.Reduce():
                 tiles.held[op] = lower_reduce(tiles, op)
             case ir.Value():
@@ -208,7 +211,8 @@ class _Lowering:
 
         start, stop = self.tiles.index(loop.start), self.tiles.index(loop.stop)
         initial = self._send(loop.initial, homes)
-        self._receive(loop.results, homes, self.emit.loop(start, stop, loop.step, initial, body, loop.unroll))
+        final = self.emit.loop(start, stop, loop.step, initial, body, loop.unroll, loop.guarded)
+        self._receive(loop.results, homes, final)
 
     def _if(self, branch: ir.If) -> None:
         homes = self._homes(branch.results)

@@ -82,6 +82,15 @@ def store(emit: Emitter, place: Place, chunk: Chunk) -> None:
     emit.branch(exists, lambda: emit.branch(whole, plain, masked, likely=True), likely=True)
 
 
+def element(emit: Emitter, place: Place, lane: int) -> tuple[Register, str]:
+    """Whether one lane is in bounds, and its address."""
+    inside = TRUE
+    for index, size in place.bounds:
+        inside = both(emit, inside, within(emit, emit.lane(index, lane), size))
+    offset = elementwise(emit, "add", [emit.lane(place.row, lane), emit.lane(place.column, lane)], 1)
+    return inside, _address(emit, place.pointer, place.stored, offset)
+
+
 def prefetch(emit: Emitter, pointer: str, offset: Chunk) -> None:
     """Into the second-level cache, for reading."""
     options = [constant(number, dtypes.int32) for number in (0, 2, 1)]

@@ -88,14 +88,17 @@ class StepList:
         self._scratch = linux.allocate(each * self._pool.size)
         fields = [0, 0, self._steps.ctypes.data, len(launches), self._scratch.ctypes.data, each, workers]
         self._run = np.array(fields, np.int64)
-        self._address = self._run.ctypes.data
+        self._address, self._status = self._run.ctypes.data, self._run.data
 
     def run(self, words: np.ndarray) -> None:
-        shared, step, address = self._pool, 0, words.ctypes.data
+        self.run_at(words.ctypes.data)
+
+    def run_at(self, address: int) -> None:
+        shared, step, status = self._pool, 0, self._status
         if shared.started < self._workers:
             shared.start_workers(self._workers)
-        self._run[0] = 0
+        status[0] = 0
         while step < len(self._programs):
             step = shared.run_steps(shared.address, self._address, address, step)
-            if self._run[0]:
-                raise FailedCheck(step - 1, int(self._run[1]))
+            if status[0]:
+                raise FailedCheck(step - 1, status[1])

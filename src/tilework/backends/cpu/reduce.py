@@ -1,5 +1,6 @@
 """Reductions: whole chunks are combined first, and lanes only at the end."""
 
+import math
 from collections.abc import Callable
 
 from tilework.backends.cpu.arithmetic import elementwise
@@ -9,6 +10,8 @@ from tilework.backends.cpu.tiles import Held, Position, Tiles
 from tilework.core import scalar
 from tilework.tile import ir
 
+_CHAINS = 4  # of partial results in a loop, so that each step need not wait for the one before
+
 
 def lower_reduce(tiles: Tiles, reduce: ir.Reduce) -> Held:
     emit, x, axis, length = tiles.emit, reduce.x, reduce.axis, reduce.x.shape[reduce.axis]
@@ -16,23 +19,30 @@ def lower_reduce(tiles: Tiles, reduce: ir.Reduce) -> Held:
     if not unrolled:
         tiles.spill([x])
 
+    def nothing(lanes: int) -> Register:
+        return constant(scalar.identity(reduce.op, x.dtype), x.dtype, lanes)
+
     def combine(a: Register, b: Register) -> Register:
         return emit.register(elementwise(emit, reduce.op, [a, b], a.lanes), a.lanes)
 
-    def fold(stop: int, step: int, part: Callable[[Index], Register]) -> Register:
+    def fold(stop: int, step: int, lanes: int, part: Callable[[Index], Register]) -> Register:
         if unrolled:
             parts = [part(Index(start)) for start in range(0, stop, step)]
-            while len(parts) > 1:
-                parts = [*parts[2:], combine(*parts[:2])]
-            return parts[0]
-        first = [part(Index())]
-        return emit.loop(Index(step), Index(stop), step, first, lambda at, acc: [combine(acc[0], part(at))])[0]
+        else:
+
+            def turn(at: Index, totals: list[Register]) -> list[Register]:
+                return [combine(total, part(at.plus(way * step))) for way, total in enumerate(totals)]
+
+            ways = math.gcd(stop // step, _CHAINS)
+            parts = emit.loop(Index(), Index(stop), ways * step, [nothing(lanes)] * ways, turn)
+        while len(parts) > 1:
+            parts = [*parts[2:], combine(*parts[:2])]
+        return parts[0]
 
     def across_lanes(vector: Register) -> Register:
-        nothing = constant(scalar.identity(reduce.op, x.dtype), x.dtype, vector.lanes)
         width = 1 << (vector.lanes - 1).bit_length()
         if width != vector.lanes:
-            vector = emit.shuffle(vector, nothing, [min(lane, vector.lanes) for lane in range(width)])
+            vector = emit.shuffle(vector, nothing(vector.lanes), [min(lane, vector.lanes) for lane in range(width)])
         while vector.lanes > 2:
             half = vector.lanes // 2
             vector = combine(*(emit.shuffle(vector, vector, range(start, start + half)) for start in (0, half)))
@@ -40,13 +50,13 @@ def lower_reduce(tiles: Tiles, reduce: ir.Reduce) -> Held:
 
     def produce(position: Position) -> Chunk:
         if axis != len(x.shape) - 1:
-            return as_chunk(fold(length, 1, lambda at: tiles.register(x, position.moved(axis, at))))
+            return as_chunk(fold(length, 1, position.lanes, lambda at: tiles.register(x, position.moved(axis, at))))
 
         def run(start: Index, lanes: int) -> Register:
             return tiles.register(x, Position.run([*position.at[:-1], start], lanes))
 
         whole = length - length % tiles.lanes
-        parts = [fold(whole, tiles.lanes, lambda start: run(start, tiles.lanes))] if whole else []
+        parts = [fold(whole, tiles.lanes, tiles.lanes, lambda start: run(start, tiles.lanes))] if whole else []
         parts += [run(Index(whole), length - whole)] if whole < length else []
         first, *rest = map(across_lanes, parts)
         return as_chunk(combine(first, *rest) if rest else first)

@@ -75,6 +75,11 @@ class GpuBackend(Backend):
             cache.store(key, [binary])
         return binary
 
+    def stages(self, function: ir.Function) -> dict[str, str]:
+        from tilework.backends.gpu.lower import lower
+
+        return {"c": lower(function, self.target).text}
+
     def load(
         self,
         binaries: Sequence[bytes],
@@ -86,8 +91,8 @@ class GpuBackend(Backend):
         kernels = list(map(self._load_kernel, binaries))
         return GpuTable(self.device, [(kernels[binary], count) for binary, count in launches], bases, weights)
 
-    def resident(self, value: object) -> dlpack.BorrowedArray | None:
-        return dlpack.borrow(value, self.device)
+    def resident(self, value: object, strided: bool = False) -> dlpack.BorrowedArray | None:
+        return dlpack.borrow(value, self.device, strided)
 
     def _load_kernel(self, binary: bytes) -> LoadedKernel:
         header, _, code = binary.partition(b"\n")

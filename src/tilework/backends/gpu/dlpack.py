@@ -46,10 +46,10 @@ def _place(device: Device) -> tuple[int | None, int]:
 
 
 class BorrowedArray:
-    """Another library's array on our device."""
+    """Another library's array on our device. It lies in the `nbytes` from `address` on, and `strides` are in bytes."""
 
-    def __init__(self, source: Any) -> None:
-        self._source = source
+    def __init__(self, source: Any, strided: bool) -> None:
+        self._source, self.strided = source, strided
         try:
             tensor = _tensor_in(capsule := source.__dlpack__())
         except (BufferError, RuntimeError) as error:
@@ -63,26 +63,31 @@ class BorrowedArray:
         if not known or tensor.lanes != 1:
             raise InputError(f"a device array of type {getattr(source, 'dtype', tensor.code)} is not supported")
         self.dtype = known[0]
-        if tensor.strides and 0 not in self.shape:
-            for axis, size in enumerate(self.shape):
-                if size > 1 and tensor.strides[axis] != math.prod(self.shape[axis + 1 :]):
-                    raise InputError("a device array must be contiguous\nhint: in PyTorch, pass x.contiguous()")
+        dense = [math.prod(self.shape[axis + 1 :]) for axis in range(len(self.shape))]
+        steps = tensor.strides[: tensor.ndim] if tensor.strides and 0 not in self.shape else dense
+        if not strided and any(size > 1 and a != b for size, a, b in zip(self.shape, steps, dense, strict=True)):
+            raise InputError("a device array must be contiguous\nhint: in PyTorch, pass x.contiguous()")
+        self.strides = tuple(step * self.dtype.itemsize for step in steps)
+        reaches = [max(size - 1, 0) * stride for size, stride in zip(self.shape, self.strides, strict=True)]
+        self._lowest: int = sum(min(reach, 0) for reach in reaches)
+        self.address: int = tensor.data + tensor.byte_offset + self._lowest
+        self.nbytes: int = (sum(map(abs, reaches)) + self.dtype.itemsize) * all(self.shape)
         del capsule
 
     def acquire(self, queue: Queue) -> tuple[int, object]:
         """The address, valid while the second result lives. The queue is made to wait for whatever fills the array."""
         capsule = self._source.__dlpack__(stream=queue.handle)
         tensor = _tensor_in(capsule)
-        return tensor.data + tensor.byte_offset, capsule
+        return tensor.data + tensor.byte_offset + self._lowest, capsule
 
 
-def borrow(value: object, device: Device) -> BorrowedArray | None:
+def borrow(value: object, device: Device, strided: bool = False) -> BorrowedArray | None:
     """`value`, if it is an array on this device."""
     if isinstance(value, np.ndarray) or not hasattr(value, "__dlpack_device__"):
         return None
     kind, index = value.__dlpack_device__()
     if (kind, index) == _place(device):
-        return BorrowedArray(value)
+        return BorrowedArray(value, strided)
     if kind in DEVICE_TYPES.values() and not isinstance(value, DeviceArray):
         raise InputError(f"an array is on another GPU; move it to {device.name}, or to the host")
     return None

@@ -7,8 +7,10 @@ as a buffer and an offset in bytes; then, if it has checks, a buffer and an offs
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from importlib import resources
 
 from tilework.backends.gpu import memory, scalars
+from tilework.backends.gpu.atomics import lower_atomic
 from tilework.backends.gpu.dot import lower_dot
 from tilework.backends.gpu.reduce import lower_reduce
 from tilework.backends.gpu.shared import ALIGNMENT, EXCHANGE, Group
@@ -49,13 +51,14 @@ class _Lowering:
         self.writer, self.shared = self.tiles.writer, self.tiles.shared
         ops = list(function.body.walk())
         self.checks = any(isinstance(op, ir.Check) for op in ops)
+        self.atomics = any(isinstance(op, ir.Atomic) for op in ops)
         # What a loop carries is computed where it is written, so that a load can be under way during a `dot`.
         carried = {value for op in ops if isinstance(op, ir.For) for value in op.body.yields}
         self.deferred = schedule(function, 0).deferred - carried
         pipelined = [op for op in ops if isinstance(op, ir.Dot) and _is_carried(op.a) and _is_carried(op.b)]
         self.turns = {dot: self.writer.variable("i32", "0") for dot in pipelined if double_buffers}
         self.parameters: list[str] = []
-        self._declare_parameters({op.access.memory.group for op in ops if isinstance(op, ir.Store)})
+        self._declare_parameters({memory.group for memory in function.written()})
         self._block(function.body)
 
     def source(self) -> Source:
@@ -65,13 +68,13 @@ class _Lowering:
         lines = [
             *(options if target.dialect == "opencl" else ()),
             prelude(target.dialect),
+            *([resources.files(__package__).joinpath("preludes/atomics.h").read_text("utf-8")] if self.atomics else ()),
             f"TW_KERNEL({threads}) void {name}({', '.join(self.parameters)}) {{",
             *(f"    TW_SHARED u32x4 {area}[{size // ALIGNMENT}];" for area, size in self.shared.sizes.items() if size),
             f"    const u32 thread = (u32)tw_thread() % {threads};",
             *self.writer.lines,
-            "}",
         ]
-        return Source("\n".join(lines) + "\n", name, threads, self.checks)
+        return Source("\n".join(lines) + " }\n", name, threads, self.checks)
 
     def _declare_parameters(self, written: set[int]) -> None:
         function, tiles, writer = self.function, self.tiles, self.writer
@@ -80,7 +83,7 @@ class _Lowering:
             if isinstance(parameter, ir.Memory):
                 alone = parameter.group not in written or groups.count(parameter.group) == 1
                 self.parameters += [f"TW_GLOBAL u8 *buffer{number}", f"i64 offset{number}"]
-                kind = "TW_GLOBAL u8 *const" + " TW_RESTRICT" * alone
+                kind = "TW_GLOBAL u8 *const" + " TW_RESTRICT" * (alone and not self.atomics)  # others write under locks
                 tiles.pointers[parameter] = writer.variable(kind, f"buffer{number} + offset{number}")
             else:
                 self.parameters.append(f"i64 word{number}")
@@ -109,6 +112,8 @@ class _Lowering:
         match op:
             case ir.Dot():
                 tiles.held[op] = lower_dot(tiles, op, self.turns.get(op))
+            case ir.Atomic():
+                tiles.held[op] = lower_atomic(tiles, op)
             case ir.Reduce():
                 tiles.held[op] = lower_reduce(tiles, op)
             case ir.Value() if not op.shape:
@@ -159,6 +164,7 @@ class _Lowering:
         index = tiles.held[loop.index] = writer.fresh("i")
         narrow = all(map(scalars.is_narrow, (loop.start, loop.stop))) and _can_step(loop)
         condition = f"{index} {'<' if loop.step > 0 else '>'} {tiles.scalar(loop.stop)}"
+        condition += f" && {names[0]}" if loop.guarded else ""
         start = f"{'i32' if narrow else 'i64'} {index} = {tiles.scalar(loop.start)}"
         writer.unroll(loop.unroll)
         with writer.block(f"for ({start}; {condition}; {index} += {loop.step})"):
@@ -197,4 +203,4 @@ def _can_step(loop: ir.For) -> bool:
 def _touched(block: ir.Block) -> tuple[set[Group], set[Group]]:
     ops = list(block.walk())
     reads: set[Group] = {op.access.memory.group for op in ops if isinstance(op, ir.Load)}
-    return reads | {EXCHANGE}, {op.access.memory.group for op in ops if isinstance(op, ir.Store)}
+    return reads | {EXCHANGE}, {op.access.memory.group for op in ops if isinstance(op, ir.Store | ir.Atomic)}

@@ -62,7 +62,8 @@ class _Context(Context):
             for at, x in enumerate(inputs):
                 if isinstance(x, BorrowedArray):
                     address, loan = x.acquire(queue)
-                    places[at] = self._aligned(at, address, math.prod(x.shape) * x.dtype.itemsize), 0
+                    # A kernel's own argument may be written, so it is never copied.
+                    places[at] = self._wrap(address, x.nbytes) if x.strided else self._aligned(at, address, x.nbytes), 0
                     loans.append(loan)
             # The results stay on the device if any input was there.
             sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in binding.outputs]

@@ -1,0 +1,226 @@
+"""A launch's arguments: what the compiled code depends on, and the values that it is passed."""
+
+import ast
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from tilework.core import dtypes
+from tilework.core.dtypes import DType
+from tilework.core.errors import InputError
+from tilework.language.arrays import StridedArray
+from tilework.language.context import builder
+from tilework.language.tiles import Tile, emit
+from tilework.runtime.backend import find_backend
+from tilework.tile import ir
+
+CONSTANT = "constexpr"
+_SIZE_RANGE = (0, 2**48)
+_DLPACK_GPUS = {2: "cuda", 10: "hip"}
+_ANNOTATED = {dtype.name: dtype for dtype in dtypes.SUPPORTED}
+
+
+@dataclass(frozen=True)
+class ArrayKind:
+    """Its parameters are the memory, the first element's offset in it, the sizes, and the strides."""
+
+    dtype: DType
+    rank: int
+    unit_stride: bool
+    group: int
+
+    def declare(self, name: str) -> StridedArray:
+        def scalars(count: int, known: ir.Interval | None = None) -> list[Tile]:
+            return [Tile(builder().scalar_parameter(ir.INDEX, known)) for _ in range(count)]
+
+        memory = builder().memory_parameter(name, self.group)
+        (offset,), shape, strides = scalars(1), scalars(self.rank, _SIZE_RANGE), scalars(self.rank)
+        return StridedArray(memory, self.dtype, shape, [*strides[:-1], 1] if self.unit_stride else strides, offset)
+
+
+@dataclass(frozen=True)
+class ScalarKind:
+    """As in Triton, an integer that is 1 is compiled in, since that is how a stride shows that it is contiguous."""
+
+    dtype: DType
+    is_one: bool = False
+
+    def declare(self, name: str) -> Tile:
+        if self.dtype not in (dtypes.int32, dtypes.int64):
+            return Tile(builder().scalar_parameter(self.dtype))
+        ends = (1, 1) if self.is_one else (int(dtypes.lowest(self.dtype)), int(dtypes.highest(self.dtype)))
+        return emit(builder().scalar_parameter(ir.INDEX, ends)).to(self.dtype)
+
+
+@dataclass(frozen=True)
+class ConstantKind:
+    value: Hashable
+    spelling: str  # tells apart what compares equal: 1, 1.0 and True, or the two zeros
+
+    def declare(self, name: str) -> Any:
+        return self.value
+
+
+@dataclass(frozen=True)
+class TupleKind:
+    items: tuple["Kind", ...]
+    container: Any
+
+    def declare(self, name: str) -> Any:
+        items = [item.declare(f"{name}[{at}]") for at, item in enumerate(self.items)]
+        return tuple(items) if self.container is tuple else self.container(*items)
+
+
+Kind = ArrayKind | ScalarKind | ConstantKind | TupleKind
+
+
+def annotations(tree: ast.FunctionDef) -> dict[str, Any]:
+    """`CONSTANT` or an element type, for each parameter that has one. They are read as text, so they can be lazy."""
+    found: dict[str, Any] = {}
+    for parameter in (*tree.args.posonlyargs, *tree.args.args, *tree.args.kwonlyargs):
+        name = ast.unparse(parameter.annotation).strip("'").rpartition(".")[2] if parameter.annotation else ""
+        if name == CONSTANT or name in _ANNOTATED:
+            found[parameter.arg] = _ANNOTATED.get(name, CONSTANT)
+    return found
+
+
+def constant_kind(name: str, x: Any) -> ConstantKind:
+    def frozen(x: Any) -> Any:
+        return tuple(map(frozen, x)) if isinstance(x, list) or type(x) is tuple else x  # a named tuple keeps its names
+
+    try:
+        hash(value := frozen(x))
+    except TypeError as error:
+        raise InputError(f"argument '{name}' is a constexpr, so it must be hashable ({error})") from None
+    return ConstantKind(value, repr(x))
+
+
+def is_always_constant(x: Any) -> bool:
+    return x is None or isinstance(x, str | np.dtype) or callable(x)
+
+
+def scalar_value(name: str, x: Any, dtype: DType | None = None) -> np.generic:
+    """A Python float is float32, and an int is the first of int32, int64 and uint64 that holds it."""
+    if isinstance(x, np.generic) and x.dtype in dtypes.SUPPORTED:
+        natural = x.dtype
+    elif isinstance(x, bool | float):
+        natural = dtypes.bool_ if isinstance(x, bool) else dtypes.float32
+    elif isinstance(x, int) and -(2**63) <= x < 2**64:
+        natural = dtypes.int32 if -(2**31) <= x < 2**31 else dtypes.int64 if x < 2**63 else dtypes.uint64
+    else:
+        raise InputError(f"argument '{name}' must be an array or a number that fits in 64 bits, not {x!r:.60}")
+    dtype = natural if dtype is None else dtype
+    if dtypes.is_integer(dtype) and (
+        natural.kind == "f" or not dtypes.lowest(dtype) <= int(x) <= dtypes.highest(dtype)
+    ):
+        raise InputError(f"argument '{name}' is declared {dtype}, which cannot hold {x!r}")
+    with np.errstate(over="ignore"):
+        value: np.generic = dtype.type(x)
+    return value
+
+
+def _detached(x: Any) -> Any:
+    return x.detach() if getattr(x, "requires_grad", False) else x
+
+
+def host_view(x: Any) -> np.ndarray:
+    """Another library's array on the host, with no copy."""
+    if type(x).__module__.startswith("torch") and x.device.type == "cpu":
+        return np.asarray(x.detach().numpy())
+    view = np.from_dlpack(_detached(x))
+    if not view.flags.writeable:
+        try:
+            x.__dlpack__(max_version=(1, 0))
+        except TypeError:  # before version 1 DLPack could not say whether an array is read-only, and NumPy assumes so
+            interface = view.__array_interface__ | {"data": (view.ctypes.data, False)}
+            return np.asarray(SimpleNamespace(__array_interface__=interface, owner=view))
+    return view
+
+
+class Arguments:
+    """`values` has an entry for each parameter of the compiled function. A memory's is bytes, or a device's array."""
+
+    def __init__(self, given: Mapping[str, Any], annotated: Mapping[str, Any]) -> None:
+        self.values: list[Any] = []
+        self.arrays: dict[str, Any] = {}
+        self.memories: dict[str, Any] = {}
+        varying = {name: x for name, x in given.items() if annotated.get(name) is not CONSTANT}
+        self.backend = find_backend(_device_among(tuple(varying.values())))
+        self._extents: dict[str, tuple[int, int]] = {}
+        for name, x in varying.items():
+            self._find_arrays(name, x)
+        self._groups = _overlap_groups(self._extents)
+        self.kinds = {
+            name: self._describe(name, x, annotated.get(name)) if name in varying else constant_kind(name, x)
+            for name, x in given.items()
+        }
+
+    def _find_arrays(self, name: str, x: Any) -> None:
+        if isinstance(x, tuple):
+            for at, item in enumerate(x):
+                self._find_arrays(f"{name}[{at}]", item)
+        elif hasattr(x, "__dlpack__"):
+            try:
+                array = self.backend.resident(_detached(x), strided=True)
+                array = array or (np.asarray(x) if isinstance(x, np.ndarray) else host_view(x))
+            except (BufferError, RuntimeError, TypeError, ValueError) as error:
+                raise InputError(f"argument '{name}' cannot be used on {self.backend.description}: {error}") from None
+            if isinstance(array, np.ndarray):
+                self.memories[name] = memory = _bytes_under(name, array)
+                self._extents[name] = memory.ctypes.data, memory.nbytes
+            else:
+                self.memories[name], self._extents[name] = array, (array.address, array.nbytes)
+            self.arrays[name] = array
+
+    def _describe(self, name: str, x: Any, dtype: DType | None) -> Kind:
+        if name in self.arrays:
+            array = self.arrays[name]
+            strides = [stride // array.dtype.itemsize for stride in array.strides]
+            offset = -sum((size - 1) * min(stride, 0) for size, stride in zip(array.shape, strides, strict=True))
+            self.values += [self.memories[name], *map(np.int64, (offset * all(array.shape), *array.shape, *strides))]
+            unit_stride = bool(strides) and (strides[-1] == 1 or array.shape[-1] == 1 or 0 in array.shape)
+            return ArrayKind(array.dtype, len(strides), unit_stride, self._groups[name])
+        if isinstance(x, tuple):
+            items = tuple(self._describe(f"{name}[{at}]", item, None) for at, item in enumerate(x))
+            return TupleKind(items, type(x) if hasattr(x, "_fields") else tuple)
+        if is_always_constant(x):
+            return constant_kind(name, x)
+        value = scalar_value(name, x, dtype)
+        is_index = value.dtype in (dtypes.int32, dtypes.int64)
+        self.values.append(np.int64(value.item()) if is_index else value)
+        return ScalarKind(value.dtype, is_index and bool(value == 1))
+
+
+def _device_among(values: tuple[Any, ...]) -> str | None:
+    """An array on a GPU decides where a kernel runs."""
+    for x in values:
+        if isinstance(x, tuple) and (found := _device_among(x)):
+            return found
+        if not isinstance(x, np.ndarray) and hasattr(x, "__dlpack_device__"):
+            kind, number = x.__dlpack_device__()
+            if kind in _DLPACK_GPUS:
+                return f"{_DLPACK_GPUS[kind]}:{number}"
+    return None
+
+
+def _overlap_groups(extents: dict[str, tuple[int, int]]) -> dict[str, int]:
+    """A number for each array, the same for any two that may share memory."""
+    groups: dict[str, int] = {}
+    for number, (name, (start, size)) in enumerate(extents.items()):
+        touched = {group for other, group in groups.items() if -size < start - extents[other][0] < extents[other][1]}
+        groups = {other: number if group in touched else group for other, group in groups.items()} | {name: number}
+    return groups
+
+
+def _bytes_under(name: str, x: np.ndarray) -> np.ndarray:
+    """The bytes from an array's lowest element to its highest."""
+    if x.dtype not in dtypes.SUPPORTED or not x.flags.aligned:
+        raise InputError(f"argument '{name}' must be an aligned array of plain numbers, not of {x.dtype}")
+    if x.flags.c_contiguous:
+        return x.reshape(-1).view(np.uint8)
+    reach = sum((size - 1) * abs(stride) for size, stride in zip(x.shape, x.strides, strict=True)) // x.itemsize
+    forward = x[tuple(slice(None, None, -1 if stride < 0 else 1) for stride in x.strides)]
+    return np.lib.stride_tricks.as_strided(forward, (reach + 1,), (x.itemsize,)).view(np.uint8)

@@ -1,0 +1,73 @@
+"""A kernel, specialised on its arguments, for one device."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tilework.runtime.backend import FIRST_TENSOR, LAUNCH_HEADER, NO_BASE, Backend, Binding, Context, Table
+from tilework.tile import ir
+from tilework.tile.intervals import interval
+from tilework.tile.printer import to_text
+
+_GREAT_COST = 1 << 30  # of a program whose loops have no known end
+_ELEMENTS_PER_CYCLE = 8
+_MOST_IDLE_BYTES = 1 << 20  # a GPU's context keeps its copies of host arrays, so only one with small copies is kept
+_NO_WEIGHTS = np.zeros(0, np.uint8)
+
+
+class CompiledKernel:
+    """What a launch returns. Only `name` and `asm` are public."""
+
+    def __init__(self, function: ir.Function, backend: Backend) -> None:
+        self.name = function.name
+        self._function, self._backend = function, backend
+        self._cost = min(program_cost(function.body), _GREAT_COST)
+        memories = [x for x in function.parameters if isinstance(x, ir.Memory)]
+        self._bases = [FIRST_TENSOR + memories.index(x) if x in memories else NO_BASE for x in function.parameters]
+        self._written = [at for at, memory in enumerate(memories) if memory in function.written()]
+        self._idle: list[Context] = []
+
+    @functools.cached_property
+    def asm(self) -> dict[str, str]:
+        """The text of each stage: "tile", then "llvm" and "assembly" on a CPU, or "c" on a GPU."""
+        return {"tile": to_text(self._function), **self._backend.stages(self._function)}
+
+    def __repr__(self) -> str:
+        return f"<kernel {self.name}, compiled for {self._backend.description}>"
+
+    @functools.cached_property
+    def _table(self) -> Table:
+        """A launch is a table of one step, whose inputs are the arrays."""
+        binaries, launches = [self._backend.compile(self._function)], [(0, len(self._bases))]
+        return self._backend.load(binaries, launches, [NO_BASE] * LAUNCH_HEADER + self._bases, _NO_WEIGHTS, None)
+
+    def _loaded(self) -> "CompiledKernel":
+        if not self._idle:
+            self._idle.append(self._table.context())
+        return self
+
+    def _run(self, grid: Sequence[int], values: list[Any]) -> None:
+        words = [int.from_bytes(x.tobytes(), "little") if isinstance(x, np.generic) else 0 for x in values]
+        binding = Binding(np.array([*grid, math.prod(grid) * self._cost, *words], np.uint64).view(np.int64))
+        inputs = [x for x in values if not isinstance(x, np.generic)]
+        try:
+            context = self._idle.pop()
+        except IndexError:
+            context = self._table.context()
+        context.run(binding, inputs, [at for at in self._written if isinstance(inputs[at], np.ndarray)])
+        if self._backend.in_place or sum(x.nbytes for x in inputs if isinstance(x, np.ndarray)) < _MOST_IDLE_BYTES:
+            self._idle.append(context)
+
+
+def program_cost(block: ir.Block) -> int:
+    """Rough cycles, by which a small launch stays on the calling thread."""
+    total = 0
+    for op in block.ops:
+        turns = max(abs(a - b) for a in interval(op.start) for b in interval(op.stop)) if isinstance(op, ir.For) else 1
+        elements = math.prod(op.shape) if isinstance(op, ir.Value | ir.Store) else 1
+        work = elements * op.a.shape[1] if isinstance(op, ir.Dot) else elements
+        total += -(-work // _ELEMENTS_PER_CYCLE) + turns // abs(getattr(op, "step", 1)) * sum(map(program_cost, op.blocks))
+    return total

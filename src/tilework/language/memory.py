@@ -1,0 +1,111 @@
+"""Loads, stores and atomics through pointers. Triton's cache hints are accepted, and change nothing."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from tilework.core.errors import CompileError
+from tilework.language.arrays import Region
+from tilework.language.context import builder
+from tilework.language.descriptors import BlockPointer, padding
+from tilework.language.pointers import as_pointer
+from tilework.language.tiles import Operand, Tile, apply, as_tile, emit, expand, value_of
+from tilework.tile import ir
+from tilework.tile.affine import without_wrapping
+
+_ORDERS = (None, "relaxed", "acquire", "release", "acq_rel")
+
+
+def load(
+    pointer: Any,
+    mask: Operand | None = None,
+    other: Operand | None = None,
+    boundary_check: Sequence[int] = (),
+    padding_option: str = "",
+    cache_modifier: str = "",
+    eviction_policy: str = "",
+    volatile: bool = False,
+) -> Tile:
+    """The elements at the pointers. Where `mask` is false nothing is read, and the result is `other`, or 0."""
+    if isinstance(pointer, BlockPointer):
+        _refuse_mask(mask, other)
+        array, region = pointer.region(boundary_check)
+        return expand(array._read(region, padding(padding_option, array.dtype)), pointer.descriptor.block_shape)
+    source = as_pointer(pointer)
+    region, shape, (fill,) = source.aligned(mask, as_tile(0 if other is None else other, source.dtype))
+    if volatile:  # swapping zero for zero changes nothing, and is never moved or repeated
+        tile = _atomic("cas", source, 0, 0, mask, None)
+    else:
+        tile = _by_whole_vectors(region, lambda at: source.array._read(at, None if fill.shape else fill))
+    return expand(apply("where", mask, tile, fill) if mask is not None and (volatile or fill.shape) else tile, shape)
+
+
+def store(
+    pointer: Any,
+    value: Operand,
+    mask: Operand | None = None,
+    boundary_check: Sequence[int] = (),
+    cache_modifier: str = "",
+    eviction_policy: str = "",
+) -> None:
+    """Write `value`, converted to the array's type, wherever `mask` is true."""
+    if isinstance(pointer, BlockPointer):
+        _refuse_mask(mask)
+        array, region = pointer.region(boundary_check)
+        array._write(region, expand(as_tile(value, array.dtype), pointer.descriptor.block_shape))
+        return
+    target = as_pointer(pointer)
+    region, shape, (tile,) = target.aligned(mask, as_tile(value, target.dtype))
+    if any(n > m for n, m in zip(shape[::-1], (*target.shape[::-1], *[1] * len(shape)), strict=False)):
+        raise CompileError(f"cannot store a tile of shape {shape} through pointers of shape {target.shape}")
+    target.array._write(region, tile)
+
+
+def _refuse_mask(*given: Operand | None) -> None:
+    if any(x is not None for x in given):
+        raise CompileError("a block pointer takes boundary_check and padding_option, not a mask")
+
+
+def _by_whole_vectors(region: Region, read: Callable[[Region], Tile]) -> Tile:
+    """Where columns wrap around only at an edge, a branch gives all other tiles a contiguous read."""
+    found = without_wrapping(builder(), value_of(region.indices[0]))
+    if found is None:
+        return read(region)
+    offset, condition = found
+    blocks = ir.Block(), ir.Block()
+    for block, side in zip(blocks, (replace(region, indices=(Tile(offset),)), region), strict=True):
+        with builder().inside(block):
+            block.yields = (value_of(read(side)),)
+    result = ir.Variable(blocks[0].yields[0].type)
+    builder().append(ir.If(condition, *blocks, (result,)))
+    return Tile(result)
+
+
+def _atomic(op: str, pointer: Any, value: Operand, expected: Operand, mask: Operand | None, sem: str | None) -> Tile:
+    if sem not in _ORDERS:
+        raise CompileError(f"sem is one of {', '.join(map(repr, _ORDERS))}, not {sem!r}")
+    target = as_pointer(pointer)
+    region, _, operands = target.aligned(mask, as_tile(value, target.dtype), as_tile(expected, target.dtype))
+    new, old = map(value_of, operands)
+    return emit(ir.Atomic(target.array._locate(region), op, new, old, sem != "relaxed"))
+
+
+def _update(name: str, op: str) -> Callable[..., Tile]:
+    def atomic(
+        pointer: Any, val: Operand, mask: Operand | None = None, sem: str | None = None, scope: str | None = None
+    ) -> Tile:
+        """Update each element in one indivisible step, and give what it held."""
+        return _atomic(op, pointer, val, 0, mask, sem)
+
+    atomic.__name__ = atomic.__qualname__ = f"atomic_{name}"
+    return atomic
+
+
+atomic_add, atomic_xchg = _update("add", "add"), _update("xchg", "exchange")
+atomic_max, atomic_min = _update("max", "maximum"), _update("min", "minimum")
+atomic_and, atomic_or, atomic_xor = _update("and", "and"), _update("or", "or"), _update("xor", "xor")
+
+
+def atomic_cas(pointer: Any, cmp: Operand, val: Operand, sem: str | None = None, scope: str | None = None) -> Tile:
+    """Write `val` over each element that has the bits of `cmp`, and give what it held."""
+    return _atomic("cas", pointer, val, cmp, None, sem)

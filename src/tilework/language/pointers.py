@@ -1,0 +1,111 @@
+"""Triton's pointers: an array, and a tile of element offsets from its start."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from tilework.core import dtypes
+from tilework.core.dtypes import DType
+from tilework.core.errors import CompileError
+from tilework.language.arrays import Array, Region
+from tilework.language.context import builder
+from tilework.language.tiles import METHODS, Operand, Tile, as_index, as_tile, element_type, expand, value_of, with_rank
+from tilework.language.types import pointer_type
+from tilework.tile import ir
+from tilework.tile.affine import mask_bounds
+from tilework.tile.intervals import always_holds
+
+_SHAPE_METHODS = ("broadcast_to", "expand_dims", "permute", "ravel", "reshape", "trans", "view")
+
+
+@dataclass(frozen=True, eq=False)
+class Pointer:
+    array: Array  # of one axis
+    offset: Tile
+
+    @property
+    def dtype(self) -> DType:
+        return self.array.dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.offset.shape
+
+    @property
+    def T(self) -> Pointer:
+        return Pointer(self.array, self.offset.T)
+
+    def __add__(self, offset: Operand) -> Pointer:
+        return Pointer(self.array, self.offset + _as_offset(offset))
+
+    __radd__ = __add__
+
+    def __sub__(self, offset: Operand) -> Pointer:
+        return Pointer(self.array, self.offset - _as_offset(offset))
+
+    def __getitem__(self, key: Any) -> Pointer:
+        return Pointer(self.array, self.offset[key])
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in (*_SHAPE_METHODS, "cast", "store") and not name.startswith("atomic_"):
+            raise AttributeError(f"a pointer has no attribute {name!r}")
+        return functools.partial(METHODS[name], self)
+
+    def __iter__(self) -> Any:
+        raise CompileError("a pointer cannot be unpacked or looped over")
+
+    def __repr__(self) -> str:
+        return f"<pointer to {ir.TileType(self.dtype, self.shape)}>"
+
+    def to(self, dtype: Any, bitcast: bool = False) -> Pointer:
+        if not isinstance(dtype, pointer_type):
+            raise CompileError(f"a pointer converts only to tl.pointer_type(...), not to {dtype}")
+        element = element_type(dtype.element_ty)
+        if element == self.dtype:
+            return self
+        wider, narrower = (max(a.itemsize // b.itemsize, 1) for a, b in ((element, self.dtype), (self.dtype, element)))
+        return Pointer(self.array._viewed_as(element), self.offset * narrower // wider)
+
+    def aligned(self, mask: Operand | None, *values: Tile) -> tuple[Region, tuple[int, ...], list[Tile]]:
+        """The elements under the mask, the shape that everything broadcasts to, and the values at its rank."""
+        flag = as_tile(True if mask is None else mask)
+        if dtypes.is_float(flag.dtype):
+            raise CompileError(f"a mask must be bool, not {flag.dtype}")
+        tiles = [self.offset, as_tile(flag, dtypes.bool_), *values]
+        offset, flag, *rest = tiles = [with_rank(x, max(len(each.shape) for each in tiles)) for x in tiles]
+        shape = ir.broadcast(*(x.shape for x in tiles))
+        bounds = [bound for bound in mask_bounds(builder(), value_of(flag)) if not always_holds(bound)]
+        return Region((expand(offset, shape),), tuple(bounds)), shape, rest
+
+
+def _as_offset(x: Operand) -> Tile:
+    if is_pointer(x):
+        raise CompileError("two pointers cannot be added or subtracted")
+    return as_index(as_tile(x, dtypes.int32) if as_tile(x).dtype == dtypes.bool_ else x)
+
+
+def is_pointer(x: Any) -> bool:
+    return isinstance(x, Pointer | Array)
+
+
+def as_pointer(x: Any) -> Pointer:
+    if not is_pointer(x):
+        raise CompileError(f"expected an array or a pointer into one, not {x!r}")
+    pointer: Pointer = x.pointer() if isinstance(x, Array) else x
+    return pointer
+
+
+def also_for_pointers(function: Callable[..., Tile]) -> Callable[..., Any]:
+    """A function that moves a tile's elements moves a pointer's offsets."""
+
+    @functools.wraps(function)
+    def either(input: Any, *arguments: Any, **keywords: Any) -> Any:
+        if not is_pointer(input):
+            return function(as_tile(input), *arguments, **keywords)
+        pointer = as_pointer(input)
+        return Pointer(pointer.array, function(pointer.offset, *arguments, **keywords))
+
+    return either

@@ -1,0 +1,195 @@
+"""Operations that move a tile's elements.
+
+Those that only add, drop or reorder axes cost nothing. The others store the tile in scratch and load it back, so they
+need nothing of a back end.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from tilework.core.dtypes import DType
+from tilework.core.errors import CompileError
+from tilework.language.arrays import Array, row_major
+from tilework.language.context import builder
+from tilework.language.pointers import also_for_pointers
+from tilework.language.tiles import (
+    Operand,
+    Tile,
+    as_index,
+    as_tile,
+    checked_axis,
+    common_type,
+    emit,
+    expand,
+    rearrange,
+    static_shape,
+    with_rank,
+)
+from tilework.tile import ir
+
+
+def positions(length: int, axis: int, rank: int) -> Tile:
+    """The int64 tile that counts along one axis."""
+    return rearrange(emit(ir.Iota(length)), [0 if each == axis else None for each in range(rank)])
+
+
+def _exchange(shape: Sequence[int], dtype: DType) -> Array:
+    """Every use overwrites the one before, so load what was stored before starting another."""
+    return row_major(builder().exchange(math.prod(shape) * dtype.itemsize), dtype, shape)
+
+
+def stage(x: Tile) -> Array:
+    array = _exchange(x.shape, x.dtype)
+    array.store([0] * len(x.shape), x)
+    return array
+
+
+def take(x: Tile, axis: int, *indices: Tile, inside: bool = False) -> list[Tile]:
+    """For each tile of indices, which has the rank of `x`, the elements at those places along an axis, or 0."""
+    array, rank = stage(x), len(x.shape)
+    own = [positions(size, each, rank) for each, size in enumerate(x.shape)]
+    return [array.load([*own[:axis], index, *own[axis + 1 :]], inside=inside) for index in indices]
+
+
+def subscript(x: Tile, key: tuple[Any, ...]) -> Tile:
+    entries = list(key)
+    ellipses = [at for at, entry in enumerate(entries) if entry is ...]
+    missing = len(x.shape) - sum(entry is not None for entry in entries) + len(ellipses)
+    if missing < 0 or len(ellipses) > 1:
+        raise CompileError(f"too many indices for a tile of shape {x.shape}")
+    at = ellipses[0] if ellipses else len(entries)
+    entries[at : at + 1] = [slice(None)] * missing
+    picks = [_pick(entry, size) for entry, size in zip([e for e in entries if e is not None], x.shape, strict=True)]
+    if any(not isinstance(pick, range) or pick != range(size) for pick, size in zip(picks, x.shape, strict=True)):
+        runs = [(positions(len(p), at, len(picks)), p) if isinstance(p, range) else None for at, p in enumerate(picks)]
+        indices = [run[0] * run[1].step + run[1].start if run else pick for run, pick in zip(runs, picks, strict=True)]
+        x = stage(x).load(indices, [1] * len(picks))  # type: ignore[arg-type]
+    axes = iter(range(len(x.shape)))
+    sources = [(None if entry is None else next(axes), entry) for entry in entries]
+    return rearrange(x, [axis for axis, entry in sources if entry is None or isinstance(entry, slice)])
+
+
+def _pick(entry: Any, size: int) -> range | Tile:
+    if isinstance(entry, Tile):
+        if entry.shape:
+            raise CompileError("a tile cannot be indexed with another; use tl.gather")
+        return as_index(entry)
+    picked = range(size)[entry] if isinstance(entry, slice) or -size <= entry < size else range(0)
+    if isinstance(picked, range) and not picked:
+        raise CompileError(f"{entry!r} takes nothing from an axis of size {size}")
+    return picked if isinstance(picked, range) else range(picked, picked + 1)
+
+
+def _listed(items: tuple[Any, ...], named: Any = None) -> Any:
+    """Triton takes sizes and axes either as one sequence or one by one."""
+    return named if named is not None else items[0] if len(items) == 1 and isinstance(items[0], list | tuple) else items
+
+
+@also_for_pointers
+def broadcast_to(input: Tile, *sizes: Any, shape: Sequence[int] | None = None) -> Tile:
+    """Repeat a tile along its missing axes and its axes of size 1."""
+    return expand(input, _listed(sizes, shape))
+
+
+def broadcast(input: Operand, other: Operand) -> tuple[Tile, Tile]:
+    a, b = as_tile(input), as_tile(other)
+    shape = ir.broadcast(*(with_rank(x, max(len(a.shape), len(b.shape))).shape for x in (a, b)))
+    return expand(a, shape), expand(b, shape)
+
+
+@also_for_pointers
+def permute(input: Tile, *axes: Any, dims: Sequence[int] | None = None) -> Tile:
+    order = [checked_axis(input, axis) for axis in _listed(axes, dims)]
+    if sorted(order) != list(range(len(input.shape))):
+        raise CompileError(f"{tuple(order)} does not order the axes of {input.shape}")
+    return rearrange(input, order)
+
+
+@also_for_pointers
+def trans(input: Tile, *dims: Any) -> Tile:
+    """`permute`, which by default swaps the last two axes."""
+    rank = len(input.shape)
+    if rank < 2 and not dims:
+        raise CompileError(f"trans takes a tile of two axes or more, not {input!r}")
+    return as_tile(permute(input, *(dims or [*range(rank - 2), rank - 1, rank - 2])))
+
+
+@also_for_pointers
+def expand_dims(input: Tile, axis: int | Sequence[int]) -> Tile:
+    wanted = axis if isinstance(axis, list | tuple) else [axis]
+    new, old = {checked_axis(input, each, len(wanted)) for each in wanted}, iter(range(len(input.shape)))
+    if len(new) != len(wanted):
+        raise CompileError(f"{axis} names an axis twice")
+    return rearrange(input, [None if each in new else next(old) for each in range(len(input.shape) + len(new))])
+
+
+@also_for_pointers
+def reshape(input: Tile, *sizes: Any, shape: Sequence[int] | None = None, can_reorder: bool = False) -> Tile:
+    """The same elements in row-major order."""
+    target = static_shape(_listed(sizes, shape))
+    if math.prod(target) != input.numel:
+        raise CompileError(f"cannot reshape {input.shape} to {target}")
+    long = [axis for axis, size in enumerate(input.shape) if size > 1]
+    if [input.shape[axis] for axis in long] == [size for size in target if size > 1]:
+        return rearrange(input, [long.pop(0) if size > 1 else None for size in target])
+    stage(input)
+    return _exchange(target, input.dtype).load([0] * len(target), target)
+
+
+@also_for_pointers
+def ravel(x: Tile, can_reorder: bool = False) -> Tile:
+    return as_tile(reshape(x, x.numel))
+
+
+def item(input: Tile) -> Tile:
+    """The one element of a tile, as a scalar."""
+    return as_tile(reshape(input, ()))
+
+
+def flip(x: Tile, dim: int | None = None) -> Tile:
+    return x[(*[slice(None)] * checked_axis(x, -1 if dim is None else dim), slice(None, None, -1))]
+
+
+def gather(src: Tile, index: Tile, axis: int) -> Tile:
+    """The elements at `index` along an axis, as NumPy's `take_along_axis`. An index outside the tile gives 0."""
+    if len(as_tile(index).shape) != len(as_tile(src).shape):
+        raise CompileError(f"gather needs indices of the rank of {src!r}, not {index!r}")
+    return take(src, checked_axis(src, axis), as_index(index))[0]
+
+
+def concatenate(parts: Sequence[Tile], axis: int) -> Tile:
+    shapes = {(*x.shape[:axis], *x.shape[axis + 1 :]) for x in parts}
+    if len(shapes) > 1 or len({len(x.shape) for x in parts}) > 1:
+        raise CompileError(f"cannot join {' and '.join(str(x.shape) for x in parts)} along axis {axis}")
+    shape = (*parts[0].shape[:axis], sum(x.shape[axis] for x in parts), *parts[0].shape[axis + 1 :])
+    array, at = _exchange(shape, common_type(parts)), [0] * len(shape)
+    for part in parts:
+        array.store(at, part)
+        at[axis] += part.shape[axis]
+    return array.load([0] * len(shape), shape)
+
+
+def cat(input: Tile, other: Tile, can_reorder: bool = False, dim: int = 0) -> Tile:
+    return concatenate([as_tile(input), as_tile(other)], checked_axis(as_tile(input), dim))
+
+
+def join(a: Operand, b: Operand) -> Tile:
+    """Stack two tiles along a new last axis."""
+    first, second = broadcast(a, b)
+    return concatenate([first[..., None], second[..., None]], len(first.shape))
+
+
+def split(a: Tile) -> tuple[Tile, Tile]:
+    """The inverse of `join`."""
+    if as_tile(a).shape[-1:] != (2,):
+        raise CompileError(f"split takes a tile whose last axis has size 2, not {a!r}")
+    array, shape = stage(a), a.shape[:-1]
+    rows = [positions(size, axis, len(shape)) for axis, size in enumerate(shape)]
+    return array.load([*rows, 0]), array.load([*rows, 1])
+
+
+def interleave(a: Tile, b: Tile) -> Tile:
+    """Take elements from each in turn along the last axis."""
+    pairs = join(a, b)
+    return as_tile(reshape(pairs, *pairs.shape[:-2], math.prod(pairs.shape[-2:])))

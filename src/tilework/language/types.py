@@ -1,0 +1,67 @@
+"""What Triton's kernels say about types. Ours are NumPy's, so the attributes that those lack are supplied here."""
+
+import enum
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+from tilework.core import dtypes
+from tilework.core.dtypes import DType
+
+if TYPE_CHECKING:
+    constexpr: TypeAlias = Any
+else:
+
+    class constexpr:
+        """The annotation of a parameter whose value is compiled in. `constexpr(value)` is just that value."""
+
+        def __new__(cls, value):
+            return value
+
+
+@dataclass(frozen=True)
+class MissingType:
+    """One of Triton's types that a kernel can name and compare with, but not use."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class pointer_type:
+    """For `pointer.to(pointer_type(dtype))`, which reads the same memory as another type."""
+
+    element_ty: DType
+
+
+class PropagateNan(enum.Enum):
+    NONE = enum.auto()
+    ALL = enum.auto()
+
+
+_QUESTIONS: dict[str, Callable[[DType], bool]] = {
+    "is_floating": dtypes.is_float,
+    "is_standard_floating": dtypes.is_float,
+    "is_int": lambda dtype: not dtypes.is_float(dtype),
+    "is_int_signed": dtypes.is_signed,
+    "is_int_unsigned": lambda dtype: dtype.kind in "bu",
+    **dict.fromkeys(("is_bool", "is_int1"), dtypes.bool_.__eq__),
+    **dict.fromkeys(("is_bf16", "is_fp8"), lambda dtype: False),
+    **{f"is_{dtype.name.replace('float', 'fp')}": dtype.__eq__ for dtype in dtypes.SUPPORTED},
+}
+
+
+def triton_attribute(owner: Any, name: str) -> Any:
+    if isinstance(owner, np.dtype):
+        if name in ("element_ty", "scalar"):
+            return owner
+        if name in ("primitive_bitwidth", "int_bitwidth"):
+            return 1 if owner == dtypes.bool_ else 8 * owner.itemsize
+        if name in _QUESTIONS:
+            return lambda: _QUESTIONS[name](owner)
+    elif name == "type" and not hasattr(owner, name) and hasattr(owner, "dtype"):
+        return owner.dtype
+    elif name == "value" and type(owner) in (bool, int, float, str):
+        return owner
+    return getattr(owner, name)

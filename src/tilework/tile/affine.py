@@ -1,0 +1,195 @@
+"""Affine analysis: restates int32 addresses and masks in the forms that back ends turn into vector loads.
+
+An address is computed in 64 bits, as if its sums and products could not overflow. Cast as a whole, a run of
+consecutive int32 offsets could wrap in the middle, and every load would be a gather.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from tilework.core import dtypes
+from tilework.tile import ir
+from tilework.tile.builder import Builder
+from tilework.tile.intervals import interval
+
+_SIGNED = (dtypes.int32, dtypes.int64)
+_LINEAR = ("add", "sub", "mul", "neg")
+_INT32_END = 2**31
+_MODERATE = 2**54  # an index within this can be moved by as much again, and still be followed by the CPU back end
+_MAX_DEPTH = 100  # the analysis recurses; what lies deeper is left as it is
+
+
+def _apply(builder: Builder, op: str, *operands: ir.Value | int) -> ir.Value:
+    values = [builder.constant(np.int64(x)) if isinstance(x, int) else x for x in operands]
+    return builder.value(ir.Elementwise(op, tuple(values)))
+
+
+def _rebuilt(builder: Builder, value: ir.Value, change: Callable[[ir.Value], ir.Value]) -> ir.Value:
+    if isinstance(value, ir.Elementwise):
+        return _apply(builder, value.op, *map(change, value.arguments))
+    assert isinstance(value, ir.Unary)
+    return builder.value(replace(value, x=change(value.x)))
+
+
+def _fits_int32(value: ir.Value) -> bool:
+    low, high = interval(value)
+    return -_INT32_END <= low <= high < _INT32_END
+
+
+def widen(builder: Builder, value: ir.Value, trusting: bool = True) -> ir.Value:
+    """An integer as int64. If `trusting`, its sums and products are taken not to overflow, here and in masks."""
+    done: dict[tuple[ir.Value, bool], ir.Value] = {}
+
+    def visit(value: ir.Value, trusting: bool, depth: int) -> ir.Value:
+        if (value, trusting) not in done:
+            trusted = trusting or value in builder.unwrapped
+            wide = pushed(value, trusted, depth + 1) if value.dtype in _SIGNED and depth < _MAX_DEPTH else None
+            if wide is None or not (trusted or value.dtype == ir.INDEX or _fits_int32(wide)):
+                wide = builder.value(ir.Cast(value, ir.INDEX))
+            elif trusting and not isinstance(value, ir.Cast):
+                builder.unwrapped.add(value)
+            done[value, trusting] = wide
+        return done[value, trusting]
+
+    def pushed(value: ir.Value, trusting: bool, depth: int) -> ir.Value | None:
+        match value:
+            case ir.Cast(x, _, False) if dtypes.is_integer(x.dtype):
+                # Narrowing may be meant to drop bits, as at the end of a hash.
+                wide = visit(x, trusting and x.dtype == dtypes.int32, depth)
+                return wide if value.dtype == ir.INDEX or value in builder.unwrapped or _fits_int32(wide) else None
+            case ir.Elementwise("shl", (x, ir.Constant(count))) if 0 <= count.item() < 31:
+                return _apply(builder, "mul", visit(x, trusting, depth), 1 << int(count.item()))
+            case ir.Elementwise("neg", (x,)):
+                return _apply(builder, "sub", 0, visit(x, trusting, depth))
+            case ir.Broadcast() | ir.Rearrange() | ir.Elementwise("add" | "sub" | "mul"):
+                return _rebuilt(builder, value, lambda x: visit(x, trusting, depth))
+            case ir.Elementwise("div" | "rem" | "minimum" | "maximum" as op, arguments):
+                a, b = (visit(x, False, depth) for x in arguments)
+                return _apply(builder, op, a, b) if interval(a)[0] >= 0 and interval(b)[0] >= 0 else None
+        return None
+
+    return visit(value, trusting, 0)
+
+
+def mask_bounds(builder: Builder, mask: ir.Value) -> list[ir.Bound]:
+    """Bounds that hold just where the mask does. They let a run of elements be checked at its two ends."""
+    match mask:
+        case ir.Constant(number) if number:
+            return []
+        case ir.Elementwise("and", parts):
+            return [bound for part in parts for bound in mask_bounds(builder, part)]
+        case ir.Broadcast(x):
+            return mask_bounds(builder, x)
+        case ir.Rearrange(x):
+            bounds = [(bound, bound.index.shape) for bound in mask_bounds(builder, x)]
+            if all(shape in ((), x.shape) for _, shape in bounds):
+                return [
+                    replace(bound, index=builder.value(replace(mask, x=bound.index))) if shape else bound
+                    for bound, shape in bounds
+                ]
+        case ir.Elementwise("lt" | "le" as op, (a, b)) if a.dtype in _SIGNED and bool(a.shape) != bool(b.shape):
+            index, limit = (widen(builder, x, trusting=False) for x in (a, b))
+            low, high = interval(index if a.shape else limit)
+            if -_MODERATE < low <= high < _MODERATE:
+                return [_below(builder, index, limit, op) if a.shape else _above(builder, limit, index, op)]
+    hidden = builder.value(ir.Cast(_apply(builder, "not", mask), ir.INDEX))
+    return [ir.Bound(hidden, builder.constant(np.int64(1)))]
+
+
+def _clamped(builder: Builder, limit: ir.Value, index: ir.Value) -> ir.Value:
+    """A limit that compares with the index as before, and is too near it for what follows to overflow."""
+    low, high = interval(index)
+    return _apply(builder, "maximum", _apply(builder, "minimum", limit, high + 1), low - 1)
+
+
+def _below(builder: Builder, index: ir.Value, limit: ir.Value, op: str) -> ir.Bound:
+    origin = min(interval(index)[0], 0)
+    size = _apply(builder, "add", _clamped(builder, limit, index), (op == "le") - origin)
+    return ir.Bound(_apply(builder, "sub", index, origin), _apply(builder, "maximum", size, 0))
+
+
+def _above(builder: Builder, index: ir.Value, limit: ir.Value, op: str) -> ir.Bound:
+    negated = _apply(builder, "sub", 0, _clamped(builder, limit, index))
+    return _below(builder, _apply(builder, "sub", 0, index), negated, op)
+
+
+def is_affine(value: ir.Value, depth: int = 0) -> bool:
+    """Whether a tile is a sum of scalars, and of ranges times scalars."""
+    match value:
+        case _ if depth > _MAX_DEPTH:
+            return False
+        case ir.Elementwise("mul", (a, b)) if a.shape and b.shape:
+            return False
+        case ir.Broadcast() | ir.Rearrange() | ir.Elementwise("add" | "sub" | "mul") | ir.Cast() if value.shape:
+            return value.dtype in _SIGNED and all(is_affine(x, depth + 1) for x in value.operands)
+    return not value.shape or isinstance(value, ir.Iota)
+
+
+def without_wrapping(builder: Builder, offset: ir.Value) -> tuple[ir.Value, ir.Value] | None:
+    """An offset without the `% n`, `minimum` or `where` that keep its columns inside, and when the two are equal.
+
+    Only the tiles at an edge need those, and the rest can then be read in whole vectors.
+    """
+    conditions: list[ir.Value] = []
+
+    def end(value: ir.Value, last: bool) -> ir.Value:
+        match value:
+            case ir.Iota(length):
+                return builder.constant(np.int64((length - 1) * last))
+            case ir.Broadcast(x) | ir.Rearrange(x):
+                return end(x, last)
+        return _rebuilt(builder, value, lambda x: end(x, last)) if value.shape else value
+
+    def within(x: ir.Value, limit: ir.Value, op: str) -> ir.Value | None:
+        unwrapped = set(builder.unwrapped)
+        run, size = widen(builder, x), widen(builder, limit, trusting=False)
+        builder.unwrapped = unwrapped  # that it does not overflow is tested here, not trusted
+        straight = is_affine(run) and not any(isinstance(part, ir.Cast) for part in _tiles_behind(run))
+        if limit.shape or not straight or sum(length > 1 for length in run.shape) != 1:
+            return None
+        for last in (False, True):
+            at = end(run, last)
+            conditions.extend([_apply(builder, "le", 0, at), _apply(builder, op, at, size)])
+            conditions.append(_apply(builder, "lt", at, _INT32_END))
+        return run
+
+    def visit(value: ir.Value, axis: int, depth: int) -> ir.Value:
+        if not value.shape or value.shape[axis] == 1 or depth > _MAX_DEPTH:
+            return value
+        match value.x if isinstance(value, ir.Cast) and value.x.dtype in _SIGNED else value:
+            case ir.Elementwise("rem" | "minimum" as op, (x, limit)):
+                return within(x, limit, "lt" if op == "rem" else "le") or value
+            case ir.Elementwise("where", (ir.Elementwise("lt", (x, limit)), chosen, _)) if chosen is x:
+                return (within(x, limit, "lt") if x.shape == value.shape else None) or value
+        if isinstance(value, ir.Rearrange):
+            return _rebuilt(builder, value, lambda x: visit(x, value.axes[axis] or 0, depth + 1))
+        linear = isinstance(value, ir.Broadcast) or (isinstance(value, ir.Elementwise) and value.op in _LINEAR)
+        return _rebuilt(builder, value, lambda x: visit(x, axis, depth + 1)) if linear else value
+
+    simple = visit(offset, -1, 0)
+    if not conditions:
+        return None
+    while len(conditions) > 1:
+        conditions.append(_apply(builder, "and", conditions.pop(), conditions.pop()))
+    return simple, conditions[0]
+
+
+def _tiles_behind(value: ir.Value) -> list[ir.Value]:
+    return [value, *(inner for x in value.operands for inner in _tiles_behind(x))] if value.shape else []
+
+
+def split_scalars(value: ir.Value) -> tuple[ir.Value, list[tuple[str, ir.Value]]]:
+    """A tile as another tile and the scalars that were added to it or subtracted from it."""
+    steps: list[tuple[str, ir.Value]] = []
+    while value.shape:
+        match value:
+            case ir.Elementwise("add" | "sub" as op, (tile, step)) if not step.shape:
+                steps.append((op, step))
+            case ir.Elementwise("add", (step, tile)) if not step.shape:
+                steps.append(("add", step))
+            case _:
+                break
+        value = tile
+    return value, steps

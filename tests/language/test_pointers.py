@@ -1,0 +1,133 @@
+"""Triton's pointer style."""
+
+import numpy as np
+import pytest
+
+import tilework as tw
+import tilework.language as tl
+
+pytestmark = pytest.mark.usefixtures("both_ways")
+
+
+def masks(at, n):
+    simple = [at < n, at <= n, at > n, at >= n, n > at - 5, 3 - at < n]
+    return [*simple, (at >= 2) & (at < n) & (n < 30), (at < 2) | (at > n), at % 3 == 0, at * at < at + n, n > 4]
+
+
+@pytest.mark.parametrize("block", [19, 300])
+def test_every_kind_of_mask_guards_loads_and_stores(block):
+    @tw.jit
+    def kernel(x, loaded, stored, n, BLOCK: tl.constexpr):
+        at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+        for row, mask in enumerate(masks(at, n)):
+            tl.store(loaded + row * 2 * BLOCK + at, tl.load(at + x, mask, other=-at if row % 2 else -1))
+            tl.store(stored + row * 2 * BLOCK + at, at, mask=mask)
+
+    at = np.arange(2 * block)
+    for n in (-(2**31), -3, 0, 7, block + 3, 2**31 - 601):
+        x, (loaded, stored) = at + np.float32(0.5), np.full((2, 11, 2 * block), -7, np.float32)
+        kernel[(2,)](x, loaded, stored, n, block)
+        for row, mask in enumerate(masks(at, n)):
+            np.testing.assert_array_equal(loaded[row], np.where(mask, x, -at if row % 2 else -1), f"{row}, {n}")
+            np.testing.assert_array_equal(stored[row], np.where(mask, at, -7), f"{row}, {n}")
+
+
+def test_int32_wraps_in_values_and_in_masks():
+    @tw.jit
+    def kernel(out, seed):
+        at = tl.arange(0, 16)
+        hashed = (at + seed) * 1103515245
+        tl.static_assert(hashed.dtype == tl.program_id(0).dtype == tl.int32)
+        tl.store(out + at, hashed.to(tl.int64))
+        tl.store(out + 16 + at, 1, hashed < 0)
+        tl.store(out + 32 + at, tl.load(out + (hashed % 7 + 7)))
+        tl.store(out + 48 + at, tl.load(out + ((at.to(tl.int64) << 32) + at).to(tl.int32)))
+
+    kernel[(1,)](out := np.zeros((4, 16), np.int64), 5)
+    hashed = (np.arange(16, dtype=np.int32) + 5) * np.int32(1103515245)
+    np.testing.assert_array_equal(out, [hashed, hashed < 0, hashed[np.fmod(hashed, 7) + 7], hashed])
+
+
+def test_an_address_does_not_wrap_at_32_bits():
+    @tw.jit
+    def kernel(x, far):
+        at = tl.arange(0, 8)
+        tl.store(x + at, tl.load(x - far.to(tl.int64) * 8 + (far * 8 + at)) * 2)
+
+    kernel[(1,)](x := np.arange(8), 2**30 - 1)
+    assert x.tolist() == list(range(0, 16, 2))
+
+
+@pytest.mark.parametrize("edge", ["remainder", "minimum", "where"])
+def test_columns_that_are_kept_inside_at_the_edge(edge):
+    @tw.jit
+    def kernel(x, out, start, n, EDGE: tl.constexpr):
+        rows, at = tl.arange(0, 3)[:, None], start + tl.arange(0, 24)
+        columns = {"remainder": at % n, "minimum": tl.minimum(at, n - 1), "where": tl.where(at < n, at, 0)}[EDGE]
+        tl.store(out + rows * 24 + tl.arange(0, 24), tl.load(x + 20 + rows * 50 + columns[None, :]))
+
+    x = np.arange(200, dtype=np.float32)
+    for start, n in [(0, 40), (16, 40), (17, 40), (-3, 40), (0, 5)]:
+        kernel[(1,)](x, out := np.zeros((3, 24), np.float32), start, n, edge)
+        at = start + np.arange(24)
+        columns = {"remainder": np.fmod(at, n), "minimum": np.minimum(at, n - 1), "where": np.where(at < n, at, 0)}
+        np.testing.assert_array_equal(out, 20 + np.arange(3)[:, None] * 50 + columns[edge])
+
+
+def test_pointers_and_offsets_are_carried_through_loops_and_branches():
+    @tw.jit
+    def kernel(x, out, turns):
+        at = tl.arange(0, 12)
+        steady, uneven, offsets, pair = x + at, x + at, at, (x + 50 + at, tl.zeros([12], tl.int64))
+        for turn in range(turns):
+            for _ in range(2):
+                steady += 1
+            if turn % 2 == 0:
+                steady = steady + 3
+            uneven += at % 2
+            offsets += 2
+            pair = (pair[0] - 1, pair[1] + tl.load(pair[0]))
+            tl.store(out + at, tl.load(steady) + 100 * tl.load(uneven) + 10_000 * tl.load(x + offsets))
+            out += 12
+        tl.store(out + at, pair[1])
+
+    at = np.arange(12)
+    for turns in (0, 3):
+        kernel[(1,)](np.arange(99), out := np.zeros((turns + 1, 12), np.int64), turns)
+        rows = [at + 2 * n + (n + 1) // 2 * 3 + 100 * (at + at % 2 * n) + 10_000 * (at + 2 * n) for n in (1, 2, 3)]
+        np.testing.assert_array_equal(out, [*rows[:turns], sum((50 + at - n for n in range(turns)), 0 * at)])
+
+
+def test_pointers_change_shape_and_type():
+    @tw.jit
+    def kernel(x, out, raw):
+        grid = (x + tl.arange(0, 6)).reshape(2, 3)
+        chosen = tl.where(tl.arange(0, 2)[None, :] == 0, grid.T, x + 7)
+        tl.store((out + tl.arange(0, 3) * 2)[:, None] + tl.arange(0, 2), tl.load(chosen).to(out.dtype.element_ty))
+        tl.store(raw + tl.arange(0, 4), tl.load((x + 2).to(tl.pointer_type(tl.uint8)) + tl.arange(0, 4)))
+
+    x, out, raw = np.arange(8, dtype=np.int32) * 1000, np.zeros(6), np.zeros(4, np.uint8)
+    kernel[(1,)](x, out, raw)
+    assert out.tolist() == [0, 7000, 1000, 7000, 2000, 7000]
+    assert raw.view(np.int32) == 2000
+
+
+def test_descriptors_and_block_pointers_clip_at_their_own_edges():
+    @tw.jit
+    def kernel(x, tiles, sums, rows, columns):
+        source = tl.make_tensor_descriptor(x + 1, [rows, columns], [10, 1], [4, 8], padding_option="nan")
+        target = tl.make_tensor_descriptor(tiles, shape=[8, 3], strides=[1, 8], block_shape=[8, 4])
+        target.store([0, 0], source.load([2, 0]).T)
+        block = tl.make_block_ptr(x, (rows, columns), (10, 1), (0, 0), (2, 8), order=(1, 0))
+        total = tl.zeros([2, 8], source.dtype)
+        for _ in range(0, rows, 2):
+            total += tl.load(block, boundary_check=(0, 1))
+            block = tl.advance(block, (2, 0))
+        tl.store(tl.make_block_ptr(sums, (2, 7), (8, 1), (0, 0), (2, 8), (1, 0)), total + 1, boundary_check=(1,))
+
+    x, tiles, sums = np.arange(100.0).reshape(10, 10), np.zeros((4, 8)), np.zeros((2, 8))
+    kernel[(1,)](x, tiles, sums, 5, 6)
+    expected = np.zeros((4, 8))
+    expected[:3, :6], expected[:3, 6:] = x[2:5, 1:7], np.nan
+    np.testing.assert_array_equal(tiles, expected)
+    np.testing.assert_array_equal(sums, [[*(1 + x[row:5:2, :6].sum(0)), 1, 0] for row in (0, 1)])
