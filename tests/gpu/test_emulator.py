@@ -1,5 +1,9 @@
 """The test drivers notice what they are there to notice."""
 
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
@@ -53,3 +57,17 @@ def test_work_is_put_off_until_it_is_waited_for():
     assert host.tolist() == [0] * 4
     event.wait()
     assert host.tolist() == [0xFF] * 4
+
+
+def test_an_installed_driver_is_found_and_not_shadowed():
+    """To a new process that finds the test driver on its library path, it is the machine's own."""
+    script = """if True:
+        from drivers import cuda
+        from tilework import runtime
+        assert cuda.device() is runtime.device("auto") is runtime.device("cuda:0")
+        assert cuda.emulated_driver.cache_info().misses == 0
+        print(runtime.device("cuda:1").limits.architecture)
+    """
+    settings = {"LD_LIBRARY_PATH": str(cuda.emulated_driver().path.parent), "PYTHONPATH": os.pathsep.join(sys.path)}
+    result = subprocess.run([sys.executable, "-c", script], env=os.environ | settings, capture_output=True, text=True)
+    assert result.stdout == "sm_80\n", result.stderr

@@ -28,7 +28,7 @@ def _call(name: str, *arguments: object) -> list[Any]:
     status, *results = getattr(_nvrtc(), name)(*arguments)
     if status:
         raise DeviceError(f"{name} failed with {status.name}", ErrorCode.PROGRAM_BUILD_FAILURE)
-    return results
+    return list(results)
 
 
 def _output(program: object, what: str) -> bytes:
