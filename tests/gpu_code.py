@@ -142,6 +142,8 @@ class _Collector(Backend):
     def load(self, *arguments):
         raise AssertionError("there is no device")
 
+    stages = load
+
 
 @functools.cache
 def case_sources(case: Case, target: GpuTarget) -> list[tuple[str, Source]]:
