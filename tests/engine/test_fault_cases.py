@@ -5,7 +5,7 @@ import tilework as tw
 from fault_cases import CASES
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if name.split("_")[0] not in ("resize", "if", "loop", "scan")])
+@pytest.mark.parametrize("name", CASES)
 def test_fault_case(name):
     model, feeds, expected = CASES[name]()
     for found, wanted in zip(tw.compile(model).run(feeds).values(), expected, strict=True):

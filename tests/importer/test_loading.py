@@ -86,8 +86,8 @@ def test_one_error_lists_every_unsupported_node():
         odd = acme.Frobnicate(x)
         fine = Relu(odd)
         a = Relu<slope = 2>(fine)
-        b = Reshape(x, shape)
-        c = Cast<to = 16>(x)
+        b = Reshape(x, shape, shape)
+        c = Cast<to = 14>(x)
         d = Gelu<approximate = "fast">(x)
     }""")
     with pytest.raises(ModelError) as error:
@@ -96,8 +96,9 @@ def test_one_error_lists_every_unsupported_node():
         "cannot import 5 nodes of the model:",
         "  Frobnicate (acme) 'Frobnicate:odd': the operator is not supported",
         "  Relu (ai.onnx) 'Relu:a': the attribute 'slope' is not supported",
-        "  Reshape (ai.onnx) 'Reshape:b': data-dependent shape: the value of its shape is known only at run time",
-        "  Cast (ai.onnx) 'Cast:c': the element type bfloat16 is not supported",
+        "  Reshape (ai.onnx) 'Reshape:b': its inputs and attributes do not fit the operator: "
+        "too many positional arguments",
+        "  Cast (ai.onnx) 'Cast:c': the element type complex64 is not supported",
         "  Gelu (ai.onnx) 'Gelu:d': approximate='fast' is not supported",
     ]
 

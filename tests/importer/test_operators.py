@@ -7,30 +7,19 @@ import pytest
 
 from fault_cases import CASES, build, f32, floats, i8, i32, i64, integers, u8
 from graph_checks import assert_outputs, checked, operations, optimized
-from tilework import InputError, ModelError
+from tilework import InputError
 from tilework.core import dtypes
 from tilework.graph.evaluate import evaluate
 from tilework.importer import import_model
 
-REFUSED = {
-    "resize_nearest_ties": "Resize",
-    "if_with_constant_branches": "If",
-    "loop_stacks_scan_outputs": "Loop",
-    "scan_reads_input_backward": "Scan",
-}
+SEGMENTED = {"if_with_constant_branches", "loop_stacks_scan_outputs", "scan_reads_input_backward"}
 
 
-@pytest.mark.parametrize("name", sorted(CASES.keys() - REFUSED.keys()))
+@pytest.mark.parametrize("name", sorted(CASES.keys() - SEGMENTED))
 def test_case_that_optimizers_tend_to_break(name):
     model, feeds, expected = CASES[name]()
     for graph in (import_model(model), optimized(model, dtypes.uint8), optimized(model, dtypes.int8)):
         assert_outputs(graph, feeds, expected)
-
-
-@pytest.mark.parametrize(("name", "operator"), REFUSED.items())
-def test_case_with_an_undefined_operator_is_refused(name, operator):
-    with pytest.raises(ModelError, match=f"{operator} .* the operator is not supported"):
-        import_model(CASES[name]().model)
 
 
 def test_softmax_before_opset_13_covers_the_trailing_axes():

@@ -98,6 +98,15 @@ def bench(
 
 
 @app.command()
+def devices() -> None:
+    """List the devices that were found, and what each missing back end needs."""
+    from tilework.cli.devices import list_devices
+
+    with short_errors():
+        list_devices()
+
+
+@app.command()
 def demo() -> None:
     """Read handwritten digits with a small built-in network."""
     from tilework.cli.demo import run_demo

@@ -26,7 +26,7 @@ def choose_dimensions(inputs: Sequence[TensorInfo], requested: Mapping[str, int]
     """A size for every named dimension of the inputs."""
     sizes: dict[str, int] = {}
     for info in inputs:
-        for axis, name in enumerate(info.shape):
+        for axis, name in enumerate(info.shape or ()):
             if isinstance(name, str):
                 by_position = 1 if axis == 0 else OTHER_SIZE
                 sizes.setdefault(
@@ -43,6 +43,8 @@ def seeded_inputs(inputs: Sequence[TensorInfo], dimensions: Mapping[str, int], s
     random = np.random.default_rng(seed)
     feeds = {}
     for info in inputs:
+        if info.shape is None or info.kind != "tensor":
+            raise InputError(f"cannot make up input {info.name!r}, which is not a tensor of a known rank")
         shape = tuple(dimensions[size] if isinstance(size, str) else size for size in info.shape)
         if math.prod(max(size, 1) for size in shape) > sys.maxsize // 8:
             raise InputError(f"input {info.name!r} would have shape {format_shape(shape)}, which is too large")
@@ -54,7 +56,9 @@ def _values(info: TensorInfo, shape: tuple[int, ...], random: np.random.Generato
     name = info.name.lower()
     if "mask" in name:
         return np.ones(shape)
-    if dtypes.is_float(info.dtype):
+    if info.dtype == dtypes.string:
+        return np.char.add("word", random.integers(TOKEN_IDS, size=shape).astype(str))
+    if "float" in info.dtype.name:
         return random.standard_normal(shape)
     if "type" in name or "segment" in name:
         return np.zeros(shape)

@@ -1,5 +1,6 @@
 """Element types. They are NumPy's own, so that arrays, tiles and graphs need no translation."""
 
+from importlib import import_module
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -20,6 +21,21 @@ float32: DType = np.dtype(np.float32)
 float64: DType = np.dtype(np.float64)
 
 SUPPORTED = (bool_, int8, int16, int32, int64, uint8, uint16, uint32, uint64, float16, float32, float64)
+
+string: DType = np.dtype(object)
+
+
+def named(name: str) -> DType:
+    """The type of this name. `ml_dtypes`, which is slow to import, is asked only for what NumPy lacks."""
+    found: DType = np.dtype(
+        name if name == "object" or hasattr(np, name) else getattr(import_module("ml_dtypes"), name)
+    )
+    return found
+
+
+def storage(dtype: DType) -> DType:
+    """What kernels see of a type: the bits of one that they lack, such as bfloat16, and a number for each string."""
+    return dtype if dtype in SUPPORTED else int64 if dtype == string else uint16 if dtype.itemsize == 2 else uint8
 
 
 def is_float(dtype: DType) -> bool:

@@ -12,9 +12,9 @@ _OPERATIONS: dict[str, Any] = {"add": int.__add__, "mul": int.__mul__, **FUNCTIO
 class Arithmetic:
     """Collects instructions. Each is known by its position, and none is repeated."""
 
-    def __init__(self, dimensions: Sequence[str]) -> None:
+    def __init__(self, dimensions: Sequence[str] = ()) -> None:
         self.instructions: list[Instruction] = []
-        self._dimensions = list(dimensions)
+        self.dimensions = list(dimensions)  # any others are added as they are met
         self._positions: dict[Instruction | Size, int] = {}
 
     def size(self, size: Size) -> int:
@@ -42,7 +42,9 @@ class Arithmetic:
     def _atom(self, atom: Atom) -> int:
         if atom.arguments:
             return self.apply(atom.name, *map(self.size, atom.arguments))
-        return self._emit(("dimension", self._dimensions.index(atom.name), 0))
+        if atom.name not in self.dimensions:
+            self.dimensions.append(atom.name)
+        return self._emit(("dimension", self.dimensions.index(atom.name), 0))
 
     def _emit(self, instruction: Instruction) -> int:
         if instruction not in self._positions:

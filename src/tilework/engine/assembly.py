@@ -4,8 +4,10 @@ from collections.abc import Callable, Hashable, Iterator
 
 import numpy as np
 
-from tilework.core import symbolic
+from tilework.core import dtypes, symbolic
+from tilework.core.dtypes import DType
 from tilework.core.symbolic import Shape, Symbolic
+from tilework.core.target import Target
 from tilework.engine.arithmetic import Arithmetic
 from tilework.engine.formulas import Storage
 from tilework.engine.fusion import fuse
@@ -14,7 +16,8 @@ from tilework.engine.operands import Call, Parameters
 from tilework.engine.plan import Compiled, Plan
 from tilework.engine.steps import Step
 from tilework.graph.graph import Graph
-from tilework.graph.nodes import Node
+from tilework.graph.nodes import DRAW, Node
+from tilework.graph.passes import optimize
 from tilework.language.jit import trace
 from tilework.runtime import dump
 from tilework.runtime.backend import ARENA, FIRST_TENSOR, NO_BASE, WEIGHTS, Backend
@@ -23,14 +26,22 @@ from tilework.tile import ir
 Progress = Callable[[str, int, int], None]
 
 
+def activation_type(target: Target) -> DType:
+    return dtypes.int8 if target.byte_dot == "sdot" else dtypes.uint8
+
+
+def compile_graph(graph: Graph, backend: Backend, progress: Progress) -> Compiled:
+    progress("optimizing the graph", 0, 1)
+    return assemble(optimize(graph, activations=activation_type(backend.target)), backend, progress)
+
+
 def assemble(graph: Graph, backend: Backend, progress: Progress) -> Compiled:
     steps, inputs, outputs = fuse(graph, backend.target)
     dump.write("steps.txt", lambda: "".join(f"{s.kernel!r} {s.grid} {', '.join(s.origin)}\n" for s in steps))
     calls = [Call(step.arguments) for step in steps]
     binaries, kernels = _compile_kernels(steps, calls, backend, progress)
 
-    dimensions = list(dict.fromkeys(str(size) for x in graph.inputs for size in x.shape if isinstance(size, Symbolic)))
-    arithmetic = Arithmetic(dimensions)
+    arithmetic = Arithmetic()
     uses = [[storage for storage, _ in call.pointers] for call in calls]
     in_arena, arena_size = plan_memory(uses, arithmetic)
     weights, in_weights = _place_weights(uses, backend)
@@ -47,11 +58,12 @@ def assemble(graph: Graph, backend: Backend, progress: Progress) -> Compiled:
         words += [(NO_BASE, arithmetic.size(size)) for size in sizes]
 
     plan = Plan(
-        inputs=[_declaration(x.name, x) for x in graph.inputs],
-        outputs=[_declaration(name, x) for name, x in graph.outputs.items()],
-        dimensions=dimensions,
+        inputs=[_declaration(graph, x.name, x) for x in graph.inputs if x.name != DRAW],
+        outputs=[_declaration(graph, name, x) for name, x in graph.outputs.items()],
+        draws=any(x.name == DRAW for x in graph.inputs),
+        dimensions=arithmetic.dimensions,
         arithmetic=arithmetic.instructions,
-        assumptions=[(arithmetic.size(each.value), each.exact) for each in graph.assumptions],
+        assumptions=[(arithmetic.size(each.value), each.exact, each.guessed) for each in graph.assumptions],
         output_shapes=[list(map(arithmetic.size, x.shape)) for x in graph.outputs.values()],
         arena_size=arena_size,
         size_tensors=[
@@ -72,8 +84,8 @@ def _full_grid(step: Step) -> Shape:
     return (*step.grid, *[1] * (ir.GRID_AXES - len(step.grid)))
 
 
-def _declaration(name: str, x: Node) -> tuple[str, str, list[int | str]]:
-    return name, x.dtype.name, [size if isinstance(size, int) else str(size) for size in x.shape]
+def _declaration(graph: Graph, name: str, x: Node) -> tuple[str, str, list[int | str]]:
+    return name, graph.types.get(name, x.dtype).name, [size if isinstance(size, int) else str(size) for size in x.shape]
 
 
 def _compile_kernels(

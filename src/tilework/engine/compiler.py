@@ -3,19 +3,24 @@
 import hashlib
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from numbers import Integral
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from tilework.core import dtypes
+from tilework.core import plugins
 from tilework.core.errors import InputError, ModelError
 from tilework.engine import plan_cache
 from tilework.engine.executable import Executable
-from tilework.engine.model import Model
+from tilework.engine.model import Model, Runnable
 from tilework.engine.plan import Compiled
+from tilework.engine.variants import Dimensions
 from tilework.runtime import cache, dump
 from tilework.runtime.backend import Backend, find_backend
+
+if TYPE_CHECKING:
+    from tilework.engine.segments import SegmentedModel
+    from tilework.graph.graph import Graph
 
 Progress = Callable[[str, int, int], None]
 
@@ -68,17 +73,19 @@ def compile_model(
     if isinstance(outputs, str):
         raise InputError(f"outputs must be a list of names, as in [{outputs!r}]")
     found, cap = find_backend(device), None if threads is None else int(threads)
-    request = _Request(*_identify(source), dict(shapes or {}), None if outputs is None else list(outputs), found)
-    compiled, from_cache = request.load_or_build(progress or _silent)
-    if not compiled.plan.assumptions:
+    request = _Request(*_identify(source), dict(shapes or {}), None if outputs is None else list(outputs), found, cap)
+    general, from_cache = request.load_or_build(progress or _silent)
+    if not isinstance(general, Executable) or not general.plan.assumptions:
         request = replace(request, source=None)  # it is never needed again, and may be large
 
-    def specialise(fixed: dict[str, int]) -> Executable:
+    def build(fixed: Dimensions, example: Dimensions) -> Runnable:
+        if not fixed and not example:
+            return general
         if _identify(request.source)[1] != request.identity:
             raise ModelError(f"these sizes need a plan of their own, but {request.source} has changed")
-        return Executable(replace(request, shapes=request.shapes | fixed).load_or_build(_silent)[0], found, cap)
+        return replace(request, shapes=request.shapes | fixed, example=example).load_or_build(_silent)[0]
 
-    model = ReportingModel(Executable(compiled, found, cap), specialise)
+    model = ReportingModel(general.inputs, general.outputs, found, build)
     model.threads, model.device_name, model.from_cache = found.workers(cap), found.description, from_cache
     return model
 
@@ -90,26 +97,50 @@ class _Request:
     shapes: dict[str, int]
     outputs: list[str] | None
     backend: Backend
+    threads: int | None
+    example: dict[str, int] = field(default_factory=dict)
 
-    def load_or_build(self, progress: Progress) -> tuple[Compiled, bool]:
-        key = cache.key("plan", self.identity, self.shapes, self.outputs, self.backend.target)
-        if not dump.enabled() and (compiled := plan_cache.load(key, self.backend)):
-            return compiled, True
-        compiled, files = self._build(progress)
-        plan_cache.store(key, compiled, files)
-        return compiled, False
-
-    def _build(self, progress: Progress) -> tuple[Compiled, Sequence[Path]]:
+    def load_or_build(self, progress: Progress) -> tuple["Executable | SegmentedModel", bool]:
+        if compiled := self._load(self.example):
+            return Executable(compiled, self.backend, self.threads), True
         # Imported here so that a start from the cache pays for none of them.
-        from tilework.engine.assembly import assemble
-        from tilework.graph.passes import optimize
-        from tilework.importer import import_model
+        from tilework.engine.segments import SegmentedModel
+        from tilework.importer.models import NeedsSegments, import_model
 
         progress("reading the model", 0, 1)
-        graph = import_model(self.source, shapes=self.shapes, outputs=self.outputs)
-        progress("optimizing the graph", 0, 1)
-        graph = optimize(graph, activations=dtypes.int8 if self.backend.target.byte_dot == "sdot" else dtypes.uint8)
-        return assemble(graph, self.backend, progress), graph.files
+        try:
+            graph = import_model(self.source, shapes=self.shapes, outputs=self.outputs, example=self.example)
+        except NeedsSegments as needs:
+            scope, inputs = needs.scope, needs.inputs
+        else:
+            return self._build(graph, self.example, progress), False
+        request, watchers, built = replace(self, source=None), [progress], []
+
+        def load(graph: "Graph", part: object) -> Executable:
+            if not graph.uses_plugins and (compiled := request._load(part)):
+                return Executable(compiled, request.backend, request.threads)
+            built.append(True)
+            return request._build(graph, part, watchers[-1])
+
+        model = SegmentedModel(scope, inputs, load)
+        model.prepare()
+        watchers.append(_silent)
+        return model, model.weight_bytes > 0 and not built
+
+    def _key(self, part: object) -> str:
+        options = self.shapes, self.outputs, sorted(plugins.OPERATORS)
+        return cache.key("plan", self.identity, options, part, self.backend.target)
+
+    def _load(self, part: object) -> Compiled | None:
+        return None if dump.enabled() else plan_cache.load(self._key(part), self.backend)
+
+    def _build(self, graph: "Graph", part: object, progress: Progress) -> Executable:
+        from tilework.engine.assembly import compile_graph
+
+        compiled = compile_graph(graph, self.backend, progress)
+        if not graph.uses_plugins:  # nothing would show that a user's code has changed
+            plan_cache.store(self._key(part), compiled, graph.files)
+        return Executable(compiled, self.backend, self.threads)
 
 
 def _identify(source: Any) -> tuple[Any, list[Any]]:

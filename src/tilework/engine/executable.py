@@ -1,14 +1,19 @@
 """A plan loaded on a device: binds shapes to it, and runs it."""
 
+import itertools
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from tilework.core import dtypes
 from tilework.core.errors import InputError
+from tilework.core.storage import Codes
 from tilework.engine.arithmetic import evaluator
 from tilework.engine.plan import Compiled
+from tilework.engine.signature import TensorInfo
 from tilework.runtime.backend import LAUNCH_HEADER, Backend, Binding, FailedCheck
 from tilework.tile.ir import GRID_AXES, MAX_PROGRAMS
 
@@ -28,14 +33,21 @@ class Executable:
         self._words = np.array(plan.words, np.intp)
         lengths = np.array([LAUNCH_HEADER + count for _, count in plan.launches], np.intp)
         self._grids = (lengths.cumsum() - lengths)[:, None] + np.arange(GRID_AXES)
-        self._output_types = [np.dtype(dtype) for _, dtype, _ in plan.outputs]
+        self.inputs, self.outputs = (
+            [TensorInfo(name, dtypes.named(dtype), tuple(shape)) for name, dtype, shape in declarations]
+            for declarations in (plan.inputs, plan.outputs)
+        )
+        self._declared = [info.dtype for info in self.outputs]
+        self._output_types = list(map(dtypes.storage, self._declared))
+        self._has_codes = any(info.dtype not in dtypes.SUPPORTED for info in self.inputs + self.outputs)
+        self._runs = itertools.count()
         self._idle = [self._table.context()]
 
     def bind(self, dimensions: dict[str, int]) -> BoundShapes | None:
         """None if these sizes break an assumption that the plan was made under."""
         plan = self.plan
         numbers = self._evaluate([dimensions[name] for name in plan.dimensions])
-        if any(numbers[at] != 0 if exact else numbers[at] < 0 for at, exact in plan.assumptions):
+        if any(numbers[at] != 0 if exact else numbers[at] < 0 for at, exact, _ in plan.assumptions):
             return None
         try:
             values = np.array(numbers, np.int64)
@@ -50,7 +62,21 @@ class Executable:
         outputs = list(zip(shapes, self._output_types, strict=True))
         return BoundShapes(Binding(words, numbers[plan.arena_size], contents, outputs), values)
 
+    def guessed_wrong(self, dimensions: dict[str, int]) -> bool:
+        numbers = self._evaluate([dimensions[name] for name in self.plan.dimensions])
+        return any(
+            numbers[at] != 0 if exact else numbers[at] < 0 for at, exact, guess in self.plan.assumptions if guess
+        )
+
     def run(self, bound: BoundShapes, inputs: Sequence[Any]) -> list[Any]:
+        if self.plan.draws:
+            inputs = [*inputs, np.array([int.from_bytes(os.urandom(8)), next(self._runs)], np.uint64)]
+        if not self._has_codes:
+            return self._run(bound, inputs)
+        codes = Codes()
+        return codes.restored(self._run(bound, codes.stored(inputs)), self._declared)
+
+    def _run(self, bound: BoundShapes, inputs: Sequence[Any]) -> list[Any]:
         try:
             context = self._idle.pop()
         except IndexError:

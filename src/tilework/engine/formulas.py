@@ -62,7 +62,7 @@ class Number(NamedTuple):
 
 
 class Apply(NamedTuple):
-    """One of `scalar.OPS`, or "cast", on earlier terms."""
+    """One of `scalar.OPS`, "cast" or "bitcast", on earlier terms."""
 
     op: str
     dtype: DType
@@ -144,6 +144,9 @@ class Formula:
         if isinstance(number := self.terms[-1], Number):
             return Formula.number(scalar.cast(np.asarray(number.value), dtype), dtype, self.shape)
         return replace(self, terms=(*self.terms, Apply("cast", dtype, (len(self.terms) - 1,))))
+
+    def bitcast(self, dtype: DType) -> Formula:
+        return replace(self, terms=(*self.terms, Apply("bitcast", dtype, (len(self.terms) - 1,))))
 
 
 def combine(op: str, *operands: Formula) -> Formula:

@@ -15,7 +15,7 @@ from tilework.graph.graph import Graph
 from tilework.graph.nodes import Node
 
 _MAX_TERMS = 96  # bounds the code of one kernel, and keeps compile time linear in a long chain
-_POINTWISE = (nodes.Elementwise, nodes.Cast, nodes.Quantize, nodes.Dequantize)
+_POINTWISE = (nodes.Elementwise, nodes.Cast, nodes.Bitcast, nodes.Quantize, nodes.Dequantize)
 
 
 def fuse(graph: Graph, target: Target) -> tuple[list[Step], list[Storage], list[Storage]]:
@@ -84,6 +84,8 @@ class _Fusion:
         match node:
             case nodes.Elementwise(op):
                 return formulas.combine(op, *operands)
+            case nodes.Bitcast():
+                return operands[0].bitcast(node.dtype)
             case nodes.Quantize():
                 return formulas.quantize(*operands)
             case nodes.Dequantize():

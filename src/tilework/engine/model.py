@@ -1,34 +1,48 @@
 """A compiled model, as its user holds it."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
-
-import numpy as np
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
 
 from tilework.core.errors import InputError, ModelError
-from tilework.engine.executable import BoundShapes, Executable
 from tilework.engine.signature import TensorInfo, bind_dimensions, ordered_arrays
+from tilework.engine.variants import REMEMBERED_SHAPES, Bindable, Dimensions, Variants
+from tilework.runtime.backend import Backend
 
-_REMEMBERED_SHAPES = 1024
-_REMEMBERED_VARIANTS = 8
+
+class Runnable(Bindable, Protocol):
+    """One plan, or a program of them."""
+
+    @property
+    def weight_bytes(self) -> int: ...
+
+    @property
+    def largest_arena(self) -> int: ...
+
+    def run(self, bound: Any, inputs: Sequence[Any]) -> list[Any]: ...
 
 
 class Model:
     """Made by `tilework.compile`. `inputs` and `outputs` give each tensor's `name`, `dtype` and `shape`."""
 
-    def __init__(self, executable: Executable, specialise: Callable[[dict[str, int]], Executable]) -> None:
-        self.inputs, self.outputs = (
-            tuple(TensorInfo(name, np.dtype(dtype), tuple(shape)) for name, dtype, shape in declarations)
-            for declarations in (executable.plan.inputs, executable.plan.outputs)
-        )
-        self._executable, self._specialise = executable, specialise
-        self._bindings: dict[tuple[tuple[int, ...], ...], tuple[Executable, BoundShapes]] = {}
-        self._variants: dict[tuple[tuple[str, int], ...], Executable] = {}
+    def __init__(
+        self,
+        inputs: Sequence[TensorInfo],
+        outputs: Sequence[TensorInfo],
+        backend: Backend,
+        build: Callable[[Dimensions, Dimensions], Runnable],
+    ) -> None:
+        self.inputs, self.outputs, self._backend = tuple(inputs), tuple(outputs), backend
+        self._bindings: dict[tuple[Any, ...], tuple[Runnable, Any]] = {}
+        self._variants = Variants(build, self._bindings.clear)
+        self._executable = self._variants.general()
 
-    def run(self, feeds: Mapping[str, Any]) -> dict[str, np.ndarray]:
-        """Run on arrays given by input name. The results are new arrays, by name, in the model's order."""
-        arrays = ordered_arrays(self.inputs, feeds, self._executable.backend.resident)
-        shapes = tuple([x.shape for x in arrays])
+    def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
+        """Run on arrays given by input name. The results are new arrays, by name, in the model's order.
+
+        A sequence is a list of arrays, and an empty optional is None.
+        """
+        arrays = ordered_arrays(self.inputs, feeds, self._backend.resident)
+        shapes = tuple([getattr(x, "shape", None) for x in arrays])
         executable, binding = self._bindings.get(shapes) or self._bind(shapes)
         return {info.name: x for info, x in zip(self.outputs, executable.run(binding, arrays), strict=True)}
 
@@ -36,28 +50,14 @@ class Model:
         inputs, outputs = (", ".join(info.name for info in side) for side in (self.inputs, self.outputs))
         return f"<tilework.Model ({inputs}) -> ({outputs})>"
 
-    def _bind(self, shapes: tuple[tuple[int, ...], ...]) -> tuple[Executable, BoundShapes]:
-        """Sizes that break an assumption get a plan of their own. Usually a 0 or a 1 is to blame."""
-        dimensions = bind_dimensions(self.inputs, shapes)
-        for fixed in ({}, {name: size for name, size in dimensions.items() if size <= 1}, dimensions):
-            try:
-                executable = self._variant(fixed) if fixed else self._executable
-            except ModelError as error:
-                given = ", ".join(
-                    f"{info.name!r} of shape {shape}" for info, shape in zip(self.inputs, shapes, strict=True)
-                )
-                raise InputError(f"the model cannot take {given}: {error}") from None
-            if binding := executable.bind(dimensions):
-                if len(self._bindings) >= _REMEMBERED_SHAPES:
-                    self._bindings = {}
-                self._bindings[shapes] = executable, binding
-                return executable, binding
-        raise AssertionError("a plan with every dimension fixed assumes nothing")
-
-    def _variant(self, fixed: dict[str, int]) -> Executable:
-        key = tuple(fixed.items())
-        if (executable := self._variants.get(key)) is None:
-            if len(self._variants) >= _REMEMBERED_VARIANTS:
-                self._variants, self._bindings = {}, {}
-            executable = self._variants[key] = self._specialise(fixed)
-        return executable
+    def _bind(self, shapes: tuple[Any, ...]) -> tuple[Runnable, Any]:
+        try:
+            bound = self._variants.bind(bind_dimensions(self.inputs, shapes))
+        except ModelError as error:
+            pairs = zip(self.inputs, shapes, strict=True)
+            given = ", ".join(f"{info.name!r} of shape {shape}" for info, shape in pairs)
+            raise InputError(f"the model cannot take {given}: {error}") from None
+        if len(self._bindings) >= REMEMBERED_SHAPES:
+            self._bindings.clear()
+        self._bindings[shapes] = bound
+        return bound

@@ -156,8 +156,8 @@ class _FusedArray(Array):
                     values.append(self._load(term, region))
                 case Number():
                     values.append(as_tile(term.value))
-                case Apply("cast", dtype, (operand,)):
-                    values.append(values[operand].to(dtype))
+                case Apply("cast" | "bitcast" as op, dtype, (operand,)):
+                    values.append(values[operand].to(dtype, bitcast=op == "bitcast"))
                 case Apply(op, _, operands):
                     values.append(scalar_op(op, *(values[each] for each in operands)))
         return as_tile(values[-1])

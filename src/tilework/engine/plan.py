@@ -13,9 +13,10 @@ class Plan:
 
     inputs: list[tuple[str, str, list[int | str]]]  # name, type and shape
     outputs: list[tuple[str, str, list[int | str]]]
+    draws: bool  # whether it takes one more input, for random numbers
     dimensions: list[str]
     arithmetic: list[Instruction]
-    assumptions: list[tuple[int, bool]]  # a size, and whether it must be 0 rather than just not negative
+    assumptions: list[tuple[int, bool, bool]]  # as in the graph: a size, `exact` and `guessed`
     output_shapes: list[list[int]]
     arena_size: int
     size_tensors: list[tuple[int, list[int]]]  # an offset in the arena, and the int64 values to write there

@@ -3,27 +3,31 @@
 import difflib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from tilework.core import dtypes
-from tilework.core.dtypes import DType
 from tilework.core.errors import InputError
 from tilework.core.symbolic import MAX_DIMENSION
 
 
 @dataclass(frozen=True)
 class TensorInfo:
-    """In `shape`, a string is a named dimension, or for an output an expression in them."""
+    """In `shape`, a string is a named dimension, or for an output an expression in them.
+
+    A sequence is described by its tensors. Whatever the model leaves open, and only a run shows, is None.
+    """
 
     name: str
-    dtype: DType
-    shape: tuple[int | str, ...]
+    dtype: Any
+    shape: tuple[int | str, ...] | None
+    kind: Literal["tensor", "sequence"] = "tensor"
+    optional: bool = False
 
 
-def shape_text(shape: Sequence[int | str]) -> str:
-    return f"({', '.join(map(str, shape))}{',' * (len(shape) == 1)})"
+def shape_text(shape: Sequence[int | str] | None) -> str:
+    return "(...)" if shape is None else f"({', '.join(map(str, shape))}{',' * (len(shape) == 1)})"
 
 
 def ordered_arrays(
@@ -34,7 +38,9 @@ def ordered_arrays(
         names = ", ".join(f"{info.name!r}: ..." for info in inputs)
         raise InputError(f"run takes a dict of arrays by name, as in {{{names}}}, not a {type(feeds).__name__}")
     if len(feeds) != len(inputs) or not all(info.name in feeds for info in inputs):
-        raise _wrong_names(inputs, feeds)
+        feeds = {info.name: None for info in inputs if info.optional} | dict(feeds)
+        if feeds.keys() != {info.name for info in inputs}:
+            raise _wrong_names(inputs, feeds)
     return [_converted(info, feeds[info.name], resident) for info in inputs]
 
 
@@ -50,6 +56,14 @@ def _wrong_names(inputs: Sequence[TensorInfo], feeds: Mapping[str, Any]) -> Inpu
 
 
 def _converted(info: TensorInfo, value: Any, resident: Callable[[object], Any]) -> Any:
+    if value is None and info.optional:
+        return None
+    if info.kind == "sequence":
+        if not isinstance(value, list | tuple):
+            raise InputError(f"input {info.name!r} is a sequence, so it takes a list of arrays")
+        return [_converted(TensorInfo(info.name, info.dtype, None), each, resident) for each in value]
+    if info.dtype.kind == "O":
+        return _strings(info, value)
     if (on_device := resident(value)) is not None:
         if on_device.dtype != info.dtype:
             raise InputError(f"input {info.name!r} is {on_device.dtype}, but the model takes {info.dtype}")
@@ -64,14 +78,24 @@ def _converted(info: TensorInfo, value: Any, resident: Callable[[object], Any]) 
     return array if flags.c_contiguous and flags.aligned else array.copy(order="C")
 
 
+def _strings(info: TensorInfo, value: Any) -> np.ndarray:
+    array = np.array(value, object, order="C")
+    for at, text in enumerate(array.flat):
+        if not isinstance(text, str | bytes):
+            raise InputError(f"input {info.name!r} holds {text!r}, but the model takes strings")
+        array.flat[at] = text.decode(errors="replace") if isinstance(text, bytes) else str(text)
+    return array
+
+
 def _retyped(info: TensorInfo, array: np.ndarray, typed: bool) -> np.ndarray:
     """Only a change of width is made unasked. Integers for floats usually mean an image that was never scaled."""
     problem = f"input {info.name!r} is {array.dtype}, but the model takes {info.dtype}"
     same_kind = array.dtype.kind == info.dtype.kind or (
         dtypes.is_integer(array.dtype) and dtypes.is_integer(info.dtype)
     )
-    if typed and not same_kind:
-        raise InputError(f"{problem}\nhint: if the values are right as they are, use .astype(np.{info.dtype})")
+    home = "np" if info.dtype in dtypes.SUPPORTED else "ml_dtypes"
+    if typed and not (same_kind and home == "np"):
+        raise InputError(f"{problem}\nhint: if the values are right as they are, use .astype({home}.{info.dtype})")
     with np.errstate(all="ignore"):
         result = array.astype(info.dtype)
     lost = np.isinf(result) & np.isfinite(array) if dtypes.is_float(info.dtype) else result != array
@@ -80,10 +104,12 @@ def _retyped(info: TensorInfo, array: np.ndarray, typed: bool) -> np.ndarray:
     return result
 
 
-def bind_dimensions(inputs: Sequence[TensorInfo], shapes: Sequence[tuple[int, ...]]) -> dict[str, int]:
+def bind_dimensions(inputs: Sequence[TensorInfo], shapes: Sequence[tuple[int, ...] | None]) -> dict[str, int]:
     values: dict[str, int] = {}
     sources: dict[str, str] = {}
     for info, shape in zip(inputs, shapes, strict=True):
+        if shape is None or info.shape is None:
+            continue
         if not _fits(info, shape):
             problem = f"input {info.name!r} has shape {shape}, but the model takes {shape_text(info.shape)}"
             raise InputError(problem + _shape_hint(info, shape))
@@ -99,8 +125,8 @@ def bind_dimensions(inputs: Sequence[TensorInfo], shapes: Sequence[tuple[int, ..
 
 
 def _fits(info: TensorInfo, shape: tuple[int, ...]) -> bool:
-    pairs = zip(info.shape, shape, strict=False)
-    return len(shape) == len(info.shape) and all(
+    pairs = zip(info.shape or (), shape, strict=False)
+    return len(shape) == len(info.shape or ()) and all(
         size <= MAX_DIMENSION if isinstance(wanted, str) else size == wanted for wanted, size in pairs
     )
 

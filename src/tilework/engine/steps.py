@@ -154,6 +154,11 @@ class Steps:
             return
         self._store_elementwise(formula, destination)
 
+    def in_place(self, job: Job, result: Formula) -> Formula:
+        """Launch a job that reads what it writes, and so takes no epilogue. It reads `result` as `old`."""
+        self._launch(replace(job, arguments=job.arguments | {"old": result}), Output(None, result), 0, ())
+        return result
+
     def without_job(self, formula: Formula) -> Formula:
         """Launch the formula's job with no epilogue, and refer to its result."""
         job = formula.job

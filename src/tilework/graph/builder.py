@@ -10,7 +10,7 @@ import numpy as np
 from tilework.core import dtypes, symbolic
 from tilework.core.dtypes import DType
 from tilework.core.symbolic import Shape, Size, Symbolic
-from tilework.graph import nodes
+from tilework.graph import nodes, serial
 from tilework.graph.assumptions import assume_equal
 from tilework.graph.fold import fold
 from tilework.graph.nodes import Node, require
@@ -96,6 +96,15 @@ class Tensor:
     def __or__(self, other: Operand) -> Tensor:
         return elementwise("or", self, other)
 
+    def __xor__(self, other: Operand) -> Tensor:
+        return elementwise("xor", self, other)
+
+    def __lshift__(self, other: Operand) -> Tensor:
+        return elementwise("shl", self, other)
+
+    def __rshift__(self, other: Operand) -> Tensor:
+        return elementwise("shr", self, other)
+
     def __lt__(self, other: Operand) -> Tensor:
         return elementwise("lt", self, other)
 
@@ -123,6 +132,9 @@ class Tensor:
     def log(self) -> Tensor:
         return self.apply("log")
 
+    def floor(self) -> Tensor:
+        return self.apply("floor")
+
     def sqrt(self) -> Tensor:
         return self.apply("sqrt")
 
@@ -132,6 +144,9 @@ class Tensor:
 
     def cast(self, dtype: DType) -> Tensor:
         return self if dtype == self.dtype else Tensor(nodes.Cast(self.node, dtype))
+
+    def bitcast(self, dtype: DType) -> Tensor:
+        return self if dtype == self.dtype else Tensor(nodes.Bitcast(self.node, dtype))
 
     def quantize(self, scale: Tensor, zero: Tensor) -> Tensor:
         return Tensor(nodes.Quantize(*(x.node for x in align(self, scale, zero))))
@@ -166,6 +181,22 @@ class Tensor:
     def transpose(self, order: Iterable[int]) -> Tensor:
         return Tensor(nodes.Transpose(self.node, tuple(map(self.axis, order))))
 
+    def move_axis(self, source: int, destination: int) -> Tensor:
+        order = [axis for axis in range(self.rank) if axis != self.axis(source)]
+        order.insert(self.axis(destination), self.axis(source))
+        return self if order == sorted(order) else self.transpose(order)
+
+    def unsqueeze(self, axis: int) -> Tensor:
+        at = self.with_rank(self.rank + 1).axis(axis)
+        return self.reshape((*self.shape[:at], 1, *self.shape[at:]))
+
+    def at(self, axis: int, index: Size) -> Tensor:
+        """The part at one position of an axis, without that axis."""
+        return self.slice(axis, index, 1).squeeze([axis])
+
+    def flip(self, axis: int) -> Tensor:
+        return self.slice(axis, self.shape[axis] - 1, self.shape[axis], -1)
+
     def swap_last_axes(self) -> Tensor:
         return self.transpose([*range(self.rank - 2), -1, -2])
 
@@ -197,6 +228,20 @@ class Tensor:
         x = self.with_rank(len(sizes)).fit(sizes)
         return x if x.shape == sizes else Tensor(nodes.Broadcast(x.node, sizes))
 
+    def broadcast_to(self, shape: Sequence[Size]) -> Tensor:
+        result = self.with_rank(len(shape))
+        for axis, size in enumerate(shape):
+            if result.shape[axis] != 1:
+                result = result.expect(axis, size, f"{self.shape} does not broadcast to {tuple(shape)}")
+        return result.broadcast(shape)
+
+    def window(self, axis: int, start: Size, size: Size, fill: Operand = 0) -> Tensor:
+        """`size` elements along one axis, of which those that do not exist are `fill`."""
+        axis = self.axis(axis)
+        before, after = symbolic.maximum(-start, 0), symbolic.maximum(start + size - self.shape[axis], 0)
+        amounts = ([amount if each == axis else 0 for each in range(self.rank)] for amount in (before, after))
+        return self.pad(next(amounts), next(amounts), fill).slice(axis, start + before, size)
+
     def pad(self, before: Sequence[Size], after: Sequence[Size], fill: Operand = 0) -> Tensor:
         if all(amount == 0 for amount in (*before, *after)):
             return self
@@ -222,6 +267,9 @@ class Tensor:
     def mean(self, axes: Iterable[int]) -> Tensor:
         reduced = self.axes(axes)
         return self.sum(reduced) / symbolic.product(self.shape[axis] for axis in reduced)
+
+    def scan(self, op: str, axis: int) -> Tensor:
+        return Tensor(serial.Scan(op, self.node, self.axis(axis)))
 
     def softmax(self, axis: int) -> Tensor:
         return Tensor(nodes.Softmax(self.node, self.axis(axis)))
@@ -296,6 +344,10 @@ def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
             common = assume_equal(common, part.shape[other], problem)
         parts = [part.slice(other, 0, common) for part in parts]
     return Tensor(nodes.Concat(tuple(part.node for part in parts), axis)) if len(parts) > 1 else parts[0]
+
+
+def stack(parts: Sequence[Tensor], axis: int) -> Tensor:
+    return concatenate([part.unsqueeze(axis) for part in parts], axis)
 
 
 def as_matrices(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor, list[int]]:

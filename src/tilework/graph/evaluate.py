@@ -6,28 +6,44 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from tilework.core import dtypes, scalar, symbolic
-from tilework.core.errors import InputError
+from tilework.core.errors import InputError, ModelError
+from tilework.core.storage import Codes
 from tilework.core.symbolic import Size
 from tilework.graph import nodes
 from tilework.graph.graph import Graph
 from tilework.graph.nodes import Node
+from tilework.graph.serial import Serial, check_indices
 
 
-def evaluate(graph: Graph, feeds: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    dimensions = _bind(graph, feeds)
-    order = graph.nodes()
+def evaluate(
+    graph: Graph, feeds: Mapping[str, np.ndarray], dimensions: Mapping[str, int] | None = None
+) -> dict[str, np.ndarray]:
+    """`dimensions` gives those that no input's shape does."""
+    codes, outputs = Codes(), set(graph.outputs.values())
+    stored = dict(zip(feeds, codes.stored(list(feeds.values())), strict=True))
+    values = {node: value for node, value in each_value(graph, stored, dimensions) if node in outputs}
+    results = [np.array(values[node], order="C") for node in graph.outputs.values()]
+    types = [graph.types.get(name, node.dtype) for name, node in graph.outputs.items()]
+    return dict(zip(graph.outputs, codes.restored(results, types), strict=True))
+
+
+def each_value(
+    graph: Graph, feeds: Mapping[str, np.ndarray], dimensions: Mapping[str, int] | None = None
+) -> Iterator[tuple[Node, np.ndarray]]:
+    """Every node with its value, operands first. The feeds are of the types that kernels see."""
+    feeds = {nodes.DRAW: np.zeros(2, np.uint64), **feeds}
+    bound, order = _bind(graph, feeds, dict(dimensions or {})), graph.nodes()
     last_user = {operand: node for node in order for operand in node.operands}
-    outputs = set(graph.outputs.values())
     values: dict[Node, np.ndarray] = {}
     for node in order:
         if isinstance(node, nodes.Input):
             values[node] = feeds[node.name]
         else:
-            values[node] = evaluate_node(node, [values[operand] for operand in node.operands], dimensions)
-        for operand in set(node.operands) - outputs:
+            values[node] = evaluate_node(node, [values[operand] for operand in node.operands], bound)
+        yield node, values[node]
+        for operand in set(node.operands):
             if last_user[operand] is node:
                 del values[operand]
-    return {name: np.array(values[node], order="C") for name, node in graph.outputs.items()}
 
 
 def evaluate_node(node: Node, operand_values: list[np.ndarray], dimensions: Mapping[str, int]) -> np.ndarray:
@@ -56,10 +72,7 @@ def rearrange(node: Node, values: list[np.ndarray], dimensions: Mapping[str, int
             return np.concatenate(values, node.axis)
         case nodes.Gather():
             x, indices = values[0], values[1].astype(np.int64)
-            size = x.shape[node.axis]
-            outside = indices[(indices < -size) | (indices >= size)]
-            if outside.size:
-                raise InputError(f"index {outside[0]} is out of range for an axis of size {size}")
+            check_indices(indices, x.shape[node.axis])
             return np.asarray(np.take(x, indices, node.axis), x.dtype)
     return None
 
@@ -76,6 +89,17 @@ def _compute(node: Node, values: list[np.ndarray], dimensions: Mapping[str, int]
             return scalar.compute(node.op, *values)
         case nodes.Cast():
             return scalar.cast(values[0], node.to)
+        case nodes.Bitcast():
+            return values[0].view(node.to)
+        case Serial():
+            return node.compute(_numbers(node.shape, dimensions), *values)
+        case nodes.Custom():
+            raise ModelError(f"{', '.join(node.origin)}: a user's operator has no meaning outside its kernel")
+        case nodes.PackedMatMul():
+            a, packed, scales, zeros = values
+            codes = packed[..., None] >> np.arange(0, 8, node.bits, dtype=np.uint8) & (2**node.bits - 1)
+            weights = (codes.reshape(*scales.shape, -1) - zeros[..., None]) * scales[..., None]
+            return _matmul(a, weights.reshape(len(scales), -1).T)
         case nodes.Quantize():
             x, scale, zero = values
             return scalar.cast(np.asarray(np.rint(x / scale) + zero.astype(np.float32)), node.dtype)
@@ -115,8 +139,7 @@ def _compute(node: Node, values: list[np.ndarray], dimensions: Mapping[str, int]
     return moved
 
 
-def _bind(graph: Graph, feeds: Mapping[str, np.ndarray]) -> dict[str, int]:
-    dimensions: dict[str, int] = {}
+def _bind(graph: Graph, feeds: Mapping[str, np.ndarray], dimensions: dict[str, int]) -> dict[str, int]:
     for node in graph.inputs:
         if node.name not in feeds:
             raise InputError(f"input {node.name!r} is missing")

@@ -6,7 +6,7 @@ import numpy as np
 
 from tilework.core import symbolic
 from tilework.graph.evaluate import evaluate_node
-from tilework.graph.nodes import Broadcast, Const, Conv, Dequantize, Input, Node, Pad, Pool, Sizes, Slice
+from tilework.graph.nodes import Broadcast, Const, Conv, Custom, Dequantize, Input, Node, Pad, Pool, Sizes, Slice
 from tilework.graph.shape_values import MAX_ELEMENTS, fold_sizes
 
 MAX_GROWTH = 2**16  # elements that folding may add to the model
@@ -14,7 +14,7 @@ MAX_GROWTH = 2**16  # elements that folding may add to the model
 
 def fold(node: Node, *, dequantize: bool = False) -> Node:
     """Quantized weights stay quantized unless `dequantize` is set, so that the int8 pass can find them."""
-    if isinstance(node, Input | Const | Sizes) or (isinstance(node, Dequantize) and not dequantize):
+    if isinstance(node, Input | Const | Sizes | Custom) or (isinstance(node, Dequantize) and not dequantize):
         return node
     operands = node.operands
     if not all(isinstance(operand, Const | Sizes) for operand in operands) or not _is_static(node):

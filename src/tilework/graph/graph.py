@@ -1,9 +1,10 @@
 """A whole model in the graph IR."""
 
-from collections.abc import Container, Iterable
-from dataclasses import dataclass
+from collections.abc import Container, Iterable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from tilework.core.dtypes import DType
 from tilework.core.symbolic import Size
 from tilework.graph.nodes import Input, Node
 
@@ -18,6 +19,7 @@ class Assumption:
 
     value: Size
     exact: bool
+    guessed: bool = False  # it is one outcome of a comparison, and the other would give a graph too
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,8 @@ class Graph:
     assumptions: tuple[Assumption, ...] = ()
     files: tuple[Path, ...] = ()  # the external data files that its constants were read from
     refusals: tuple[Refusal, ...] = ()
+    types: Mapping[str, DType] = field(default_factory=dict)  # of the inputs and outputs that kernels see as storage
+    uses_plugins: bool = False
 
     def nodes(self) -> list[Node]:
         """Every node that an output needs, operands first."""

@@ -7,6 +7,7 @@ A node that breaks its rule raises `ModelError` when it is made.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self
@@ -19,6 +20,8 @@ from tilework.core.errors import ModelError
 from tilework.core.symbolic import Shape, Size
 
 BYTES = (dtypes.int8, dtypes.uint8)
+# The name of a last input that the engine supplies to random operators: two uint64, some entropy and the run's number.
+DRAW = "tilework:draw"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -42,9 +45,9 @@ class Node:
     def rank(self) -> int:
         return len(self.shape)
 
-    @property
+    @functools.cached_property
     def operands(self) -> list[Node]:
-        values = [getattr(self, each.name) for each in fields(self) if each.init]
+        values = [getattr(self, name) for name in self._parameters()]
         flat = [item for value in values for item in (value if isinstance(value, tuple) else (value,))]
         return [item for item in flat if isinstance(item, Node)]
 
@@ -56,7 +59,12 @@ class Node:
                 return tuple(map(changed, value))
             return change(value) if isinstance(value, Node) else value
 
-        return replace(self, **{each.name: changed(getattr(self, each.name)) for each in fields(self) if each.init})
+        return replace(self, **{name: changed(getattr(self, name)) for name in self._parameters()})
+
+    @classmethod
+    @functools.cache
+    def _parameters(cls) -> list[str]:
+        return [each.name for each in fields(cls) if each.init and each.name != "origin"]
 
 
 def require(condition: bool, message: str) -> None:
@@ -143,6 +151,19 @@ class Cast(Node):
     to: DType
 
     def result_type(self) -> tuple[DType, Shape]:
+        return self.to, self.x.shape
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Bitcast(Node):
+    """The same bits as another type."""
+
+    x: Node
+    to: DType
+
+    def result_type(self) -> tuple[DType, Shape]:
+        fits = self.x.dtype.itemsize == self.to.itemsize and dtypes.bool_ not in (self.x.dtype, self.to)
+        require(fits, f"the bits of {self.x.dtype} cannot be read as {self.to}")
         return self.to, self.x.shape
 
 
@@ -301,6 +322,27 @@ class MatMul(Node):
         return product_type(self.a, self.b), (*broadcast_shape(a[:-2], b[:-2]), a[-2], b[-1])
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class PackedMatMul(Node):
+    """`a` [rows, depth] by the transpose of `(codes - zeros) * scales`, in float32.
+
+    `codes` is uint8 [width, blocks, bytes], with `bits` to a code and the lowest bits first. `scales` has an entry for
+    each block, and `zeros` broadcasts to it.
+    """
+
+    a: Node
+    codes: Const
+    scales: Const
+    zeros: Const
+    bits: int
+
+    def result_type(self) -> tuple[DType, Shape]:
+        (rows, depth), (width, blocks, size) = self.a.shape, self.codes.shape
+        fits = depth * self.bits == 8 * blocks * size and size % 4 == 0 and self.scales.shape == (width, blocks)
+        require(fits and self.a.dtype == dtypes.float32, f"cannot multiply {self.a} by codes of {self.codes.shape}")
+        return dtypes.float32, (rows, width)
+
+
 @dataclass(frozen=True)
 class Window:
     """A sliding window, with one entry per spatial axis in each field.
@@ -402,3 +444,17 @@ class Attention(Node):
         scores = (*q[:-1], k[-2])
         require(self.bias is None or broadcast_shape(self.bias.shape, scores) == scores, "the bias widens the scores")
         return wide_float(*self.operands), (*q[:-1], v[-1])
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Custom(Node):
+    """Output `number` of a launch of a user's kernel. Only the engine looks inside `launch`."""
+
+    inputs: tuple[Node, ...]
+    launch: Any  # hashable by identity
+    number: int
+    element: DType
+    sizes: Shape
+
+    def result_type(self) -> tuple[DType, Shape]:
+        return self.element, self.sizes

@@ -9,13 +9,12 @@ import numpy as np
 
 from tilework.core import dtypes, symbolic
 from tilework.core.symbolic import Size
-from tilework.graph.assumptions import assume_at_most, assume_different
+from tilework.graph.assumptions import guess_at_most, guess_equal
 from tilework.graph.evaluate import rearrange
 from tilework.graph.graph import operands_first
 from tilework.graph.nodes import Cast, Const, Elementwise, Gather, Node, Reduce, Sizes
 
 MAX_ELEMENTS = 256
-TYPICAL_DIMENSION = 1000  # picks the side of a comparison that is compiled first
 FLOAT32_INTEGERS = 2**24  # float32 holds every integer up to here
 
 _EXACT: dict[str, Callable[..., Any]] = {
@@ -72,17 +71,31 @@ def resolve(node: Node) -> list[Size] | None:
     """
     values: dict[Node, np.ndarray] = {}
     try:
-        for each in operands_first([node]):
+        for each in small_sources(node) or ():
             values[each] = _value(each, [values[operand] for operand in each.operands], guess=True)
     except _UnknownError:
         return None
-    sizes = list(values[node].flat)
-    return None if any(isinstance(size, _Ratio) for size in sizes) else sizes
+    sizes = list(values[node].flat) if values else None
+    return None if sizes is None or any(isinstance(size, _Ratio) for size in sizes) else sizes
+
+
+def is_small(node: Node) -> bool:
+    return all(isinstance(size, int) for size in node.shape) and symbolic.at_most(symbolic.product(node.shape), MAX_ELEMENTS)
+
+
+def small_sources(node: Node) -> list[Node] | None:
+    """The node and all that it needs, operands first, if none of them is too large to be a shape."""
+
+    class Large:
+        def __contains__(self, each: Any) -> bool:
+            return not is_small(each)
+
+    order = operands_first([node], Large())
+    return order if order and all(is_small(operand) for each in order for operand in each.operands) else None
 
 
 def _value(node: Node, operands: list[np.ndarray], guess: bool) -> np.ndarray:
-    count = symbolic.product(node.shape)
-    if not all(isinstance(size, int) for size in node.shape) or not symbolic.at_most(count, MAX_ELEMENTS):
+    if not is_small(node):
         raise _UnknownError
     match node:
         case Sizes():
@@ -166,20 +179,13 @@ def _elementwise(node: Elementwise, sizes: tuple[Any, ...], guess: bool) -> Any:
 
 def _not_negative(size: Size, guess: bool) -> bool:
     low, high = symbolic.bounds(size)
-    if low >= 0 or high < 0:
-        return low >= 0
-    if not guess:
+    if low < 0 <= high and not guess:
         raise _UnknownError
-    outcome = symbolic.evaluate(size, dict.fromkeys(symbolic.symbols(size), TYPICAL_DIMENSION)) >= 0
-    assume_at_most(0, size if outcome else -size - 1, f"the sign of {size} cannot be settled")
-    return outcome
+    return guess_at_most(0, size)
 
 
 def _is_zero(size: Size, guess: bool) -> bool:
     low, high = symbolic.bounds(size)
-    if low > 0 or high < 0 or low == high:
-        return low == 0
-    if not guess:
+    if low <= 0 <= high and low != high and not guess:
         raise _UnknownError
-    assume_different(size, 0, f"whether {size} is zero cannot be settled")
-    return False
+    return guess_equal(size, 0)

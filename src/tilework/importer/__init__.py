@@ -1,5 +1,5 @@
 """Reads an ONNX model into the graph IR."""
 
-from tilework.importer.convert import import_model
+from tilework.importer.models import import_model
 
 __all__ = ["import_model"]

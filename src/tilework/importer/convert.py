@@ -1,180 +1,245 @@
-"""Walks an ONNX graph, and gathers everything that stops it from being imported."""
+"""Turns as many of a scope's nodes as it can into one graph, and says what holds up the rest."""
 
-from collections.abc import Mapping, Sequence
-from numbers import Integral
+import zlib
+from collections import ChainMap
+from collections.abc import Collection, Iterable, Mapping, MutableMapping, Sequence
+from dataclasses import dataclass, field
 
-import onnx
+import numpy as np
+from onnx import TensorProto
 
-import tilework.importer.operators  # noqa: F401 (fills the table of operators)
-from tilework.core import symbolic
-from tilework.core.errors import InputError, ModelError
-from tilework.core.symbolic import Size
-from tilework.graph.assumptions import collect_assumptions
+from tilework.core import dtypes
+from tilework.core.dtypes import DType
+from tilework.core.errors import ModelError
+from tilework.core.symbolic import Shape
+from tilework.graph import nodes
 from tilework.graph.builder import Tensor, constant
-from tilework.graph.graph import Graph, operands_first
+from tilework.graph.graph import Assumption, Graph, operands_first
 from tilework.graph.nodes import Input, Node, require
 from tilework.graph.rewrite import set_origin
-from tilework.importer.loading import ModelFile, Source, element_type
-from tilework.importer.registry import OPERATORS
+from tilework.graph.shape_values import small_sources
+from tilework.importer.element_types import decode, encode, from_array, type_of
+from tilework.importer.questions import NeedsDimensions, NeedsHost, NeedsValue, answering, known_sizes
+from tilework.importer.registry import Tensors, Value
+from tilework.importer.scopes import Operation, Scope
 
-UNNAMED = ("", "?", "-1", "None")
-
-
-def import_model(
-    source: Source, *, shapes: Mapping[str, int] | None = None, outputs: Sequence[str] | None = None
-) -> Graph:
-    """The graph that computes `outputs`, which are the model's own by default. `shapes` fixes named dimensions."""
-    converter = _Converter(ModelFile(source))
-    inputs = converter.declare_inputs(shapes or {})
-    names = converter.output_names(outputs)
-    with collect_assumptions() as assumptions:
-        results = converter.convert(names)
-    return Graph(inputs, results, tuple(assumptions), tuple(converter.file.external_files))
+Values = MutableMapping[str, Value]
+_SHAPE_ARITHMETIC = (
+    *(nodes.Input, nodes.Const, nodes.Sizes, nodes.Elementwise, nodes.Cast, nodes.Reduce, nodes.Gather),
+    *(nodes.Reshape, nodes.Transpose, nodes.Slice, nodes.Broadcast, nodes.Concat),
+)
+_MOST_SIZES = 16  # a longer input is data, unless an operator takes it for a shape as it is
 
 
-class _Converter:
-    def __init__(self, file: ModelFile) -> None:
-        self.file = file
-        self.graph = file.model.graph
-        self.opsets = {_domain(entry.domain): entry.version for entry in file.model.opset_import}
-        self.dense = {tensor.name: tensor for tensor in self.graph.initializer}
-        self.sparse = {tensor.values.name: tensor for tensor in self.graph.sparse_initializer}
-        self.producers: dict[str, int] = {}
-        for index, node in enumerate(self.graph.node):
-            for name in filter(None, node.output):
-                require(name not in self.producers, f"the model is invalid: two nodes write the tensor {name!r}")
-                self.producers[name] = index
-        self.values: dict[str, Tensor] = {}
-        self.stamped: set[Node] = set()
+@dataclass
+class Demands:
+    """What a conversion must be told of its inputs before it can go further."""
 
-    def declare_inputs(self, fixed: Mapping[str, int]) -> tuple[Input, ...]:
-        for name, size in fixed.items():
-            if not isinstance(size, Integral) or not 0 <= size <= symbolic.MAX_DIMENSION:
-                raise InputError(f"the dimension {name!r} cannot be {size!r}")
-        declared = [each for each in self.graph.input if each.name not in self.dense and each.name not in self.sparse]
-        taken = {dim.dim_param for each in declared for dim in each.type.tensor_type.shape.dim}
-        names: dict[str, None] = {}
+    sizes: set[str] = field(default_factory=set)  # inputs whose elements it needs as dimensions
+    constants: set[str] = field(default_factory=set)  # inputs whose elements it needs as constants
+    dimensions: set[str] = field(default_factory=set)  # that it needs fixed
 
-        def size_of(dim: onnx.TensorShapeProto.Dimension, fallback: str) -> Size:
-            if dim.HasField("dim_value") and dim.dim_value >= 0:
-                return int(dim.dim_value)
-            while fallback in taken:
-                fallback += "'"
-            name = fallback if dim.dim_param in UNNAMED else dim.dim_param
-            names[name] = None
-            return int(fixed[name]) if name in fixed else symbolic.symbol(name)
+    def __bool__(self) -> bool:
+        return bool(self.sizes or self.constants or self.dimensions)
 
-        inputs = []
-        for each in declared:
+
+def answer_name(operation: Operation, what: str) -> str:
+    return f"the {what} for {operation.first_output}"
+
+
+class Converter:
+    """`values` holds what has been converted. `done` and `hosted` sort the operations that have been reached, and
+    `questions` are the tensors that others wait for.
+    """
+
+    def __init__(self, scope: Scope) -> None:
+        self.scope = scope
+        self.values: Values = {}
+        self.done: list[Operation] = []
+        self.hosted: set[Operation] = set()
+        self.questions: dict[str, tuple[Operation, Tensor]] = {}
+        self.demands = Demands()
+        self.problems: dict[Operation, str] = {}
+        self.inputs: list[Input] = []
+        self._types: dict[str, DType] = {}
+        self._constants: dict[tuple[int, str], Value | None] = {}
+        self._stamped: set[Node] = set()
+        self._draw: Input | None = None
+        self._uses_plugins = False
+
+    def declare(self, name: str, dtype: DType, shape: Shape) -> None:
+        self.inputs.append(Input(name, dtypes.storage(dtype), shape))
+        self._stamped.add(self.inputs[-1])
+        self.values[name] = decode(Tensor(self.inputs[-1]), dtype)
+        self._types[name] = dtype
+
+    def convert(self, operations: Iterable[Operation], opaque: Collection[str] = ()) -> None:
+        """`opaque` names what is at hand but is no tensor."""
+        for operation in operations:
+            missing = [name for name in operation.variables if name not in self.values]
+            if operation in self.problems or any(name not in opaque for name in missing):
+                continue
             try:
-                require(each.type.HasField("tensor_type"), "only tensors are supported")
-                require(each.type.tensor_type.HasField("shape"), "its rank is not declared")
-                dtype = element_type(each.type.tensor_type.elem_type)
+                if missing or operation.never_compiles:
+                    raise NeedsHost
+                self.values.update(self._results(operation, self.values))
+                self.done.append(operation)
+            except NeedsHost:
+                self.hosted.add(operation)
+            except NeedsValue as need:
+                if not self._demand(need):
+                    self.questions[answer_name(operation, need.what)] = operation, need.tensor
+            except NeedsDimensions as need:
+                self.demands.dimensions |= need.names
+            except _FailedBefore:
+                pass
             except ModelError as error:
-                raise ModelError(f"cannot import the input {each.name!r}: {error}") from None
-            dims = enumerate(each.type.tensor_type.shape.dim)
-            inputs.append(Input(each.name, dtype, tuple(size_of(dim, f"{each.name}.{axis}") for axis, dim in dims)))
-        for name in fixed:
-            if name not in names:
-                raise InputError(f"the model has no dimension named {name!r}; it has {', '.join(names) or 'none'}")
-        self.values = {node.name: Tensor(node) for node in inputs}
-        self.stamped.update(inputs)
-        return tuple(inputs)
+                self.problems[operation] = str(error)
 
-    def output_names(self, chosen: Sequence[str] | None) -> list[str]:
-        if chosen is None:
-            return [each.name for each in self.graph.output]
-        names = [chosen] if isinstance(chosen, str) else list(chosen)
-        if not names:
-            raise InputError("outputs must name at least one tensor")
-        for name in names:
-            if not any(name in table for table in (self.producers, self.values, self.dense, self.sparse)):
-                raise InputError(f"the model has no tensor named {name!r}")
-        return names
+    def raise_problems(self) -> None:
+        if self.problems:
+            order = sorted(self.problems, key=lambda each: (*each.scope.path[::2], each.position))
+            count = f"{len(order)} node{'s' * (len(order) > 1)}"
+            lines = [f"  {each}: {self.problems[each]}" for each in order]
+            raise ModelError("\n".join([f"cannot import {count} of {self.scope.file.label}:", *lines]))
 
-    def convert(self, names: list[str]) -> dict[str, Node]:
-        order = self._needed_nodes(names)
-        needed = {*names, *(name for index in order for name in _reads(self.graph.node[index]))}
-        problems = {}
-        for index in order:
+    def value(self, name: str) -> Value | None:
+        """None if the tensor has not been converted."""
+        try:
+            return self._value(self.scope, name, self.values)
+        except _FailedBefore:
+            return None
+
+    def graph(self, outputs: Mapping[str, Tensor], assumptions: Iterable[Assumption]) -> Graph:
+        types = self._types | {name: type_of(x) for name, x in outputs.items()}
+        results = {name: encode(x).node for name, x in outputs.items()}
+        draws = self._draw is not None and self._draw in operands_first(results.values())
+        return Graph(
+            (*self.inputs, *([self._draw] if self._draw and draws else [])),
+            results,
+            tuple(assumptions),
+            tuple(self.scope.file.external_files),
+            types={name: dtype for name, dtype in types.items() if dtype not in dtypes.SUPPORTED},
+            uses_plugins=self._uses_plugins,
+        )
+
+    def _demand(self, need: NeedsValue) -> bool:
+        """Ask for inputs themselves, if the value is one of them or a little arithmetic on a few integers."""
+        node = need.tensor.node
+        if isinstance(node, Input) and node is not self._draw:
+            as_sizes = not need.constant and dtypes.is_integer(node.dtype)
+            (self.demands.sizes if as_sizes else self.demands.constants).add(node.name)
+            return True
+        sources = small_sources(node) or []
+        inputs = [each for each in sources if isinstance(each, Input)]
+        plain = all(isinstance(each, _SHAPE_ARITHMETIC) and each.dtype.kind in "ib" for each in sources)
+        if need.constant or not plain or not all(x.dtype.itemsize >= 4 and x.rank <= 1 for x in inputs):
+            return False
+        if any(Tensor(x).size not in range(_MOST_SIZES + 1) for x in inputs):
+            return False
+        self.demands.sizes.update(x.name for x in inputs)
+        return bool(inputs)
+
+    def _results(self, operation: Operation, values: Values) -> dict[str, Value]:
+        inputs = [self._value(operation.scope, name, values) if name else None for name in operation.inputs]
+        try:
+            with answering(lambda what: self._answer(operation, what)):
+                results = self._apply(operation, inputs, values)
+        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+            # Attributes of the wrong type or length fail somewhere inside a definition.
+            raise ModelError(f"its inputs or attributes are invalid ({error})") from None
+        tensors = [x for result in results if result for x in (result if isinstance(result, Tensors) else [result])]
+        for made in operands_first([x.node for x in tensors], self._stamped):
+            set_origin(made, (operation.name,))
+            self._stamped.add(made)
+        named = {name: x for name, x in zip(operation.outputs, results, strict=False) if name and x is not None}
+        for name in filter(None, operation.outputs):
+            require(name in named or name not in operation.scope.wanted, f"its output {name!r} is not supported")
+        return named
+
+    def _answer(self, operation: Operation, what: str) -> Tensor | None:
+        found = self.values.get(answer_name(operation, what)) if operation.scope is self.scope else None
+        return found if isinstance(found, Tensor) else None
+
+    def _apply(self, operation: Operation, inputs: list[Value | None], values: Values) -> Sequence[Value | None]:
+        if definition := operation.compiled:
+            self._uses_plugins |= operation.is_plugin
+            context: dict[str, object] = {"opset": operation.opset, "outputs": len(operation.outputs)}
+            if "draw" in definition.context:
+                self._draw = self._draw or Input(nodes.DRAW, dtypes.uint64, (2,))
+                salt = zlib.crc32(repr((operation.scope.path, operation.position)).encode())
+                context["draw"] = Tensor(self._draw) + constant([salt << 32, 0], dtypes.uint64)
+            keywords = operation.attributes() | {name: context[name] for name in definition.context}
+            return definition.apply(inputs, keywords, operation.schema)
+        if operation.key == ("", "If"):
+            (condition,) = inputs
+            outcome = known_sizes(condition) if isinstance(condition, Tensor) else None
+            if outcome is None or len(outcome) != 1:
+                raise NeedsHost
+            return self._inline(operation.subgraphs["then_branch" if outcome[0] else "else_branch"], values)
+        if operation.hosted:
+            raise NeedsHost
+        body = operation.body(tuple((type_of(x), x.rank) if isinstance(x, Tensor) else None for x in inputs))
+        for inner, problem in body.problems():
+            raise ModelError(f"its definition uses {inner.key[1]}: {problem}")
+        results = dict(zip(body.outputs, self._inline(body, values), strict=True))
+        return [results.get(name) for name in operation.outputs]
+
+    def _inline(self, scope: Scope, outer: Values) -> list[Value]:
+        """A subgraph becomes part of this graph if all of it can. Otherwise it is a plan of its own."""
+        values: Values = ChainMap({}, outer)
+        if scope.strings:
+            raise NeedsHost
+        for operation in scope.operations:
             try:
-                self._convert_node(self.graph.node[index], needed)
+                values.update(self._results(operation, values))
+            except NeedsValue as need:
+                if self._demand(need):
+                    raise _FailedBefore from None
+                raise NeedsHost from None
             except ModelError as error:
-                problems[index] = str(error)
-            except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
-                # Attributes of the wrong type or length fail somewhere inside a definition.
-                problems[index] = f"its inputs or attributes are invalid ({error})"
-        if problems:
-            lines = [f"  {_describe(self.graph.node[index])}: {problems[index]}" for index in sorted(problems)]
-            count = f"{len(lines)} node{'s' * (len(lines) > 1)}"
-            raise ModelError("\n".join([f"cannot import {count} of {self.file.label}:", *lines]))
-        return {name: self._tensor(name).node for name in names}
+                if scope.label:
+                    raise
+                raise NeedsHost from error  # the branch may be a guess, which no run takes
+        return [self._value(scope, name, values) for name in scope.outputs]
 
-    def _needed_nodes(self, names: list[str]) -> list[int]:
-        """The nodes that the named tensors need, in the file's order as far as that puts operands first."""
-        sources: dict[int, list[int]] = {}
-        pending = [self.producers[name] for name in names if name in self.producers]
-        while pending:
-            if (index := pending.pop()) not in sources:
-                reads = _reads(self.graph.node[index])
-                sources[index] = [self.producers[name] for name in reads if name in self.producers]
-                pending += sources[index]
-        order: dict[int, None] = {}
-        entered = set()
-        stack = sorted(sources, reverse=True)
+    def _value(self, scope: Scope, name: str, values: Values) -> Value:
+        source = scope.constant(name)
+        if source is None:
+            if name not in values:
+                raise _FailedBefore
+            return values[name]
+        stack = [(source, name)]
         while stack:
-            if waiting := [source for source in sources[stack[-1]] if source not in order]:
-                if stack[-1] in entered:
-                    raise ModelError(f"the model is invalid: {_describe(self.graph.node[stack[-1]])} is in a cycle")
-                entered.add(stack[-1])
+            each, label = stack[-1]
+            if (id(each), label) in self._constants:
+                stack.pop()
+            elif not isinstance(each, Operation):
+                file = scope.file
+                array = file.array(each) if isinstance(each, TensorProto) else file.sparse_array(each)
+                self._constants[id(each), label] = from_array(np.asarray(array))
+            elif waiting := [
+                (inner, read)
+                for read in each.reads
+                if (inner := each.scope.constant(read)) is not None and (id(inner), read) not in self._constants
+            ]:
                 stack += waiting
             else:
-                order[stack.pop()] = None
-        return list(order)
+                results = self._constant_results(each)
+                self._constants.update({(id(each), output): results.get(output) for output in each.outputs})
+        if (found := self._constants[id(source), name]) is None:
+            raise _FailedBefore
+        return found
 
-    def _convert_node(self, node: onnx.NodeProto, needed: set[str]) -> None:
-        domain = _domain(node.domain)
-        require((domain, node.op_type) in OPERATORS, "the operator is not supported")
-        require(domain in self.opsets, "the model does not say which opset it uses for this domain")
-        operator = OPERATORS[domain, node.op_type]
-        names = list(node.input)
-        while names and not names[-1]:
-            names.pop()
-        operator.check([name or None for name in names], [each.name for each in node.attribute])
-        attributes = {each.name: self.file.attribute(each) for each in node.attribute}
-        if any(name in self.producers and name not in self.values for name in names):
-            return  # an earlier node failed, and has been reported
-        inputs = [self._tensor(name) if name else None for name in names]
-        results = operator.apply(inputs, attributes, self.opsets[domain], len(node.output))
-        for made in operands_first([result.node for result in results], self.stamped):
-            set_origin(made, (_name(node),))
-            self.stamped.add(made)
-        self.values.update(zip(node.output, results, strict=False))
-        for name in filter(None, node.output[len(results) :]):
-            require(name not in needed, f"its optional output {name!r} is not supported")
-
-    def _tensor(self, name: str) -> Tensor:
-        if name not in self.values:
-            require(name in self.dense or name in self.sparse, f"nothing in the model defines the tensor {name!r}")
-            is_dense = name in self.dense
-            array = self.file.array(self.dense[name]) if is_dense else self.file.sparse_array(self.sparse[name])
-            self.values[name] = constant(array)
-        return self.values[name]
+    def _constant_results(self, operation: Operation) -> dict[str, Value]:
+        try:
+            return {} if operation in self.problems else self._results(operation, {})
+        except _FailedBefore:
+            return {}
+        except ModelError as error:
+            self.problems[operation] = str(error)
+            return {}
 
 
-def _reads(node: onnx.NodeProto) -> list[str]:
-    """A node's inputs, and the names that its subgraphs read."""
-    inner = [name for attribute in node.attribute for each in attribute.g.node for name in _reads(each)]
-    return [*node.input, *inner]
-
-
-def _domain(name: str) -> str:
-    return "" if name == "ai.onnx" else name
-
-
-def _name(node: onnx.NodeProto) -> str:
-    return node.name or f"{node.op_type}:{next(iter(node.output), '')}"
-
-
-def _describe(node: onnx.NodeProto) -> str:
-    return f"{node.op_type} ({node.domain or 'ai.onnx'}) {_name(node)!r}"
+class _FailedBefore(Exception):
+    """Something that an operation needs is missing, for a reason that has been recorded."""

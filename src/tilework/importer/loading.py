@@ -8,23 +8,22 @@ from typing import Any, TypeAlias
 import numpy as np
 import onnx
 import onnx.inliner
+import onnx.version_converter
 from onnx import AttributeProto, ModelProto, TensorProto
 
-from tilework.core import dtypes
+from tilework.core import plugins
 from tilework.core.dtypes import DType
 from tilework.core.errors import InputError, ModelError
 from tilework.graph.nodes import require
+from tilework.importer.element_types import bit_width, element_type
 
 Source: TypeAlias = str | os.PathLike[str] | bytes | ModelProto
 
-ELEMENT_TYPES = {onnx.helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in dtypes.SUPPORTED}
+OLDEST_OPSET = 7
 
 
-def element_type(code: int) -> DType:
-    if code not in ELEMENT_TYPES:
-        name = TensorProto.DataType.Name(code).lower() if code in TensorProto.DataType.values() else code
-        raise ModelError(f"the element type {name} is not supported")
-    return ELEMENT_TYPES[code]  # type: ignore[index, unused-ignore]
+def domain_of(name: str) -> str:
+    return "" if name == "ai.onnx" else name
 
 
 class ModelFile:
@@ -32,15 +31,34 @@ class ModelFile:
 
     def __init__(self, source: Source) -> None:
         self.path = Path(source) if isinstance(source, str | os.PathLike) else None
-        self.external_files: dict[Path, None] = {}
+        self.external_files: dict[Path, tuple[int, int]] = {}  # with the size and change time that each had at first
         self.label = str(self.path or "the model")
         self.model = source if isinstance(source, ModelProto) else self._parse(source)
         require(len(self.model.graph.output) > 0, f"{self.label} is not an ONNX model: it has no graph outputs")
         if self.model.functions:
+            self._inline_functions()
+        if self.opsets.get("", OLDEST_OPSET) < OLDEST_OPSET:
             try:
-                self.model = onnx.inliner.inline_local_functions(self.model)
-            except Exception as error:  # the C++ inliner raises many types
-                raise ModelError(f"the functions of {self.label} are invalid: {error}") from None
+                self.model = onnx.version_converter.convert_version(self.model, OLDEST_OPSET)
+            except Exception as error:  # the C++ converter raises many types
+                raise ModelError(f"cannot convert {self.label} from opset {self.opsets['']}: {error}") from None
+
+    @property
+    def opsets(self) -> dict[str, int]:
+        return {domain_of(entry.domain): entry.version for entry in self.model.opset_import}
+
+    def _inline_functions(self) -> None:
+        """A user's operator takes the place of a function of its name."""
+        replaced = [
+            (f.domain, f.name) for f in self.model.functions if (domain_of(f.domain), f.name) in plugins.OPERATORS
+        ]
+        try:
+            if replaced:
+                self.model = onnx.inliner.inline_selected_functions(self.model, replaced, exclude=True)
+            else:
+                self.model = onnx.inliner.inline_local_functions(self.model, convert_version=True)
+        except Exception as error:  # the C++ inliner raises many types
+            raise ModelError(f"the functions of {self.label} are invalid: {error}") from None
 
     def _parse(self, source: object) -> ModelProto:
         if self.path:
@@ -83,6 +101,8 @@ class ModelFile:
                 return self.sparse_array(attribute.sparse_tensor)
             case AttributeProto.STRING:
                 return attribute.s.decode(errors="replace")
+            case AttributeProto.STRINGS:
+                return [text.decode(errors="replace") for text in attribute.strings]
         return onnx.helper.get_attribute_value(attribute)
 
     def _external_array(self, tensor: TensorProto, dtype: DType) -> np.ndarray:
@@ -95,8 +115,15 @@ class ModelFile:
         if not any(file.resolve().is_relative_to(folder) for folder in folders):
             raise ValueError(f"its data file {entries['location']!r} is outside the model's folder")
         count, offset = math.prod(tensor.dims), int(entries.get("offset", 0))
-        size = count * dtype.itemsize
-        if int(entries.get("length", size)) < size or file.stat().st_size < offset + size:
+        bits = bit_width(dtype)
+        size, status = -(-count * bits // 8), file.stat()
+        if int(entries.get("length", size)) < size or status.st_size < offset + size:
             raise ValueError(f"{file} holds too little data")
-        self.external_files[file] = None
-        return np.fromfile(file, dtype, count, offset=offset).reshape(tuple(tensor.dims))
+        version = status.st_size, status.st_ctime_ns
+        if self.external_files.setdefault(file, version) != version:
+            raise ValueError(f"{file} has changed since the model was loaded")
+        data = np.fromfile(file, np.uint8, size, offset=offset)
+        if bits < 8:
+            packed = TensorProto(data_type=tensor.data_type, dims=tensor.dims, raw_data=data.tobytes())
+            return onnx.numpy_helper.to_array(packed)
+        return data.view(dtype).reshape(tuple(tensor.dims))

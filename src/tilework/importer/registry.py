@@ -1,35 +1,45 @@
-"""The table of ONNX operators, and what their definitions share.
+"""The tables of ONNX operators: those that are compiled, and those that run on the host.
 
 An operator is a function. It takes the node's inputs by position, with None for one left out, and its attributes
 by name, so an attribute that it does not name is reported and never ignored. A parameter that was an attribute in
-early opsets and is an input now serves as both. It may also ask for `opset`, and for `outputs`, their number.
+early opsets and is an input now serves as both. It may also ask for any of `CONTEXT`.
 """
 
+import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
+
+import onnx
 
 from tilework.core import dtypes
 from tilework.core.errors import ModelError
-from tilework.core.symbolic import Size
 from tilework.graph.builder import Tensor
-from tilework.graph.graph import operands_first
-from tilework.graph.nodes import Input, require
-from tilework.graph.shape_values import resolve
+from tilework.graph.nodes import require
+from tilework.importer.element_types import Carried, convert, type_of
 
 MICROSOFT = "com.microsoft"
+# The node's opset, its number of outputs, and two uint64 for random numbers: some entropy, and the run's number.
+CONTEXT = ("opset", "outputs", "draw")
 
-Integers: TypeAlias = Tensor | Sequence[Size]  # an input, or the attribute that it replaced
-Function: TypeAlias = Callable[..., Tensor | Sequence[Tensor]]
+Function: TypeAlias = Callable[..., Any]
 Definition = TypeVar("Definition", bound=Function)
 
 
+class Tensors(tuple[Tensor, ...]):
+    """A sequence whose length is known at compile time."""
+
+
+Value: TypeAlias = Tensor | Tensors
+
+
 class Operator:
-    def __init__(self, define: Function, widens: bool, forwards_to: Function | None) -> None:
+    def __init__(self, define: Function, widens: bool = False, forwards_to: Function | None = None) -> None:
         self.define = define
         self.widens = widens
         self.signature = inspect.signature(define)
-        self.attributes = set(self.signature.parameters) - {"opset", "outputs"}
+        self.context = [name for name in CONTEXT if name in self.signature.parameters]
+        self.attributes = set(self.signature.parameters) - set(CONTEXT)
         if forwards_to:
             forwarded = inspect.signature(forwards_to).parameters.values()
             self.attributes |= {each.name for each in forwarded if each.kind == each.KEYWORD_ONLY}
@@ -39,35 +49,61 @@ class Operator:
         for name in attributes:
             require(name in self.attributes, f"the attribute {name!r} is not supported")
         try:
-            bound = self.signature.bind(*inputs, **dict.fromkeys(attributes, ""), **self._context(0, 0))
+            bound = self.signature.bind(*inputs, **dict.fromkeys([*attributes, *self.context], ""))
         except TypeError as error:
             raise ModelError(f"its inputs and attributes do not fit the operator: {error}") from None
         for name, value in bound.arguments.items():
-            optional = self.signature.parameters[name].default is None
+            parameter = self.signature.parameters[name]
+            optional = parameter.default is None or "None" in str(parameter.annotation)
             require(value is not None or optional, f"the input {name!r} is missing")
 
-    def apply(self, inputs: list[Tensor | None], attributes: dict[str, Any], opset: int, outputs: int) -> list[Tensor]:
-        narrow = self.widens and inputs[0] is not None and inputs[0].dtype == dtypes.float16
-        if self.widens:
-            inputs = [x.cast(dtypes.float32) if x and x.dtype == dtypes.float16 else x for x in inputs]
-        result = self.define(*inputs, **attributes, **self._context(opset, outputs))
-        results = [result] if isinstance(result, Tensor) else list(result)
-        if narrow and results[0].dtype == dtypes.float32:
-            results[0] = results[0].cast(dtypes.float16)
+    def apply(
+        self, inputs: Sequence[Value | None], keywords: Mapping[str, Any], schema: onnx.defs.OpSchema | None
+    ) -> list[Value | None]:
+        """An output whose type is an input's is rounded to that type, if it was computed in a wider one."""
+        halves = [self.widens and isinstance(x, Tensor) and x.dtype == dtypes.float16 for x in inputs]
+        operands = [
+            Carried(x.cast(dtypes.float32), x.dtype) if half and isinstance(x, Tensor) else x
+            for x, half in zip(inputs, halves, strict=True)
+        ]
+        result = self.define(*operands, **keywords)
+        results: list[Value | None] = [result] if isinstance(result, Tensor | Tensors) else list(result)
+        for at, x in reversed(list(enumerate(operands))):
+            if isinstance(x, Carried):
+                require(x.declared != dtypes.string or _takes_strings(schema, at), "it does not take strings")
+                for number, y in enumerate(results):
+                    if type(y) is Tensor and y.dtype == x.dtype and _share_type(schema, at, number):
+                        results[number] = convert(y, type_of(x))
         return results
 
-    def _context(self, opset: int, outputs: int) -> dict[str, int]:
-        wanted = self.signature.parameters
-        return {name: value for name, value in (("opset", opset), ("outputs", outputs)) if name in wanted}
+
+def _formal(parameters: Sequence[onnx.defs.OpSchema.FormalParameter], at: int) -> onnx.defs.OpSchema.FormalParameter:
+    return parameters[min(at, len(parameters) - 1)]
+
+
+def _share_type(schema: onnx.defs.OpSchema | None, operand: int, result: int) -> bool:
+    """An operator that onnx does not describe gives floats of the type that it takes."""
+    return not schema or _formal(schema.inputs, operand).type_str == _formal(schema.outputs, result).type_str
+
+
+def _takes_strings(schema: onnx.defs.OpSchema | None, operand: int) -> bool:
+    return schema is not None and "tensor(string)" in _formal(schema.inputs, operand).types
+
+
+@functools.cache
+def find_schema(domain: str, name: str, opset: int) -> onnx.defs.OpSchema | None:
+    return onnx.defs.get_schema(name, opset, domain) if onnx.defs.has(name, opset, domain) else None
 
 
 OPERATORS: dict[tuple[str, str], Operator] = {}
+HOST_OPERATORS: dict[tuple[str, str], Operator] = {}
+VARYING_AXES: dict[tuple[str, str], tuple[int, ...]] = {}
 
 
 def operator(
     *names: str, domain: str = "", widens: bool = False, forwards_to: Function | None = None
 ) -> Callable[[Definition], Definition]:
-    """Register a definition. One that `widens` computes float16 in float32, and rounds its first output back.
+    """Register a definition. One that `widens` computes float16 in float32, and its results are rounded back.
 
     One that `forwards_to` another function takes that function's attributes too, as keyword arguments.
     """
@@ -79,25 +115,17 @@ def operator(
     return register
 
 
-def sizes(value: Integers, what: str) -> list[Size]:
-    """Integers that may depend on the named dimensions, but not on data."""
-    if not isinstance(value, Tensor):
-        return list(value)
-    if value.value is not None and dtypes.is_integer(value.dtype):
-        return list(value.value.ravel().tolist())
-    found = resolve(value.node)
-    if found is not None:
-        return found
-    if any(isinstance(node, Input) for node in operands_first([value.node])):
-        raise ModelError(f"data-dependent shape: the value of its {what} is known only at run time")
-    raise ModelError(f"the value of its {what} is too intricate a function of the dimensions; fix them with shapes=")
+def host_operator(*names: str, varying: tuple[int, ...] = ()) -> Callable[[Definition], Definition]:
+    """Register a definition over arrays, lists for sequences and None for an empty optional. It gives one output, or a
+    tuple of them. The sizes of their `varying` axes depend on data.
+    """
 
+    def register(define: Definition) -> Definition:
+        HOST_OPERATORS.update({("", name): Operator(define) for name in names})
+        VARYING_AXES.update({("", name): varying for name in names})
+        return define
 
-def integers(value: Integers, what: str) -> list[int]:
-    found = sizes(value, what)
-    static = [size for size in found if isinstance(size, int)]
-    require(len(static) == len(found), f"its {what} must be constant, not {found}")
-    return static
+    return register
 
 
 def supported(name: str, value: object, *choices: object) -> None:

@@ -44,11 +44,30 @@ def pad(x: Array, fill: Array, out: Array, before: Sequence[Index], COLUMNS: con
 
 
 @jit
+def checked(indices: Tile, length: Index) -> Tile:
+    """Indices from data, with the negative ones counted from the end. One that is out of range fails the run."""
+    index = indices.to(tl.int64)
+    inside = (index >= -length) & (index < length)
+    if index.shape:
+        if not tl.min(inside):
+            tl.check(False, tl.max(tl.where(inside, -(2**63), index)))
+    else:
+        tl.check(inside, index)
+    return tl.where(index < 0, index + length, index)
+
+
+@jit
 def gather(x: Array, indices: Array, out: Array, COLUMNS: constexpr) -> None:
     """out[outer, entry, :] = x[outer, indices[entry], :]."""
-    entry, outer, length = tl.program_id(0), tl.program_id(1), x.shape[1]
-    index = indices.load([entry]).to(tl.int64)
-    tl.check((index >= -length) & (index < length), index)
-    row = tl.where(index < 0, index + length, index)
+    entry, outer = tl.program_id(0), tl.program_id(1)
+    row = checked(indices.load([entry]), x.shape[1])
     for column in range(0, out.shape[2], COLUMNS):
         out.store([outer, entry, column], x.load([outer, row, column], [COLUMNS], fill=None))
+
+
+@jit
+def gather_elements(x: Array, indices: Array, out: Array, COLUMNS: constexpr) -> None:
+    """out[outer, entry] = x[outer, indices[entry]]."""
+    entry, outer = tl.program_id(0) * COLUMNS, tl.program_id(1)
+    places = checked(indices.load([entry], [COLUMNS]), x.shape[1])
+    out.store([outer, entry], x.load([outer, places], [COLUMNS], fill=None))

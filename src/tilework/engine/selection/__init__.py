@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 from tilework.core.target import GpuTarget
 from tilework.engine.formulas import Formula
-from tilework.engine.selection import movement, reductions
+from tilework.engine.selection import movement, packed, reductions
+from tilework.engine.selection import serial as serial_selection
 from tilework.engine.selection.cpu import attention as cpu_attention
 from tilework.engine.selection.cpu import products as cpu_products
 from tilework.engine.selection.cpu import windows as cpu_windows
@@ -12,7 +13,7 @@ from tilework.engine.selection.gpu import attention as gpu_attention
 from tilework.engine.selection.gpu import products as gpu_products
 from tilework.engine.selection.gpu import windows as gpu_windows
 from tilework.engine.steps import Steps
-from tilework.graph import nodes
+from tilework.graph import nodes, serial
 
 Selectors = dict[type[nodes.Node], Callable[..., Formula]]
 
@@ -20,9 +21,14 @@ _SHARED: Selectors = {
     nodes.Concat: movement.select_concat,
     nodes.Gather: movement.select_gather,
     nodes.Normalize: reductions.select_normalize,
+    nodes.PackedMatMul: packed.select_packed_matmul,
     nodes.Pad: movement.select_pad,
     nodes.Reduce: reductions.select_reduce,
     nodes.Softmax: reductions.select_softmax,
+    serial.Recurrence: serial_selection.select_recurrence,
+    serial.Scan: serial_selection.select_scan,
+    serial.Scatter: serial_selection.select_scatter,
+    serial.Top: serial_selection.select_top,
 }
 _CPU: Selectors = _SHARED | {
     nodes.Attention: cpu_attention.select_attention,

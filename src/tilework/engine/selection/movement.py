@@ -1,6 +1,6 @@
 """Pad, Concat and Gather."""
 
-from tilework.core.symbolic import Shape, Size, product
+from tilework.core.symbolic import Shape, Size, ceil_div, product
 from tilework.engine.formulas import Formula, Job
 from tilework.engine.layouts import Layout, typical
 from tilework.engine.steps import Steps, inverse
@@ -40,13 +40,19 @@ def select_concat(steps: Steps, node: nodes.Concat, *parts: Formula) -> Formula:
 
 
 def select_gather(steps: Steps, node: nodes.Gather, x: Formula, indices: Formula) -> Formula:
-    outer, length, inner = product(x.shape[: node.axis]), x.shape[node.axis], product(x.shape[node.axis + 1 :])
+    """The axes of `x` keep their order in memory, so that an image whose channels are last is gathered by pixels."""
+    order = steps.natural_order(x) if 0 not in x.shape else list(range(len(x.shape)))
+    x, at, count = steps.transpose(x, order), order.index(node.axis), indices.size
+    outer, length, inner = product(x.shape[:at]), x.shape[at], product(x.shape[at + 1 :])
+    kernel, shape = (movement.gather_elements, (outer, count)) if inner == 1 else (movement.gather, (outer, count, inner))
+    block = min(steps.block(count), steps.target.lanes) if inner == 1 else steps.block(inner)
     arguments = {
-        "x": steps.readable(x, (outer, length, inner)),
-        "indices": steps.readable(indices, (indices.size,)),
-        "COLUMNS": steps.block(inner),
+        "x": steps.readable(x, (outer, length, *shape[2:])),
+        "indices": steps.readable(indices, (count,)),
+        "COLUMNS": block,
     }
-    cost = outer * indices.size * (inner // steps.target.lanes + 4)
-    shape = (outer, indices.size, inner)
-    job = Job(movement.gather, arguments, (indices.size, outer), x.dtype, shape, cost, node.origin, index_limit=length)
-    return Formula.of(job, x.dtype, node.shape)
+    grid = ceil_div(count, block) if inner == 1 else count, outer
+    cost = outer * count * (inner // steps.target.lanes + 4)
+    job = Job(kernel, arguments, grid, x.dtype, shape, cost, node.origin, index_limit=length)
+    gathered = Formula.of(job, x.dtype, (*x.shape[:at], count, *x.shape[at + 1 :]))
+    return steps.transpose(gathered, inverse(order)).reshape(node.shape)

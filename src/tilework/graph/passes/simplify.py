@@ -9,6 +9,7 @@ from tilework.graph.builder import Tensor, constant
 from tilework.graph.graph import Graph
 from tilework.graph.nodes import (
     Attention,
+    Bitcast,
     Broadcast,
     Cast,
     Const,
@@ -90,7 +91,7 @@ def broadcast_after_view(node: View, uses: Uses) -> Outcome:
     return None
 
 
-@rule(Elementwise, Cast, Quantize, Dequantize)
+@rule(Elementwise, Cast, Bitcast, Quantize, Dequantize)
 def broadcast_after_arithmetic(node: Node, uses: Uses) -> Outcome:
     """f(broadcast(x), y)  ->  broadcast(f(x, y)), so that masks stay small."""
     if not any(isinstance(operand, Broadcast) for operand in node.operands):

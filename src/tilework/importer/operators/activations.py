@@ -2,7 +2,7 @@
 
 import math
 
-from tilework.graph.builder import Tensor, constant, where
+from tilework.graph.builder import Tensor, where
 from tilework.importer.operators.arithmetic import log1p
 from tilework.importer.registry import MICROSOFT, operator, supported
 
@@ -92,12 +92,3 @@ def gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
     # (1 + tanh(u)) / 2 is sigmoid(2u), which is cheaper and does not cancel for negative u.
     slope = 2 * math.sqrt(2 / math.pi)
     return x * (x * (x * x * (0.044715 * slope) + slope)).apply("sigmoid")
-
-
-@operator("Dropout")
-def dropout(
-    x: Tensor, ratio: Tensor | float | None = None, training_mode: Tensor | None = None, *, seed: int = 0
-) -> list[Tensor]:
-    if training_mode is not None:
-        supported("training_mode", "set at run time" if training_mode.value is None else training_mode.value.item(), 0)
-    return [x, constant(True).broadcast(x.shape)]

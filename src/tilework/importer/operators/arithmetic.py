@@ -5,8 +5,9 @@ import math
 
 from tilework.core import dtypes, symbolic
 from tilework.graph.builder import Tensor, constant, where
-from tilework.graph.nodes import Sizes
-from tilework.importer.loading import element_type
+from tilework.graph.nodes import Sizes, require
+from tilework.importer.element_types import bit_width, convert, decode, element_type, encode, type_code, type_of
+from tilework.importer.questions import NeedsHost
 from tilework.importer.registry import operator, supported
 
 UNARY = {
@@ -149,13 +150,22 @@ def is_inf(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> 
 
 @operator("Cast")
 def cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    """`saturate` and `round_mode` concern only 8-bit floats, which are refused."""
-    return x.cast(element_type(to))
+    if (type_of(x) == dtypes.string) != (element_type(to) == dtypes.string):
+        raise NeedsHost
+    return convert(x, element_type(to), bool(saturate), round_mode)
 
 
 @operator("CastLike")
 def cast_like(x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    return x.cast(like.dtype)
+    return cast(x, to=type_code(like), saturate=saturate, round_mode=round_mode)
+
+
+@operator("BitCast")
+def bit_cast(x: Tensor, *, to: int) -> Tensor:
+    bits, dtype = encode(x), element_type(to)
+    require(bit_width(type_of(x)) == bit_width(dtype), f"{type_of(x)} and {dtype} differ in width")
+    stored = dtypes.storage(dtype)
+    return decode(bits.cast(stored) if dtypes.bool_ in (bits.dtype, stored) else bits.bitcast(stored), dtype)
 
 
 @operator("Erf")
@@ -172,6 +182,17 @@ def log1p(x: Tensor) -> Tensor:
     """log(1 + x) for finite x, with the rounding of the sum undone to first order."""
     total = 1 + x
     return total.log() + (x - (total - 1)) / total.clip(low=0.5)
+
+
+@operator("Log1p", widens=True)
+def log1p_of_any(x: Tensor) -> Tensor:
+    return where(x.equal(math.inf) | x.equal(0), x, log1p(x))
+
+
+@operator("Expm1", widens=True)
+def expm1(x: Tensor) -> Tensor:
+    half = (x * 0.5).apply("tanh")
+    return where(abs(x) < 1, where(abs(x) < 1e-18, x, 2 * half / (1 - half)), x.exp() - 1)
 
 
 @operator("Cosh", widens=True)

@@ -1,15 +1,20 @@
 """Attention and rotary embeddings, spelled out as exporters do. A pass finds the attention again."""
 
+import functools
 import math
 
+from onnx import TensorProto
+
 from tilework.core import dtypes
-from tilework.graph.assumptions import assume_at_most
+from tilework.core.dtypes import DType
+from tilework.graph.assumptions import assume_at_most, guess_equal
 from tilework.graph.builder import Tensor, concatenate, constant, iota, where
 from tilework.graph.nodes import require
-from tilework.importer.registry import integers, operator, supported
+from tilework.importer.questions import integers
+from tilework.importer.registry import operator, supported
 
 
-def _split_heads(x: Tensor, heads: int | None) -> Tensor:
+def split_heads(x: Tensor, heads: int | None) -> Tensor:
     """[batch, heads, length, depth], from that or from [batch, length, heads * depth]."""
     if x.rank == 4:
         return x
@@ -17,7 +22,7 @@ def _split_heads(x: Tensor, heads: int | None) -> Tensor:
     return x.reshape([*x.shape[:2], heads or 1, x.shape[2] // (heads or 1)]).transpose([0, 2, 1, 3])
 
 
-def _merge_heads(x: Tensor) -> Tensor:
+def merge_heads(x: Tensor) -> Tensor:
     batch, heads, length, depth = x.shape
     return x.transpose([0, 2, 1, 3]).reshape([batch, length, heads * depth])
 
@@ -28,7 +33,25 @@ def _share_heads(x: Tensor, heads: int) -> Tensor:
     return x if shared == heads else copies.reshape([batch, heads, *rest])
 
 
-@operator("Attention")
+def hiding(visible: Tensor, dtype: DType, amount: float = -math.inf) -> Tensor:
+    """A bias for the scores."""
+    return where(visible, 0, constant(amount, dtype))
+
+
+def scaled_scores(q: Tensor, k: Tensor, scale: float | None) -> Tensor:
+    heads, depth = integers([q.shape[1], q.shape[3]], "number and size of heads")
+    return q @ _share_heads(k, heads).swap_last_axes() * (1 / math.sqrt(depth) if scale is None else scale)
+
+
+def capped(scores: Tensor, softcap: float) -> Tensor:
+    return (scores / softcap).apply("tanh") * softcap if softcap > 0 else scores
+
+
+def weighted_values(weights: Tensor, v: Tensor) -> Tensor:
+    return weights @ _share_heads(v, *integers([weights.shape[1]], "number of heads"))
+
+
+@operator("Attention", widens=True)
 def attention(
     query: Tensor,
     key: Tensor,
@@ -36,41 +59,50 @@ def attention(
     mask: Tensor | None = None,
     past_key: Tensor | None = None,
     past_value: Tensor | None = None,
+    key_lengths: Tensor | None = None,
     *,
     is_causal: int = 0,
     kv_num_heads: int | None = None,
+    left_window_size: int = -1,
     q_num_heads: int | None = None,
     qk_matmul_output_mode: int = 0,
+    right_window_size: int = -1,
     scale: float | None = None,
     softcap: float = 0.0,
     softmax_precision: int = 1,
 ) -> list[Tensor]:
-    """`qk_matmul_output_mode` concerns only the output of scores, which is refused."""
-    supported("softmax_precision", softmax_precision, 1)
-    q, k, v = _split_heads(query, q_num_heads), _split_heads(key, kv_num_heads), _split_heads(value, kv_num_heads)
+    supported("qk_matmul_output_mode", qk_matmul_output_mode, 0, 1, 2, 3)
+    require(bool(past_key) == bool(past_value), "the past keys and values must be given together")
+    q, k, v = split_heads(query, q_num_heads), split_heads(key, kv_num_heads), split_heads(value, kv_num_heads)
     if past_key and past_value:
         k, v = concatenate([past_key, k], 2), concatenate([past_value, v], 2)
-    heads, depth = integers([q.shape[1], q.shape[3]], "number and size of heads")
-    wide = dtypes.float32 if q.dtype == dtypes.float16 else q.dtype
-    scores = q.cast(wide) @ _share_heads(k, heads).cast(wide).swap_last_axes()
-    scores = scores * (1 / math.sqrt(depth) if scale is None else scale)
-    if softcap > 0:
-        scores = (scores / softcap).apply("tanh") * softcap
-    hidden = constant(-math.inf, wide)
-    if is_causal:
-        newest = iota(q.shape[2]).along(0, 2) + (past_key.shape[2] if past_key else 0)
-        scores = scores + where(iota(k.shape[2]) <= newest, 0, hidden)
+    keys, places = iota(k.shape[2]), iota(q.shape[2]).along(0, 2) + (past_key.shape[2] if past_key else 0)
+    conditions = []
+    if key_lengths:
+        places = places + (key_lengths.along(0, 4) - q.shape[2])
+        conditions.append(keys < key_lengths.along(0, 4))
+    if is_causal or right_window_size >= 0:
+        conditions.append(keys <= places + (0 if is_causal else right_window_size))
+    if left_window_size >= 0:
+        conditions.append(keys >= places - left_window_size)
+    products = scaled_scores(q, k, scale)
+    scores = limited = capped(products, softcap)
+    if conditions:
+        scores = scores + hiding(functools.reduce(Tensor.__and__, conditions), q.dtype)
     if mask:
-        bias = where(mask, 0, hidden) if mask.dtype == dtypes.bool_ else mask.cast(wide)
-        if isinstance(missing := k.shape[2] - bias.shape[-1], int):  # a short mask hides the keys that it lacks
-            assume_at_most(0, missing, f"the mask {mask.shape} is longer than the keys")
-            bias = bias.pad([0] * bias.rank, [*[0] * (bias.rank - 1), missing], hidden)
-        scores = scores + bias.expect(-1, k.shape[2], f"the mask {mask.shape} does not fit the keys")
-    weights = scores.softmax(-1)
-    if mask:
+        bias = (hiding(mask, q.dtype) if mask.dtype == dtypes.bool_ else mask.cast(q.dtype)).with_rank(4)
+        if not guess_equal(bias.shape[-1], k.shape[2], usually=True):  # a short mask hides the keys that it lacks
+            assume_at_most(bias.shape[-1], k.shape[2], f"the mask {mask.shape} is longer than the keys")
+            bias = bias.pad([0] * 4, [0, 0, 0, k.shape[2] - bias.shape[-1]], -math.inf)
+        scores = scores + bias.slice(-1, 0, k.shape[2])
+    weights = (
+        scores.cast(dtypes.float64 if softmax_precision == TensorProto.DOUBLE else q.dtype).softmax(-1).cast(q.dtype)
+    )
+    if mask or key_lengths or left_window_size >= 0:
         weights = where(weights.is_nan(), 0, weights)
-    result = (weights @ _share_heads(v, heads).cast(wide)).cast(query.dtype)
-    return [result if query.rank == 4 else _merge_heads(result), k, v]
+    result = weighted_values(weights, v.cast(q.dtype))
+    shown = [products, limited, scores, weights][qk_matmul_output_mode]
+    return [result if query.rank == 4 else merge_heads(result), k, v, shown]
 
 
 @operator("RotaryEmbedding", widens=True)
@@ -84,7 +116,7 @@ def rotary_embedding(
     num_heads: int | None = None,
     rotary_embedding_dim: int = 0,
 ) -> Tensor:
-    heads = _split_heads(x, num_heads)
+    heads = split_heads(x, num_heads)
     half = (rotary_embedding_dim or heads.shape[3]) // 2
     assume_at_most(2 * half, heads.shape[3], f"cannot rotate {2 * half} elements of a head of {heads.shape[3]}")
     tables = (table.take(positions, 0) if positions else table for table in (cosines, sines))
@@ -96,4 +128,4 @@ def rotary_embedding(
         pairs = concatenate([part.reshape([*part.shape, 1]) for part in parts], 4)
         parts = [pairs.reshape([*pairs.shape[:3], 2 * half])]
     result = concatenate([*parts, heads.slice(3, 2 * half, heads.shape[3] - 2 * half)], 3)
-    return result if x.rank == 4 else _merge_heads(result)
+    return result if x.rank == 4 else merge_heads(result)

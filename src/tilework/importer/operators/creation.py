@@ -1,16 +1,16 @@
 """Operators that make a tensor from attributes or from a shape."""
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
 
 from tilework.core import dtypes, symbolic
 from tilework.graph.assumptions import assume_at_most
-from tilework.graph.builder import Tensor, constant, from_sizes, iota
+from tilework.graph.builder import Tensor, from_sizes, iota
 from tilework.graph.nodes import require
-from tilework.importer.loading import element_type
-from tilework.importer.registry import integers, operator, sizes
+from tilework.importer.element_types import Carried, convert, element_type, from_array, type_of
+from tilework.importer.questions import NeedsHost, known_sizes, sizes
+from tilework.importer.registry import operator
 
 
 @operator("Constant")
@@ -22,10 +22,14 @@ def literal(
     value_floats: Sequence[float] | None = None,
     value_int: int | None = None,
     value_ints: Sequence[int] | None = None,
+    value_string: str | None = None,
+    value_strings: Sequence[str] | None = None,
 ) -> Tensor:
+    if value_string is not None or value_strings is not None or (value is not None and value.dtype == dtypes.string):
+        raise NeedsHost
     forms = [(value, None), (sparse_value, None), (value_float, dtypes.float32), (value_floats, dtypes.float32)]
     forms += [(value_int, dtypes.int64), (value_ints, dtypes.int64)]
-    given = [constant(content, dtype) for content, dtype in forms if content is not None]
+    given = [from_array(np.asarray(content, dtype)) for content, dtype in forms if content is not None]
     require(len(given) == 1, "it must have exactly one value")
     return given[0]
 
@@ -42,7 +46,8 @@ def size_of(x: Tensor) -> Tensor:
 
 @operator("ConstantOfShape")
 def constant_of_shape(shape: Tensor, *, value: np.ndarray | None = None) -> Tensor:
-    return expand(constant(np.float32(0) if value is None else value).reshape(()), shape)
+    fill = from_array(np.zeros((), np.float32) if value is None else value.reshape(()))
+    return Carried(expand(fill, shape), fill.declared) if isinstance(fill, Carried) else expand(fill, shape)
 
 
 @operator("Expand")
@@ -57,11 +62,14 @@ def expand(x: Tensor, shape: Tensor) -> Tensor:
 def arange(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) -> Tensor:
     start, limit, delta = (x.reshape(()) for x in (start, limit, delta))
     require(delta.value is None or bool(delta.value != 0), "its step is zero")
-    if dtypes.is_float(start.dtype) and (steps := ((limit - start) / delta).value) is not None:
-        count: symbolic.Size = math.ceil(steps)
+    first, last, step = (known_sizes(x) for x in (start, limit, delta))
+    if first and last and step and isinstance(step[0], int):
+        count = symbolic.ceil_div((last[0] - first[0]) * (1 if step[0] > 0 else -1), abs(step[0]))
+    elif dtypes.is_float(start.dtype):
+        (count,) = sizes(((limit - start) / delta).apply("ceil").clip(low=0).cast(dtypes.int64), "length")
     else:
-        (first,), (last,), (step,) = sizes(start, "start"), sizes(limit, "limit"), integers(delta, "step")
-        count = symbolic.ceil_div(last - first, step) if step > 0 else symbolic.ceil_div(first - last, -step)
+        span, stride = limit.cast(dtypes.int64) - start.cast(dtypes.int64), delta.cast(dtypes.int64)
+        (count,) = sizes(((span + stride - stride.clip(-1, 1)) / stride).clip(low=0), "length")
     return iota(symbolic.maximum(count, 0)).cast(start.dtype) * delta + start
 
 
@@ -69,4 +77,4 @@ def arange(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) 
 def eye_like(x: Tensor, *, dtype: int | None = None, k: int = 0) -> Tensor:
     rows, columns = x.shape
     diagonal = (iota(rows).along(0, 2) + k).equal(iota(columns))
-    return diagonal.cast(x.dtype if dtype is None else element_type(dtype))
+    return convert(diagonal, type_of(x) if dtype is None else element_type(dtype))

@@ -2,10 +2,11 @@
 
 from tilework.core import dtypes, symbolic
 from tilework.core.symbolic import Size
-from tilework.graph.assumptions import assume_at_most
+from tilework.graph.assumptions import assume_at_most, guess_at_most
 from tilework.graph.builder import Tensor, constant, iota, where
 from tilework.graph.nodes import require
-from tilework.importer.registry import Integers, integers, operator, sizes, supported
+from tilework.importer.questions import Integers, integers, sizes
+from tilework.importer.registry import MICROSOFT, operator, supported
 
 # A bound this near an end is assumed to lie inside the axis, which keeps x[:1] and x[-1:] of size 1. One further
 # away is clamped, so that x[:512] serves every length.
@@ -30,9 +31,8 @@ def slice_(
             assume_at_most(0 if size == 0 else 1, size, "the axis is empty")
             first, last = _position(start, size, 0, size - 1), _position(end, size, -1, size - 1)
             count = symbolic.ceil_div(first - last, -step)
-        if size == 0 or symbolic.at_most(count, 0):
+        if size == 0 or symbolic.at_most(count, 0) or not guess_at_most(0, count, usually=True):
             count = 0
-        assume_at_most(0, count, "the slice ends before it starts")
         x = x.slice(axis, first, count, step)
     return x
 
@@ -41,15 +41,14 @@ def _position(index: Size, size: Size, low: Size, high: Size) -> Size:
     """A slice bound, counted from the end if it is negative, and clamped to [low, high]."""
     if isinstance(index, int) and not isinstance(size, int) and abs(index) >= symbolic.MAX_DIMENSION:
         return high if index > 0 else low
-    from_end = index != 0 and symbolic.at_most(index, 0)
-    assume_at_most(0, -index - 1 if from_end else index, "the sign of a bound cannot be settled")
+    from_end = not guess_at_most(0, index, usually=not symbolic.at_most(index, 0))
     position = index + size if from_end else index
     if symbolic.at_most(position, low) if from_end else symbolic.at_most(high, position):
         return low if from_end else high
     if isinstance(index, int) and abs(index) > NEAR:
         return symbolic.maximum(position, low) if from_end else symbolic.minimum(position, high)
-    assume_at_most(0, position - low if from_end else high - position, "a bound is outside the axis")
-    return position
+    inside = guess_at_most(0, position - low if from_end else high - position, usually=True)
+    return position if inside else low if from_end else high
 
 
 @operator("Gather")
@@ -62,8 +61,8 @@ def _checked(indices: Tensor, size: Size) -> Tensor:
     return iota(size).take(indices, 0)
 
 
-@operator("GatherElements")
-def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+def element_offsets(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    """Where in `x`, flattened, each index points. Along the other axes its own position counts."""
     problem = f"indices of shape {indices.shape} do not fit data of shape {x.shape}"
     require(indices.rank == x.rank, problem)
     offsets = constant(0, dtypes.int64)
@@ -73,22 +72,33 @@ def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
         else:
             assume_at_most(indices.shape[each], size, problem)
             offsets = offsets * size + iota(indices.shape[each]).along(each, x.rank)
-    return x.reshape([x.size]).take(offsets, 0)
+    return offsets
 
 
-@operator("GatherND")
-def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
+def tuple_offsets(x: Tensor, indices: Tensor, batch_dims: int = 0) -> tuple[Tensor, int]:
+    """Where each tuple of coordinates points in the leading axes of `x`, flattened, and how many axes those are."""
     problem = f"indices of shape {indices.shape} do not fit data of shape {x.shape}"
     (depth,) = integers(indices.shape[-1:], "number of coordinates")
-    indexed = batch_dims + depth
-    require(depth > 0 and indexed <= x.rank and 0 <= batch_dims < indices.rank, problem)
+    require(batch_dims + depth <= x.rank and 0 <= batch_dims < indices.rank, problem)
     offsets = constant(0, dtypes.int64)
-    for axis, size in enumerate(x.shape[:indexed]):
+    for axis, size in enumerate(x.shape[: batch_dims + depth]):
         if axis < batch_dims:
             indices = indices.expect(axis, size, problem)
             offsets = offsets * size + iota(size).along(axis, indices.rank - 1)
         else:
-            offsets = offsets * size + _checked(indices.slice(-1, axis - batch_dims, 1).squeeze([-1]), size)
+            offsets = offsets * size + _checked(indices.at(-1, axis - batch_dims), size)
+    return offsets.broadcast(indices.shape[:-1]), batch_dims + depth
+
+
+@operator("GatherElements")
+def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+    return x.reshape([x.size]).take(element_offsets(x, indices, axis), 0)
+
+
+@operator("GatherND")
+@operator("GatherND", domain=MICROSOFT)
+def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
+    offsets, indexed = tuple_offsets(x, indices, batch_dims)
     return x.reshape([symbolic.product(x.shape[:indexed]), *x.shape[indexed:]]).take(offsets, 0)
 
 
@@ -128,10 +138,7 @@ def pad(
 
 def _growth(amount: Size) -> Size:
     """What a pad adds. A negative amount crops instead."""
-    if symbolic.at_most(amount, 0):
-        return 0
-    assume_at_most(0, amount, "the sign of a pad cannot be settled")
-    return amount
+    return amount if not symbolic.at_most(amount, 0) and guess_at_most(0, amount, usually=True) else 0
 
 
 def _source(positions: Tensor, size: Size, mode: str) -> Tensor:
@@ -144,6 +151,7 @@ def _source(positions: Tensor, size: Size, mode: str) -> Tensor:
 
 
 @operator("Trilu")
+@operator("Trilu", domain=MICROSOFT)
 def triangle(x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
     diagonals = iota(x.shape[-1]) - iota(x.shape[-2]).along(0, 2)
     offset = k.reshape(()) if k else 0

@@ -6,7 +6,8 @@ from tilework.core import symbolic
 from tilework.graph.assumptions import assume_at_most, assume_different, assume_equal
 from tilework.graph.builder import Tensor, concatenate
 from tilework.graph.nodes import require
-from tilework.importer.registry import Integers, integers, operator, sizes, supported
+from tilework.importer.questions import Integers, integers, sizes
+from tilework.importer.registry import operator, supported
 
 
 @operator("Identity")

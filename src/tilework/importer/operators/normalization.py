@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from tilework.core import dtypes
 from tilework.graph.builder import Tensor, iota, where
 from tilework.graph.nodes import require
+from tilework.importer.element_types import convert, element_type, type_of
 from tilework.importer.operators.arithmetic import log1p
 from tilework.importer.operators.layout import flatten
 from tilework.importer.operators.reductions import arg_max
@@ -31,33 +32,44 @@ def batch_norm(
     spatial: int = 1,
     training_mode: int = 0,
     outputs: int,
-) -> Tensor:
-    supported("spatial", spatial, 1)
-    supported("training_mode", training_mode, 0)
-    require(outputs == 1, "its extra outputs ask for training mode, which is not supported")
-    scale, bias, mean, variance = (per_channel(each.cast(x.dtype), x) for each in (scale, bias, mean, variance))
-    factor = scale / (variance + epsilon).sqrt()
-    return x * factor + (bias - mean * factor)
+    opset: int,
+) -> list[Tensor]:
+    given = [each.cast(x.dtype) for each in (scale, bias, mean, variance)]
+    gain, shift, centre, spread = (per_channel(each, x) if spatial else each.unsqueeze(0) for each in given)
+    statistics = []
+    if training_mode or (opset < 14 and outputs > 1):
+        axes = [axis for axis in range(x.rank) if axis != 1] if spatial else [0]
+        centre = x.mean(axes)
+        spread = _mean_square(x - centre, axes)
+        own = [each.reshape(mean.shape).cast(mean.dtype) for each in (centre, spread)]
+        statistics = [
+            old * momentum + new * (1 - momentum) for old, new in zip((mean, variance), own, strict=True)
+        ] + own
+    factor = gain / (spread + epsilon).sqrt()
+    return [x * factor + (shift - centre * factor), *statistics]
 
 
 @operator("LayerNormalization", widens=True)
 def layer_norm(
     x: Tensor, scale: Tensor, bias: Tensor | None = None, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> list[Tensor]:
-    supported("stash_type", stash_type, 1)
-    axes = range(x.axis(axis), x.rank)
-    scaled = x.normalize(axes, epsilon) * scale
+    axes, stash = range(x.axis(axis), x.rank), element_type(stash_type)
+    scaled = _stashed(x, stash_type).normalize(axes, epsilon).cast(x.dtype) * scale
     mean = x.mean(axes)
     inverse_deviation = 1 / (_mean_square(x - mean, axes) + epsilon).sqrt()
-    return [scaled + bias if bias else scaled, mean.cast(dtypes.float32), inverse_deviation.cast(dtypes.float32)]
+    return [scaled + bias if bias else scaled, convert(mean, stash), convert(inverse_deviation, stash)]
 
 
-@operator("RMSNormalization")
+def _stashed(x: Tensor, stash_type: int) -> Tensor:
+    """Statistics are never taken in less than float32."""
+    return x.cast(dtypes.float64 if dtypes.float64 in (x.dtype, element_type(stash_type)) else dtypes.float32)
+
+
+@operator("RMSNormalization", "SimplifiedLayerNormalization", widens=True)
 def rms_norm(x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1) -> Tensor:
-    supported("stash_type", stash_type, 1)
-    wide = x.cast(dtypes.float32) if x.dtype == dtypes.float16 else x
+    wide = _stashed(x, stash_type)
     unit = wide / (_mean_square(wide, range(x.axis(axis), x.rank)) + epsilon).sqrt()
-    return unit.cast(scale.dtype) * scale
+    return convert(unit.cast(scale.dtype) * scale, type_of(scale))
 
 
 @operator("InstanceNormalization", widens=True)
@@ -70,9 +82,8 @@ def instance_norm(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e
 def group_norm(
     x: Tensor, scale: Tensor, bias: Tensor, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1, opset: int
 ) -> Tensor:
-    supported("stash_type", stash_type, 1)
     groups = x.reshape([x.shape[0], num_groups, x.shape[1] // num_groups, *x.shape[2:]])
-    unit = groups.normalize(range(2, groups.rank), epsilon)
+    unit = _stashed(groups, stash_type).normalize(range(2, groups.rank), epsilon).cast(x.dtype)
     if opset >= 21:  # before, there was one scale and bias per group
         unit = unit.reshape(x.shape)
     return (unit * per_channel(scale, unit) + per_channel(bias, unit)).reshape(x.shape)

@@ -2,9 +2,11 @@
 
 from collections import Counter
 
-from tilework.core import symbolic
-from tilework.graph.builder import Tensor, align, iota, where
+from tilework.core import dtypes, symbolic
+from tilework.graph.builder import Tensor, align, constant, iota, where
 from tilework.graph.nodes import require
+from tilework.importer.operators.reductions import arg_max
+from tilework.importer.questions import integers
 from tilework.importer.registry import operator
 
 
@@ -90,7 +92,27 @@ def _contract(a: Tensor, b: Tensor, summed: list[int]) -> Tensor:
         merged = [symbolic.product(x.shape[axis] for axis in group) for group in (first, second)]
         return x.transpose(batch + first + second + unit).reshape([*(x.shape[axis] for axis in batch), *merged])
 
-    product = matrices(a, rows, summed, columns) @ matrices(b, summed, columns, rows)
+    wide = a.dtype if a.dtype.itemsize >= 4 else dtypes.int32
+    product = (matrices(a, rows, summed, columns).cast(wide) @ matrices(b, summed, columns, rows).cast(wide)).cast(
+        a.dtype
+    )
     order = batch + rows + columns + summed
     shape = [*(a.shape[axis] for axis in batch + rows), *(b.shape[axis] for axis in columns), *[1] * len(summed)]
     return product.reshape(shape).transpose(map(order.index, range(a.rank)))
+
+
+@operator("Det", widens=True)
+def determinant(x: Tensor) -> Tensor:
+    """Gaussian elimination. Each column's pivot is its largest element in a row that has not been one."""
+    size, other = integers(x.shape[-2:], "size")
+    require(size == other, f"the matrices of {x.shape} are not square")
+    rows = iota(size).along(0, 2)
+    result, free = constant(1, x.dtype).broadcast([*x.shape[:-2], 1, 1]), constant(True).broadcast([size, 1])
+    for column in range(size):
+        own = x.slice(-1, column, 1)
+        place = arg_max(where(free, abs(own), -1), axis=-2)
+        pivot_row = where(rows.equal(place), x, 0).sum([-2])
+        pivot, swaps = pivot_row.slice(-1, column, 1), (free & (rows < place)).cast(dtypes.int32).sum([-2])
+        result, free = result * where((swaps & 1).equal(0), pivot, -pivot), free & ~rows.equal(place)
+        x = x - where(pivot.equal(0), 0, own / pivot) * pivot_row
+    return result.squeeze([-2, -1])

@@ -1,17 +1,16 @@
-"""Quantized operators, ONNX Runtime's own among them.
+"""Quantized operators.
 
 Integer products are written in int32, of operands less their zero points. A pass turns that into an 8-bit product.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 from tilework.core import dtypes, symbolic
-from tilework.graph.builder import Tensor, as_matrices, concatenate, constant, iota, where
+from tilework.graph.builder import Tensor, as_matrices, constant, iota, where
 from tilework.graph.nodes import BYTES, require
-from tilework.importer.loading import element_type
-from tilework.importer.operators import activations, normalization, products, windows
-from tilework.importer.registry import MICROSOFT, operator, supported
+from tilework.importer.element_types import Carried, bit_width, carrier, convert, element_type, type_of
+from tilework.importer.operators import normalization, windows
+from tilework.importer.registry import MICROSOFT, operator
 
 
 def _spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
@@ -41,13 +40,22 @@ def quantize(
     precision: int = 0,
     saturate: int = 1,
 ) -> Tensor:
-    """`saturate` concerns only 8-bit floats, which are refused."""
-    supported("precision", precision, 0, 1)
-    dtype = element_type(output_dtype) if output_dtype else zero.dtype if zero else dtypes.uint8
-    zero = zero or constant(0, dtype)
-    require(zero.dtype == dtype, f"the zero point is {zero.dtype}, but the output {dtype}")
+    dtype = element_type(output_dtype) if output_dtype else type_of(zero) if zero else dtypes.uint8
+    require(not zero or type_of(zero) == dtype, f"the zero point is {zero and type_of(zero)}, but the output {dtype}")
+    divided_in = element_type(precision) if precision else type_of(scale)
+    zero = zero or constant(0, carrier(dtype))
     scale, zero = (_spread(each, x, axis, block_size) for each in (scale.cast(dtypes.float32), zero))
-    return x.cast(dtypes.float32).quantize(scale, zero)
+    if divided_in.itemsize == 2 and (precision or type_of(x) == divided_in):
+        x, scale = (convert(each, divided_in).cast(dtypes.float32) for each in (x, scale))
+        x, scale = convert(x / scale, divided_in), constant(1, dtypes.float32)
+    x = x.cast(dtypes.float32)
+    if dtypes.is_float(zero.dtype):
+        return convert(where(zero.equal(0), x / scale, x / scale + zero), dtype, bool(saturate))
+    if dtype in dtypes.SUPPORTED:
+        return x.quantize(scale, zero)
+    levels = 2 ** bit_width(dtype)
+    lowest = -levels // 2 if dtypes.is_signed(zero.dtype) else 0
+    return Carried(x.quantize(scale, zero).clip(lowest, lowest + levels - 1), dtype)
 
 
 @operator("DequantizeLinear")
@@ -55,9 +63,15 @@ def quantize(
 def dequantize(
     x: Tensor, scale: Tensor, zero: Tensor | None = None, *, axis: int = 1, block_size: int = 0, output_dtype: int = 0
 ) -> Tensor:
-    parameters = scale.cast(dtypes.float32), zero or constant(0, x.dtype)
-    result = x.dequantize(*(_spread(each, x, axis, block_size) for each in parameters))
-    return result.cast(element_type(output_dtype) if output_dtype else scale.dtype)
+    data, parameters = x, [scale.cast(dtypes.float32), zero or constant(0, x.dtype)]
+    if block_size > 0 and scale.rank == x.rank and scale.shape[axis] * block_size == x.shape[axis]:
+        at = x.axis(axis)  # whole blocks only broadcast, which lets constant weights be folded
+        data = x.reshape([*x.shape[:at], scale.shape[at], block_size, *x.shape[at + 1 :]])
+        factor, point = (each.unsqueeze(at + 1) if each.rank == x.rank else each for each in parameters)
+    else:
+        factor, point = (_spread(each, x, axis, block_size) for each in parameters)
+    result = (data - point) * factor if dtypes.is_float(x.dtype) else data.dequantize(factor, point)
+    return convert(result.reshape(x.shape), element_type(output_dtype) if output_dtype else type_of(scale))
 
 
 @operator("DynamicQuantizeLinear")
@@ -69,13 +83,13 @@ def dynamic_quantize(x: Tensor) -> list[Tensor]:
     return [x.quantize(scale, zero), scale.reshape(()), zero.reshape(())]
 
 
-def _centred(x: Tensor, zero: Tensor | None, axis: int) -> Tensor:
+def centred(x: Tensor, zero: Tensor | None, axis: int) -> Tensor:
     require(x.dtype in BYTES and (not zero or zero.dtype == x.dtype), f"expected 8-bit data, not {x} less {zero}")
     wide = x.cast(dtypes.int32)
-    return wide - _per_row(zero, x, axis).cast(dtypes.int32) if zero else wide
+    return wide - per_row(zero, x, axis).cast(dtypes.int32) if zero else wide
 
 
-def _per_row(parameter: Tensor, x: Tensor, axis: int) -> Tensor:
+def per_row(parameter: Tensor, x: Tensor, axis: int) -> Tensor:
     """A vector lies along `axis`. A parameter of higher rank is already shaped to broadcast."""
     return parameter.with_rank(x.rank) if parameter.rank > 1 and parameter.size != 1 else _spread(parameter, x, axis)
 
@@ -83,7 +97,7 @@ def _per_row(parameter: Tensor, x: Tensor, axis: int) -> Tensor:
 @operator("MatMulInteger")
 def matmul_integer(a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None) -> Tensor:
     a, b, added = as_matrices(a, b)
-    return (_centred(a, a_zero, -2) @ _centred(b, b_zero, -1)).squeeze(added)
+    return (centred(a, a_zero, -2) @ centred(b, b_zero, -1)).squeeze(added)
 
 
 @operator("QLinearMatMul")
@@ -91,16 +105,23 @@ def quantized_matmul(
     a: Tensor, a_scale: Tensor, a_zero: Tensor, b: Tensor, b_scale: Tensor, b_zero: Tensor, scale: Tensor, zero: Tensor
 ) -> Tensor:
     a, b, added = as_matrices(a, b)
-    factor = _per_row(a_scale.cast(dtypes.float32), a, -2) * _per_row(b_scale.cast(dtypes.float32), b, -1)
-    real = matmul_integer(a, b, a_zero, b_zero).cast(dtypes.float32) * factor
-    return quantize(real, scale, zero, axis=-2).squeeze(added)
+    factor = per_row(a_scale.cast(dtypes.float32), a, -2) * per_row(b_scale.cast(dtypes.float32), b, -1)
+    if a.dtype in BYTES and b.dtype in BYTES:
+        sums = matmul_integer(a, b, a_zero, b_zero).cast(dtypes.float32)
+    else:
+        left, right = (
+            x.cast(dtypes.float32) - per_row(point, x, axis).cast(dtypes.float32)
+            for x, point, axis in ((a, a_zero, -2), (b, b_zero, -1))
+        )
+        sums = left @ right
+    return quantize(sums * factor, scale, zero, axis=-2).squeeze(added)
 
 
 @operator("ConvInteger", forwards_to=windows.conv)
 def conv_integer(
     x: Tensor, weight: Tensor, x_zero: Tensor | None = None, weight_zero: Tensor | None = None, **geometry: Any
 ) -> Tensor:
-    return windows.conv(_centred(x, x_zero and x_zero.reshape(()), 1), _centred(weight, weight_zero, 0), **geometry)
+    return windows.conv(centred(x, x_zero and x_zero.reshape(()), 1), centred(weight, weight_zero, 0), **geometry)
 
 
 @operator("QLinearConv", forwards_to=windows.conv)
@@ -120,78 +141,3 @@ def quantized_conv(
     if bias:
         sums = sums + normalization.per_channel(bias, sums)
     return quantize(sums.cast(dtypes.float32) * (x_scale.reshape(()) * _spread(weight_scale, sums, 1)), scale, zero)
-
-
-# ONNX Runtime's quantizer writes the rest in its QOperator format.
-
-
-def _requantize(real: Tensor, scale: Tensor, zero: Tensor | None, like: Tensor) -> Tensor:
-    return quantize(real, scale, zero or constant(0, like.dtype))
-
-
-@operator("QGemm", domain=MICROSOFT)
-def quantized_gemm(
-    a: Tensor,
-    a_scale: Tensor,
-    a_zero: Tensor,
-    b: Tensor,
-    b_scale: Tensor,
-    b_zero: Tensor,
-    bias: Tensor | None = None,
-    scale: Tensor | None = None,
-    zero: Tensor | None = None,
-    *,
-    alpha: float = 1.0,
-    transA: int = 0,
-    transB: int = 0,
-) -> Tensor:
-    a, b = a.swap_last_axes() if transA else a, b.swap_last_axes() if transB else b
-    sums = products.gemm(_centred(a, a_zero, 0), _centred(b, b_zero, 1), bias)
-    real = sums.cast(dtypes.float32) * (a_scale * b_scale * alpha)
-    return _requantize(real, scale, zero, a) if scale else real
-
-
-@operator("QLinearConcat", domain=MICROSOFT)
-def quantized_concat(scale: Tensor, zero: Tensor, *triples: Tensor, axis: int) -> Tensor:
-    parts = [dequantize(*triples[start : start + 3]) for start in range(0, len(triples), 3)]
-    return quantize(concatenate(parts, axis), scale, zero)
-
-
-def _register_binary(name: str, op: str) -> None:
-    @operator(name, domain=MICROSOFT)
-    def binary(
-        a: Tensor,
-        a_scale: Tensor,
-        a_zero: Tensor,
-        b: Tensor,
-        b_scale: Tensor,
-        b_zero: Tensor,
-        scale: Tensor,
-        zero: Tensor | None = None,
-    ) -> Tensor:
-        return _requantize(dequantize(a, a_scale, a_zero).apply(op, dequantize(b, b_scale, b_zero)), scale, zero, a)
-
-
-def _register_unary(name: str, function: Callable[..., Tensor]) -> None:
-    @operator(name, domain=MICROSOFT, forwards_to=function)
-    def unary(
-        x: Tensor,
-        x_scale: Tensor,
-        x_zero: Tensor,
-        scale: Tensor,
-        zero: Tensor | None = None,
-        *,
-        channels_last: int = 0,
-        **attributes: Any,
-    ) -> Tensor:
-        supported("channels_last", channels_last, 0)
-        return _requantize(function(dequantize(x, x_scale, x_zero), **attributes), scale, zero, x)
-
-
-_register_binary("QLinearAdd", "add")
-_register_binary("QLinearMul", "mul")
-_register_unary("QLinearAveragePool", windows.average_pool)
-_register_unary("QLinearGlobalAveragePool", windows.global_average_pool)
-_register_unary("QLinearLeakyRelu", activations.leaky_relu)
-_register_unary("QLinearSigmoid", lambda x: x.apply("sigmoid"))
-_register_unary("QLinearSoftmax", lambda x, *, opset, axis=-1: normalization.softmax(x, axis=axis, opset=opset))

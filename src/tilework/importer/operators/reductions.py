@@ -7,7 +7,8 @@ import numpy as np
 from tilework.core import dtypes, symbolic
 from tilework.graph.assumptions import assume_at_most
 from tilework.graph.builder import Tensor, iota, where
-from tilework.importer.registry import Integers, integers, operator
+from tilework.importer.questions import Integers, integers
+from tilework.importer.registry import operator
 
 Reduction = Callable[[Tensor, Sequence[int]], Tensor]
 

@@ -1,19 +1,22 @@
 """Convolutions and pools."""
 
+import functools
 from collections.abc import Sequence
 
-from tilework.core import symbolic
+from tilework.core import dtypes, scalar, symbolic
 from tilework.core.symbolic import Shape, Size
 from tilework.graph.assumptions import assume_at_most
-from tilework.graph.builder import Tensor, constant, iota
+from tilework.graph.builder import Tensor, concatenate, constant, iota, where
 from tilework.graph.nodes import Conv, Pool, Window, require
 from tilework.importer.operators.normalization import per_channel
-from tilework.importer.registry import integers, operator, supported
+from tilework.importer.questions import integers
+from tilework.importer.registry import operator, supported
 
 Ints = Sequence[int]
+KERNEL_AXES = 3
 
 
-def _window(
+def sliding_window(
     x: Tensor, taps: Ints, auto_pad: str, pads: Ints, strides: Ints, dilations: Ints, ceil_mode: int = 0
 ) -> tuple[Window, Shape]:
     """The window, and the padding that the model asks for after each axis."""
@@ -48,6 +51,37 @@ def _window(
     return Window(tuple(taps), tuple(strides), tuple(dilations), befores, counts), afters
 
 
+def _peel(x: Tensor, window: Window, fill: float) -> tuple[list[Tensor], Window]:
+    """For more axes than the kernels take: what each tap of the first reads, moved into the batch, and the rest."""
+    (taps, stride, dilation, before, count), rest = zip(
+        *((each[0], each[1:]) for each in vars(window).values()), strict=True
+    )
+    whole = x.window(2, -before, count * stride + (taps - 1) * dilation, fill)
+    parts = [whole.slice(2, tap * dilation, count, stride).move_axis(2, 1) for tap in range(taps)]
+    return [part.reshape([x.shape[0] * count, *part.shape[2:]]) for part in parts], Window(*rest)
+
+
+def _unpeel(op: str, parts: Sequence[Tensor], x: Tensor, window: Window) -> Tensor:
+    total = functools.reduce(lambda a, b: a.apply(op, b), parts)
+    return total.reshape([x.shape[0], window.outputs[0], *total.shape[1:]]).move_axis(1, 2)
+
+
+def convolve(x: Tensor, weight: Tensor, window: Window, groups: int) -> Tensor:
+    if len(window.taps) <= KERNEL_AXES:
+        return Tensor(Conv(x.node, weight.node, window, groups, constant(0, x.dtype).node))
+    parts, rest = _peel(x, window, 0)
+    return _unpeel(
+        "add", [convolve(part, weight.at(2, tap), rest, groups) for tap, part in enumerate(parts)], x, window
+    )
+
+
+def _pool(op: str, x: Tensor, window: Window) -> Tensor:
+    if len(window.taps) <= KERNEL_AXES:
+        return Tensor(Pool(op, x.node, window))
+    parts, rest = _peel(x, window, scalar.identity(op, x.dtype))
+    return _unpeel(op, [_pool(op, part, rest) for part in parts], x, window)
+
+
 @operator("Conv", widens=True)
 def conv(
     x: Tensor,
@@ -63,10 +97,32 @@ def conv(
 ) -> Tensor:
     _, depth, *taps = integers(weight.shape, "weights' shape")
     require(list(kernel_shape or taps) == taps, f"kernel_shape={kernel_shape} does not fit weights of {weight.shape}")
-    window, _ = _window(x, taps, auto_pad, pads, strides, dilations)
+    window, _ = sliding_window(x, taps, auto_pad, pads, strides, dilations)
     x = x.expect(1, depth * group, f"cannot convolve {x.shape} with {weight.shape} in {group} group(s)")
-    result = Tensor(Conv(x.node, weight.node, window, group, constant(0, x.dtype).node))
+    result = convolve(x, weight, window, group)
     return result + per_channel(bias, result) if bias else result
+
+
+@operator("CausalConvWithState", widens=True)
+def causal_conv(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    past: Tensor | None = None,
+    *,
+    activation: str = "none",
+    dilation: int = 1,
+) -> list[Tensor]:
+    supported("activation", activation, "none", "silu", "swish")
+    channels, _, taps = integers(weight.shape, "weights' shape")
+    kept = (taps - 1) * dilation
+    whole = (
+        concatenate([past.expect(2, kept, f"the state must hold {kept} steps"), x], 2)
+        if past
+        else x.pad([0, 0, kept], [0] * 3)
+    )
+    result = conv(whole, weight, bias, dilations=[dilation], group=channels)
+    return [result if activation == "none" else result * result.apply("sigmoid"), whole.slice(2, x.shape[2], kept)]
 
 
 @operator("MaxPool", widens=True)
@@ -80,10 +136,30 @@ def max_pool(
     pads: Ints = (),
     storage_order: int = 0,
     strides: Ints = (),
-) -> Tensor:
-    """`storage_order` concerns only the output of indices, which is refused."""
-    window, _ = _window(x, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
-    return Tensor(Pool("maximum", x.node, window))
+    outputs: int = 1,
+) -> list[Tensor]:
+    window, _ = sliding_window(x, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
+    peaks = _pool("maximum", x, window)
+    return [peaks, _peak_positions(x, peaks, window, storage_order)] if outputs > 1 else [peaks]
+
+
+def _peak_positions(x: Tensor, peaks: Tensor, window: Window, column_major: int) -> Tensor:
+    """Where in `x`, flattened, the first largest element of each window is."""
+    rank, space = len(window.taps), x.shape[2:]
+    pixels, inside, offsets = x, constant(True), constant(0, dtypes.int64)
+    for axis, size in enumerate(space):
+        starts = iota(window.outputs[axis]).along(0, 2) * window.strides[axis] - window.before[axis]
+        places = starts + iota(window.taps[axis]) * window.dilations[axis]
+        pixels = pixels.take(places.clip(0, size - 1), 2 + 2 * axis)
+        places = places.reshape([*places.shape, *[1] * 2 * (rank - 1 - axis)])
+        inside, offsets = inside & (places >= 0) & (places < size), offsets * size + places
+    taps, area = range(3, pixels.rank, 2), symbolic.product(space)
+    hits = pixels.equal(peaks.reshape(1 if axis in taps else size for axis, size in enumerate(pixels.shape)))
+    first = where((hits | pixels.is_nan()) & inside, offsets, area - 1).reduce("minimum", taps).squeeze(taps)
+    if column_major:
+        digits = [(first / symbolic.product(space[at + 1 :])).apply("rem", size) for at, size in enumerate(space)]
+        first = sum((digit * symbolic.product(space[:at]) for at, digit in enumerate(digits[1:], 1)), digits[0])
+    return first + iota(x.shape[0] * x.shape[1]).reshape([*x.shape[:2], *[1] * rank]) * area
 
 
 @operator("AveragePool", widens=True)
@@ -98,7 +174,7 @@ def average_pool(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Tensor:
-    window, after = _window(x, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
+    window, after = sliding_window(x, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
     counts = constant(1, x.dtype)
     for axis, size in enumerate(x.shape[2:]):
         before, taps = window.before[axis], window.taps[axis]
@@ -109,7 +185,7 @@ def average_pool(
         positions = starts + iota(taps) * window.dilations[axis]
         counted = positions < size + after[axis] if count_include_pad else (positions >= 0) & (positions < size)
         counts = counts * counted.cast(x.dtype).sum([1]).along(2 + axis, x.rank)
-    return Tensor(Pool("add", x.node, window)) * (1 / counts)
+    return _pool("add", x, window) * (1 / counts)
 
 
 @operator("LpPool", widens=True)
@@ -124,8 +200,8 @@ def lp_pool(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Tensor:
-    window, _ = _window(x, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
-    return Tensor(Pool("add", abs(x).apply("pow", p).node, window)).apply("pow", 1 / p)
+    window, _ = sliding_window(x, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
+    return _pool("add", abs(x).apply("pow", p), window).apply("pow", 1 / p)
 
 
 @operator("GlobalAveragePool", widens=True)

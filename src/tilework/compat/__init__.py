@@ -1,0 +1,1 @@
+"""Tilework behind the interfaces of other tools."""

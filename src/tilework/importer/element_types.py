@@ -1,0 +1,196 @@
+"""The element types that kernels lack: bfloat16, the floats of 4 to 8 bits, the integers of 2 and 4 bits, and strings.
+
+Inside a graph such a tensor is carried in a type that holds each of its values exactly, and every operator that makes
+one rounds its result. Only the graph's inputs and outputs hold the bits themselves.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import onnx
+
+from tilework.core import dtypes
+from tilework.core.dtypes import DType, float32, int32, uint8, uint16, uint32
+from tilework.core.errors import ModelError
+from tilework.graph.builder import Tensor, constant, where
+from tilework.graph.nodes import require
+
+
+class Minifloat(NamedTuple):
+    exponent: int  # bits
+    mantissa: int
+    bias: int
+    largest: float
+    nan: int | None  # its code, with no sign unless it takes the place of minus zero
+    infinite: bool = False
+
+    @property
+    def sign(self) -> int:
+        return 1 << self.exponent + self.mantissa
+
+    @property
+    def smallest_normal(self) -> float:
+        return 2.0 ** (1 - self.bias)
+
+    @property
+    def rebias(self) -> int:
+        """What a code lacks to be the leading bits of a float32."""
+        return 127 - self.bias << self.mantissa
+
+
+MINIFLOATS = {
+    "float8_e4m3fn": Minifloat(4, 3, 7, 448, 0x7F),
+    "float8_e4m3fnuz": Minifloat(4, 3, 8, 240, 0x80),
+    "float8_e5m2": Minifloat(5, 2, 15, 57344, 0x7E, infinite=True),
+    "float8_e5m2fnuz": Minifloat(5, 2, 16, 57344, 0x80),
+    "float6_e2m3fn": Minifloat(2, 3, 1, 7.5, None),
+    "float6_e3m2fn": Minifloat(3, 2, 3, 28, None),
+    "float4_e2m1fn": Minifloat(2, 1, 1, 6, None),
+}
+INTEGER_BITS = {"int2": 2, "uint2": 2, "int4": 4, "uint4": 4}
+BFLOAT16, POWER_OF_TWO = "bfloat16", "float8_e8m0fnu"
+_FRACTION_BITS, _FRACTION, _EXPONENT = 23, 0x7FFFFF, 0x7F800000
+
+
+class Carried(Tensor):
+    """A tensor whose type in the model is `declared`."""
+
+    __slots__ = ("declared",)
+
+    def __init__(self, carrier: Tensor, declared: DType) -> None:
+        self.node, self.declared = carrier.node, declared
+
+
+def element_type(code: int) -> DType:
+    known = code in onnx.helper.get_all_tensor_dtypes()
+    if not known or onnx.helper.tensor_dtype_to_np_dtype(code).kind == "c":
+        raise ModelError(
+            f"the element type {onnx.TensorProto.DataType.Name(code).lower() if known else code} is not supported"
+        )
+    return onnx.helper.tensor_dtype_to_np_dtype(code)
+
+
+def type_of(x: Tensor) -> DType:
+    return x.declared if isinstance(x, Carried) else x.dtype
+
+
+def type_code(x: Tensor) -> int:
+    return onnx.helper.np_dtype_to_tensor_dtype(type_of(x))
+
+
+def bit_width(dtype: DType) -> int:
+    form = MINIFLOATS.get(dtype.name)
+    return form.sign.bit_length() if form else INTEGER_BITS.get(dtype.name, 8 * dtype.itemsize)
+
+
+def carrier(dtype: DType) -> DType:
+    if dtype in dtypes.SUPPORTED or dtype == dtypes.string:
+        return dtypes.storage(dtype)
+    return float32 if dtype.name not in INTEGER_BITS else uint8 if dtype.name.startswith("u") else dtypes.int8
+
+
+def from_array(array: np.ndarray) -> Tensor:
+    if array.dtype in dtypes.SUPPORTED:
+        return constant(array)
+    return Carried(constant(array.astype(carrier(array.dtype))), array.dtype)
+
+
+def convert(x: Tensor, dtype: DType, saturate: bool = False, round_mode: str = "up") -> Tensor:
+    """`Cast`, to any type. To `string`, it only names the type of numbers that stand for strings."""
+    if dtype in dtypes.SUPPORTED:
+        return Tensor(x.node).cast(dtype)
+    if dtype == dtypes.string or type_of(x) == dtype:
+        return Carried(x, dtype)
+    if dtype.name in INTEGER_BITS:
+        spare, whole = 8 - INTEGER_BITS[dtype.name], x.cast(int32) if dtypes.is_float(x.dtype) else x
+        wrapped = whole.cast(carrier(dtype)) << spare >> spare
+        return Carried(wrapped if whole is x else where(wrapped.cast(int32).equal(whole), wrapped, 0), dtype)
+    x = _rounded_to_odd(x) if x.dtype == dtypes.float64 else x.cast(float32)
+    if dtype.name == BFLOAT16:
+        bits = x.bitcast(uint32)
+        return Carried(
+            where(x.is_nan(), math.nan, (bits + 0x7FFF + (bits >> 16 & 1) & 0xFFFF0000).bitcast(float32)), dtype
+        )
+    if dtype.name == POWER_OF_TWO:
+        return decode(_exponent_code(abs(x), saturate, round_mode), dtype)
+    return Carried(_rounded(x, MINIFLOATS[dtype.name], saturate), dtype)
+
+
+def decode(bits: Tensor, dtype: DType) -> Tensor:
+    """A tensor of `dtype` from its storage."""
+    if dtype in dtypes.SUPPORTED or dtype == dtypes.string or dtype.name in INTEGER_BITS:
+        return convert(bits, dtype)
+    code = bits.cast(int32)
+    if dtype.name == BFLOAT16:
+        return Carried((code << 16).bitcast(float32), dtype)
+    if dtype.name == POWER_OF_TWO:
+        power = (code << _FRACTION_BITS).clip(low=1 << _FRACTION_BITS - 1).bitcast(float32)  # 2**-127 is subnormal
+        return Carried(where(code.equal(0xFF), math.nan, power), dtype)
+    form = MINIFLOATS[dtype.name]
+    magnitude = code & form.sign - 1
+    normal = (magnitude + form.rebias << _FRACTION_BITS - form.mantissa).bitcast(float32)
+    size = where(
+        normal < form.smallest_normal, magnitude.cast(float32) * (form.smallest_normal / 2**form.mantissa), normal
+    )
+    if form.infinite:
+        size = where(size > form.largest, where((code & 2**form.mantissa - 1).equal(0), math.inf, _nan()), size)
+    elif form.nan is not None:
+        size = where((code if form.nan == form.sign else magnitude).equal(form.nan), math.nan, size)
+    return Carried(where((code & form.sign).equal(0), size, -size), dtype)
+
+
+def encode(x: Tensor) -> Tensor:
+    """The storage of a tensor."""
+    dtype = type_of(x)
+    if dtype in dtypes.SUPPORTED or dtype == dtypes.string:
+        return x
+    if dtype.name in INTEGER_BITS:
+        return x.cast(uint8) & (1 << INTEGER_BITS[dtype.name]) - 1
+    if dtype.name == BFLOAT16:
+        return (x.bitcast(uint32) >> 16).cast(uint16)
+    if dtype.name == POWER_OF_TWO:
+        return (x.bitcast(uint32) >> _FRACTION_BITS).cast(uint8)
+    form, size = MINIFLOATS[dtype.name], abs(x)
+    normal = (size.bitcast(int32) >> _FRACTION_BITS - form.mantissa) - form.rebias
+    code = where(size < form.smallest_normal, (size * (2**form.mantissa / form.smallest_normal)).cast(int32), normal)
+    if form.infinite:
+        code = code.clip(high=form.sign - 2**form.mantissa)
+    if form.nan is not None:
+        code = where(x.is_nan(), form.nan, code)
+    return (code | x.bitcast(int32) >> 31 & form.sign).cast(uint8)
+
+
+def _nan() -> Tensor:
+    return constant(math.nan, float32)
+
+
+def _rounded_to_odd(x: Tensor) -> Tensor:
+    """A float64 as the float32 that rounds further as it would have itself."""
+    near = x.cast(float32)
+    back = near.cast(x.dtype)
+    toward_zero = near.bitcast(int32) - (abs(back) > abs(x)).cast(int32)
+    return (toward_zero | back.apply("ne", x).cast(int32)).bitcast(float32)
+
+
+def _rounded(x: Tensor, form: Minifloat, saturate: bool) -> Tensor:
+    limited = x.clip(-form.largest, form.largest) if saturate or form.nan is None else x.clip(-1e30, 1e30)
+    power = (limited.bitcast(int32) & _EXPONENT).bitcast(float32).clip(low=form.smallest_normal)
+    quantum = power * 2.0**-form.mantissa
+    rounded = (limited / quantum).apply("round") * quantum
+    if form.nan is None:
+        return where(x.is_nan(), -0.0, rounded)
+    if form.nan == form.sign:
+        rounded = where(rounded.equal(0), 0, rounded)
+    return where(abs(rounded) > form.largest, rounded * math.inf if form.infinite else math.nan, rounded)
+
+
+def _exponent_code(size: Tensor, saturate: bool, round_mode: str) -> Tensor:
+    carries = {"up": _FRACTION, "nearest": 1 << _FRACTION_BITS - 1, "down": 0}
+    require(round_mode in carries, f"round_mode={round_mode!r} is not supported")
+    # Doubling makes 2**-127, the least code, a normal number.
+    small = size < 1
+    code = (where(small, size * 2, size).bitcast(int32) + carries[round_mode] >> _FRACTION_BITS) - small.cast(int32)
+    if saturate:
+        return where(size.is_nan(), 0xFF, code.clip(0, 0xFE))
+    return where(size >= 2.0**-127, code, 0xFF)

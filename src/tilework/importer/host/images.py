@@ -1,0 +1,25 @@
+"""ImageDecoder, through Pillow."""
+
+import io
+
+import numpy as np
+
+from tilework.core.errors import ModelError
+from tilework.importer.registry import host_operator, supported
+
+
+@host_operator("ImageDecoder", varying=(0, 1))
+def decode_image(encoded: np.ndarray, *, pixel_format: str = "RGB") -> np.ndarray:
+    """As the specification asks, data that cannot be decoded gives an empty image."""
+    supported("pixel_format", pixel_format, "RGB", "BGR", "Grayscale")
+    try:
+        from PIL import Image
+    except ImportError:
+        raise ModelError("decoding images needs Pillow\nhint: pip install pillow") from None
+    gray = pixel_format == "Grayscale"
+    formats = "BMP", "JPEG", "JPEG2000", "PNG", "PPM", "TIFF", "WEBP"
+    try:
+        pixels = np.array(Image.open(io.BytesIO(encoded.tobytes()), formats=formats).convert("L" if gray else "RGB"))
+    except (OSError, ValueError, Image.DecompressionBombError):
+        return np.zeros((0, 0, 1 if gray else 3), np.uint8)
+    return pixels[..., None] if gray else pixels[..., ::-1] if pixel_format == "BGR" else pixels

@@ -1,0 +1,242 @@
+"""ONNX Runtime's attention operators, and its rotary embedding."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tilework.core import dtypes
+from tilework.graph.assumptions import guess_at_most
+from tilework.graph.builder import Tensor, concatenate, constant, iota, stack, where
+from tilework.graph.nodes import require
+from tilework.importer.operators import attention as standard
+from tilework.importer.operators.attention import (
+    capped,
+    hiding,
+    merge_heads,
+    scaled_scores,
+    split_heads,
+    weighted_values,
+)
+from tilework.importer.operators.microsoft.quantized import scaled_integer_matmul
+from tilework.importer.operators.normalization import rms_norm
+from tilework.importer.operators.scatter import scatter
+from tilework.importer.questions import integers, sizes
+from tilework.importer.registry import MICROSOFT, operator, supported
+
+_MASKED = -10000.0
+
+
+def _visible_keys(mask: Tensor, q: Tensor, k: Tensor) -> Tensor:
+    """A mask of one axis gives the end of each row's keys, and perhaps then their starts."""
+    batch, queries, keys = q.shape[0], q.shape[2], k.shape[2]
+    if mask.rank > 1:
+        require(mask.rank < 4, f"a mask of shape {mask.shape} is not supported")
+        return (mask > 0).reshape([mask.shape[0], 1, queries if mask.rank == 3 else 1, keys])
+    places = iota(keys).cast(mask.dtype)
+    if guess_at_most(mask.size, batch, usually=True):
+        return places < mask.expect(0, batch, f"the mask {mask.shape} does not fit the batch").along(0, 4)
+    bounds = mask.reshape([2, batch])
+    return (places < bounds.at(0, 0).along(0, 4)) & (places >= bounds.at(0, 1).along(0, 4))
+
+
+def _attend(
+    operands: Sequence[Tensor], mask: Tensor | None, bias: Tensor | None, causal: int, scale: float, masked: float
+) -> Tensor:
+    q, k, v = operands
+    scores = scaled_scores(q, k, scale or None)
+    if mask:
+        scores = scores + hiding(_visible_keys(mask, q, k), q.dtype, masked)
+    if bias:
+        scores = scores + bias
+    if causal:
+        scores = scores + hiding(iota(k.shape[2]) <= iota(q.shape[2]).along(0, 2) + (k.shape[2] - q.shape[2]), q.dtype)
+    return merge_heads(weighted_values(scores.softmax(-1), v))
+
+
+def _self_attention(
+    projected: Tensor,
+    mask: Tensor | None,
+    past: Tensor | None,
+    bias: Tensor | None,
+    *,
+    do_rotary: int = 0,
+    mask_filter_value: float = _MASKED,
+    num_heads: int,
+    past_present_share_buffer: int = 0,
+    qkv_hidden_sizes: Sequence[int] = (),
+    rotary_embedding_dim: int = 0,
+    scale: float = 0.0,
+    unidirectional: int = 0,
+) -> list[Tensor | None]:
+    supported("do_rotary", do_rotary, 0)
+    supported("past_present_share_buffer", past_present_share_buffer, 0)
+    widths = qkv_hidden_sizes or integers([projected.shape[-1] // 3], "width") * 3
+    q, k, v = (split_heads(projected.slice(-1, sum(widths[:at]), widths[at]), num_heads) for at in range(3))
+    if past:
+        k, v = concatenate([past.at(0, 0), k], 2), concatenate([past.at(0, 1), v], 2)
+    result = _attend((q, k, v), mask, bias, unidirectional, scale, mask_filter_value)
+    return [result, stack([k, v], 0) if k.shape == v.shape else None]
+
+
+@operator("Attention", domain=MICROSOFT, widens=True, forwards_to=_self_attention)
+def attention(
+    x: Tensor,
+    weights: Tensor,
+    shift: Tensor | None = None,
+    mask: Tensor | None = None,
+    past: Tensor | None = None,
+    bias: Tensor | None = None,
+    **options: Any,
+) -> list[Tensor | None]:
+    return _self_attention(x @ weights + shift if shift else x @ weights, mask, past, bias, **options)
+
+
+@operator("QAttention", domain=MICROSOFT, widens=True, forwards_to=_self_attention)
+def quantized_attention(
+    x: Tensor,
+    weights: Tensor,
+    shift: Tensor,
+    x_scale: Tensor,
+    weight_scale: Tensor,
+    mask: Tensor | None = None,
+    x_zero: Tensor | None = None,
+    weight_zero: Tensor | None = None,
+    past: Tensor | None = None,
+    **options: Any,
+) -> list[Tensor | None]:
+    projected = scaled_integer_matmul(x, weights, x_scale, weight_scale, x_zero, weight_zero, shift)
+    return _self_attention(projected, mask, past, None, **options)
+
+
+@operator("MultiHeadAttention", domain=MICROSOFT, widens=True)
+def multi_head_attention(
+    query: Tensor,
+    key: Tensor | None = None,
+    value: Tensor | None = None,
+    shift: Tensor | None = None,
+    mask: Tensor | None = None,
+    bias: Tensor | None = None,
+    past_key: Tensor | None = None,
+    past_value: Tensor | None = None,
+    *,
+    mask_filter_value: float = _MASKED,
+    num_heads: int,
+    scale: float = 0.0,
+    unidirectional: int = 0,
+) -> list[Tensor]:
+    parts = []
+    for x in filter(None, (query, key, value)):  # one of five axes is two or three, packed
+        count = integers(x.shape[3:4], "packing")[0] if x.rank == 5 else 0
+        parts += [x.at(3, at).reshape([*x.shape[:2], x.shape[2] * x.shape[4]]) for at in range(count)] or [x]
+    require(len(parts) == 3, "it needs a query, a key and a value")
+    if shift:  # keys and values that are already split into heads have had theirs
+        width = parts[0].shape[-1]
+        parts = [x + shift.slice(0, at * width, x.shape[-1]) if x.rank == 3 else x for at, x in enumerate(parts)]
+    q, k, v = (split_heads(x, num_heads) for x in parts)
+    if past_key and past_value:
+        k, v = concatenate([past_key, k], 2), concatenate([past_value, v], 2)
+    return [_attend((q, k, v), mask, bias, unidirectional, scale, mask_filter_value), k, v]
+
+
+@operator("RotaryEmbedding", domain=MICROSOFT, widens=True)
+def rotary_embedding(
+    x: Tensor,
+    positions: Tensor,
+    cosines: Tensor,
+    sines: Tensor,
+    *,
+    interleaved: int = 0,
+    is_packed_batching: int = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+    scale: float = 1.0,
+) -> Tensor:
+    supported("scale", scale, 1)
+    if positions.rank < 2:
+        positions = (positions.reshape(()) + iota(x.shape[-2])).unsqueeze(0)
+    width, half = integers([x.shape[-1], cosines.shape[-1]], "size of heads")
+    heads, turned = num_heads or width // (2 * half), rotary_embedding_dim or 2 * half
+    options = {"interleaved": interleaved, "num_heads": heads, "rotary_embedding_dim": turned}
+    return standard.rotary_embedding(
+        x, cosines.slice(1, 0, turned // 2), sines.slice(1, 0, turned // 2), positions, **options
+    )
+
+
+@operator("GroupQueryAttention", domain=MICROSOFT, widens=True)
+def group_query_attention(
+    query: Tensor,
+    key: Tensor | None,
+    value: Tensor | None,
+    past_key: Tensor | None,
+    past_value: Tensor | None,
+    last_keys: Tensor,
+    total_length: Tensor,
+    cosines: Tensor | None = None,
+    sines: Tensor | None = None,
+    positions: Tensor | None = None,
+    bias: Tensor | None = None,
+    sinks: Tensor | None = None,
+    key_scale: Tensor | None = None,
+    value_scale: Tensor | None = None,
+    query_gain: Tensor | None = None,
+    key_gain: Tensor | None = None,
+    *,
+    causal: int = 1,
+    do_rotary: int = 0,
+    kv_num_heads: int,
+    local_window_size: int = -1,
+    num_heads: int,
+    qk_norm_epsilon: float = 1e-6,
+    qk_output: int = 0,
+    rotary_interleaved: int = 0,
+    scale: float = 0.0,
+    smooth_softmax: int = -1,
+    softcap: float = 0.0,
+) -> list[Tensor]:
+    """Each row of the batch has a past of its own length, which the new keys follow directly."""
+    require(not key_scale and not value_scale, "a quantized cache is not supported")
+    if key and value:
+        q, k, v = split_heads(query, num_heads), split_heads(key, kv_num_heads), split_heads(value, kv_num_heads)
+    else:
+        heads = split_heads(query, num_heads + 2 * kv_num_heads)
+        q, k, v = (
+            heads.slice(1, 0, num_heads),
+            *(heads.slice(1, num_heads + at, kv_num_heads) for at in (0, kv_num_heads)),
+        )
+    if query_gain and key_gain:
+        q, k = rms_norm(q, query_gain, epsilon=qk_norm_epsilon), rms_norm(k, key_gain, epsilon=qk_norm_epsilon)
+    batch, _, count, _ = q.shape
+    ends = last_keys.cast(dtypes.int64).reshape([batch, 1, 1, 1]) + 1
+    starts = (ends - count).clip(low=0)
+    places = starts + iota(count).along(0, 2)
+    if do_rotary and cosines and sines:
+        at = positions or places.reshape([batch, count])
+        q, k = (rotary_embedding(x, at, cosines, sines, interleaved=rotary_interleaved) for x in (q, k))
+    (total,), held = sizes(total_length, "total length"), past_key.shape[2] if past_key else 0
+    keys = iota(total if guess_at_most(held, total, usually=True) else held)
+    k, v = (_appended(past, new, starts, keys) for past, new in ((past_key, k), (past_value, v)))
+    visible = (keys < ends) & (keys <= places) if causal else keys < ends
+    if local_window_size >= 0:
+        visible = visible & (keys > places - local_window_size)
+    scores = capped(scaled_scores(q, k, scale or None), softcap)
+    scores = (scores + bias.window(-1, 0, keys.size) if bias else scores) + hiding(visible, q.dtype)
+    if sinks or smooth_softmax > 0:  # one more score, whose value is zero
+        sink = (sinks.along(1, 4) if sinks else constant(0, q.dtype)).broadcast_to([*scores.shape[:3], 1])
+        weights = concatenate([scores, sink], 3).softmax(-1).slice(3, 0, keys.size)
+    else:
+        weights = scores.softmax(-1)
+        weights = where(weights.is_nan(), 0, weights) if local_window_size >= 0 else weights
+    return [merge_heads(weighted_values(weights, v)), k, v]
+
+
+def _appended(past: Tensor | None, new: Tensor, starts: Tensor, keys: Tensor) -> Tensor:
+    batch, heads, count, depth = new.shape
+    kept = past.window(2, 0, keys.size) if past else constant(0, new.dtype).broadcast([batch, heads, keys.size, depth])
+    places = (starts.reshape([batch, 1, 1]) + iota(count)).broadcast([batch, heads, count])
+    cleared = where(keys.along(2, 4) < starts, kept, 0).broadcast_to([batch, heads, keys.size, depth])
+    rows = batch * heads
+    operands = (
+        cleared.reshape([rows, keys.size, depth]),
+        places.reshape([rows, count]),
+        new.reshape([rows, count, depth]),
+    )
+    return scatter(*operands).reshape(cleared.shape)

@@ -1,0 +1,97 @@
+"""Weights that are quantized in blocks, with several codes to a byte."""
+
+from tilework.core import dtypes
+from tilework.core.symbolic import Size, ceil_div, product
+from tilework.graph.builder import Tensor, constant, iota, where
+from tilework.graph.nodes import Const, PackedMatMul, require
+from tilework.importer.element_types import convert, type_of
+from tilework.importer.operators.quantization import dequantize
+from tilework.importer.questions import array, integers
+from tilework.importer.registry import MICROSOFT, operator, supported
+
+
+def _unpacked(packed: Tensor, bits: int, count: Size) -> Tensor:
+    """The first `count` codes along the last axis, lowest bits first."""
+    codes = packed.unsqueeze(-1) >> constant(range(0, 8, bits), dtypes.uint8) & (1 << bits) - 1
+    return codes.reshape([*packed.shape[:-1], packed.shape[-1] * 8 // bits]).slice(-1, 0, count)
+
+
+@operator("MatMulNBits", domain=MICROSOFT, widens=True)
+def packed_matmul(
+    a: Tensor,
+    packed: Tensor,
+    scales: Tensor,
+    zeros: Tensor | None = None,
+    groups: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    K: int,
+    N: int,
+    accuracy_level: int = 0,
+    bits: int = 4,
+    block_size: int,
+    weight_prepacked: int = 0,
+) -> Tensor:
+    """`accuracy_level` only permits less precision. The product is always float32."""
+    supported("bits", bits, 2, 4, 8)
+    supported("weight_prepacked", weight_prepacked, 0)
+    require(block_size > 0 and block_size % 16 == 0, f"block_size={block_size} is not a multiple of 16")
+    blocks, rows = -(-K // block_size), product(a.shape[:-1])
+    x = a.expect(-1, K, f"cannot multiply {a.shape} by weights of depth {K}").reshape([rows, K])
+    packed, scales = packed.reshape([N, blocks, block_size * bits // 8]), scales.reshape([N, blocks])
+    if zeros and zeros.dtype == dtypes.uint8:
+        table = zeros.reshape([N, ceil_div(blocks * bits, 8)])
+        zeros = _unpacked(table, bits, blocks)
+        if table.value is not None:  # folding declines what grows this much
+            zeros = constant(array(zeros, "zero points"))
+    points = zeros.reshape([N, blocks]).cast(a.dtype) if zeros else constant([[2 ** (bits - 1)]], a.dtype)
+    match packed.node, scales.node, points.node:
+        case Const() as codes, Const() as factors, Const() as centres if not groups and K:
+            whole = x.pad([0, 0], [0, blocks * block_size - K])
+            result = Tensor(PackedMatMul(whole.node, codes, factors, centres, bits))
+        case _:
+            owners = groups.slice(0, 0, K) if groups else iota(K) / block_size
+            numbers = _unpacked(packed.reshape([N, packed.size // N]), bits, K).cast(a.dtype)
+            result = (
+                x
+                @ ((numbers - (points.take(owners, 1) if zeros else points)) * scales.take(owners, 1)).swap_last_axes()
+            )
+    return (result + bias if bias else result).reshape([*a.shape[:-1], N])
+
+
+@operator("GatherBlockQuantized", domain=MICROSOFT, widens=True)
+def gather_blocks(
+    data: Tensor,
+    indices: Tensor,
+    scales: Tensor,
+    zeros: Tensor | None = None,
+    *,
+    bits: int = 4,
+    block_size: int = 128,
+    gather_axis: int = 0,
+    quantize_axis: int = 1,
+) -> Tensor:
+    """Only what is picked is dequantized. An index out of range gives zeros."""
+    along, across, is_packed = data.axis(gather_axis), data.axis(quantize_axis), type_of(data) == dtypes.uint8
+    size, result_type = data.shape[along], type_of(scales)
+    valid = (indices >= -size) & (indices < size)
+    picks = where(valid, indices, 0).cast(dtypes.int64)
+    block = block_size or data.shape[across]
+    if along == across:
+        require(not is_packed, "packed data cannot be gathered along its blocks")
+        owners = where(picks < 0, picks + size, picks) / block
+    else:
+        owners = picks
+    codes, points = data.take(picks, along), zeros and zeros.take(owners, along)
+    factors = scales.take(owners if scales.shape[along] != 1 else owners * 0, along)
+    if along == across:
+        result = (codes.cast(scales.dtype) - (points.cast(scales.dtype) if points else 0)) * factors
+    else:
+        axis = across if across < along else across - data.rank
+        if is_packed:
+            supported("bits", bits, 2, 4, 8)
+            codes = _unpacked(codes, bits, codes.shape[-1] * 8 // bits)
+            points = _unpacked(points, bits, factors.shape[-1]) if points else constant(2 ** (bits - 1), dtypes.uint8)
+        (length,) = integers([block], "block size")
+        result = dequantize(codes, factors, points, axis=axis, block_size=length)
+    return convert(where(valid.reshape([*valid.shape, *[1] * (data.rank - along - 1)]), result, 0), result_type)

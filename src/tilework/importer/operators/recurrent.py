@@ -1,0 +1,159 @@
+"""RNN, GRU and LSTM: one product for the input's share of every step, and a `Recurrence` for each direction."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from tilework.core import dtypes
+from tilework.core.cells import ACTIVATIONS, Activation, Cell
+from tilework.core.errors import ModelError
+from tilework.graph.assumptions import assume_at_most
+from tilework.graph.builder import Tensor, constant, iota, stack, where
+from tilework.graph.nodes import require
+from tilework.graph.serial import Recurrence
+from tilework.importer.questions import integers
+from tilework.importer.registry import MICROSOFT, operator, supported
+
+Kind = Literal["RNN", "GRU", "LSTM"]
+_GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
+_ACTIVATIONS = {"RNN": ["Tanh"], "GRU": ["Sigmoid", "Tanh"], "LSTM": ["Sigmoid", "Tanh", "Tanh"]}
+
+
+def _layer(
+    kind: Kind,
+    x: Tensor,
+    weights: tuple[Tensor, Tensor, Tensor | None, Tensor | None],
+    lengths: Tensor | None,
+    initial: Sequence[Tensor | None],
+    flags: dict[str, bool],
+    *,
+    activation_alpha: Sequence[float] = (),
+    activation_beta: Sequence[float] = (),
+    activations: Sequence[str] = (),
+    clip: float | None = None,
+    direction: str = "forward",
+    hidden_size: int | None = None,
+    layout: int = 0,
+) -> list[Tensor]:
+    """`weights` are those of the input and of the state, the biases, and the peepholes."""
+    supported("direction", direction, "forward", "reverse", "bidirectional")
+    backward = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[direction]
+    w, r, biases, peepholes = weights
+    gates, (width,), each = _GATES[kind], integers(r.shape[-1:], "hidden size"), len(_ACTIVATIONS[kind])
+    require(hidden_size in (None, width), f"hidden_size={hidden_size} does not fit weights of {r.shape}")
+    w, r = (matrix.expect(0, len(backward), f"weights of {matrix.shape} do not fit its direction") for matrix in (w, r))
+    functions = _activations(activations or _ACTIVATIONS[kind] * len(backward), activation_alpha, activation_beta)
+    require(len(functions) >= each * len(backward), f"it needs {each} activations for each direction")
+    x = x.move_axis(0, 1) if layout else x
+    time, batch, _ = x.shape
+    starts = [(state.move_axis(0, 1) if layout else state) if state else constant(0, x.dtype) for state in initial]
+    first = stack([state.broadcast_to([len(backward), batch, width]) for state in starts], 1)
+    active = (iota(time).along(0, 2) < lengths.cast(dtypes.int64) if lengths else constant(True)).broadcast_to(
+        [time, batch]
+    )
+    sequences, finals = [], []
+    for side, reverse in enumerate(backward):
+        shares, extra = x @ w.at(0, side).swap_last_axes(), peepholes and peepholes.at(0, side).reshape([3, width])
+        own, recurrent = (_bias(biases, side, half, gates * width, x) for half in (0, 1))
+        if kind == "GRU":  # the last gate's recurrent bias is reset along with the state
+            extra = recurrent.slice(0, 2 * width, width).reshape([1, width])
+            recurrent = recurrent.slice(0, 0, 2 * width).pad([0], [width])
+        shares = (shares + (own + recurrent)).reshape([time, batch, gates, width])
+        cell = Cell(kind, tuple(functions[side * each : (side + 1) * each]), clip, **flags)
+        matrices = r.at(0, side).reshape([gates, width, width]).swap_last_axes()
+        operands = (
+            shares.flip(0) if reverse else shares,
+            matrices,
+            first.at(0, side),
+            active.flip(0) if reverse else active,
+        )
+        a, b, c, d = (operand.node for operand in operands)
+        states = Tensor(Recurrence(a, b, c, d, extra.node if extra else None, cell))
+        finals.append(first.at(0, side) if time == 0 else _last(states))
+        outputs = states.at(1, 0)
+        sequences.append(where(active.unsqueeze(-1), outputs.flip(0) if reverse else outputs, 0))
+    final = stack(finals, 1)
+    results = [stack(sequences, 1), *(final.at(0, state) for state in range(len(initial)))]
+    return [result.move_axis(-2, 0) for result in results] if layout else results
+
+
+def _last(states: Tensor) -> Tensor:
+    assume_at_most(1, states.shape[0], "the sequence is empty")
+    return states.at(0, states.shape[0] - 1)
+
+
+def _bias(biases: Tensor | None, side: int, half: int, size: int, x: Tensor) -> Tensor:
+    return biases.at(0, side).reshape([2, size]).at(0, half) if biases else constant([0] * size, x.dtype)
+
+
+def _activations(names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]) -> list[Activation]:
+    """Each function takes the next alpha and beta only if it has a use for them."""
+    parameters, result = (iter(alphas), iter(betas)), []
+    for name in map(str.lower, names):
+        supported("activations", name, *ACTIVATIONS)
+        result.append(Activation(name, *map(next, parameters, ACTIVATIONS[name][1])))
+    return result
+
+
+@operator("RNN", widens=True, forwards_to=_layer)
+def rnn(
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    biases: Tensor | None = None,
+    lengths: Tensor | None = None,
+    state: Tensor | None = None,
+    **options: Any,
+) -> list[Tensor]:
+    return _layer("RNN", x, (w, r, biases, None), lengths, [state], {}, **options)
+
+
+@operator("GRU", widens=True, forwards_to=_layer)
+def gru(
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    biases: Tensor | None = None,
+    lengths: Tensor | None = None,
+    state: Tensor | None = None,
+    *,
+    linear_before_reset: int = 0,
+    **options: Any,
+) -> list[Tensor]:
+    return _layer(
+        "GRU", x, (w, r, biases, None), lengths, [state], {"resets_first": not linear_before_reset}, **options
+    )
+
+
+@operator("LSTM", widens=True, forwards_to=_layer)
+def lstm(
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    biases: Tensor | None = None,
+    lengths: Tensor | None = None,
+    state: Tensor | None = None,
+    memory: Tensor | None = None,
+    peepholes: Tensor | None = None,
+    *,
+    input_forget: int = 0,
+    **options: Any,
+) -> list[Tensor]:
+    return _layer(
+        "LSTM", x, (w, r, biases, peepholes), lengths, [state, memory], {"coupled": bool(input_forget)}, **options
+    )
+
+
+@operator("DynamicQuantizeLSTM", domain=MICROSOFT, forwards_to=_layer)
+def quantized_lstm(
+    x: Tensor, w: Tensor, r: Tensor, *rest: Tensor | None, input_forget: int = 0, **options: Any
+) -> list[Tensor]:
+    """The weights are dequantized, and the activations stay floats."""
+    *optional, w_scale, w_zero, r_scale, r_zero = rest
+    require(len(optional) == 5, "it takes twelve inputs")
+    matrices = []
+    for codes, scale, zero in ((w, w_scale, w_zero), (r, r_scale, r_zero)):
+        if not (scale and zero):
+            raise ModelError("a scale or a zero point is missing")
+        shape = [codes.shape[0], 1, scale.size // codes.shape[0]]
+        matrices.append(codes.dequantize(scale.reshape(shape), zero.reshape(shape)).swap_last_axes())
+    return lstm(x, matrices[0], matrices[1], *optional, input_forget=input_forget, **options)

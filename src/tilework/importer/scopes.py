@@ -1,0 +1,195 @@
+"""What can be known about an ONNX graph or subgraph without its inputs: order, constants, and unsupported nodes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, TypeAlias
+
+import onnx
+from onnx import AttributeProto, GraphProto, NodeProto, SparseTensorProto, TensorProto
+
+import tilework.importer.host
+import tilework.importer.operators  # noqa: F401 (the two fill the tables of operators)
+from tilework.core import plugins
+from tilework.core.errors import ModelError
+from tilework.graph.nodes import require
+from tilework.importer.function_bodies import InputTypes, function_body, has_function_body
+from tilework.importer.loading import ModelFile, domain_of
+from tilework.importer.registry import HOST_OPERATORS, OPERATORS, Operator, find_schema
+
+Initializer: TypeAlias = TensorProto | SparseTensorProto
+
+
+@dataclass(eq=False)
+class Operation:
+    """An ONNX node in its scope."""
+
+    proto: NodeProto
+    scope: Scope
+    position: int
+    is_constant: bool = False
+    _bodies: dict[InputTypes, Scope] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.key = domain_of(self.proto.domain), self.proto.op_type
+        self.inputs, self.outputs = list(self.proto.input), list(self.proto.output)
+        while self.inputs and not self.inputs[-1]:
+            self.inputs.pop()
+        self.first_output = next(filter(None, self.outputs), "")
+        self.name = self.scope.label or self.proto.name or f"{self.proto.op_type}:{self.first_output}"
+        self.graphs = {each.name: each.g for each in self.proto.attribute if each.type == AttributeProto.GRAPH}
+        inner = [name for graph in self.graphs.values() for name in _free_names(graph)]
+        self.reads = list(dict.fromkeys(filter(None, [*self.inputs, *inner])))
+        self.is_plugin = self.key in plugins.OPERATORS
+        self.compiled = Operator(plugins.OPERATORS[self.key]) if self.is_plugin else OPERATORS.get(self.key)
+        self.hosted = None if self.is_plugin else HOST_OPERATORS.get(self.key)
+        self.opset = self.scope.opsets.get(self.key[0], 0)
+        self.schema = None if self.is_plugin else find_schema(*self.key, self.opset)
+
+    def __str__(self) -> str:
+        return f"{self.proto.op_type} ({self.proto.domain or 'ai.onnx'}) {self.name!r}"
+
+    @property
+    def never_compiles(self) -> bool:
+        return self.compiled is None and self.hosted is not None and self.key != ("", "If")
+
+    @cached_property
+    def variables(self) -> list[str]:
+        """What it reads, other than constants."""
+        return [name for name in self.reads if self.scope.constant(name) is None]
+
+    @cached_property
+    def subgraphs(self) -> dict[str, Scope]:
+        return {name: self._inner(graph, name, self.scope.opsets) for name, graph in self.graphs.items()}
+
+    def attributes(self) -> dict[str, Any]:
+        return {each.name: self.scope.file.attribute(each) for each in self.proto.attribute}
+
+    def body(self, types: InputTypes) -> Scope:
+        """The operator's definition in terms of others, as a subgraph that reads the node's inputs."""
+        if types not in self._bodies:
+            assert self.schema is not None
+            graph, opsets = function_body(self.proto, self.schema, self.opset, types)
+            self._bodies[types] = self._inner(graph, types, {**self.scope.opsets, **opsets}, self.name)
+        return self._bodies[types]
+
+    def check(self) -> None:
+        definition = self.compiled or self.hosted
+        require(bool(definition) or has_function_body(self.schema), "the operator is not supported")
+        require(self.key[0] in self.scope.opsets, "the model does not say which opset it uses for this domain")
+        if definition:
+            definition.check([name or None for name in self.inputs], [each.name for each in self.proto.attribute])
+        for name in self.reads:
+            require(self.scope.defines(name), f"nothing in the model defines the tensor {name!r}")
+
+    def _inner(self, graph: GraphProto, step: object, opsets: Mapping[str, int], label: str = "") -> Scope:
+        path = (*self.scope.path, self.position, step)
+        return Scope(self.scope.file, graph, opsets=opsets, parent=self.scope, path=path, label=label)
+
+
+class Scope:
+    """`operations` are those that the outputs need, operands first. Constant ones are left out: whoever reads their
+    results converts them again, so that they are constants in every segment.
+    """
+
+    def __init__(
+        self,
+        file: ModelFile,
+        graph: GraphProto,
+        outputs: Sequence[str] | None = None,
+        opsets: Mapping[str, int] | None = None,
+        parent: Scope | None = None,
+        path: tuple[object, ...] = (),
+        label: str = "",
+    ) -> None:
+        self.file, self.graph, self.parent, self.path, self.label = file, graph, parent, path, label
+        self.opsets = file.opsets if opsets is None else opsets
+        self.initializers: dict[str, Initializer] = {each.name: each for each in graph.initializer}
+        self.initializers |= {each.values.name: each for each in graph.sparse_initializer}
+        self.inputs = {each.name: each for each in graph.input if each.name not in self.initializers}
+        self.outputs = [each.name for each in graph.output] if outputs is None else list(outputs)
+        # Strings have numbers only during a run, so they are never constants.
+        self.strings = {each.name: each for each in graph.initializer if each.data_type == TensorProto.STRING}
+        self.producers: dict[str, Operation] = {}
+        for position, proto in enumerate(graph.node):
+            operation = Operation(proto, self, position)
+            for name in filter(None, operation.outputs):
+                require(name not in self.producers, f"the model is invalid: two nodes write the tensor {name!r}")
+                self.producers[name] = operation
+        self._needed = self._in_order()
+        for operation in self._needed:
+            operation.is_constant = _keeps_constants(operation) and not operation.variables
+        self.operations = [each for each in self._needed if not each.is_constant]
+        self.wanted = {*self.outputs, *(name for each in self._needed for name in each.reads)}
+        self.captured = [name for name in self.wanted if not self._owns(name) and self.constant(name) is None]
+
+    def defines(self, name: str) -> bool:
+        return self._owns(name) or (self.parent is not None and self.parent.defines(name))
+
+    def constant(self, name: str) -> Initializer | Operation | None:
+        """Where a tensor comes from, if it is a constant."""
+        if name in self.producers:
+            return self.producers[name] if self.producers[name].is_constant else None
+        if self._owns(name):
+            return None if name in self.strings else self.initializers.get(name)
+        return self.parent.constant(name) if self.parent else None
+
+    def problems(self) -> Iterator[tuple[Operation, str]]:
+        """What is wrong with the nodes here and in every subgraph, whatever the inputs."""
+        for operation in self._needed:
+            try:
+                operation.check()
+                for inner in operation.subgraphs.values() if operation.hosted else ():
+                    yield from inner.problems()
+                    for name in inner.outputs:
+                        require(inner.defines(name), f"nothing in the model defines the tensor {name!r}")
+            except ModelError as error:
+                yield operation, str(error)
+
+    def _owns(self, name: str) -> bool:
+        return name in self.producers or name in self.inputs or name in self.initializers
+
+    def _in_order(self) -> list[Operation]:
+        """The nodes that the outputs need, in the file's order as far as that puts operands first."""
+        sources: dict[Operation, list[Operation]] = {}
+        pending = [self.producers[name] for name in self.outputs if name in self.producers]
+        while pending:
+            if (operation := pending.pop()) not in sources:
+                sources[operation] = [self.producers[name] for name in operation.reads if name in self.producers]
+                pending += sources[operation]
+        order: dict[Operation, None] = {}
+        entered = set()
+        stack = sorted(sources, key=lambda each: -each.position)
+        while stack:
+            if waiting := [source for source in sources[stack[-1]] if source not in order]:
+                require(stack[-1] not in entered, f"the model is invalid: {stack[-1]} is in a cycle")
+                entered.add(stack[-1])
+                stack += waiting
+            else:
+                order[stack.pop()] = None
+        return list(order)
+
+
+def _keeps_constants(operation: Operation) -> bool:
+    """Whether constant inputs give constant results, which the converter can make."""
+    if operation.compiled is None or operation.is_plugin or "draw" in operation.compiled.context:
+        return False
+    if operation.hosted is None:
+        return True
+    return operation.key[1] in ("Constant", "Cast", "CastLike", "Identity") and not any(
+        each.name.startswith("value_string")
+        or TensorProto.STRING in (each.t.data_type, each.i if each.name == "to" else None)
+        for each in operation.proto.attribute
+    )
+
+
+def _free_names(graph: onnx.GraphProto) -> list[str]:
+    """What a subgraph reads from outside."""
+    own = {each.name for each in (*graph.input, *graph.initializer)} | {x.values.name for x in graph.sparse_initializer}
+    own.update(name for node in graph.node for name in node.output)
+    reads = [each.name for each in graph.output]
+    for node in graph.node:
+        reads += [*node.input, *(name for each in node.attribute if each.HasField("g") for name in _free_names(each.g))]
+    return [name for name in reads if name not in own]
