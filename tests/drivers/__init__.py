@@ -12,6 +12,7 @@
 - `il() -> bytes`: SOURCE as the device's intermediate language, if "il" is among its features.
 - `CALLER` and `CALLEE: str`, if "link" is among them. The caller has a kernel `twice(float *x)`, which sets
   `x[i] = doubled(x[i])`, and the callee defines `doubled`.
+- `complaints() -> list[str]`, optionally: the misuses that a test driver has seen since the last call.
 
 On every device but the CPU the kernels run in work groups of 1 and of 32 threads.
 """
