@@ -94,3 +94,11 @@ def test_max_pool_of_bytes(dtype):
     for x in (sample([1, 21, 1, 1], dtype), sample([1, 21, 9, 20], dtype)):
         expected = windows(x, [2, 3], fill=np.iinfo(dtype).min, **window).max((-2, -1))
         assert_matches(model.run({"x": x})["y"], expected, dtype)
+
+
+@pytest.mark.parametrize(("op", "reduce"), [("MaxPool", np.max), ("AveragePool", np.mean)])
+def test_a_pool_far_larger_than_its_input_skips_the_taps_outside(planned, op, reduce):
+    x, options = sample([2, 5, 7, 6]), attributes(kernel_shape=[900, 900], strides=[900, 900], ceil_mode=1)
+    model = compiled(f"y = {op}{options}(x)", {"x": (np.float32, x.shape)})
+    assert {step.arguments["window"].taps for step in planned if "window" in step.arguments} == {(1, 7, 6)}
+    assert_matches(model.run({"x": x})["y"], reduce(x, (2, 3), keepdims=True))

@@ -34,27 +34,30 @@ def forced(request, monkeypatch, planned):
     return [side] * (1 if fused else 2)
 
 
-@pytest.mark.parametrize(("channels", "filters", "pads"), [(32, 48, (1, 1, 1, 1)), (35, 21, (2, 0, 0, 3))])
-def test_floats(forced, planned, channels, filters, pads):
-    w, bias = sample([filters, channels, 3, 3], seed=1), sample([filters], seed=2)
-    body = f"sums = Conv{attributes(**window(*pads))}(x, w, bias)  y = Relu(sums)"
+@pytest.mark.parametrize(
+    ("channels", "filters", "groups", "pads"), [(48, 33, 3, (1, 1, 1, 1)), (35, 21, 1, (2, 0, 0, 3))]
+)
+def test_floats(forced, planned, channels, filters, groups, pads):
+    w, bias = sample([filters, channels // groups, 3, 3], seed=1), sample([filters], seed=2)
+    options = window(*pads) | {"group": groups}
+    body = f"sums = Conv{attributes(**options)}(x, w, bias)  y = Relu(sums)"
     model = compiled(body, {"x": (np.float32, ["n", channels, "height", "width"])}, w=w, bias=bias)
     assert sides(planned) == forced
     for images, *size in SHAPES:
         x = sample([images, channels, *size])
-        assert_matches(model.run({"x": x})["y"], np.maximum(convolve(x, w, **window(*pads)) + bias[:, None, None], 0))
+        assert_matches(model.run({"x": x})["y"], np.maximum(convolve(x, w, **options) + bias[:, None, None], 0))
 
 
-@pytest.mark.parametrize("kind", ["full range", "lowest"])
-def test_bytes_are_exact(forced, planned, kind):
-    w = WEIGHTS[kind]([19, 64, 3, 3])
-    body = f"y = ConvInteger{attributes(**window(1, 2, 1, 0))}(x, w, zero)"
-    model = compiled(body, {"x": (np.uint8, ["n", 64, "height", "width"])}, w=w, zero=np.uint8(201))
+@pytest.mark.parametrize(("kind", "groups"), [("full range", 2), ("lowest", 1)])
+def test_bytes_are_exact(forced, planned, kind, groups):
+    w, options = WEIGHTS[kind]([19 * groups, 64, 3, 3]), window(1, 2, 1, 0) | {"group": groups}
+    body = f"y = ConvInteger{attributes(**options)}(x, w, zero)"
+    model = compiled(body, {"x": (np.uint8, ["n", 64 * groups, "height", "width"])}, w=w, zero=np.uint8(201))
     assert sides(planned) == (forced if find_backend("cpu").target.byte_dot == "pairs" else [])
     for images, height, width in SHAPES:
-        shape = [images, 64, height, width]
+        shape = [images, 64 * groups, height, width]
         for x in [*activations(shape, np.uint8), sample(shape, bool) * np.uint8(255)]:
-            expected = convolve(x.astype(np.int64) - 201, w, **window(1, 2, 1, 0))
+            expected = convolve(x.astype(np.int64) - 201, w, **options)
             assert_matches(model.run({"x": x})["y"], expected, np.int32)
 
 

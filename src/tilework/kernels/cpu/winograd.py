@@ -77,7 +77,7 @@ def transform_patch(
 ) -> None:
     """Down the columns, then along the rows. A vector of words becomes two: of its even and its odd bytes."""
     image, top, left = corner(block * P.block + slot, x.shape[0], window.outputs[1:], P)
-    channels, depth, span = x.shape[3], points.shape[2], tl.static_range(P.span)
+    channels, depth, span = x.shape[3], points.shape[0] * points.shape[3], tl.static_range(P.span)
     halfway = tl.scratch([P.span, P.span, depth], points.dtype)
     for column in range(P.span):
         for k in range(0, channels, P.lanes):
@@ -90,14 +90,16 @@ def transform_patch(
     for row in range(P.span):
         for k in range(0, depth, P.lanes):
             loaded = [halfway.load([row, column, k], [P.lanes]) for column in span]
+            group, own = (0, k) if points.shape[0] == 1 else (k // points.shape[3], k % points.shape[3])
             for column, value in enumerate(forward(loaded, P)):
                 # A negative low half has borrowed one from the high half.
-                points.store([row * P.span + column, slot, k], (value + 0x8000) ^ 0x8000 if P.packed else value)
+                halves = (value + 0x8000) ^ 0x8000 if P.packed else value
+                points.store([group, row * P.span + column, slot, own], halves)
 
 
 @jit
 def transform_patches(x: Array, out: Array, window: Geometry, FILL: constexpr, P: constexpr) -> None:
-    """x [image, y, x, channel] to out [block, point, patch, depth]."""
+    """x [image, y, x, channel] to out [block, group, point, patch, depth]."""
     transform_patch(x, out[tl.program_id(1)], tl.program_id(1), tl.program_id(0), window, FILL, P)
 
 
@@ -127,19 +129,21 @@ def unscaled(value: Tile, P: constexpr) -> Tile:
 
 
 @jit
-def finish_block(points: Array, panels: Array, out: Array, block: Tile, panel: Index, P: constexpr) -> None:
-    """Multiply a block of patches by a panel, and transform the products back."""
+def finish_block(points: Array, panels: Array, out: Array, block: Tile, number: Any, P: constexpr) -> None:
+    """Multiply a block of patches by the panel of this number, and transform the products back."""
+    group, panel = unravel(number, panels.shape[:2])
     products = tl.scratch([P.span**2, P.block, P.columns], points.dtype)
     tail, span = P.block % P.rows, tl.static_range(P.span)
     for point in range(P.span**2):
         for row in range(0, P.block - tail, P.rows):
-            multiply_rows(points, panels[panel], products, point, row, P.rows, P)
+            multiply_rows(points[group], panels[group][panel], products, point, row, P.rows, P)
         if tail:
-            multiply_rows(points, panels[panel], products, point, P.block - tail, tail, P)
+            multiply_rows(points[group], panels[group][panel], products, point, P.block - tail, tail, P)
     halfway = tl.scratch([P.side, P.span, P.columns], points.dtype)
     line = tl.scratch([P.side, P.columns], points.dtype)
     for slot in range(P.block):
         image, top, left = corner(block * P.block + slot, out.shape[0], out.shape[1:3], P)
+        pixels = left + tl.arange(0, P.side)[:, None]
         for column in range(P.span):
             for k in range(0, P.columns, P.lanes):
                 loaded = [products.load([row * P.span + column, slot, k], [P.lanes]) for row in span]
@@ -150,20 +154,20 @@ def finish_block(points: Array, panels: Array, out: Array, block: Tile, panel: I
                 loaded = [halfway.load([row, column, k], [P.lanes]) for column in span]
                 for column, value in enumerate(backward(loaded, P)):
                     line.store([column, k], unscaled(value, P) if P.packed else value)
-            out.store([image, top + row, left, panel * P.columns], line.load([0, 0], line.shape))
+            out.store([image, top + row, pixels, group, panel * P.columns], line.load([0, 0], line.shape))
 
 
 @jit
 def winograd_products(points: Array, panels: Array, out: Array, P: constexpr) -> None:
-    """What `transform_patches` made, by panels [panel, point, depth, columns], to out [image, y, x, channel]."""
+    """What `transform_patches` made, by panels [group, panel, point, depth, columns], to [image, y, x, group, :]."""
     finish_block(points[tl.program_id(0)], panels, out, tl.program_id(0), tl.program_id(1), P)
 
 
 @jit
 def winograd(x: Array, panels: Array, out: Array, window: Geometry, FILL: constexpr, P: constexpr) -> None:
     """Both steps for one block, whose points then never leave the cache. It takes many blocks to share this well."""
-    points = tl.scratch([P.span**2, P.block, panels.shape[2]], panels.dtype)
+    points = tl.scratch([panels.shape[0], P.span**2, P.block, panels.shape[3]], panels.dtype)
     for slot in range(P.block):
         transform_patch(x, points, tl.program_id(0), slot, window, FILL, P)
-    for panel in range(panels.shape[0]):
+    for panel in range(panels.shape[0] * panels.shape[1]):
         finish_block(points, panels, out, tl.program_id(0), panel, P)

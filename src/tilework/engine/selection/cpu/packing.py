@@ -38,13 +38,13 @@ class Weights:
 
 def pack_weights(steps: Steps, weights: Formula, rows: Size, activations: DType, batched: bool = False) -> Weights:
     """`weights` is [batch, taps, run, width]. Constants are packed now, and anything else by steps of the plan."""
-    _, taps, run, width = weights.shape
+    count, taps, run, width = weights.shape
     packed, value = weights.dtype in BYTES, constant_value(weights)
     run = ceil_div(run, WORD) if packed else run
     mixed = (activations, weights.dtype) == (dtypes.uint8, dtypes.int8)
     words = (2 - typical(run) % 2) if value is not None and mixed and steps.target.byte_dot == "pairs" else 0
     itemsize = WORD if packed else weights.dtype.itemsize
-    tiling = product_tiling(steps.target, rows, width, taps * run, run, itemsize, packed, words)
+    tiling = product_tiling(steps.target, rows, (taps, run, width), itemsize, packed, words, 1 if batched else count)
     if value is None:
         return Weights(tiling, _pack_by_steps(steps, weights, tiling))
     panels = as_panels(value, tiling.columns)

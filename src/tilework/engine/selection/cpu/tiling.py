@@ -2,11 +2,12 @@
 
 from typing import NamedTuple
 
-from tilework.core.symbolic import Size, ceil_div, maximum
+from tilework.core.symbolic import Shape, Size, ceil_div, maximum
 from tilework.core.target import Target
 from tilework.engine.layouts import typical
 from tilework.kernels.cpu.products import Tiling
 
+_LEAST_SYMBOLIC = 120
 _MAX_ROWS = 10  # each row takes a general register for its address
 _PRODUCTS_IN_FLIGHT = 10  # two multipliers, each with a latency of four or five cycles
 _MIN_BLOCK_TILES = 32  # so many tiles repay reading a panel from beyond the second-level cache
@@ -26,6 +27,11 @@ _WIDENED = InnerLoop(2, 4, 0.6)
 _PAIRS = InnerLoop(2, 5, 0.6)  # it may have to widen too
 
 
+def _expected(size: Size) -> int:
+    """A symbolic size is taken to be long, even after strides have cut it down, as they do the samples of a sound."""
+    return size if isinstance(size, int) else max(typical(size), _LEAST_SYMBOLIC)
+
+
 def register_tile(
     target: Target,
     rows: Size,
@@ -41,7 +47,7 @@ def register_tile(
     lanes, wide = target.lanes, max(1, itemsize // 4)
 
     def tiles(size: Size, tile: int) -> float:
-        return -(-size // tile) if isinstance(size, int) else typical(size) / tile + 0.5
+        return -(-size // tile) if isinstance(size, int) else _expected(size) / tile + 0.5
 
     def cycles(height: int, vectors: int) -> float:
         products, loads = height * vectors * wide, height + vectors * wide
@@ -66,21 +72,22 @@ def register_tile(
 
 
 def product_tiling(
-    target: Target, rows: Size, width: Size, depth: Size, run: Size, itemsize: int, packed: bool, words: int
+    target: Target, rows: Size, weights: Shape, itemsize: int, packed: bool, words: int, groups: Size
 ) -> Tiling:
-    """`run` is how much of `depth` one inner loop covers: all of a matrix product's, or one tap's.
+    """`weights` is [taps, run, width], where one inner loop covers a run. Every row meets `groups` such matrices.
 
     `words` is how many words of bytes may have their pairs added up in 16 bits, at best.
     """
+    (_, run, width), depth = weights, weights[0] * weights[1]
     one_instruction = not packed or target.byte_dot in ("vnni", "sdot")
     loop = ONE_INSTRUCTION if one_instruction else _PAIRS if words else _WIDENED
     height, columns = register_tile(target, rows, width, depth, itemsize, loop=loop)
     # Where a sum takes separate additions, LLVM would reorder the unrolled ones, and run out of registers.
     factors = (4, 3, 2) if one_instruction and isinstance(run, int) else ()
     unroll = next((each for each in factors if run % each == 0), max(words, 1))
-    streamed = typical(depth) * typical(width) * itemsize > target.l2_bytes // 2
+    streamed = typical(groups * depth * width) * itemsize > target.l2_bytes // 2
     lines = -(-unroll * columns * itemsize // 64)
-    prefetches = min(-(-lines // max(1, typical(rows) // height)), max(1, lines // 2)) if streamed else 0
+    prefetches = min(-(-lines // max(1, _expected(rows) // height)), max(1, lines // 2)) if streamed else 0
     return Tiling(height, columns, unroll, prefetches, packed)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tilework.core import dtypes
-from tilework.core.symbolic import ceil_div
+from tilework.core.symbolic import Size, ceil_div
 from tilework.core.target import Target
 from tilework.engine.formulas import Formula, Job
 from tilework.engine.layouts import typical
@@ -27,6 +27,7 @@ _STREAMED_BYTES_PER_CYCLE = 3.5  # from memory, for each of several cores
 _TRANSFORM_CYCLES = 3  # for each vector of each point
 _LEAST_GAIN = 1.15  # below this, the larger weights and rounding errors are not worth it
 _FUSED_BLOCKS = 32
+_LEAST_SYMBOLIC_SIDE = 12
 
 
 def select_winograd(
@@ -34,42 +35,48 @@ def select_winograd(
 ) -> Formula | None:
     """`x` and `weight` have their channels last. None if the method does not apply, or would not pay."""
     value, target, packed = constant_value(weight), steps.target, x.dtype in nodes.BYTES
-    plain = window.taps == (1, 3, 3) and {*window.strides, *window.dilations} == {1} and node.groups == 1
+    plain = window.taps == (1, 3, 3) and {*window.strides, *window.dilations} == {1}
     if not (target.winograd and plain and value is not None and x.shape[1] == window.outputs[0] == 1):
         return None
-    width, channels = len(value), value.shape[-1]
+    groups, width, channels = node.groups, len(value) // node.groups, value.shape[-1]
     if packed:
         # A four-way dot instruction is as fast without it.
         usable = (x.dtype, value.dtype, target.byte_dot) == (dtypes.uint8, dtypes.int8, "pairs")
         usable &= channels % (WORD * target.lanes) == 0
     else:
-        usable = x.dtype == dtypes.float32 and channels >= 2 * target.lanes and bool(np.isfinite(value).all())
+        usable = x.dtype == dtypes.float32 and bool(np.isfinite(value).all())
+        usable &= channels % target.lanes == 0 or (groups == 1 and channels > target.lanes)
     # A batch of unknown size is most often 1.
-    images, outputs = x.shape[0] if isinstance(x.shape[0], int) else 1, list(map(typical, window.outputs[1:]))
+    images, outputs = x.shape[0] if isinstance(x.shape[0], int) else 1, list(map(_expected, window.outputs[1:]))
     roots = [each for each in _ROOTS[packed] if usable and (not packed or _fits_scaled(value, 2 * len(each)))]
     options = [_best_patches(target, each, packed, images, outputs, channels, width) for each in roots]
     cycles, patches = min(options, key=lambda option: option[0], default=(math.inf, None))
-    per_cycle = target.lanes * (4 if packed else 2)
-    if patches is None or cycles * _LEAST_GAIN >= images * math.prod(outputs) * value.size / per_cycle:
+    # A direct product of one vector across is held up by its loads.
+    per_cycle = min(width, 2 * target.lanes) * (2 if packed else 1)
+    if patches is None or groups * cycles * _LEAST_GAIN >= images * math.prod(outputs) * value.size / per_cycle:
         return None
 
     x = as_words(steps, x) if packed else steps.in_memory(x, x.shape)
     fill = repeated(fill or 0, x.dtype) if packed else fill or 0
     image = {"x": x.reshape((x.shape[0], *x.shape[2:])), "window": window, "FILL": fill, "P": patches}
-    panels = steps.constant(_transformed(value, patches))
-    count, points, depth, _ = panels.shape
+    panels = steps.constant(_transformed(value, groups, patches))
+    _, count, points, depth, _ = panels.shape
     across = [ceil_div(size, patches.side) for size in window.outputs[1:]]
     blocks = ceil_div(x.shape[0] * across[0] * across[1], patches.block)
-    shape, rows = (x.shape[0], *window.outputs[1:], width), blocks * patches.block * points
+    shape, rows = (x.shape[0], *window.outputs[1:], groups, width), blocks * groups * patches.block * points
     cost = rows * depth * width // (2 * target.lanes)
-    if images * typical(across[0] * across[1]) >= _FUSED_BLOCKS * patches.block:
+    if images * math.prod(outputs) >= _FUSED_BLOCKS * patches.block * patches.side**2:
         job = Job(kernels.winograd, image | {"panels": panels}, (blocks,), node.dtype, shape, cost, node.origin)
     else:
-        spread, work = (blocks, points, patches.block, depth), _TRANSFORM_CYCLES * rows * depth // target.lanes
+        spread, work = (blocks, groups, points, patches.block, depth), _TRANSFORM_CYCLES * rows * depth // target.lanes
         first = Job(kernels.transform_patches, image, (patches.block, blocks), node.dtype, spread, work, node.origin)
         arguments = {"points": steps.row_major(Formula.of(first, node.dtype, spread)), "panels": panels, "P": patches}
-        job = Job(kernels.winograd_products, arguments, (blocks, count), node.dtype, shape, cost, node.origin)
-    return Formula.of(job, node.dtype, (x.shape[0], *window.outputs, width))
+        job = Job(kernels.winograd_products, arguments, (blocks, groups * count), node.dtype, shape, cost, node.origin)
+    return Formula.of(job, node.dtype, (x.shape[0], *window.outputs, groups * width))
+
+
+def _expected(size: Size) -> int:
+    return size if isinstance(size, int) else max(typical(size), _LEAST_SYMBOLIC_SIDE)
 
 
 def _fits_scaled(weights: np.ndarray, side: int) -> bool:
@@ -94,7 +101,7 @@ def _best_patches(
     def cycles(block: int) -> float:
         # Half a register tile takes nearly as long as a whole one, and each block reads all the weights.
         busy = block - block % rows + (block % rows and max(block % rows, 0.75 * rows)) + 1
-        products = busy * depth * vectors * (0.8 if packed else 0.5)
+        products = busy * depth * vectors * (0.8 if packed or columns == lanes else 0.5)
         return -(-count // block) * points * (products + block * (depth / lanes + vectors) * _TRANSFORM_CYCLES)
 
     block = min(_BLOCKS, key=cycles)
@@ -102,19 +109,19 @@ def _best_patches(
     return max(cycles(block), streaming), Patches(roots, packed, block, rows, columns, unroll, lanes)
 
 
-def _transformed(weights: np.ndarray, patches: Patches) -> np.ndarray:
-    """[filter, 1, 3, 3, channel] as [panel, point, depth, columns]."""
+def _transformed(weights: np.ndarray, groups: int, patches: Patches) -> np.ndarray:
+    """[filter, 1, 3, 3, channel] as [group, panel, point, depth, columns]."""
     places = [0, *(sign * root for root in patches.roots for sign in (1, -1))]
     rows = [np.array([1, at, at * at]) / math.prod(at - other for other in places if other != at) for at in places]
     matrix = np.array([*rows, [0, 0, 1]])
     if patches.packed:
         matrix[-1] /= INTEGER_LAST_FACTOR[patches.side]
         matrix = np.rint(matrix * INTEGER_SCALES[patches.side])
-    by_tap = weights.reshape(1, len(weights), 9, -1).transpose(0, 2, 3, 1)
-    (panels,) = as_panels(by_tap, patches.columns)
+    by_tap = weights.reshape(groups, len(weights) // groups, 9, -1).transpose(0, 2, 3, 1)
+    panels = as_panels(by_tap, patches.columns)
+    outer = panels.shape[:3]
     if patches.packed:  # each vector of words becomes a vector of their even bytes, and one of their odd bytes
-        split = panels.reshape(len(panels), 9, -1, patches.lanes, patches.columns, 2, 2)
-        panels = split.transpose(0, 1, 2, 6, 3, 4, 5)
-    points = np.kron(matrix, matrix).astype(np.float32) @ panels.reshape(len(panels), 9, -1).astype(np.float32)
+        panels = panels.reshape(*outer, -1, patches.lanes, patches.columns, 2, 2).transpose(0, 1, 2, 3, 7, 4, 5, 6)
+    points = np.kron(matrix, matrix).astype(np.float32) @ panels.reshape(*outer, -1).astype(np.float32)
     elements: np.ndarray = points.astype(np.int16).view(np.int32) if patches.packed else points
-    return elements.reshape(*points.shape[:2], -1, patches.columns)
+    return elements.reshape(*points.shape[:3], -1, patches.columns)
