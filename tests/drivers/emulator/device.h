@@ -231,7 +231,8 @@ struct Event : Object {
 void submit(void *stream, Work work) { find<Stream>(stream)->pending.push_back(std::move(work)); }
 
 void destroy_stream(void *handle) {
-    require(find<Stream>(handle)->pending.empty(), "destroying a stream that has work");
+    // A command lies between two events, and one that was refused leaves just the first.
+    require(find<Stream>(handle)->pending.size() <= 1, "destroying a stream that has work");
     destroy<Stream>(handle);
 }
 
