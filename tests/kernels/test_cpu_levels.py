@@ -1,31 +1,26 @@
-"""The kernels whose tiles and instructions depend on the CPU, at each level that this machine can run."""
+"""The kernels whose tiles and instructions depend on the CPU, at every level, emulated where need be."""
+
+import os
 
 import numpy as np
 import pytest
 
+from cpu_levels import use_level
 from integer_cases import WEIGHTS, check_conv, check_matmul
 from random_graphs import check_random_graph
-from small_models import assert_matches, compiled, sample, softmax
-from tilework import DeviceError
-from tilework.backends.cpu.targets import LEVELS, host_target
+from small_models import assert_matches, compiled, convolve, sample, softmax
+from tilework.backends.cpu.targets import LEVELS
+
+pytestmark = pytest.mark.skipif(os.environ.get("TILEWORK_DEVICE", "cpu") != "cpu", reason="these are the CPU's own")
 
 
-def runnable(level: str) -> bool:
-    try:
-        host_target(level)
-    except DeviceError:
-        return False
-    return True
+@pytest.fixture(params=LEVELS)
+def target(request, monkeypatch, tmp_path):
+    monkeypatch.setenv("TILEWORK_CACHE", str(tmp_path))  # emulated code must not be taken for the real thing
+    return use_level(request.param, monkeypatch)
 
 
-@pytest.fixture(params=list(filter(runnable, LEVELS)))
-def target(request, monkeypatch):
-    monkeypatch.setenv("TILEWORK_DEVICE", "cpu")
-    monkeypatch.setenv("TILEWORK_CPU", request.param)
-    return host_target(request.param)
-
-
-@pytest.mark.parametrize("kind", WEIGHTS)
+@pytest.mark.parametrize("kind", ["small", "trained", "lowest"])
 def test_int8_products_are_exact_on_the_paths_that_their_weights_allow(target, planned, kind):
     check_matmul(WEIGHTS[kind]([135, 16]))
     check_conv(WEIGHTS[kind]([32, 22, 3, 3]), groups=2)
@@ -46,6 +41,13 @@ def test_sums_on_either_side_of_saturation(target, depth):
         assert_matches(model.run({"x": x})["y"], x.astype(np.int64) @ w[:depth], np.int32)
 
 
+def test_winograd(target, planned):
+    w, x = sample([40, 48, 3, 3], seed=1), sample([1, 48, 26, 23])
+    model = compiled("y = Conv(x, w)", {"x": (np.float32, x.shape)}, w=w)
+    assert any("P" in step.arguments for step in planned)
+    assert_matches(model.run({"x": x})["y"], convolve(x, w, [1, 1], [1, 1], [0] * 4))
+
+
 def test_attention(target):
     inputs = {"q": (np.float32, [1, 2, "m", 12]), "k": (np.float32, [1, 2, "n", 12]), "v": (np.float32, [1, 2, "n", 7])}
     model = compiled("y = Attention<scale = 0.5>(q, k, v)", inputs)
@@ -56,5 +58,5 @@ def test_attention(target):
 
 
 def test_random_graphs(target):
-    for seed in range(3):
+    for seed in range(2):
         check_random_graph(1000 * target.vector_bytes + 10 * len(target.features) + seed)

@@ -24,7 +24,7 @@ class InnerLoop(NamedTuple):
 ONE_INSTRUCTION = InnerLoop(1, 1, 0.1)
 HALVES = InnerLoop(1, 2, 0.1)
 _WIDENED = InnerLoop(2, 4, 0.6)
-_PAIRS = InnerLoop(2, 5, 0.6)  # it may have to widen too
+_PAIRS = InnerLoop(4, 1, 0.6)  # it may have to widen too
 
 
 def _expected(size: Size) -> int:
@@ -71,6 +71,13 @@ def register_tile(
     return height, typical(width) if exact else vectors * lanes
 
 
+def unrolling(target: Target, rows: int, row_bytes: int, run: Size) -> int:
+    """For a loop of one instruction a product. LLVM moves the loads of unrolled turns early, which takes registers."""
+    spare = target.registers - (rows + 1) * -(-row_bytes // target.vector_bytes)
+    roomy = spare > (rows if target.architecture == "aarch64" else 1)  # there it loads two turns of each row at once
+    return next((each for each in (4, 3, 2) if roomy and isinstance(run, int) and run % each == 0), 1)
+
+
 def product_tiling(
     target: Target, rows: Size, weights: Shape, itemsize: int, packed: bool, words: int, groups: Size
 ) -> Tiling:
@@ -82,9 +89,7 @@ def product_tiling(
     one_instruction = not packed or target.byte_dot in ("vnni", "sdot")
     loop = ONE_INSTRUCTION if one_instruction else _PAIRS if words else _WIDENED
     height, columns = register_tile(target, rows, width, depth, itemsize, loop=loop)
-    # Where a sum takes separate additions, LLVM would reorder the unrolled ones, and run out of registers.
-    factors = (4, 3, 2) if one_instruction and isinstance(run, int) else ()
-    unroll = next((each for each in factors if run % each == 0), max(words, 1))
+    unroll = unrolling(target, height, columns * itemsize, run) if one_instruction else max(words, 1)
     streamed = typical(groups * depth * width) * itemsize > target.l2_bytes // 2
     lines = -(-unroll * columns * itemsize // 64)
     prefetches = min(-(-lines // max(1, _expected(rows) // height)), max(1, lines // 2)) if streamed else 0

@@ -11,7 +11,7 @@ from tilework.core.target import Target
 from tilework.engine.formulas import Formula, Job
 from tilework.engine.layouts import typical
 from tilework.engine.selection.cpu.packing import as_panels
-from tilework.engine.selection.cpu.tiling import HALVES, ONE_INSTRUCTION, register_tile
+from tilework.engine.selection.cpu.tiling import HALVES, ONE_INSTRUCTION, register_tile, unrolling
 from tilework.engine.selection.operands import WORD, as_words, constant_value
 from tilework.engine.steps import Steps
 from tilework.graph import nodes
@@ -95,7 +95,7 @@ def _best_patches(
     loop = HALVES if packed else ONE_INSTRUCTION
     rows, columns = register_tile(target, max(count, _BLOCKS[-1]), width, depth, WORD, loop=loop, whole_vectors=True)
     # Where a sum takes separate additions, LLVM would reorder the unrolled ones, and run out of registers.
-    unroll = 1 if packed else next(each for each in (4, 2, 1) if depth % each == 0)
+    unroll = 1 if packed else unrolling(target, rows, columns * WORD, depth)
     vectors = -(-width // columns) * columns // lanes
 
     def cycles(block: int) -> float:

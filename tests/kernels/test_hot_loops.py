@@ -1,0 +1,67 @@
+"""At every level of CPU, the inner loops hold the intended instruction and keep their sums in registers."""
+
+import os
+import re
+
+import numpy as np
+import pytest
+
+from graph_checks import optimized
+from small_models import model_of, sample, trained_weights
+from tilework.backends.cpu import llvm
+from tilework.backends.cpu.backend import CpuBackend
+from tilework.backends.cpu.lower import lower
+from tilework.backends.cpu.targets import LEVELS, level_target
+from tilework.engine.assembly import activation_type, assemble
+
+pytestmark = pytest.mark.skipif(os.environ.get("TILEWORK_DEVICE", "cpu") != "cpu", reason="these are the CPU's own")
+FLOAT = r"vfmadd\d+ps|fmla"
+BYTES = {"vnni": "vpdpbusd", "sdot": "sdot", "pairs": "vpmaddubsw"}
+SPILL = r"%[xyz]mm\d+, -?\d*\(%r[sb]p\)$|\bst[rp]\s+q\d+,.*\[sp"
+IMAGE, PADS = [1, 64, 28, 28], "pads = [1, 1, 1, 1]"
+MODELS = {
+    "matmul": ("y = MatMul(x, w)", np.float32, ["n", 512], sample([512, 768])),
+    "conv": (f"y = Conv<{PADS}, strides = [2, 2]>(x, w)", np.float32, IMAGE, sample([128, 64, 3, 3])),
+    "winograd": (f"y = Conv<{PADS}>(x, w)", np.float32, IMAGE, sample([128, 64, 3, 3])),
+    "attention": ("y = Attention(x, x, x)", np.float32, [1, 4, "n", 64], 0),
+    "int8 matmul": ("y = MatMulInteger(x, w)", np.uint8, ["n", 512], trained_weights([512, 768], 30)),
+    "int8 conv": (
+        f"y = ConvInteger<{PADS}, strides = [2, 2]>(x, w)",
+        np.uint8,
+        IMAGE,
+        trained_weights([64, 64, 3, 3], 30),
+    ),
+}
+
+
+class Listing(CpuBackend):
+    text = ""
+
+    def compile_all(self, functions, count):
+        self.text = "".join(llvm.assembly(lower(each, self.target).text, self.target) for each in functions)
+        return [b""] * count
+
+
+def hot_blocks(assembly: str, instruction: str) -> list[str]:
+    """The runs of straight code that are mostly products."""
+    code = re.sub(r"^(\s+\..*|\.Ltmp.*)\n", "", assembly, flags=re.MULTILINE)
+    blocks = re.split(r"^\.LBB.*|^\s+(?:j\w+|b|b\.\w+|cbn?z)\s.*", code, flags=re.MULTILINE)
+    # The way that widens bytes is rare, and may spill.
+    return [x for x in blocks if (count := len(re.findall(instruction, x))) >= 6 and 4 * count > x.count("\n")]
+
+
+# Without a fused multiply-add or a dot instruction, speed is not a goal.
+CASES = [
+    (level, name) for level in LEVELS for name in MODELS if level != "sse4" and (level, name[:4]) != ("neon", "int8")
+]
+
+
+@pytest.mark.parametrize(("level", "name"), CASES)
+def test_inner_loops_do_not_spill(level, name):
+    (body, dtype, shape, w), target = MODELS[name], level_target(level)
+    instruction = FLOAT if dtype == np.float32 else BYTES[target.byte_dot]
+    listing = Listing(target)
+    assemble(optimized(model_of(body, {"x": (dtype, shape)}, w=w), activation_type(target)), listing, lambda *_: None)
+    blocks = hot_blocks(listing.text, instruction)
+    assert blocks
+    assert [line for block in blocks for line in block.splitlines() if re.search(SPILL, line)] == []
