@@ -63,16 +63,17 @@ class Case:
         np.testing.assert_allclose(actual, self.expected, tolerance, tolerance, equal_nan=False, strict=True)
 
 
-def _matmul(dtype: type) -> Case:
+def _matmul(dtype: type, rows: int = 117, depth: int = 136, columns: int = 124) -> Case:
     body = "y = MatMulInteger(x, w)" if dtype == np.int8 else "p = MatMul(x, w)  y = Relu(p)"
-    return Case(body, {"x": _random(dtype, 117, 136)}, {"w": _random(dtype, 136, 124, scale=0.1)}, {"x": ("rows",)})
+    x, w = _random(dtype, rows, depth), _random(dtype, depth, columns, scale=0.1)
+    return Case(body, {"x": x}, {"w": w}, {"x": ("rows",)})
 
 
 def _batched_matmul(dtype: type) -> Case:
     return Case("y = MatMul(a, b)", {"a": _random(dtype, 2, 59, 45), "b": _random(dtype, 2, 45, 27, scale=0.15)})
 
 
-def _conv(dtype: type, channels: int, filters: int, groups: int = 1) -> Case:
+def _conv(dtype: type, channels: int, filters: int, groups: int = 1, height: int = 9) -> Case:
     """Channels are last outside the convolution, as they are between the layers of a network."""
     window = f"<pads = [1, 1, 1, 1], strides = [1, 2], group = {groups}>"
     constants = {"w": _random(dtype, filters, channels // groups, 3, 3, scale=(9 * channels / groups) ** -0.5)}
@@ -82,19 +83,19 @@ def _conv(dtype: type, channels: int, filters: int, groups: int = 1) -> Case:
         constants |= {"scale": np.float32(1), "coarse": np.float32(2048), "zero": np.int8(-6), "none": np.int8(0)}
         product = f"QLinearConv{window}(first, scale, zero, w, scale, none, coarse, zero)"
     body = f"first = Transpose<perm = [0, 3, 1, 2]>(x)  c = {product}  y = Transpose<perm = [0, 2, 3, 1]>(c)"
-    return Case(body, {"x": _random(dtype, 2, 9, 13, channels)}, constants)
+    return Case(body, {"x": _random(dtype, 2, height, 13, channels)}, constants)
 
 
-def _attention(dtype: type) -> Case:
+def _attention(dtype: type, depth: int = 64) -> Case:
     body = """flipped = Transpose<perm = [0, 1, 3, 2]>(k)  raw = MatMul(q, flipped)  scores = Mul(raw, scale)
         masked = Add(scores, mask)  weights = Softmax(masked)  y = MatMul(weights, v)"""
-    shapes = {"q": (1, 2, 45, 64), "k": (1, 2, 45, 64), "v": (1, 2, 45, 64), "mask": (1, 1, 1, 45)}
+    shapes = dict.fromkeys("qkv", (1, 2, 45, depth)) | {"mask": (1, 1, 1, 45)}
     named = dict.fromkeys("qkv", (None, None, "length")) | {"mask": (None, None, None, "length")}
     return Case(body, {name: _random(dtype, *shape) for name, shape in shapes.items()}, {"scale": dtype(0.125)}, named)
 
 
 # The first cases of each product fill the largest tile, raggedly.
-HOT = {
+CASES = {
     "matmul_float32": _matmul(np.float32),
     "matmul_float16": _matmul(np.float16),
     "matmul_int8": _matmul(np.int8),
@@ -104,8 +105,6 @@ HOT = {
     "conv_int8": _conv(np.int8, 64, 120),
     "grouped_conv_int8": _conv(np.int8, 16, 16, groups=2),
     "attention_float32": _attention(np.float32),
-}
-CASES = HOT | {
     "depthwise": _conv(np.float32, 32, 32, groups=32),
     "pool": Case("y = MaxPool<kernel_shape = [2, 3], strides = [2, 1]>(x)", {"x": _random(np.float32, 1, 5, 6, 7)}),
     "normalize": Case(
@@ -123,6 +122,17 @@ CASES = HOT | {
         "e = Erf(x)  s = Sin(x)  t = Tanh(z)  p = Mul(e, s)  q = Div(p, t)  y = Max(q, z)",
         {"x": _random(np.float32, 3, 1001), "z": _random(np.float32, 1001) + np.float32(9)},
     ),
+}
+# For an interpreter. A product still has several warps, and turns enough to use each buffer again.
+TINY_CASES = CASES | {
+    "matmul_float32": _matmul(np.float32, 30, 40, 14),
+    "matmul_float16": _matmul(np.float16, 30, 72, 14),
+    "matmul_int8": _matmul(np.int8, 30, 136, 20),
+    "conv_float32": _conv(np.float32, 4, 28, height=2),
+    "conv_float16": _conv(np.float16, 8, 28, height=2),
+    "conv_int8": _conv(np.int8, 16, 28, height=2),
+    "grouped_conv_int8": _conv(np.int8, 32, 16, groups=2, height=2),
+    "attention_float32": _attention(np.float32, 8),
 }
 
 
