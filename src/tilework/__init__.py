@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from tilework import language, testing
     from tilework.engine.compiler import compile
     from tilework.engine.model import Model
+    from tilework.engine.operators import operator
     from tilework.language.builtins import cdiv, next_power_of_2
     from tilework.language.jit import jit
     from tilework.language.tuning import Config, autotune, heuristics
@@ -31,6 +32,7 @@ __all__ = [
     "jit",
     "language",
     "next_power_of_2",
+    "operator",
     "testing",
 ]
 
@@ -45,6 +47,7 @@ _HOMES = {
     "heuristics": "language.tuning",
     "jit": "language.jit",
     "next_power_of_2": "language.builtins",
+    "operator": "engine.operators",
 }
 
 

@@ -11,6 +11,7 @@ from random_kernels import check_random_kernel
 from small_models import assert_matches, compiled, sample, softmax
 from tilework.backends.cpu import backend
 
+pytestmark = pytest.mark.toolchain
 both_levels = pytest.mark.parametrize("emulated", ["neon", "neon-dot"], indirect=True)
 
 

@@ -25,7 +25,7 @@ def words(dtype, count):
 @word_types
 def test_fields_take_their_offset_and_width_modulo_the_word(dtype):
     bits = 8 * dtype.itemsize
-    counts = [0, 1, 4, 8, 31, 32, 33, 63, 64, 70, -1]
+    counts = [*range(-2, 10), *range(29, 36), *range(61, 68)]
     offset, width = np.array(list(itertools.product(counts, counts)), np.int32).T
     x, field = words(dtype, len(offset))[::-1], words(dtype, len(offset))
     found = results_of(lambda x, f, *at: [tl.bit_extract(x, *at), tl.bit_insert(x, f, *at)], x, field, offset, width)
@@ -42,7 +42,7 @@ def test_counts_reversal_and_the_upper_product(dtype):
     def all_of(x, y):
         return [tl.popcount(x), tl.leading_zeros(x), tl.trailing_zeros(x), tl.bit_reverse(x), tl.umulhi(x, y)]
 
-    bits, x = 8 * dtype.itemsize, words(dtype, 60)
+    bits, x = 8 * dtype.itemsize, words(dtype, 600)
     x = np.concatenate([x, dtype.type(1) << np.arange(bits).astype(dtype)])
     for word, other, *found in zip(*map(unsigned, (x, x[::-1], *results_of(all_of, x, x[::-1]))), strict=True):
         text = f"{word:0{bits}b}"

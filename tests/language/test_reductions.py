@@ -8,7 +8,7 @@ import tilework.language as tl
 from kernel_checks import results_of
 
 pytestmark = pytest.mark.usefixtures("both_ways")
-shapes = pytest.mark.parametrize("shape", [(1, 8), (5, 3), (6, 75)], ids=str)
+shapes = pytest.mark.parametrize("shape", [(1, 8), (5, 3), (40, 19)], ids=str)
 
 
 def check(function, arrays, wanted):

@@ -6,7 +6,7 @@ import tilework.language as tl
 from kernel_checks import assert_identical, check_casts, check_exact_ops, extreme_values, plain
 from tilework.core import dtypes, scalar
 
-pytestmark = pytest.mark.usefixtures("both_ways")
+both_ways = pytest.mark.usefixtures("both_ways")  # the other tests' answers come from the interpreter's own table
 every_type = pytest.mark.parametrize("dtype", dtypes.SUPPORTED, ids=str)
 scalars_and_tiles = pytest.mark.parametrize("shape", [(), (16,)], ids=["scalars", "tiles"])
 
@@ -41,6 +41,7 @@ def test_constant_operands_give_what_loaded_ones_do(dtype):
         np.testing.assert_array_equal(out[:, row], scalar.compute(op, x[None], constants[:, None]), op)
 
 
+@both_ways
 def test_python_operators_mean_what_they_say_on_either_side():
     def formulas(x):
         sums = [x + 3, 3 - x, x * 3, -x, +x, abs(x - 4), ~x, x & 5, 5 | x, x ^ 5, x << 2, 1 << x, x >> 1, 99 >> x]
@@ -57,6 +58,7 @@ def test_python_operators_mean_what_they_say_on_either_side():
     np.testing.assert_array_equal(out, formulas(x))
 
 
+@both_ways
 def test_promotion_and_integer_division():
     @tw.jit
     def kernel(out, i8, u8, i32, f16, f64):
@@ -82,6 +84,7 @@ def test_scalar_arguments_of_every_type_arrive_whole():
             assert_identical(out, np.asarray(value))
 
 
+@both_ways
 def test_bitcasts_keep_every_bit():
     @tw.jit
     def kernel(x, out):

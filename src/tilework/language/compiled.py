@@ -69,5 +69,7 @@ def program_cost(block: ir.Block) -> int:
         turns = max(abs(a - b) for a in interval(op.start) for b in interval(op.stop)) if isinstance(op, ir.For) else 1
         elements = math.prod(op.shape) if isinstance(op, ir.Value | ir.Store) else 1
         work = elements * op.a.shape[1] if isinstance(op, ir.Dot) else elements
-        total += -(-work // _ELEMENTS_PER_CYCLE) + turns // abs(getattr(op, "step", 1)) * sum(map(program_cost, op.blocks))
+        total += -(-work // _ELEMENTS_PER_CYCLE) + turns // abs(getattr(op, "step", 1)) * sum(
+            map(program_cost, op.blocks)
+        )
     return total

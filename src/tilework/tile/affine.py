@@ -127,6 +127,14 @@ def is_affine(value: ir.Value, depth: int = 0) -> bool:
     return not value.shape or isinstance(value, ir.Iota)
 
 
+def is_straight(index: ir.Value, may_wrap: bool = False) -> bool:
+    """Whether an index is affine and cannot wrap, so that it is least and greatest at the ends of each axis."""
+    low, high = interval(index)
+    return (
+        is_affine(index) and (may_wrap or high - low < 2**63) and all(x.dtype == ir.INDEX for x in _tiles_behind(index))
+    )
+
+
 def without_wrapping(builder: Builder, offset: ir.Value) -> tuple[ir.Value, ir.Value] | None:
     """An offset without the `% n`, `minimum` or `where` that keep its columns inside, and when the two are equal.
 
@@ -146,8 +154,7 @@ def without_wrapping(builder: Builder, offset: ir.Value) -> tuple[ir.Value, ir.V
         unwrapped = set(builder.unwrapped)
         run, size = widen(builder, x), widen(builder, limit, trusting=False)
         builder.unwrapped = unwrapped  # that it does not overflow is tested here, not trusted
-        straight = is_affine(run) and not any(isinstance(part, ir.Cast) for part in _tiles_behind(run))
-        if limit.shape or not straight or sum(length > 1 for length in run.shape) != 1:
+        if limit.shape or not is_straight(run) or sum(length > 1 for length in run.shape) != 1:
             return None
         for last in (False, True):
             at = end(run, last)

@@ -65,7 +65,7 @@ class Builder:
         if folded is not value or isinstance(value, ir.Variable):
             return folded
         if not isinstance(value, ir.Load | ir.Atomic):
-            key = (type(value), *(getattr(value, name) for name in value.__match_args__))
+            key = (type(value), *value.fields)
             if key in self._shared:
                 return self._shared[key]
             self._shared[key] = value

@@ -46,6 +46,12 @@ class Op:
     location: Location | None = field(default=None, kw_only=True)
 
     @property
+    def fields(self) -> list[object]:
+        """What the operation was made from, in order."""
+        names: tuple[str, ...] = self.__match_args__
+        return [getattr(self, name) for name in names]
+
+    @property
     def operands(self) -> tuple[Value, ...]:
         return ()
 

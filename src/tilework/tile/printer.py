@@ -69,7 +69,7 @@ class _Printer:
                 return f"({self.declare(op.results)}) = for {self.declare([op.index])} over {steps} {carried}"
             case ir.If():
                 return f"({self.declare(op.results)}) = if {self.text(op.condition)}"
-        parts = ", ".join(self.text(getattr(op, name)) for name in op.__match_args__)
+        parts = ", ".join(map(self.text, op.fields))
         result = f"{self.declare([op])} = " if isinstance(op, ir.Value) else ""
         return f"{result}{type(op).__name__.lower()} {parts}"
 

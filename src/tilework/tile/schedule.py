@@ -84,3 +84,20 @@ def _can_defer(value: ir.Value, consumers: set[Consumer], block: ir.Block, order
 def _may_change(op: ir.Op, memory: ir.Memory) -> bool:
     """An atomic may release a lock, after which another program can write to any argument."""
     return isinstance(op, ir.Atomic) or (isinstance(op, ir.Store) and op.access.memory.group == memory.group)
+
+
+def updates_in_place(loop: ir.For, variable: ir.Variable, result: ir.Value) -> bool:
+    """Whether a carried tile's next value can be written over it: its one use leads there, element by element."""
+    ops = list(loop.body.walk())
+    yielded = [value for block in (loop.body, *(block for op in ops for block in op.blocks)) for value in block.yields]
+    value: ir.Value = variable
+    while value is not result:
+        users = [op for op in ops for operand in op.operands if operand is value]
+        match users:
+            case [ir.Elementwise() | ir.Cast() as user] if user.shape == value.shape and value not in yielded:
+                value = user
+            case [ir.Dot() as user] if user.acc is value and value not in yielded:
+                value = user
+            case _:
+                return False
+    return value is not variable and yielded.count(result) == 1

@@ -13,6 +13,7 @@ from tilework.core.errors import CompileError
 
 # `contract` allows a fused multiply-add and nothing else.
 _FLOAT = {"add": "fadd contract", "sub": "fsub contract", "mul": "fmul contract", "div": "fdiv", "rem": "frem"}
+_FLOAT["rounded_mul"] = "fmul"
 _FLOAT_COMPARISONS = {"eq": "oeq", "ne": "une", "lt": "olt", "le": "ole"}
 _INTRINSICS = {"abs": "fabs", "round": "roundeven", "floor": "floor", "ceil": "ceil", "sqrt": "sqrt"}
 _LIBRARY = ("exp", "log", "sin", "cos", "tanh", "erf", "pow")

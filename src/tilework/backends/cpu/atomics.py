@@ -4,9 +4,9 @@ import numpy as np
 
 from tilework.backends.cpu import memory
 from tilework.backends.cpu.arithmetic import require_half_support
-from tilework.backends.cpu.chunks import Chunk, Register, constant
+from tilework.backends.cpu.chunks import Chunk, Position, Register, constant
 from tilework.backends.cpu.emitter import Emitter, as_chunk
-from tilework.backends.cpu.tiles import Held, Position, Tiles
+from tilework.backends.cpu.tiles import Held, Tiles
 from tilework.tile import ir
 
 _SPELLINGS = {

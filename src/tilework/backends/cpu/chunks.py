@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import struct
+from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -62,6 +63,28 @@ class Index(NamedTuple):
 
 
 Chunk: TypeAlias = Register | Index
+
+
+class Position(NamedTuple):
+    """`lanes` elements of a tile that start at `at` and run along `axis`. One element has no axis."""
+
+    at: tuple[Index, ...] = ()
+    axis: int | None = None
+    lanes: int = 1
+
+    @staticmethod
+    def run(at: Sequence[Index], lanes: int) -> Position:
+        return Position(tuple(at), len(at) - 1 if lanes > 1 else None, lanes)
+
+    def within(self, shape: tuple[int, ...]) -> Position:
+        """The same elements of an operand of this shape, which broadcasts."""
+        if not shape:
+            return Position()
+        at = tuple(index if size > 1 else Index() for index, size in zip(self.at, shape, strict=True))
+        return Position(at, self.axis, self.lanes) if self.axis is not None and shape[self.axis] > 1 else Position(at)
+
+    def moved(self, axis: int, index: Index) -> Position:
+        return self._replace(at=(*self.at[:axis], index, *self.at[axis + 1 :]))
 
 
 def wrap(number: int) -> int:

@@ -4,9 +4,9 @@ import functools
 from collections.abc import Sequence
 
 from tilework.backends.cpu.arithmetic import binary, cast
-from tilework.backends.cpu.chunks import Index, Register, constant, mangled
+from tilework.backends.cpu.chunks import Index, Position, Register, constant, mangled
 from tilework.backends.cpu.emitter import Emitter, as_chunk
-from tilework.backends.cpu.tiles import Held, InRegisters, Position, Tiles
+from tilework.backends.cpu.tiles import Held, InRegisters, Tiles
 from tilework.core import dtypes
 from tilework.tile import ir
 
@@ -25,7 +25,7 @@ def lower_dot(tiles: Tiles, dot: ir.Dot) -> Held:
     for operand in copied:
         tiles.held[operand] = tiles.evaluated(operand)
     tiles.spill(dot.operands)
-    result = tiles.allocate(dot.type)
+    result = tiles.room_for(dot)
     width = min(max(1, registers // 8 // vectors_per_chunk), -(-columns // lanes))
     height = min(8, (registers - 2) // (width * vectors_per_chunk) - 1)
 

@@ -15,16 +15,16 @@ from dataclasses import dataclass
 from tilework.backends.cpu import memory
 from tilework.backends.cpu.arithmetic import binary, both, cast, select
 from tilework.backends.cpu.atomics import lower_atomic
-from tilework.backends.cpu.chunks import TRUE, Chunk, Index, Register, constant, llvm_type
+from tilework.backends.cpu.chunks import TRUE, Chunk, Index, Position, Register, constant, llvm_type
 from tilework.backends.cpu.dot import lower_dot
 from tilework.backends.cpu.emitter import Emitter, as_chunk
 from tilework.backends.cpu.reduce import lower_reduce
-from tilework.backends.cpu.tiles import Held, InRegisters, InScratch, Position, Tiles
+from tilework.backends.cpu.tiles import Held, InRegisters, InScratch, Tiles
 from tilework.core import dtypes
 from tilework.core.target import Target
 from tilework.runtime.backend import LAUNCH_HEADER
 from tilework.tile import ir
-from tilework.tile.schedule import schedule
+from tilework.tile.schedule import schedule, updates_in_place
 
 
 @dataclass(frozen=True)
@@ -113,7 +113,7 @@ class _Lowering:
             case ir.Reduce():
                 tiles.held[op] = lower_reduce(tiles, op)
             case ir.Value():
-                tiles.held[op] = tiles.hold(op.type, lambda position: tiles.compute(op, position), op.operands)
+                tiles.held[op] = tiles.hold(op.type, lambda position: tiles.compute(op, position), op.operands, op)
             case ir.Store():
                 self._store(op)
             case ir.Prefetch(source, offset):
@@ -138,7 +138,7 @@ class _Lowering:
 
         def rolled() -> None:
             tiles.spill(store.operands)
-            tiles.roll(store.shape, write)
+            tiles.roll(store.shape, write, [store, *tiles.work(store.operands)])
 
         if not tiles.is_small(store.shape):
             rolled()
@@ -177,7 +177,10 @@ class _Lowering:
     def _homes(self, variables: Sequence[ir.Variable]) -> list[InScratch | None]:
         return [None if self.tiles.is_small(x.shape) else self.tiles.allocate(x.type) for x in variables]
 
-    def _send(self, values: Sequence[ir.Value], homes: Sequence[InScratch | None]) -> list[Register]:
+    def _send(
+        self, values: Sequence[ir.Value], homes: Sequence[InScratch | None], again: bool = False
+    ) -> list[Register]:
+        """`again` says that the values may be made from what the homes hold now."""
         tiles, registers = self.tiles, []
         moves: list[tuple[Held, InScratch]] = []
         for value, home in zip(values, homes, strict=True):
@@ -185,7 +188,9 @@ class _Lowering:
                 registers += [tiles.register(value, position) for position in tiles.positions(value.shape)]
                 continue
             held = tiles.held.get(value)
-            if held is None or (held is not home and held in homes):  # a home may be overwritten by an earlier move
+            if held is None and (not again or tiles.destinations.get(value) is home):
+                held = tiles.evaluate_into(value, home)
+            elif held is None or (held is not home and held in homes):  # a home may be overwritten by an earlier move
                 held = tiles.evaluated(value)
             moves += [(held, home)] if held is not home else []
         for held, home in moves:
@@ -202,12 +207,15 @@ class _Lowering:
 
     def _for(self, loop: ir.For) -> None:
         homes = self._homes(loop.carried)
+        for variable, value, home in zip(loop.carried, loop.body.yields, homes, strict=True):
+            if home and updates_in_place(loop, variable, value):
+                self.tiles.destinations[value] = home
 
         def body(index: Index, carried: list[Register]) -> list[Register]:
             self._bind_scalar(loop.index, index)
             self._receive(loop.carried, homes, carried)
             self._block(loop.body)
-            return self._send(loop.body.yields, homes)
+            return self._send(loop.body.yields, homes, again=True)
 
         start, stop = self.tiles.index(loop.start), self.tiles.index(loop.stop)
         initial = self._send(loop.initial, homes)

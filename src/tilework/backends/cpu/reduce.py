@@ -4,9 +4,9 @@ import math
 from collections.abc import Callable
 
 from tilework.backends.cpu.arithmetic import elementwise
-from tilework.backends.cpu.chunks import Chunk, Index, Register, constant
+from tilework.backends.cpu.chunks import Chunk, Index, Position, Register, constant
 from tilework.backends.cpu.emitter import as_chunk
-from tilework.backends.cpu.tiles import Held, Position, Tiles
+from tilework.backends.cpu.tiles import Held, Tiles
 from tilework.core import scalar
 from tilework.tile import ir
 

@@ -10,39 +10,18 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from tilework.backends.cpu import memory
 from tilework.backends.cpu.arithmetic import add_indices, cast, elementwise, scale_index
-from tilework.backends.cpu.chunks import Chunk, Index, Register, constant, is_uniform
-from tilework.backends.cpu.emitter import Emitter, as_chunk
+from tilework.backends.cpu.chunks import TRUE, Chunk, Index, Position, Register, constant, is_uniform
+from tilework.backends.cpu.emitter import CACHE_LINE, Emitter, as_chunk
+from tilework.backends.cpu.streams import Stream
+from tilework.core import dtypes
 from tilework.tile import ir
 from tilework.tile.intervals import interval
 from tilework.tile.schedule import Schedule
 
 MAX_UNROLLED_CHUNKS = 32
-
-
-class Position(NamedTuple):
-    """`lanes` elements of a tile that start at `at` and run along `axis`. One element has no axis."""
-
-    at: tuple[Index, ...] = ()
-    axis: int | None = None
-    lanes: int = 1
-
-    @staticmethod
-    def run(at: Sequence[Index], lanes: int) -> Position:
-        return Position(tuple(at), len(at) - 1 if lanes > 1 else None, lanes)
-
-    def within(self, shape: tuple[int, ...]) -> Position:
-        """The same elements of an operand of this shape, which broadcasts."""
-        if not shape:
-            return Position()
-        at = tuple(index if size > 1 else Index() for index, size in zip(self.at, shape, strict=True))
-        return Position(at, self.axis, self.lanes) if self.axis is not None and shape[self.axis] > 1 else Position(at)
-
-    def moved(self, axis: int, index: Index) -> Position:
-        return self._replace(at=(*self.at[:axis], index, *self.at[axis + 1 :]))
 
 
 @dataclass(eq=False)
@@ -55,6 +34,7 @@ class InRegisters:
 class InScratch:
     type: ir.TileType
     pointer: str
+    pitch: int  # the elements from one row to the next
 
 
 SCALAR = Position()
@@ -67,6 +47,7 @@ class Tiles:
         self.emit, self.schedule, self.lanes = emit, schedule, emit.target.lanes
         self.held: dict[ir.Value, Held] = {}
         self.pointers: dict[ir.Memory, str] = {}
+        self.destinations: dict[ir.Value, InScratch] = {}  # where a large tile must end up, if it can be made there
 
     def is_small(self, shape: tuple[int, ...]) -> bool:
         return not shape or math.prod(shape[:-1]) * -(-shape[-1] // self.lanes) <= MAX_UNROLLED_CHUNKS
@@ -89,30 +70,66 @@ class Tiles:
         if whole < size:
             visit(Index(whole), size - whole)
 
-    def roll(self, shape: tuple[int, ...], visit: Callable[[Position], None], at: tuple[Index, ...] = ()) -> None:
-        """Visit every chunk of a tile in loops. Call `spill` first on whatever the visit reads."""
+    def rows(self, shape: tuple[int, ...], visit: Callable[[tuple[Index, ...]], None], *at: Index) -> None:
         if len(at) == len(shape) - 1:
-            self.pieces(shape[-1], self.lanes, lambda start, lanes: visit(Position.run([*at, start], lanes)))
+            visit(at)
         else:
-            self.pieces(shape[len(at)], 1, lambda index, _: self.roll(shape, visit, (*at, index)))
+            self.pieces(shape[len(at)], 1, lambda index, _: self.rows(shape, visit, *at, index))
 
-    def hold(self, kind: ir.TileType, produce: Producer, reads: Iterable[ir.Value]) -> Held:
+    def roll(self, shape: tuple[int, ...], visit: Callable[[Position], None], work: Sequence[ir.Op] = ()) -> None:
+        """Visit every chunk of a tile in loops. Call `spill` first on whatever the visit reads.
+
+        `work` lists what a visit computes, for the sake of `Stream`.
+        """
+        stream = Stream(self, shape, work)
+
+        def row(at: tuple[Index, ...]) -> None:
+            def checked() -> None:
+                self.pieces(shape[-1], self.lanes, lambda start, lanes: visit(Position.run([*at, start], lanes)))
+
+            if stream.pays:
+                self.emit.branch(stream.is_inside(at), lambda: stream.walk(at, visit), checked, likely=True)
+            else:
+                checked()
+
+        self.rows(shape, row)
+
+    def work(self, values: Iterable[ir.Value]) -> list[ir.Op]:
+        """The tiles that evaluating these values computes or reads, leaving out the insides of held ones."""
+        return [ir.Op() if x in self.held else x for x in self.behind(values) if x.shape]
+
+    def hold(self, kind: ir.TileType, produce: Producer, reads: Iterable[ir.Value], of: ir.Value | None = None) -> Held:
+        """`of` is the value that `produce` computes, if it does so element by element."""
         if self.is_small(kind.shape):
             return InRegisters(kind, {position: produce(position) for position in self.positions(kind.shape)})
-        held = self.allocate(kind)
+        held = self.room_for(of) if of else self.allocate(kind)
         self.spill(reads)
-        self.roll(kind.shape, lambda position: self.write(held, position, produce(position)))
+        self.roll(kind.shape, lambda at: self.write(held, at, produce(at)), self.work([of]) if of else ())
         return held
 
     def evaluated(self, value: ir.Value) -> Held:
         """A fresh copy of all of a value."""
-        return self.hold(value.type, lambda position: self.chunk(value, position), [value])
+        if self.is_small(value.shape):
+            return self.hold(value.type, lambda position: self.chunk(value, position), ())
+        return self.evaluate_into(value, self.allocate(value.type))
+
+    def evaluate_into(self, value: ir.Value, held: InScratch) -> InScratch:
+        self.spill([value])
+        self.roll(value.shape, lambda at: self.write(held, at, self.chunk(value, at)), self.work([value]))
+        return held
 
     def copy(self, source: Held, destination: InScratch) -> None:
-        self.roll(source.type.shape, lambda position: self.write(destination, position, self.read(source, position)))
+        self.roll(source.type.shape, lambda at: self.write(destination, at, self.read(source, at)), [ir.Op()])
+
+    def room_for(self, value: ir.Value) -> InScratch:
+        return self.destinations.get(value) or self.allocate(value.type)
 
     def allocate(self, kind: ir.TileType) -> InScratch:
-        return InScratch(kind, self.emit.reserve_scratch(math.prod(kind.shape) * kind.dtype.itemsize))
+        *outer, pitch = kind.shape
+        # Rows a large power of two apart would put a whole column in a few sets of the cache.
+        if outer and not self.is_small(kind.shape) and pitch * kind.dtype.itemsize % (4 * CACHE_LINE) == 0:
+            pitch += CACHE_LINE // kind.dtype.itemsize
+        return InScratch(kind, self.emit.reserve_scratch(math.prod(outer) * pitch * kind.dtype.itemsize), pitch)
 
     def write(self, held: InScratch, position: Position, chunk: Chunk) -> None:
         memory.store(self.emit, self._scratch_place(held, position), chunk)
@@ -141,6 +158,8 @@ class Tiles:
         """The elements of `value` at a position in a tile that it broadcasts to."""
         if isinstance(value, ir.Constant):
             return as_chunk(constant(value.value.item(), value.dtype))
+        if value in self.emit.known:  # a mask that holds for all of this row
+            return TRUE
         position = position.within(value.shape)
         if value in self.held:
             return self.read(self.held[value], position)
@@ -177,6 +196,8 @@ class Tiles:
                 result = as_chunk(emit.bitcast(source, to) if bitwise else cast(emit, source, to))
             case ir.Elementwise(op, arguments):
                 natural = op in ("div", "rem") and all(interval(x)[0] >= 0 for x in arguments)
+                # A dequantized value is rounded by itself, so that requantization gives the same bits on every CPU.
+                op = "rounded_mul" if op == "mul" and any(map(_is_converted_integer, arguments)) else op
                 result = elementwise(emit, op, [self.chunk(x, position) for x in arguments], position.lanes, natural)
             case ir.Load(access, fill):
                 result = memory.load(emit, self.place(access, position), self.chunk(fill))
@@ -224,7 +245,17 @@ class Tiles:
 
     def _scratch_place(self, held: InScratch, position: Position) -> memory.Place:
         offset = Index()
-        for axis, (index, size) in enumerate(zip(position.at, held.type.shape, strict=True)):
+        sizes = (*held.type.shape[:-1], held.pitch)
+        for axis, (index, size) in enumerate(zip(position.at, sizes, strict=True)):
             index = index._replace(stride=int(axis == position.axis))
             offset = add_indices(self.emit, scale_index(self.emit, offset, size), index)
         return memory.Place(held.pointer, held.type.dtype, position.lanes, Index(), offset)
+
+
+def _is_converted_integer(value: ir.Value) -> bool:
+    match value:
+        case ir.Broadcast(x) | ir.Rearrange(x):
+            return _is_converted_integer(x)
+        case ir.Cast(x, to, False):
+            return dtypes.is_integer(x.dtype) and dtypes.is_float(to)
+    return False

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from tilework.core.target import GpuTarget
 from tilework.engine.formulas import Formula
-from tilework.engine.selection import movement, packed, reductions
+from tilework.engine.selection import custom, movement, packed, reductions
 from tilework.engine.selection import serial as serial_selection
 from tilework.engine.selection.cpu import attention as cpu_attention
 from tilework.engine.selection.cpu import products as cpu_products
@@ -19,6 +19,7 @@ Selectors = dict[type[nodes.Node], Callable[..., Formula]]
 
 _SHARED: Selectors = {
     nodes.Concat: movement.select_concat,
+    nodes.Custom: custom.select_custom,
     nodes.Gather: movement.select_gather,
     nodes.Normalize: reductions.select_normalize,
     nodes.PackedMatMul: packed.select_packed_matmul,

@@ -1,0 +1,170 @@
+"""A user's kernels as ONNX operators."""
+
+import numpy as np
+import onnx.parser
+import pytest
+
+import tilework as tw
+import tilework.language as tl
+from tilework.core import plugins
+from tilework.engine import assembly
+from tilework.engine.operators import load_plugin
+
+FACTOR = 2.0
+
+
+@pytest.fixture(autouse=True)
+def no_operators(monkeypatch):
+    monkeypatch.setattr(plugins, "OPERATORS", {})
+
+
+@pytest.fixture
+def steps(monkeypatch):
+    """The names of the kernels in the last plan, each with the nodes that it stands for."""
+    found, fuse = [], assembly.fuse
+
+    def watched(*arguments):
+        result = fuse(*arguments)
+        found[:] = [(step.kernel.__name__, len(step.origin)) for step in result[0]]
+        return result
+
+    monkeypatch.setattr(assembly, "fuse", watched)
+    return found
+
+
+def model_of(body, inputs="float[n, 32] x", outputs="float[?, ?] y"):
+    header = '<ir_version: 10, opset_import: ["" : 21, "my" : 1]>'
+    return onnx.parser.parse_model(f"{header} g ({inputs}) => ({outputs}) {{ {body} }}")
+
+
+def sample(*shape):
+    return np.random.default_rng(0).integers(-9, 9, shape).astype(np.float32)
+
+
+@tw.jit
+def scale_by_array(x, out, size, offset):
+    at = [tl.program_id(0) * 3, 0]
+    out.store(at, x.load(at, [3, x.shape[1]]) * FACTOR + offset)
+
+
+@tw.jit
+def scale_by_pointer(x, out, size, offset):
+    at = tl.program_id(0) * 96 + tl.arange(0, 96)
+    tl.store(out + at, tl.load(x + at, at < size) * FACTOR + offset, at < size)
+
+
+def define_scale(domain, name, kernel=scale_by_array):
+    @tw.operator(domain, name)
+    def scale(x, *, offset=0):
+        out = x.new_empty(x.shape)
+        kernel[(tw.cdiv(x.shape[0], 3),)](x, out, x.numel(), offset, num_warps=4)
+        return out
+
+
+@pytest.mark.parametrize("kernel", [scale_by_array, scale_by_pointer], ids=repr)
+def test_an_operator_is_one_step_with_its_epilogue_for_any_size(kernel, steps):
+    define_scale("my", "Scale", kernel)
+    body = "a = my.Scale<offset = 3>(x)\n b = Add(a, bias)\n c = Mul(b, x)\n y = Relu(c)"
+    model = tw.compile(model_of(body, "float[n, 32] x, float[32] bias"))
+    for rows in (1, 0, 50):
+        x, bias = sample(rows, 32), sample(32)
+        np.testing.assert_array_equal(model.run({"x": x, "bias": bias})["y"], np.maximum((2 * x + 3 + bias) * x, 0))
+    assert steps == [(kernel.__name__, 4)]
+
+
+def test_a_built_in_operator_can_be_replaced_and_no_plan_goes_stale(monkeypatch, tmp_path):
+    onnx.save(model_of("t = Transpose(x)\n y = Relu(t)", "float[32, n] x"), path := tmp_path / "model.onnx")
+    x = sample(32, 4)
+    np.testing.assert_array_equal(tw.compile(path).run({"x": x})["y"], np.maximum(x.T, 0))
+    define_scale("ai.onnx", "Relu")
+    np.testing.assert_array_equal(tw.compile(path).run({"x": x})["y"], 2 * x.T)
+    monkeypatch.setitem(globals(), "FACTOR", 5.0)
+    np.testing.assert_array_equal(tw.compile(path).run({"x": x})["y"], 5 * x.T)
+
+
+def test_several_launches_results_and_atomics(steps):
+    @tw.jit
+    def summarise(x, peaks, totals, table):
+        row = x.load([tl.program_id(0), 0], [32])
+        peaks.store([tl.program_id(0)], tl.load(table + tl.argmax(row, 0)))
+        tl.atomic_add(totals + tl.arange(0, 32), row)
+
+    @tw.operator("my", "Summary")
+    def summary(x, weights=None):
+        scaled, peaks, totals = x.new_empty(x.shape), x.new_empty(x.shape[:1], np.int64), x.new_zeros([1, 32])
+        scale_by_array[(x.shape[0],)](x, scaled, 0, float(weights.value.sum()))
+        summarise[(x.shape[0],)](scaled, peaks, totals, np.arange(100, 132))
+        return peaks, totals.reshape(-1, 2)
+
+    body = "w = Constant<value = float[2] {1, 6}>()\n peaks, y = my.Summary(x, w)"
+    model = tw.compile(model_of(body, outputs="int64[n] peaks, float[16, 2] y"))
+    for rows in (7, 2):
+        peaks, totals = model.run({"x": (x := sample(rows, 32))}).values()
+        np.testing.assert_array_equal(peaks, 100 + x.argmax(1))
+        np.testing.assert_array_equal(totals, (2 * x + 7).sum(0).reshape(16, 2))
+    assert [name for name, _ in steps].count("summarise") == 1
+
+
+def test_a_kernel_that_writes_to_its_input_changes_a_copy():
+    @tw.operator("my", "InPlace")
+    def in_place(x):
+        scale_by_array[(tw.cdiv(x.shape[0], 3),)](x, x, 0, 0)
+        return x
+
+    x = sample(5, 32)
+    result = tw.compile(model_of("a = my.InPlace(x)\n y = Add(a, x)")).run({"x": x})["y"]
+    np.testing.assert_array_equal([result, x], [3 * sample(5, 32), sample(5, 32)])
+
+
+def test_a_failed_assertion_names_the_node():
+    @tw.jit
+    def positive(x, out):
+        out.store([0, 0], x.load([0, 0], [32]))
+        tl.device_assert(x.load([0, 0]) > 0)
+
+    @tw.operator("my", "Positive")
+    def define(x):
+        positive[(1,)](x, out := x.new_empty([1, 32]))
+        return out
+
+    model = tw.compile(model_of("y = my.Positive(x)"))
+    model.run({"x": np.ones((1, 32), np.float32)})
+    with pytest.raises(tw.InputError, match=r"in the node .*Positive"):
+        model.run({"x": np.zeros((1, 32), np.float32)})
+
+
+@tw.jit
+def sized(x, out, BLOCK: tl.constexpr):
+    out.store([0, 0], x.load([0, 0], [BLOCK]))
+
+
+@pytest.mark.parametrize(
+    ("define", "error", "message"),
+    [
+        (lambda x: x.new_empty(x.shape), tw.ModelError, "no kernel writes to its result"),
+        (lambda x: None, tw.ModelError, "must return tensors"),
+        (lambda x: x.reshape(5), tw.ModelError, r"cannot reshape .*test_operators.py, line \d+"),
+        (lambda x: x.new_empty([-2]), tw.ModelError, "a shape must be a tuple of sizes"),
+        (lambda x: tw.next_power_of_2(x.size), tw.ModelError, "depends on a named dimension"),
+        (lambda x: sized[(1,)](x, x, x.shape[0]), tw.ModelError, "BLOCK is a constexpr, but n depends on"),
+        (lambda x: sized[(1,)](x.new_empty([2, 2]), x, 2), tw.ModelError, "reads a tensor that no kernel has written"),
+        (lambda x: sized[1](x, x, 2), tw.ModelError, "a grid must be a tuple"),
+        (lambda x, other: x, tw.ModelError, "do not fit the operator"),
+        (lambda x: sized[(1,)](x, x, 0), tw.CompileError, r"(?s)positive constants.*in sized"),
+    ],
+)
+def test_mistakes_in_a_definition_are_explained(define, error, message):
+    tw.operator("my", "Wrong")(define)
+    with pytest.raises(error, match=message):
+        tw.compile(model_of("y = my.Wrong(x)"))
+
+
+def test_a_plugin_file_is_loaded_or_its_fault_reported(tmp_path):
+    with pytest.raises(tw.InputError, match="is not a Python file"):
+        load_plugin(path := tmp_path / "plugin.py")
+    path.write_text("import tilework as tw\ntw.operator('my', 'Same')(lambda x: x)\n1 / 0\n")
+    with pytest.raises(tw.InputError, match=r"ZeroDivisionError.*plugin.py, line 3"):
+        load_plugin(path)
+    path.write_text(path.read_text().replace("1 / 0", "1 / 1"))
+    load_plugin(path)
+    np.testing.assert_array_equal(tw.compile(model_of("y = my.Same(x)")).run({"x": sample(2, 32)})["y"], sample(2, 32))
