@@ -3,7 +3,8 @@
 from tilework.core.symbolic import ceil_div, product
 from tilework.engine.formulas import Formula, Job
 from tilework.engine.layouts import typical
-from tilework.engine.selection.gpu.tiling import attention_tile, gpu
+from tilework.engine.selection.gpu.operands import as_halves
+from tilework.engine.selection.gpu.tiling import MATRIX_SIDE, attention_tile, gpu
 from tilework.engine.steps import Steps, is_cheap
 from tilework.graph import nodes
 from tilework.kernels.gpu.attention import attention
@@ -13,6 +14,9 @@ def select_attention(
     steps: Steps, node: nodes.Attention, query: Formula, key: Formula, value: Formula, bias: Formula | None = None
 ) -> Formula:
     heads, (queries, depth), (keys, width) = product(node.shape[:-2]), query.shape[-2:], value.shape[-2:]
+
+    if gpu(steps.target).matrix and typical(depth) % MATRIX_SIDE == typical(width) % MATRIX_SIDE == 0:
+        query, key, value = as_halves(steps, query, key, value)
 
     def by_head(x: Formula) -> Formula:
         return steps.readable(x if is_cheap(x) else steps.row_major(x), (heads, *x.shape[-2:]))

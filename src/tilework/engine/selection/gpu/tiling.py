@@ -1,5 +1,6 @@
 """Tile sizes for a block of threads. They follow from the limits of the device, and have not been tuned on one."""
 
+from tilework.core import dtypes
 from tilework.core.dtypes import DType
 from tilework.core.symbolic import Size
 from tilework.core.target import GpuTarget, Target
@@ -8,7 +9,7 @@ from tilework.kernels.gpu.products import Tiling
 
 _TILES = ((128, 128), (128, 64), (64, 128), (64, 64), (64, 32), (32, 64), (32, 32), (64, 16), (16, 64), (16, 16))
 _DEPTH_BYTES = 64  # of each row, for one turn of a product's loop
-_MATRIX_SIDE = 16
+MATRIX_SIDE = 16
 _ATTENTION_TILES = ((64, 32), (32, 32), (32, 16), (16, 16), (8, 8), (4, 4), (1, 1))
 
 
@@ -28,11 +29,13 @@ def product_tiling(
         return -(-programs // target.compute_units) * (height * width + 32 * (height + width))
 
     def fits(tile: tuple[int, int]) -> bool:
+        # Two buffers; or, where halves are widened for want of a matrix instruction, one of each width.
+        copies = 3 if dtype == dtypes.float16 and not target.matrix else 2
         accumulator_bytes = tile[0] * tile[1] * max(4, dtype.itemsize)
-        return accumulator_bytes <= 256 * target.lanes and 2 * sum(tile) * _DEPTH_BYTES <= target.shared_bytes
+        return accumulator_bytes <= 256 * target.lanes and copies * sum(tile) * _DEPTH_BYTES <= target.shared_bytes
 
     height, width = min(filter(fits, _TILES), key=time)
-    if packed and typical(columns) < _MATRIX_SIDE:
+    if packed and typical(columns) < MATRIX_SIDE:
         width = 8  # too narrow for the matrix instruction, so this goes by the four-way dot
     return Tiling(height, width, _DEPTH_BYTES // dtype.itemsize, packed, transposed)
 
