@@ -41,6 +41,21 @@ def test_sums_on_either_side_of_saturation(target, depth):
         assert_matches(model.run({"x": x})["y"], x.astype(np.int64) @ w[:depth], np.int32)
 
 
+def test_requantization_is_the_same_to_the_bit(target):
+    """Scales that are no powers of two, a bias and a residual, against each step rounded to float32 by NumPy."""
+    w, x, bias = WEIGHTS["trained"]([40, 35]), sample([300, 40], np.uint8), sample([35], np.int32) >> 18
+    scales = np.float32(0.003) + abs(sample([35])) / 999
+    body = """sums = MatMulInteger(x, w)  biased = Add(sums, bias)  floats = Cast<to = 1>(biased)
+        scaled = Mul(floats, scales)  q = QuantizeLinear(scaled, one, zero)  back = DequantizeLinear(q, fine, zero)
+        other = DequantizeLinear(skip, coarse, zero)  total = Add(back, other)  y = QuantizeLinear(total, one, zero)"""
+    numbers = {"one": np.float32(1), "fine": np.float32(0.7), "coarse": np.float32(0.3), "zero": np.uint8(121)}
+    skip, inputs = sample([300, 35], np.uint8, 2), {"x": (np.uint8, x.shape), "skip": (np.uint8, [300, 35])}
+    model = compiled(body, inputs, w=w, bias=bias, scales=scales, **numbers)
+    centred = np.rint(np.float32(x.astype(np.int32) @ w + bias) * scales).clip(-121, 134)
+    total = centred * numbers["fine"] + (skip - np.float32(121)) * numbers["coarse"]
+    assert_matches(model.run({"x": x, "skip": skip})["y"], np.rint(total).clip(-121, 134) + 121, np.uint8)
+
+
 def test_winograd(target, planned):
     w, x = sample([40, 48, 3, 3], seed=1), sample([1, 48, 26, 23])
     model = compiled("y = Conv(x, w)", {"x": (np.float32, x.shape)}, w=w)
