@@ -16,11 +16,13 @@ Install OpenVINO with `pip install --no-deps openvino`, which leaves its telemet
 """
 
 import argparse
+import json
 import os
 import statistics
 import sys
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from pathlib import Path
 
 import numpy as np
 
@@ -62,7 +64,7 @@ class Judge:
 
 def race(name: str, engines: list[str], threads: int, rounds: int) -> Result:
     """Race the first engine against the others."""
-    path, feeds = zoo.model_path(name), zoo.MODELS[name].feeds()
+    path, feeds = zoo.model_path(name), zoo.ENTRIES[name].feeds()
     seconds: dict[str, list[float]] = {engine: [] for engine in engines}
     with ExitStack() as stack:
         workers = [stack.enter_context(Worker(engine)) for engine in engines]
@@ -96,13 +98,16 @@ def main() -> int:
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--engines", default=",".join(ENGINES))
+    parser.add_argument("--json", type=Path, help="also write the results here, for chart.py")
     arguments = parser.parse_args()
     engines = arguments.engines.split(",")
     if len(engines) < 2 or not set(engines) <= set(ENGINES):
         parser.error(f"--engines takes two or more of {', '.join(ENGINES)}")
-    if not set(arguments.names) <= set(zoo.MODELS):
-        parser.error(f"the models are {', '.join(zoo.MODELS)}")
+    if not set(arguments.names) <= set(zoo.ENTRIES):
+        parser.error(f"the models are {', '.join(zoo.ENTRIES)}")
     results = report(arguments.names, engines, arguments.threads, arguments.rounds)
+    if arguments.json:
+        arguments.json.write_text(json.dumps({name: asdict(result) for name, result in results.items()}))
     return int(not all(result.right for result in results.values()))
 
 

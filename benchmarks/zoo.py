@@ -78,10 +78,14 @@ def export(module: Any, feeds: Feeds, path: Path) -> None:
     torch.onnx.export(FirstOutput().eval(), example, path, external_data=False, verbose=False, **names)
 
 
-def classifier(repo: str, path: Path) -> None:
+def photos(batch: int) -> Feeds:
+    return {"input": np.concatenate([photo(PHOTOS[row % len(PHOTOS)])["input"] for row in range(batch)])}
+
+
+def classifier(repo: str, path: Path, batch: int = 1) -> None:
     from transformers import AutoModelForImageClassification
 
-    export(AutoModelForImageClassification.from_pretrained(repo), photo(), path)
+    export(AutoModelForImageClassification.from_pretrained(repo), photos(batch), path)
 
 
 def mobilenet_v2(path: Path) -> None:
@@ -94,7 +98,7 @@ def mobilenet_v2(path: Path) -> None:
     for layer in model.modules():
         if isinstance(layer, torch.nn.BatchNorm2d):
             layer.momentum = 1.0
-    model.train()(torch.from_numpy(np.concatenate([photo(name)["input"] for name in PHOTOS])))
+    model.train()(torch.from_numpy(photos(len(PHOTOS))["input"]))
     export(model, photo(), path)
 
 
@@ -128,6 +132,12 @@ MODELS = {
     "vit-base": Entry(partial(classifier, "google/vit-base-patch16-224"), photo),
     "whisper-encoder": Entry(whisper_encoder, spectrogram),
 }
+OTHER_SHAPES = {
+    "resnet50-16": Entry(partial(classifier, "microsoft/resnet-50", batch=16), partial(photos, 16)),
+    "minilm-1x16": Entry(MODELS["minilm"].build, partial(tokens, 1, 16)),
+    "minilm-32x128": Entry(MODELS["minilm"].build, partial(tokens, 32, 128)),
+}
+ENTRIES = MODELS | OTHER_SHAPES
 
 
 def model_path(name: str) -> Path:
@@ -135,7 +145,7 @@ def model_path(name: str) -> Path:
     if not path.exists():
         CACHE.mkdir(parents=True, exist_ok=True)
         unfinished = path.with_suffix(".partial.onnx")
-        MODELS[name].build(unfinished)
+        ENTRIES[name].build(unfinished)
         unfinished.rename(path)
     return path
 
