@@ -28,7 +28,7 @@ print(time.perf_counter() - start, re.search(r"VmHWM:\\s*(\\d+)", open("/proc/se
 """
 TILEWORK = "import tilework; tilework.compile(path).run(feeds)"
 FIRST_RESULT = {
-    "openvino": "import openvino; openvino.Core().compile_model(path, 'CPU', {'INFERENCE_PRECISION_HINT': 'f32'})(feeds)",
+    "openvino": "import openvino as v; v.Core().compile_model(path, 'CPU', {'INFERENCE_PRECISION_HINT': 'f32'})(feeds)",
     "onnxruntime": "import onnxruntime; onnxruntime.InferenceSession(path).run(None, feeds)",
     "cold": TILEWORK,
     "warm": TILEWORK,
