@@ -126,7 +126,7 @@ def whisper_decoder(path: Path) -> None:
             self.inner = WhisperForConditionalGeneration.from_pretrained("openai/whisper-tiny")
 
         def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
-            states = self.inner.model.decoder(inputs[0], encoder_hidden_states=inputs[1], use_cache=False)
+            states = self.inner.model.decoder(inputs[0], torch.ones_like(inputs[0]), inputs[1], use_cache=False)
             return self.inner.proj_out(states.last_hidden_state)
 
     example = {"input_ids": torch.tensor([TRANSCRIBE]), "encoded": torch.from_numpy(encoded_audio())}
@@ -229,7 +229,8 @@ def model_path(name: str) -> Path:
 
 def main() -> None:
     import tilework
-    from tilework.cli.engines import distance, load_onnxruntime, tilework_runner
+    from tilework.cli.engines import load_onnxruntime, tilework_runner
+    from tilework.core.distance import distance
 
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", default=list(TASKS))

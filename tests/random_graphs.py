@@ -1,17 +1,23 @@
 """Seeded random ONNX graphs, made to stress fusion, layouts and the memory plan.
 
 Every operation is continuous, or else reads only exact values, so that rounding never decides a result.
+`python tests/random_graphs.py 5000` checks that many.
 """
 
 import math
 import random
+import sys
+from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
+from onnx.reference import ReferenceEvaluator
+from onnx.reference.op_run import OpRun
 
 import tilework as tw
+from small_models import windows
 from tilework.core.symbolic import Shape, symbol
 from tilework.graph.evaluate import evaluate
 from tilework.importer import import_model
@@ -256,6 +262,34 @@ class RandomGraph:
         sums = self.node("Cast", self.node("MatMulInteger", a, b, zero), to=TensorProto.FLOAT)
         return self.node("Add", self.node("Mul", sums, self.literal(2**-14, np.float32)), x.name)
 
+    def requantize(self, x: Value) -> str:
+        """Eighths are never near a tie, since the scale is an odd number of sixty-fourths."""
+        dtype = self.random.choice([np.int8, np.uint8, np.int16])
+        scale, zero = (
+            self.literal(self.random.choice([1, 3, 7]) / 64, np.float32),
+            self.literal(self.random.choice([0, 3, 100]), dtype),
+        )
+        codes = self.node("QuantizeLinear", self.input(self.narrowed(x.shape)), scale, zero)
+        return self.node("Add", x.name, self.node("DequantizeLinear", codes, scale, zero))
+
+    def truncate(self, x: Value) -> str:
+        kinds = [
+            TensorProto.INT8,
+            TensorProto.INT32,
+            TensorProto.INT64,
+            TensorProto.BOOL,
+            TensorProto.FLOAT16,
+            TensorProto.BFLOAT16,
+        ]
+        value = self.node("Mul", self.input(self.narrowed(x.shape)), self.literal(2.75, np.float32))
+        for kind in (*self.random.sample(kinds, 2), TensorProto.FLOAT):
+            value = self.node("Cast", value, to=kind)
+        return self.node("Sub", x.name, value)
+
+    def accumulate(self, x: Value) -> str:
+        flags = {"exclusive": self.random.randint(0, 1), "reverse": self.random.randint(0, 1)}
+        return self.node("CumSum", self.node("Tanh", x.name), self.literal(self.axis(x)), **flags)
+
     def window(self, x: Value) -> dict:
         taps = self.random.choices([1, 1, 2, 3, 3], k=x.rank - 2)
         pads = [self.random.choice([0, each // 2, each // 2]) for each in taps * 2]
@@ -284,7 +318,7 @@ class RandomGraph:
 MOVES = (
     *("unary", "unary", "binary", "binary", "binary", "binary", "gated", "where", "widen", "count"),
     *("transpose", "transpose", "transpose", "mirrored", "reshape", "reshape", "reshape", "slice", "slice", "expand"),
-    *("concat", "concat", "pad", "gather", "reduce", "softmax", "normalize"),
+    *("concat", "concat", "pad", "gather", "reduce", "softmax", "normalize", "requantize", "truncate", "accumulate"),
     *("matmul", "matmul", "products_meet", "attend", "integer_product", "conv", "conv", "conv", "pool"),
 )
 
@@ -293,16 +327,62 @@ def elements(shape: Shape) -> int:
     return math.prod(size if isinstance(size, int) else 16 for size in shape)
 
 
-def check_random_graph(seed: int) -> None:
-    """The compiled model gives what the unoptimized graph does, or refuses the sizes that the importer refuses."""
+class Pad(OpRun):
+    """onnx.reference cannot crop."""
+
+    def _run(self, x, pads, value, mode):
+        ends = pads.reshape(2, -1).T
+        kept = x[tuple(slice(max(-a, 0), size - max(-b, 0)) for (a, b), size in zip(ends, x.shape, strict=True))]
+        if (np.array(x.shape) + ends.clip(max=0).sum(1) < 0).any():
+            return (np.full(x.shape + ends.sum(1), value),)
+        return (
+            np.pad(kept, ends.clip(0), mode, **{"constant_values": value} if mode == "constant" else {})
+            if x.ndim
+            else x,
+        )
+
+
+class MaxPool(OpRun):
+    """onnx.reference misplaces the padding when every stride is 1."""
+
+    def _run(self, x, kernel_shape, pads, strides, **_):
+        rank = len(kernel_shape)
+        return (
+            windows(x, kernel_shape, strides, [1] * rank, pads, -np.inf).max(tuple(range(-rank, 0))).astype(x.dtype),
+        )
+
+
+class Slice(OpRun):
+    """onnx.reference follows NumPy where the specification clamps a backward slice's start to 0."""
+
+    def _run(self, x, starts, ends, axes, steps):
+        start = max(starts[0], -x.shape[axes[0]])
+        return (x[(*[slice(None)] * axes[0], slice(start, ends[0], steps[0]))],)
+
+
+CORRECTIONS = [MaxPool, Pad, Slice]
+
+
+def assert_same(found: dict, expected: dict, where: str) -> None:
+    for name, wanted in expected.items():
+        slack = 2e-4 * np.abs(wanted[np.isfinite(wanted)]).max(initial=0.1)
+        np.testing.assert_allclose(found[name], wanted, 0, slack, err_msg=f"{name} at {where}", strict=True)
+
+
+def check_random_graph(seed: int) -> bool:
+    """The compiled model gives what the unoptimized graph does, or refuses the sizes that the importer refuses.
+
+    It also agrees with onnx.reference at the first sizes where no tensor is empty, which that often cannot take.
+    Returns whether there were any.
+    """
     graph = RandomGraph(seed)
-    model = tw.compile(graph.model)
+    model, referenced = tw.compile(graph.model), False
     names = [name for name in NAMES if any(name in info.shape for info in model.inputs)]
-    for sizes in [(5, 19), (16, 3), (1, 1), (0, 4), (2, 0), (7, 1)] if names else [(), ()]:
+    for sizes in [(5, 19), (16, 3), *graph.random.sample([(1, 1), (0, 4), (2, 0), (7, 1)], 1)] if names else [()]:
         dimensions = dict(zip(names, sizes, strict=False))
         feeds = graph.feeds(dimensions)
         try:
-            expected = evaluate(import_model(graph.model, shapes=dimensions), feeds)
+            expected = evaluate(fixed := import_model(graph.model, shapes=dimensions), feeds)
         except (tw.ModelError, tw.InputError):
             expected = None
         try:
@@ -310,6 +390,22 @@ def check_random_graph(seed: int) -> None:
         except tw.InputError:
             found = None
         assert (found is None) == (expected is None), f"only one side refuses {dimensions}"
-        for name, wanted in (expected or {}).items():
-            slack = 2e-4 * np.abs(wanted[np.isfinite(wanted)]).max(initial=0.1)
-            np.testing.assert_allclose(found[name], wanted, 0, slack, err_msg=f"{name} at {dimensions}", strict=True)
+        assert_same(found, expected or {}, f"{dimensions}")
+        if expected and not referenced and not any(0 in node.shape for node in fixed.nodes()):
+            with np.errstate(all="ignore"):
+                truths = ReferenceEvaluator(graph.model, new_ops=CORRECTIONS).run(None, feeds)
+            names_out = [each.name for each in graph.model.graph.output]
+            assert_same(found, dict(zip(names_out, map(np.asarray, truths), strict=True)), f"{dimensions}, by onnx")
+            referenced = True
+    return referenced
+
+
+if __name__ == "__main__":
+    outcomes = Counter()
+    for number in range(*map(int, sys.argv[1:])):
+        try:
+            outcomes["agree" if check_random_graph(number) else "agree with the evaluator only"] += 1
+        except Exception as error:
+            outcomes["fail"] += 1
+            print(number, type(error).__name__, " ".join(str(error).split())[:200], flush=True)
+    print(dict(outcomes))

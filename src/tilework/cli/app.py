@@ -25,6 +25,7 @@ Dimensions = Annotated[
     list[str] | None,
     typer.Option("--dim", metavar="NAME=N", help="The size of a named dimension in made-up inputs. Can be repeated."),
 ]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
 Seed = Annotated[int, typer.Option("--seed", min=0, metavar="N", help="The seed of made-up inputs.")]
 Threads = Annotated[
     int | None, typer.Option("--threads", min=1, metavar="N", help="The most threads to use. Default: every core.")
@@ -79,7 +80,7 @@ def bench(
             "--against", metavar="ENGINES", help="Time these too: onnxruntime, openvino, or both with a comma."
         ),
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
+    as_json: AsJson = False,
     dimensions: Dimensions = None,
     seed: Seed = 0,
     threads: Threads = None,
@@ -95,6 +96,47 @@ def bench(
         peers = installed_peers(",".join(against or []))
         report = benchmark(model, InputRequest.parse(inputs or [], dimensions or [], seed), peers, device, threads)
     (print_json if as_json else print_table)(report)
+
+
+@app.command()
+def verify(
+    model: ModelFile,
+    inputs: Inputs = None,
+    tolerance: Annotated[
+        float | None,
+        typer.Option("--tolerance", min=0, metavar="X", help="The relative L2 distance at which two results part."),
+    ] = None,
+    dimensions: Dimensions = None,
+    seed: Seed = 0,
+    threads: Threads = None,
+    device: Device = "cpu",
+) -> None:
+    """Check the compiled model against its unoptimized graph, and find where a difference or a NaN starts."""
+    from tilework.cli.feeds import InputRequest
+    from tilework.cli.verify import verify_model
+
+    with short_errors():
+        is_right = verify_model(
+            model, InputRequest.parse(inputs or [], dimensions or [], seed), tolerance, device, threads
+        )
+    raise typer.Exit(0 if is_right else 1)
+
+
+@app.command()
+def inspect(
+    model: ModelFile,
+    inputs: Inputs = None,
+    as_json: AsJson = False,
+    dimensions: Dimensions = None,
+    seed: Seed = 0,
+    device: Device = "cpu",
+) -> None:
+    """Show a model's inputs, outputs, steps and memory, and why nodes were not fused or not run in int8."""
+    from tilework.cli.feeds import InputRequest
+    from tilework.cli.inspection import inspect_model
+
+    with short_errors():
+        inspect_model(model, InputRequest.parse(inputs or [], dimensions or [], seed), device, as_json)
 
 
 @app.command()

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
+from tilework.core.distance import distance as distance
 from tilework.core.errors import InputError
 
 if TYPE_CHECKING:
@@ -69,15 +70,3 @@ def installed_peers(listed: str) -> list[str]:
         if importlib.util.find_spec(name) is None:
             raise InputError(f"{name} is not installed\nhint: {PEERS[name].install}")
     return names
-
-
-def distance(result: np.ndarray, truth: np.ndarray) -> float:
-    """The relative L2 distance. A NaN or an infinity must be matched exactly, or the distance is infinite."""
-    if result.shape != truth.shape:
-        return np.inf
-    result, truth = result.astype(np.float64), truth.astype(np.float64)
-    finite = np.isfinite(result) & np.isfinite(truth)
-    if not np.array_equal(result[~finite], truth[~finite], equal_nan=True):
-        return np.inf
-    error, size = np.linalg.norm(result[finite] - truth[finite]), np.linalg.norm(truth[finite])
-    return float(error / size if size else error)

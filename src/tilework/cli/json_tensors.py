@@ -22,6 +22,10 @@ class JsonTensor:
     def to_array(self, dtype: DType) -> np.ndarray:
         """Raises ValueError, naming the element, unless the lists are regular and every number fits."""
         shape, elements = _flatten(self.values)
+        if dtype == dtypes.string:
+            return np.array(elements, object).reshape(shape)  # the model checks them
+        if dtype not in dtypes.SUPPORTED:
+            return self._to_narrow_array(dtype)
         low, high = _limits(dtype)
         is_float = dtypes.is_float(dtype)
         numbers = [_to_float(x, low, high) if is_float else _to_integer(x, low, high) for x in elements]
@@ -31,6 +35,18 @@ class JsonTensor:
             fault = f"does not fit {dtype}" if isinstance(elements[at], int | float) else "is not a number"
             raise ValueError(f"{shown}{_position(at, shape)} {fault}")
         return np.array(numbers, dtype).reshape(shape)
+
+    def _to_narrow_array(self, dtype: DType) -> np.ndarray:
+        import ml_dtypes
+
+        is_float = "float" in dtype.name
+        wide, limits = (
+            self.to_array(dtypes.float32 if is_float else dtypes.int8),
+            (ml_dtypes.finfo if is_float else ml_dtypes.iinfo)(dtype),
+        )
+        for number in wide[np.isfinite(wide) & ((wide < float(limits.min)) | (wide > float(limits.max)))][:1]:
+            raise ValueError(f"{number} does not fit {dtype}")
+        return wide.astype(dtype)
 
 
 def parse_json(data: bytes) -> Any:

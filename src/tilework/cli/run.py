@@ -2,12 +2,14 @@
 
 import shutil
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from tilework.cli.feeds import InputRequest
 from tilework.cli.terminal import format_shape, progress_bar, say
 from tilework.cli.writers import check_capacity, check_destination, save_outputs
+from tilework.core import dtypes
 
 MOST_PRINTED = 100  # elements; a larger output is shown by its edges and a summary
 
@@ -21,22 +23,41 @@ def run_model(path: Path, request: InputRequest, destination: Path | None, devic
         model = compile_model(path, device=device, threads=threads, progress=progress)
     if destination:
         check_capacity(destination, [info.name for info in model.outputs])
-    outputs = model.run(request.feeds(model.inputs))
+    outputs = _as_arrays(model.run(request.feeds(model.inputs)))
     if destination:
+        check_capacity(destination, list(outputs))
         # Before anything is printed, so that a closed pipe cannot lose the file.
-        save_outputs(destination, outputs)
+        save_outputs(destination, {name: _portable(x) for name, x in outputs.items()})
     for name, array in outputs.items():
         say(f"{name}: {array.dtype} {format_shape(array.shape)}")
         if not destination:
-            say(format_values(array))
+            say(format_values(_portable(array)))
     if destination:
         say(f"Saved to {destination}")
+
+
+def _as_arrays(outputs: dict[str, Any]) -> dict[str, np.ndarray]:
+    """A sequence `y` becomes `y.0`, `y.1` and so on. An empty optional is left out."""
+    arrays = {}
+    for name, value in outputs.items():
+        if isinstance(value, list):
+            arrays |= {f"{name}.{at}": x for at, x in enumerate(value)}
+        elif value is not None:
+            arrays[name] = value
+    return arrays
+
+
+def _portable(array: np.ndarray) -> np.ndarray:
+    """The same values in a type that NumPy's files can hold."""
+    if array.dtype in dtypes.SUPPORTED:
+        return array
+    return array.astype(str if array.dtype == dtypes.string else np.float32 if "float" in array.dtype.name else np.int8)
 
 
 def format_values(array: np.ndarray) -> str:
     width = shutil.get_terminal_size().columns
     text = np.array2string(array, max_line_width=width, precision=6, threshold=MOST_PRINTED)
-    return text if array.size <= MOST_PRINTED else f"{text}\n{_summary(array)}"
+    return text if array.size <= MOST_PRINTED or array.dtype.kind == "U" else f"{text}\n{_summary(array)}"
 
 
 def _summary(array: np.ndarray) -> str:

@@ -36,7 +36,7 @@ def compile_graph(graph: Graph, backend: Backend, progress: Progress) -> Compile
 
 
 def assemble(graph: Graph, backend: Backend, progress: Progress) -> Compiled:
-    steps, inputs, outputs = fuse(graph, backend.target)
+    steps, inputs, outputs, _ = fuse(graph, backend.target)
     dump.write("steps.txt", lambda: "".join(f"{s.kernel!r} {s.grid} {', '.join(s.origin)}\n" for s in steps))
     calls = [Call(step.arguments) for step in steps]
     binaries, kernels = _compile_kernels(steps, calls, backend, progress)

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from tilework.graph.graph import Graph
 
 Progress = Callable[[str, int, int], None]
+PlanMaker = Callable[["Graph", Backend, int | None], Executable]
 
 
 def compile(
@@ -53,6 +54,11 @@ class ReportingModel(Model):
         return self._executable.weight_bytes
 
     @property
+    def host_nodes(self) -> list[str]:
+        """The nodes that have run on the host so far."""
+        return [name for each in self._variants.plans for name in getattr(each, "host_nodes", ())]
+
+    @property
     def arena_bytes(self) -> int:
         return self._executable.largest_arena
 
@@ -65,7 +71,9 @@ def compile_model(
     shapes: Mapping[str, int] | None = None,
     outputs: Sequence[str] | None = None,
     progress: Progress | None = None,
+    plan_maker: PlanMaker | None = None,
 ) -> ReportingModel:
+    """`plan_maker` takes the place of the cache and the compiler, for a tool that wants to see each graph."""
     if threads is not None and (not isinstance(threads, Integral) or threads < 1):
         raise InputError(f"threads must be a positive integer or None, not {threads!r}")
     if shapes is not None and not isinstance(shapes, Mapping):
@@ -73,7 +81,8 @@ def compile_model(
     if isinstance(outputs, str):
         raise InputError(f"outputs must be a list of names, as in [{outputs!r}]")
     found, cap = find_backend(device), None if threads is None else int(threads)
-    request = _Request(*_identify(source), dict(shapes or {}), None if outputs is None else list(outputs), found, cap)
+    names = None if outputs is None else list(outputs)
+    request = _Request(*_identify(source), dict(shapes or {}), names, found, cap, plan_maker)
     general, from_cache = request.load_or_build(progress or _silent)
     if not isinstance(general, Executable) or not general.plan.assumptions:
         request = replace(request, source=None)  # it is never needed again, and may be large
@@ -98,6 +107,7 @@ class _Request:
     outputs: list[str] | None
     backend: Backend
     threads: int | None
+    plan_maker: PlanMaker | None
     example: dict[str, int] = field(default_factory=dict)
 
     def load_or_build(self, progress: Progress) -> tuple["Executable | SegmentedModel", bool]:
@@ -132,11 +142,13 @@ class _Request:
         return cache.key("plan", self.identity, options, part, self.backend.target)
 
     def _load(self, part: object) -> Compiled | None:
-        return None if dump.enabled() else plan_cache.load(self._key(part), self.backend)
+        return None if dump.enabled() or self.plan_maker else plan_cache.load(self._key(part), self.backend)
 
     def _build(self, graph: "Graph", part: object, progress: Progress) -> Executable:
         from tilework.engine.assembly import compile_graph
 
+        if self.plan_maker:
+            return self.plan_maker(graph, self.backend, self.threads)
         compiled = compile_graph(graph, self.backend, progress)
         if not graph.uses_plugins:  # nothing would show that a user's code has changed
             plan_cache.store(self._key(part), compiled, graph.files)
@@ -152,7 +164,10 @@ def _identify(source: Any) -> tuple[Any, list[Any]]:
         except (OSError, ValueError) as error:
             raise ModelError(f"cannot read {source}: {getattr(error, 'strerror', error)}") from None
     if type(source).__name__ == "ModelProto":
-        source = source.SerializeToString()
+        try:
+            source = source.SerializeToString()
+        except Exception:  # protobuf's own error type differs between its implementations
+            raise InputError("a model of over 2 GB must be saved with external data, and given by its path") from None
     if not isinstance(source, bytes | bytearray | memoryview):
         raise InputError(f"a model is a path, bytes or an onnx.ModelProto, not {type(source).__name__}")
     return bytes(source), [hashlib.sha256(source).hexdigest()]

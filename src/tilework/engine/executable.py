@@ -72,11 +72,11 @@ class Executable:
         if self.plan.draws:
             inputs = [*inputs, np.array([int.from_bytes(os.urandom(8)), next(self._runs)], np.uint64)]
         if not self._has_codes:
-            return self._run(bound, inputs)
+            return self.run_stored(bound, inputs)
         codes = Codes()
-        return codes.restored(self._run(bound, codes.stored(inputs)), self._declared)
+        return codes.restored(self.run_stored(bound, codes.stored(inputs)), self._declared)
 
-    def _run(self, bound: BoundShapes, inputs: Sequence[Any]) -> list[Any]:
+    def run_stored(self, bound: BoundShapes, inputs: Sequence[Any]) -> list[Any]:
         try:
             context = self._idle.pop()
         except IndexError:

@@ -11,17 +11,17 @@ from tilework.engine.formulas import Formula, Job, Leaf, Storage
 from tilework.engine.selection import select_kernel
 from tilework.engine.steps import Step, Steps
 from tilework.graph import nodes
-from tilework.graph.graph import Graph
+from tilework.graph.graph import Graph, Refusal
 from tilework.graph.nodes import Node
 
 _MAX_TERMS = 96  # bounds the code of one kernel, and keeps compile time linear in a long chain
 _POINTWISE = (nodes.Elementwise, nodes.Cast, nodes.Bitcast, nodes.Quantize, nodes.Dequantize)
 
 
-def fuse(graph: Graph, target: Target) -> tuple[list[Step], list[Storage], list[Storage]]:
-    """The steps that compute a graph, and the storage of its inputs and of its outputs."""
+def fuse(graph: Graph, target: Target) -> tuple[list[Step], list[Storage], list[Storage], list[Refusal]]:
+    """The steps that compute a graph, the storage of its inputs and of its outputs, and what was not fused."""
     fusion = _Fusion(graph, target)
-    return fusion.steps.all, fusion.inputs, fusion.outputs
+    return fusion.steps.all, fusion.inputs, fusion.outputs, fusion.steps.refusals
 
 
 class _Fusion:
@@ -40,8 +40,10 @@ class _Fusion:
         for node in order:
             formula = self.values[node] = self._formula(node)
             self.steps.shared.difference_update(waiting.pop(node, ()))
-            if len(formula.terms) > _MAX_TERMS or (len(users[node]) > 1 and meetings[node] is node):
-                self._settle(node)
+            if len(formula.terms) > _MAX_TERMS:
+                self._settle(node, "the fused expression would grow too long")
+            elif len(users[node]) > 1 and meetings[node] is node:
+                self._settle(node, "several nodes or outputs read its result")
             elif len(users[node]) > 1 and formula.job and formula.job not in self.steps.shared:
                 self.steps.shared.add(formula.job)
                 waiting[meetings[node]].append(formula.job)
@@ -79,7 +81,7 @@ class _Fusion:
         jobs = [self.values[x].job for x in node.operands if x.shape == node.shape and self.values[x].job]
         for operand in node.operands:
             if self.values[operand].job not in (None, *jobs[-1:]):
-                self._settle(operand)
+                self._settle(operand, "its result meets that of another kernel, which takes the epilogue")
         operands = [self.steps.broadcast(self.values[operand], node.shape) for operand in node.operands]
         match node:
             case nodes.Elementwise(op):
@@ -92,15 +94,16 @@ class _Fusion:
                 return formulas.dequantize(*operands)
         return operands[0].cast(node.dtype)
 
-    def _settle(self, node: Node) -> None:
+    def _settle(self, node: Node, reason: str) -> None:
         """Put a node in memory. One that widens its operand stores that instead, and is repeated at each use."""
         formula = self.values[node]
         if isinstance(node, nodes.Cast | nodes.Dequantize) and node.x.dtype.itemsize < node.dtype.itemsize:
             for operand in node.operands:
-                self._settle(operand)
+                self._settle(operand, reason)
             self.values[node] = self._formula(node)
         elif formula.job or formula.operations:
             self.values[node] = self.steps.stored(formula)
+            self.steps.refusals.append(Refusal("fusion", node.origin, f"its result is stored: {reason}"))
 
     def _output(self, formula: Formula) -> Storage:
         size = formula.size * formula.dtype.itemsize

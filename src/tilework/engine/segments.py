@@ -47,6 +47,10 @@ class SegmentedModel:
     def largest_arena(self) -> int:
         return sum(each.largest_arena for each in self._programs.executables())
 
+    @property
+    def host_nodes(self) -> list[str]:
+        return [str(each) for program in self._programs.values() for each in program.hosted]
+
     def prepare(self) -> None:
         """Compile the segments that every run will need, as far as types alone tell."""
         hints = dict(self._hints)
@@ -94,6 +98,7 @@ class _Program:
         self.first = Site(scope, scope.operations, frozenset(), programs.load) if scope.operations else None
         self.sites: dict[Hashable, Site] = {None: self.first} if self.first else {}
         self._strings = {name: _frozen(scope.file.array(tensor)) for name, tensor in scope.strings.items()}
+        self.hosted: dict[Operation, None] = {}
         self._constants: dict[str, Any] = {}
         self._attributes: dict[Operation, dict[str, Any]] = {}
 
@@ -136,6 +141,7 @@ class _Program:
 
     def _run_on_host(self, operation: Operation, values: dict[str, Any], hints: dict[str, Hint]) -> None:
         inputs = [self._value(name, values) if name else None for name in operation.inputs]
+        self.hosted[operation] = None
         try:
             results = self._call(operation, inputs, values, hints)
         except InputError:

@@ -14,6 +14,7 @@ from tilework.core.target import Target
 from tilework.engine.formulas import Formula, Job, Leaf, Storage
 from tilework.engine.layouts import Layout, typical
 from tilework.engine.operands import Output
+from tilework.graph.graph import Refusal
 from tilework.kernels import movement
 from tilework.language.jit import Kernel
 
@@ -49,6 +50,7 @@ class Steps:
         self.all: list[Step] = []
         # Jobs that several unfinished formulas refer to. Fusing one into any of them would launch it twice.
         self.shared: set[Job] = set()
+        self.refusals: list[Refusal] = []
         self._copies: dict[tuple[Formula, Layout], Formula] = {}
 
     def constant(self, value: np.ndarray) -> Formula:
@@ -149,6 +151,10 @@ class Steps:
             return
         job = formula.job
         if job and (job.stored or job in self.shared or not self._fuse(job, formula, destination)):
+            if formula.operations:
+                shared = job.stored or job in self.shared
+                reason = "other nodes read its result too" if shared else "they take its elements in another order"
+                self.refusals.append(Refusal("epilogue", job.origin, f"the nodes after it run apart: {reason}"))
             formula = self.without_job(formula)
         elif job:
             return

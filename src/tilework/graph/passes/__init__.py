@@ -1,5 +1,7 @@
 """The passes over the graph IR, and their order."""
 
+from collections.abc import Callable
+
 from tilework.core.dtypes import DType
 from tilework.graph.graph import Graph
 from tilework.graph.passes.affine import fold_affine
@@ -7,21 +9,36 @@ from tilework.graph.passes.attention import recognize_attention
 from tilework.graph.passes.composites import recognize_composites
 from tilework.graph.passes.constants import fold_constants
 from tilework.graph.passes.duplicates import merge_duplicates
-from tilework.graph.passes.integer_products import lower_integer_products
+from tilework.graph.passes.integer_products import lower_integer_products as lower_products
 from tilework.graph.passes.quantized import recognize_quantized
 from tilework.graph.passes.requantize import shorten_requantization
 from tilework.graph.passes.simplify import simplify
 
 
-def optimize(graph: Graph, *, activations: DType) -> Graph:
+def passes(activations: DType) -> list[Callable[[Graph], Graph]]:
     """`activations` is the 8-bit type that the target multiplies by int8 weights: uint8 or int8."""
-    graph = merge_duplicates(simplify(graph))  # patterns ask whether two operands are the same node
-    graph = recognize_composites(graph)
-    graph = recognize_attention(graph)
-    graph = recognize_quantized(graph)
-    graph = lower_integer_products(graph, activations)
-    graph = fold_constants(graph)  # not earlier, since it turns the remaining quantized weights into floats
-    graph = merge_duplicates(simplify(graph))
-    graph = fold_affine(graph)
-    graph = shorten_requantization(graph)
-    return merge_duplicates(simplify(graph))
+
+    def lower_integer_products(graph: Graph) -> Graph:
+        return lower_products(graph, activations)
+
+    return [
+        simplify,
+        merge_duplicates,  # patterns ask whether two operands are the same node
+        recognize_composites,
+        recognize_attention,
+        recognize_quantized,
+        lower_integer_products,
+        fold_constants,  # not earlier, since it turns the remaining quantized weights into floats
+        simplify,
+        merge_duplicates,
+        fold_affine,
+        shorten_requantization,
+        simplify,
+        merge_duplicates,
+    ]
+
+
+def optimize(graph: Graph, *, activations: DType) -> Graph:
+    for each in passes(activations):
+        graph = each(graph)
+    return graph
