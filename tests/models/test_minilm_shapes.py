@@ -36,7 +36,7 @@ def model(compiled, monkeypatch):
     def refuse(*_, **__):
         pytest.fail("a call compiled something")
 
-    monkeypatch.setattr("tilework.backends.cpu.backend.CpuBackend.compile", refuse)
+    monkeypatch.setattr("tilework.backends.cpu.backend.CpuBackend.compile_all", refuse)
     return compiled
 
 

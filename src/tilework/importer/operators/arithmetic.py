@@ -118,9 +118,19 @@ def power(x: Tensor, exponent: Tensor) -> Tensor:
             return _repeated_product(x, int(number))
         if is_float and number in (-1, -2):
             return _repeated_product(1 / x, int(-number))
+    if not is_float and dtypes.is_integer(exponent.dtype):
+        return _integer_power(x, exponent.cast(dtypes.int64))
     # Only float64 keeps the parity of a large integer exponent, and the digits of an integer result.
     wide = x.dtype if is_float and exponent.dtype == x.dtype else dtypes.float64
     return x.cast(wide).apply("pow", exponent.cast(wide)).cast(x.dtype)
+
+
+def _integer_power(x: Tensor, exponent: Tensor) -> Tensor:
+    """By squaring, so that every digit is right. Where the result wraps, only the exponent's low bits count."""
+    result, square = constant(1, x.dtype), x
+    for bit in range(7):
+        result, square = where((exponent >> bit & 1).equal(0), result, result * square), square * square
+    return where((exponent < 0) & ~abs(x).equal(1) | (exponent > 127) & (x & 1).equal(0), 0, result)
 
 
 def _repeated_product(x: Tensor, count: int) -> Tensor:

@@ -1,0 +1,24 @@
+"""Compile work grows in step with the model. It is counted in calls, which no other program can disturb."""
+
+import cProfile
+import pstats
+
+import numpy as np
+import pytest
+
+import tilework as tw
+from chains import CHAINS, chain
+
+
+def calls_to_compile(kind, length):
+    model = chain(kind, length)
+    with cProfile.Profile() as profile:
+        compiled = tw.compile(model)
+    assert np.isfinite(compiled.run({"t0": np.ones((2, 8), np.float32)})["y"]).all()
+    return pstats.Stats(profile).total_calls
+
+
+@pytest.mark.parametrize("kind", CHAINS)
+def test_four_times_the_nodes_take_four_times_the_work(kind):
+    calls_to_compile(kind, 24)
+    assert calls_to_compile(kind, 1200) < 4.4 * calls_to_compile(kind, 300)
