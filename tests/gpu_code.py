@@ -13,7 +13,7 @@ from onnx.reference import ReferenceEvaluator
 
 import tilework.kernels
 from graph_checks import optimized
-from small_models import model_of
+from small_models import model_of, softmax
 from tilework.backends.gpu.backend import describe
 from tilework.backends.gpu.lower import Source, lower
 from tilework.core import dtypes
@@ -40,6 +40,9 @@ class Case:
     feeds: dict[str, np.ndarray]
     constants: dict[str, np.ndarray | np.generic] = field(default_factory=dict)
     named: dict[str, tuple[str | None, ...]] = field(default_factory=dict)
+    answer: np.ndarray | None = (
+        None  # where ONNX's reference implementation lacks the operator, or rounds each step of it
+    )
 
     @functools.cached_property
     def model(self) -> onnx.ModelProto:
@@ -48,12 +51,14 @@ class Case:
                 given or size for size, given in itertools.zip_longest(self.feeds[name].shape, self.named.get(name, ()))
             ]
 
-        return model_of(self.body, {name: (x.dtype, shape(name)) for name, x in self.feeds.items()}, **self.constants)
+        model = model_of(self.body, {name: (x.dtype, shape(name)) for name, x in self.feeds.items()}, **self.constants)
+        model.opset_import.extend(onnx.helper.make_opsetid(each.domain, 1) for each in model.graph.node if each.domain)
+        return model
 
     @functools.cached_property
     def expected(self) -> np.ndarray:
         """From ONNX's reference implementation, which is NumPy."""
-        return ReferenceEvaluator(self.model).run(["y"], self.feeds)[0]
+        return ReferenceEvaluator(self.model).run(["y"], self.feeds)[0] if self.answer is None else self.answer
 
     def check(self, actual: np.ndarray) -> None:
         if actual.dtype.kind != "f":
@@ -87,11 +92,19 @@ def _conv(dtype: type, channels: int, filters: int, groups: int = 1, height: int
 
 
 def _attention(dtype: type, depth: int = 64) -> Case:
-    body = """flipped = Transpose<perm = [0, 1, 3, 2]>(k)  raw = MatMul(q, flipped)  scores = Mul(raw, scale)
-        masked = Add(scores, mask)  weights = Softmax(masked)  y = MatMul(weights, v)"""
-    shapes = dict.fromkeys("qkv", (1, 2, 45, depth)) | {"mask": (1, 1, 1, 45)}
-    named = dict.fromkeys("qkv", (None, None, "length")) | {"mask": (None, None, None, "length")}
-    return Case(body, {name: _random(dtype, *shape) for name, shape in shapes.items()}, {"scale": dtype(0.125)}, named)
+    feeds = {name: _random(dtype, 1, 2, 45, depth) for name in "qkv"} | {"mask": _random(dtype, 1, 1, 45, 45)}
+    named = dict.fromkeys("qkv", (None, None, "length")) | {"mask": (None, None, "length", "length")}
+    q, k, v, mask = (x.astype(np.float64) for x in feeds.values())
+    answer = softmax(q @ k.swapaxes(2, 3) / depth**0.5 + mask) @ v
+    return Case("y = Attention(q, k, v, mask)", feeds, named=named, answer=answer.astype(dtype))
+
+
+def _packed_matmul() -> Case:
+    x, packed, scales = _random(np.float32, 9, 32), _random(np.uint8, 70, 2, 8), _random(np.float32, 70, 2, scale=0.05)
+    codes = np.stack([packed & 15, packed >> 4], -1).reshape(70, 2, 16)
+    answer = x @ ((codes - 8.0) * scales[:, :, None]).reshape(70, 32).T
+    body = "y = com.microsoft.MatMulNBits<K = 32, N = 70, bits = 4, block_size = 16>(x, packed, scales)"
+    return Case(body, {"x": x}, {"packed": packed, "scales": scales}, answer=answer.astype(np.float32))
 
 
 # The first cases of each product fill the largest tile, raggedly.
@@ -105,6 +118,7 @@ CASES = {
     "conv_int8": _conv(np.int8, 64, 120),
     "grouped_conv_int8": _conv(np.int8, 16, 16, groups=2),
     "attention_float32": _attention(np.float32),
+    "attention_float16": _attention(np.float16),
     "depthwise": _conv(np.float32, 32, 32, groups=32),
     "pool": Case("y = MaxPool<kernel_shape = [2, 3], strides = [2, 1]>(x)", {"x": _random(np.float32, 1, 5, 6, 7)}),
     "normalize": Case(
@@ -116,6 +130,21 @@ CASES = {
     "reduce_rows": Case("y = ReduceMax(x, axes)", {"x": _random(np.int64, 3, 700)}, {"axes": np.array([1])}),
     "reduce_columns": Case("y = ReduceSum(x, axes)", {"x": _random(np.float64, 9, 70)}, {"axes": np.array([0])}),
     "gather": Case("y = Gather(x, at)", {"x": _random(np.float16, 9, 300), "at": np.array([8, -9, 3, 3])}),
+    "gather_elements": Case(
+        "y = Gather(x, at)", {"x": _random(np.int16, 128), "at": _random(np.int8, 300).astype(int)}
+    ),
+    "scatter": Case(
+        'y = ScatterND<reduction = "add">(x, at, new)',
+        {"x": _random(np.float32, 5, 40), "at": np.array([[4], [0], [4]]), "new": _random(np.float32, 3, 40)},
+    ),
+    "scan": Case("y = CumSum(x, axis)", {"x": _random(np.float32, 7, 70)}, {"axis": np.array(0)}),
+    "top": Case("values, y = TopK(x, k)", {"x": _random(np.float32, 2, 23)}, {"k": np.array([6])}),
+    "recurrence": Case(
+        "y = LSTM<hidden_size = 12>(x, w, r)",
+        {"x": _random(np.float32, 3, 2, 5)},
+        {"w": _random(np.float32, 1, 48, 5), "r": _random(np.float32, 1, 48, 12, scale=0.3)},
+    ),
+    "packed_matmul": _packed_matmul(),
     "pad": Case("y = Pad(x, pads)", {"x": _random(np.uint8, 3, 301)}, {"pads": np.array([1, 3, 0, 2])}),
     "transpose": Case("y = Transpose(x)", {"x": _random(np.float32, 37, 70)}),
     "elementwise": Case(
@@ -133,6 +162,7 @@ TINY_CASES = CASES | {
     "conv_int8": _conv(np.int8, 16, 28, height=2),
     "grouped_conv_int8": _conv(np.int8, 32, 16, groups=2, height=2),
     "attention_float32": _attention(np.float32, 8),
+    "attention_float16": _attention(np.float16, 16),
 }
 
 
@@ -173,12 +203,9 @@ def sources(target: GpuTarget) -> dict[str, Source]:
 
 
 def library_kernels() -> set[str]:
-    """The names of the kernels that are not the CPU's own. A function that returns a value is only ever inlined."""
+    """The names of the kernels that are not the CPU's own, without those that other kernels inline."""
     found = pkgutil.walk_packages(tilework.kernels.__path__, "tilework.kernels.")
     modules = [importlib.import_module(each.name) for each in found if ".cpu" not in each.name]
-    return {
-        name
-        for module in modules
-        for name, kernel in vars(module).items()
-        if isinstance(kernel, Kernel) and inspect.signature(kernel).return_annotation is None
-    }
+    functions = [inspect.unwrap(x) for module in modules for x in vars(module).values() if isinstance(x, Kernel)]
+    inlined = {name for function in functions for name in function.__code__.co_names}
+    return {each.__name__ for each in functions if inspect.signature(each).return_annotation is None} - inlined

@@ -69,7 +69,7 @@ class TestCase:
             assert "#include" not in source.text
             binary = compile_for(architecture, source.text)
             assert source.name.encode() in binary
-            if name in ("matmul", "conv", "attention"):
+            if name in ("matmul", "conv", "attention") and name in label:
                 check_hot_kernel(label, architecture, source, binary)
 
     def test_runs(self, architecture, label, open_gpu):
