@@ -4,6 +4,7 @@ Oclgrind takes the place of the driver for a whole process, so this file is also
 """
 
 import os
+import re
 import subprocess
 import sys
 
@@ -31,7 +32,7 @@ def under_oclgrind(*labels: str) -> str:
         [*command, sys.executable, __file__, *labels], env=os.environ | settings, capture_output=True, text=True
     )
     assert (result.returncode, result.stdout.splitlines()) == (0, list(labels)), result.stderr
-    return result.stderr
+    return re.sub(r"\d+ warnings? generated\.\n", "", result.stderr)  # that line is its compiler's
 
 
 def test_no_library_kernel_has_a_race_or_a_stray_access():
