@@ -3,9 +3,10 @@
 import importlib
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -30,6 +31,8 @@ class Binding:
     arena_size: int = 0
     arena_contents: Sequence[tuple[int, np.ndarray]] = ()  # small arrays to write first, by offset
     outputs: Sequence[tuple[Sequence[int], DType]] = ()
+    work: np.ndarray | None = None  # for each launch: its flops, how many of them are on bytes, and the bytes it moves
+    metadata: Callable[[], Mapping[str, Any]] | None = None  # what a kernel's author says of this launch
 
 
 class FailedCheck(Exception):
@@ -52,11 +55,65 @@ class Context(ABC):
         raise NotImplementedError
 
 
+class Label(NamedTuple):
+    kernel: str
+    nodes: tuple[str, ...] = ()  # the ONNX nodes fused into the launch
+
+
+class Processor(NamedTuple):
+    kind: str
+    number: int
+    description: str
+    architecture: str
+
+
 class Table(ABC):
     """A fixed sequence of launches, with its code and weights on the device."""
 
+    processor: Processor
+    labels: Sequence[Label] = ()  # set by its owner, for a listener
+
     @abstractmethod
     def context(self) -> Context: ...
+
+
+class Watch(ABC):
+    """One run of a table, as a listener follows it."""
+
+    by_worker = False  # whether it wants `spans`
+
+    @abstractmethod
+    def launching(self, number: int) -> AbstractContextManager[object]:
+        """A GPU's run enters this around each launch."""
+
+    @abstractmethod
+    def finish(self, times: np.ndarray, spans: np.ndarray | None = None) -> None:
+        """Called once, however the run ends.
+
+        `times` has a row for each launch that ran: its start and end in nanoseconds, and how many workers shared it.
+        `spans` is [worker, launch, 2]: when each worker began and ended its part, or zeros. The caller is worker 0.
+        """
+
+
+class Listener(ABC):
+    @abstractmethod
+    def watch(self, table: Table, binding: Binding | None) -> Watch | None:
+        """Called by the thread that is about to run the table."""
+
+    @abstractmethod
+    def host_node(self, name: str, has_body: bool) -> AbstractContextManager[object]:
+        """Entered around a node that runs in Python. One with a body runs tables of its own."""
+
+
+class _Hook:
+    listener: Listener | None = None
+
+
+hook = _Hook()
+
+
+def host_node(name: str, has_body: bool) -> AbstractContextManager[object]:
+    return listener.host_node(name, has_body) if (listener := hook.listener) else nullcontext()
 
 
 class Backend(ABC):

@@ -16,7 +16,7 @@ from tilework.backends.cpu.targets import host_target
 from tilework.core.errors import DeviceError
 from tilework.core.target import Target
 from tilework.runtime import cache, dump
-from tilework.runtime.backend import Backend, Binding, Context, Table
+from tilework.runtime.backend import Backend, Binding, Context, Processor, Table
 from tilework.tile import ir
 from tilework.tile.printer import to_text
 
@@ -26,8 +26,9 @@ _MOST_PROCESSES = 3  # they then keep up with the tracing
 _HEADER = struct.Struct("<Q")  # a binary is the size of its scratch, then an ELF object
 
 
-@dataclass(frozen=True)
-class _Table(Table):
+@dataclass(eq=False)
+class CpuTable(Table):
+    processor: Processor
     launches: list[tuple[NativeKernel, int]]
     bases: np.ndarray
     weights: np.ndarray
@@ -38,8 +39,8 @@ class _Table(Table):
 
 
 class _Context(Context):
-    def __init__(self, table: _Table) -> None:
-        self._table, self._steps = table, StepList(table.launches, table.workers)
+    def __init__(self, table: CpuTable) -> None:
+        self._table, self._steps = table, StepList(table.launches, table.workers, table)
         self._arena = np.empty(0, np.uint8)
 
     def run(self, binding: Binding, inputs: Sequence[Any], written: Sequence[int] = ()) -> list[Any]:
@@ -50,7 +51,7 @@ class _Context(Context):
             self._arena[offset : offset + contents.nbytes] = contents.view(np.uint8)
         outputs = [np.empty(shape, dtype) for shape, dtype in binding.outputs]
         addresses = [x.ctypes.data for x in (self._table.weights, self._arena, *inputs, *outputs)]
-        self._steps.run(binding.words + np.array([0, *addresses], np.int64)[self._table.bases])
+        self._steps.run(binding.words + np.array([0, *addresses], np.int64)[self._table.bases], binding)
         return outputs
 
     def direct(self) -> tuple[memoryview, Callable[[], None]]:
@@ -112,7 +113,8 @@ class CpuBackend(Backend):
     ) -> Table:
         kernels = list(map(_link, binaries))
         steps = [(kernels[binary], count) for binary, count in launches]
-        return _Table(steps, np.array(bases, np.intp), weights, self.workers(threads))
+        processor = Processor("cpu", 0, self.description, self.target.architecture)
+        return CpuTable(processor, steps, np.array(bases, np.intp), weights, self.workers(threads))
 
     def host_memory(self, size: int) -> np.ndarray:
         return linux.allocate(size)
@@ -122,8 +124,8 @@ class CpuBackend(Backend):
 
 
 def _link(binary: bytes) -> NativeKernel:
-    library = llvm.Library(binary[_HEADER.size :], ENTRY)
-    return NativeKernel(library, library.addresses[ENTRY], *_HEADER.unpack_from(binary))
+    library = llvm.Library(code := binary[_HEADER.size :], ENTRY)
+    return NativeKernel(library, library.addresses[ENTRY], _HEADER.unpack_from(binary)[0], code)
 
 
 @functools.cache

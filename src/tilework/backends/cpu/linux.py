@@ -13,6 +13,7 @@ import numpy as np
 
 HUGE_PAGE = 2 << 20
 _FUTEX_CALL = {"x86_64": 202, "aarch64": 98}
+_THREAD_ID_CALL = {"x86_64": 186, "aarch64": 178}
 
 
 def _read(path: Path) -> str:
@@ -100,6 +101,11 @@ define internal void @sleep_on(ptr %word) {{
 define internal void @wake(ptr %word) {{
   {futex}, i64 129, i64 1)  ; FUTEX_WAKE_PRIVATE
   ret void
+}}
+
+define internal i64 @thread_id() {{
+  %id = call i64 (i64, ...) @syscall(i64 {_THREAD_ID_CALL[architecture]})
+  ret i64 %id
 }}
 
 define internal void @yield() {{

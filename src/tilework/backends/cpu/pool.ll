@@ -25,7 +25,7 @@
   ptr,  ; 2: the pool
   i64,  ; 3: this worker's number
   [12 x i64],
-  i64,  ; 5: the number of the step that it last worked on, for a sampler
+  i64,  ; 5: its thread's id, for a sampler
   [15 x i64]
 }
 %Run = type {
@@ -35,7 +35,9 @@
   i64,  ; 3: the number of steps
   ptr,  ; 4: scratch
   i64,  ; 5: its bytes for each worker
-  i64   ; 6: the most workers to use
+  i64,  ; 6: the most workers to use
+  ptr,  ; 7: null, or for each step its start, its end and how many workers shared it
+  ptr   ; 8: null, or for each worker and step the start and end of that worker's part
 }
 
 ; Claim part of a worker's range, and run it. Large parts go first, to keep both the claims and the last wait short.
@@ -73,10 +75,7 @@ work:
   %run = load ptr, ptr %run.at
   %step.at = getelementptr %Pool, ptr %pool, i64 0, i32 6
   %step = load i64, ptr %step.at
-  %published.at = getelementptr %Pool, ptr %pool, i64 0, i32 10, i64 %me, i32 5
-  store atomic i64 %step, ptr %published.at monotonic, align 8
-  %scratch = call ptr @scratch_of(ptr %run, i64 %me)
-  call void %kernel(ptr %words, i64 %begin, i64 %stop, ptr %scratch, ptr %run)
+  call void @work(ptr %run, i64 %step, i64 %me, ptr %kernel, ptr %words, i64 %begin, i64 %stop)
   %unfinished.at = getelementptr %Pool, ptr %pool, i64 0, i32 8
   atomicrmw sub ptr %unfinished.at, i64 %count release
   ret i1 true
@@ -84,14 +83,41 @@ nothing:
   ret i1 false
 }
 
-define internal ptr @scratch_of(ptr %run, i64 %worker) {
+; Run some programs of a step. Nodes share kernels, so it is the span that tells which node a sample belongs to.
+define internal void @work(ptr %run, i64 %step, i64 %worker, ptr %kernel, ptr %words, i64 %begin, i64 %stop) {
+entry:
   %all.at = getelementptr %Run, ptr %run, i64 0, i32 4
   %all = load ptr, ptr %all.at
   %size.at = getelementptr %Run, ptr %run, i64 0, i32 5
   %size = load i64, ptr %size.at
   %offset = mul i64 %size, %worker
-  %own = getelementptr i8, ptr %all, i64 %offset
-  ret ptr %own
+  %scratch = getelementptr i8, ptr %all, i64 %offset
+  %spans.at = getelementptr %Run, ptr %run, i64 0, i32 8
+  %spans = load ptr, ptr %spans.at
+  %unwatched = icmp eq ptr %spans, null
+  br i1 %unwatched, label %plain, label %watched
+plain:
+  call void %kernel(ptr %words, i64 %begin, i64 %stop, ptr %scratch, ptr %run)
+  ret void
+watched:
+  %count.at = getelementptr %Run, ptr %run, i64 0, i32 3
+  %count = load i64, ptr %count.at
+  %row = mul i64 %count, %worker
+  %cell = add i64 %row, %step
+  %start.at = getelementptr [2 x i64], ptr %spans, i64 %cell, i64 0
+  %start = load i64, ptr %start.at
+  %fresh = icmp eq i64 %start, 0
+  br i1 %fresh, label %open, label %go
+open:
+  %opened = call i64 @nanoseconds()
+  store i64 %opened, ptr %start.at
+  br label %go
+go:
+  call void %kernel(ptr %words, i64 %begin, i64 %stop, ptr %scratch, ptr %run)
+  %closed = call i64 @nanoseconds()
+  %end.at = getelementptr [2 x i64], ptr %spans, i64 %cell, i64 1
+  store i64 %closed, ptr %end.at
+  ret void
 }
 
 ; Empty this worker's own range, then each of the others in turn.
@@ -124,6 +150,9 @@ entry:
   %pool = load ptr, ptr %pool.at
   %me.at = getelementptr %Worker, ptr %worker, i64 0, i32 3
   %me = load i64, ptr %me.at
+  %id = call i64 @thread_id()
+  %id.at = getelementptr %Worker, ptr %worker, i64 0, i32 5
+  store atomic i64 %id, ptr %id.at release, align 8
   br label %idle
 idle:
   %since = call i64 @nanoseconds()
@@ -227,6 +256,8 @@ entry:
   %count = load i64, ptr %count.at
   %cap.at = getelementptr %Run, ptr %run, i64 0, i32 6
   %cap = load i64, ptr %cap.at
+  %times.at = getelementptr %Run, ptr %run, i64 0, i32 7
+  %times = load ptr, ptr %times.at
   %start = call i64 @nanoseconds()
   %wants.help = icmp ugt i64 %cap, 1
   br i1 %wants.help, label %acquire, label %ready
@@ -239,7 +270,8 @@ ready:
   %available = select i1 %owner, i64 %cap, i64 1
   br label %next
 next:
-  %step = phi i64 [%first, %ready], [%following, %stepped]
+  %step = phi i64 [%first, %ready], [%following, %noted]
+  %began = phi i64 [%start, %ready], [%now, %noted]
   %kernel.at = getelementptr { ptr, i64 }, ptr %steps, i64 %step, i32 0
   %kernel = load ptr, ptr %kernel.at
   %offset.at = getelementptr { ptr, i64 }, ptr %steps, i64 %step, i32 1
@@ -261,15 +293,25 @@ unshared:
   %any = icmp ne i64 %programs, 0
   br i1 %any, label %alone, label %stepped
 alone:
-  %scratch = call ptr @scratch_of(ptr %run, i64 0)
-  call void %kernel(ptr %words, i64 0, i64 %programs, ptr %scratch, ptr %run)
+  call void @work(ptr %run, i64 %step, i64 0, ptr %kernel, ptr %words, i64 0, i64 %programs)
   br label %stepped
 stepped:
+  %now = call i64 @nanoseconds()
+  %untimed = icmp eq ptr %times, null
+  br i1 %untimed, label %noted, label %note
+note:
+  %began.at = getelementptr [3 x i64], ptr %times, i64 %step, i64 0
+  store i64 %began, ptr %began.at
+  %now.at = getelementptr [3 x i64], ptr %times, i64 %step, i64 1
+  store i64 %now, ptr %now.at
+  %workers.at = getelementptr [3 x i64], ptr %times, i64 %step, i64 2
+  store i64 %workers, ptr %workers.at
+  br label %noted
+noted:
   %following = add i64 %step, 1
   %status = load i64, ptr %run
   %failed = icmp ne i64 %status, 0
   %ended = icmp eq i64 %following, %count
-  %now = call i64 @nanoseconds()
   %spent = sub i64 %now, %start
   %overdue = icmp sgt i64 %spent, 50000000
   %over = or i1 %failed, %ended

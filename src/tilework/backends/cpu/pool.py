@@ -3,6 +3,7 @@
 import ctypes
 import os
 import threading
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import resources
@@ -12,9 +13,11 @@ import numpy as np
 from tilework.backends.cpu import linux, llvm
 from tilework.backends.cpu.targets import host_target
 from tilework.runtime import cache
-from tilework.runtime.backend import LAUNCH_HEADER, FailedCheck
+from tilework.runtime.backend import LAUNCH_HEADER, Binding, FailedCheck, Table, Watch, hook
 
 _POOL_WORDS, _WORKER_WORDS, _PAGE = 48, 32, 4096
+_ASLEEP, _THREAD_ID = 1, 16  # among a worker's words
+_TIMES, _SPANS = 7, 8  # among a run's
 _RELAX = {"x86_64": "@llvm.x86.sse2.pause()", "aarch64": "@llvm.aarch64.hint(i32 1)"}
 
 
@@ -23,6 +26,7 @@ class NativeKernel:
     library: llvm.Library
     entry: int
     scratch_bytes: int
+    code: bytes = b""  # its ELF object, for a sampler
 
 
 def pool_module(triple: str) -> str:
@@ -56,6 +60,7 @@ class _Pool:
     def _reset(self) -> None:
         self._state[:] = 0
         self.started = 1
+        self._running: list[int] = []
         self._starting = threading.Lock()
 
     def start_workers(self, count: int) -> None:
@@ -64,8 +69,19 @@ class _Pool:
             while self.started < count:
                 at = _POOL_WORDS + self.started * _WORKER_WORDS
                 self._state[at + 2 : at + 4] = self.address, self.started
+                if linux.start_thread(self._library.addresses["serve"], self.address + 8 * at):
+                    self._running.append(self.started)
                 self.started += 1
-                linux.start_thread(self._library.addresses["serve"], self.address + 8 * at)
+
+    def threads(self) -> dict[int, tuple[int, int]]:
+        """For each worker that has a thread: that thread's id, and the address of a word that is 1 while it sleeps."""
+        threads = {}
+        for worker in list(self._running):
+            at = _POOL_WORDS + worker * _WORKER_WORDS
+            while not self._state[at + _THREAD_ID]:  # it is still starting
+                time.sleep(0.0001)
+            threads[worker] = int(self._state[at + _THREAD_ID]), self.address + 8 * (at + _ASLEEP)
+        return threads
 
 
 _pools: dict[None, _Pool] = {}
@@ -78,27 +94,48 @@ def pool() -> _Pool:
 class StepList:
     """Kernels, each with its number of parameters, to run in order. It serves one thread at a time."""
 
-    def __init__(self, launches: Sequence[tuple[NativeKernel, int]], workers: int) -> None:
-        self._pool, self._workers = pool(), workers
+    def __init__(self, launches: Sequence[tuple[NativeKernel, int]], workers: int, table: Table | None = None) -> None:
+        self._pool, self._workers, self._table = pool(), workers, table
         self._programs = [program for program, _ in launches]
         offsets = np.cumsum([0] + [LAUNCH_HEADER + count for _, count in launches])
         self._steps = np.array([(p.entry, at) for p, at in zip(self._programs, offsets, strict=False)], np.int64)
         each = -(-max((program.scratch_bytes for program in self._programs), default=0) // _PAGE) * _PAGE
         # Every worker gets scratch, since one left over from another run may steal before it sees this run's cap.
         self._scratch = linux.allocate(each * self._pool.size)
-        fields = [0, 0, self._steps.ctypes.data, len(launches), self._scratch.ctypes.data, each, workers]
+        fields = [0, 0, self._steps.ctypes.data, len(launches), self._scratch.ctypes.data, each, workers, 0, 0]
         self._run = np.array(fields, np.int64)
         self._address, self._status = self._run.ctypes.data, self._run.data
 
-    def run(self, words: np.ndarray) -> None:
-        self.run_at(words.ctypes.data)
+    def run(self, words: np.ndarray, binding: Binding | None = None) -> None:
+        self.run_at(words.ctypes.data, binding)
 
-    def run_at(self, address: int) -> None:
+    def run_at(self, address: int, binding: Binding | None = None, watched: bool = False) -> None:
         shared, step, status = self._pool, 0, self._status
         if shared.started < self._workers:
             shared.start_workers(self._workers)
+        if (
+            (listener := hook.listener)
+            and not watched
+            and self._table
+            and (watch := listener.watch(self._table, binding))
+        ):
+            self._run_watched(address, watch)
+            return
         status[0] = 0
         while step < len(self._programs):
             step = shared.run_steps(shared.address, self._address, address, step)
             if status[0]:
                 raise FailedCheck(step - 1, status[1])
+
+    def _run_watched(self, address: int, watch: Watch) -> None:
+        times = np.zeros((len(self._programs), 3), np.int64)
+        spans = np.zeros((self._pool.size, len(times), 2), np.int64) if watch.by_worker else None
+        try:
+            self._status[_TIMES], self._status[_SPANS] = times.ctypes.data, 0 if spans is None else spans.ctypes.data
+            self.run_at(address, watched=True)
+        except BaseException:
+            times = times[: np.count_nonzero(times[:, 1])]
+            raise
+        finally:
+            self._status[_TIMES] = self._status[_SPANS] = 0
+            watch.finish(times, spans)

@@ -97,7 +97,7 @@ class GpuBackend(Backend):
     def _load_kernel(self, binary: bytes) -> LoadedKernel:
         header, _, code = binary.partition(b"\n")
         name, threads, checks = json.loads(header)
-        return LoadedKernel(Program.from_binary(self.device, code).build().kernel(name), threads, checks)
+        return LoadedKernel(Program.from_binary(self.device, code).build().kernel(name), threads, checks, code)
 
 
 _backend_for = functools.cache(GpuBackend)

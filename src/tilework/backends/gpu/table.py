@@ -2,7 +2,7 @@
 
 import math
 from collections import OrderedDict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -10,10 +10,21 @@ import numpy as np
 
 from tilework.backends.gpu.dlpack import BorrowedArray, DeviceArray
 from tilework.runtime import Buffer, CommandList, Device, Kernel
-from tilework.runtime.backend import LAUNCH_HEADER, NO_BASE, Binding, Context, FailedCheck, Table
+from tilework.runtime.backend import (
+    LAUNCH_HEADER,
+    NO_BASE,
+    Binding,
+    Context,
+    FailedCheck,
+    Processor,
+    Table,
+    Watch,
+    hook,
+)
 from tilework.tile.ir import GRID_AXES
 
 Place = tuple[Buffer, int]  # with an offset in bytes
+Launch = tuple[Kernel, int, list[Any], int]  # with its work groups, arguments and threads
 Item = TypeVar("Item")
 _SMALLEST_BUFFER = 256
 _WORD_BYTES, _WIDE_BYTES = 4, 16
@@ -26,6 +37,7 @@ class LoadedKernel:
     kernel: Kernel
     threads: int
     checks: bool
+    code: bytes  # what the driver built, for a sampler
 
 
 class GpuTable(Table):
@@ -33,6 +45,8 @@ class GpuTable(Table):
         self, device: Device, launches: list[tuple[LoadedKernel, int]], bases: Sequence[int], weights: np.ndarray
     ) -> None:
         self.device, self.launches, self.bases = device, launches, list(bases)
+        number = int(device.name.partition(":")[2])
+        self.processor = Processor(device.kind, number, device.description, device.limits.architecture)
         self.weights = device.allocate(max(len(weights), _SMALLEST_BUFFER))
         if len(weights):
             device.queue().write(self.weights, weights).wait()
@@ -72,7 +86,11 @@ class _Context(Context):
                 self._copy("write", np.zeros_like(self._status), (status, 0))
             self._status_is_clear = False
             tensors = [*(places[at] for at in range(len(inputs))), *((buffer, 0) for buffer in results)]
-            queue.submit(self._command_list(binding, ((self._table.weights, 0), (arena, 0), *tensors), status))
+            bases = (self._table.weights, 0), (arena, 0), *tensors
+            if (listener := hook.listener) and (watch := listener.watch(self._table, binding)):
+                self._run_watched(self._launches(binding, bases, status), watch)
+            else:
+                queue.submit(self._command_list(binding, bases, status))
             outputs = [self._deliver(at, results[at], *kind, bool(loans)) for at, kind in enumerate(binding.outputs)]
             for at in written:
                 self._copy("read", inputs[at], places[at])
@@ -150,19 +168,35 @@ class _Context(Context):
 
     def _command_list(self, binding: Binding, places: tuple[Place, ...], status: Buffer) -> CommandList:
         if (binding, places) not in self._lists:
-            commands, start = CommandList(self._table.device), 0
-            for number, (loaded, count) in enumerate(self._table.launches):
-                end = start + LAUNCH_HEADER + count
-                words, bases = binding.words[start:end], self._table.bases[start + LAUNCH_HEADER : end]
-                arguments = list(words[:GRID_AXES])
-                for word, base in zip(words[LAUNCH_HEADER:], bases, strict=True):
-                    arguments += [word] if base == NO_BASE else [places[base - 1][0], word + places[base - 1][1]]
-                if loaded.checks:
-                    arguments += [status, np.int64(number * self._status.strides[0])]
-                commands.launch(loaded.kernel, (int(words[:GRID_AXES].prod()),), arguments, threads=loaded.threads)
-                start = end
+            commands = CommandList(self._table.device)
+            for launch in self._launches(binding, places, status):
+                commands.launch(*launch)
             self._lists[binding, places] = commands
         return _recently_used(self._lists, (binding, places))
+
+    def _launches(self, binding: Binding, places: tuple[Place, ...], status: Buffer) -> Iterator[Launch]:
+        start = 0
+        for number, (loaded, count) in enumerate(self._table.launches):
+            end = start + LAUNCH_HEADER + count
+            words, bases = binding.words[start:end], self._table.bases[start + LAUNCH_HEADER : end]
+            arguments = list(words[:GRID_AXES])
+            for word, base in zip(words[LAUNCH_HEADER:], bases, strict=True):
+                arguments += [word] if base == NO_BASE else [places[base - 1][0], word + places[base - 1][1]]
+            if loaded.checks:
+                arguments += [status, np.int64(number * self._status.strides[0])]
+            yield loaded.kernel, int(words[:GRID_AXES].prod()), arguments, loaded.threads
+            start = end
+
+    def _run_watched(self, launches: Iterator[Launch], watch: Watch) -> None:
+        """A command list has one event for all its launches, so here each goes to the queue by itself."""
+        events, times = [], []
+        try:
+            for number, launch in enumerate(launches):
+                with watch.launching(number):
+                    events.append(self._queue.launch(*launch))
+            times = [(event.start_ns, event.end_ns, 1) for event in events]
+        finally:
+            watch.finish(np.array(times, np.int64).reshape(-1, 3))
 
 
 def _recently_used(cache: OrderedDict[Any, Item], key: Hashable) -> Item:
