@@ -71,6 +71,7 @@ class Table(ABC):
     """A fixed sequence of launches, with its code and weights on the device."""
 
     processor: Processor
+    launches: Sequence[tuple[Any, int]]  # each one's kernel, which has its binary as `code`, and number of parameters
     labels: Sequence[Label] = ()  # set by its owner, for a listener
 
     @abstractmethod

@@ -29,7 +29,7 @@ _HEADER = struct.Struct("<Q")  # a binary is the size of its scratch, then an EL
 @dataclass(eq=False)
 class CpuTable(Table):
     processor: Processor
-    launches: list[tuple[NativeKernel, int]]
+    launches: Sequence[tuple[NativeKernel, int]]
     bases: np.ndarray
     weights: np.ndarray
     workers: int

@@ -36,7 +36,7 @@ def pool_module(triple: str) -> str:
     return "\n".join([f'target triple = "{triple}"', body, relax, linux.thread_primitives(architecture)])
 
 
-def _keep_for_ever(thing: object) -> None:
+def keep_for_ever(thing: object) -> None:
     """The workers never exit, so their code and memory must outlive even the interpreter's shutdown."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
 
@@ -55,7 +55,7 @@ class _Pool:
         self.address = self._state.ctypes.data
         self._reset()
         os.register_at_fork(after_in_child=self._reset)
-        _keep_for_ever(self)
+        keep_for_ever(self)
 
     def _reset(self) -> None:
         self._state[:] = 0
