@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 from tilework.core import plugins
 from tilework.core.errors import InputError, ModelError
-from tilework.engine import plan_cache
+from tilework.engine import choices, plan_cache
 from tilework.engine.executable import Executable
 from tilework.engine.model import Model, Runnable
 from tilework.engine.plan import Compiled
 from tilework.engine.variants import Dimensions
+from tilework.graph.precision import Precision
 from tilework.runtime import cache, dump
 from tilework.runtime.backend import Backend, find_backend
 
@@ -30,16 +31,27 @@ def compile(
     source: Any,
     device: str | None = None,
     threads: int | None = None,
+    precision: str | None = None,
     *,
     shapes: Mapping[str, int] | None = None,
     outputs: Sequence[str] | None = None,
+    keep_float32: Sequence[str] = (),
 ) -> Model:
     """Compile an ONNX model, given as a path, as bytes or as a `ModelProto`.
 
     `device` is "cpu" unless TILEWORK_DEVICE names another. `threads` caps the workers of a run. `shapes` fixes named
-    dimensions. `outputs` picks any of the model's tensors, by name, in place of its own outputs.
+    dimensions. `outputs` picks any of the model's tensors, by name, in place of its own outputs. `precision` is
+    "f32", "f16" or "bf16", and None keeps the model's types. `keep_float32` names nodes that it must leave alone.
     """
-    return compile_model(source, device=device, threads=threads, shapes=shapes, outputs=outputs)
+    return compile_model(
+        source,
+        device=device,
+        threads=threads,
+        precision=precision,
+        shapes=shapes,
+        outputs=outputs,
+        keep_float32=keep_float32,
+    )
 
 
 class ReportingModel(Model):
@@ -48,6 +60,7 @@ class ReportingModel(Model):
     threads: int
     device_name: str
     from_cache: bool
+    tuning_key: str  # of the cache entry that holds the winners of its choices
 
     @property
     def weight_bytes(self) -> int:
@@ -70,6 +83,8 @@ def compile_model(
     threads: int | None = None,
     shapes: Mapping[str, int] | None = None,
     outputs: Sequence[str] | None = None,
+    precision: str | None = None,
+    keep_float32: Sequence[str] = (),
     progress: Progress | None = None,
     plan_maker: PlanMaker | None = None,
 ) -> ReportingModel:
@@ -82,7 +97,10 @@ def compile_model(
         raise InputError(f"outputs must be a list of names, as in [{outputs!r}]")
     found, cap = find_backend(device), None if threads is None else int(threads)
     names = None if outputs is None else list(outputs)
-    request = _Request(*_identify(source), dict(shapes or {}), names, found, cap, plan_maker)
+    floats, (source, identity) = Precision.on(found.target, precision, keep_float32), _identify(source)
+    tuning_key = cache.key("tuning", identity, precision, found.target)
+    winners = choices.load_winners(tuning_key)
+    request = _Request(source, identity, dict(shapes or {}), names, found, cap, plan_maker, floats, winners)
     general, from_cache = request.load_or_build(progress or _silent)
     if not isinstance(general, Executable) or not general.plan.assumptions:
         request = replace(request, source=None)  # it is never needed again, and may be large
@@ -96,6 +114,7 @@ def compile_model(
 
     model = ReportingModel(general.inputs, general.outputs, found, build)
     model.threads, model.device_name, model.from_cache = found.workers(cap), found.description, from_cache
+    model.tuning_key = tuning_key
     return model
 
 
@@ -108,6 +127,8 @@ class _Request:
     backend: Backend
     threads: int | None
     plan_maker: PlanMaker | None
+    precision: Precision
+    winners: choices.Winners
     example: dict[str, int] = field(default_factory=dict)
 
     def load_or_build(self, progress: Progress) -> tuple["Executable | SegmentedModel", bool]:
@@ -115,9 +136,13 @@ class _Request:
             return Executable(compiled, self.backend, self.threads), True
         # Imported here so that a start from the cache pays for none of them.
         from tilework.engine.segments import SegmentedModel
+        from tilework.importer.loading import ModelFile
         from tilework.importer.models import NeedsSegments, import_model
+        from tilework.importer.node_names import check_node_names
 
         progress("reading the model", 0, 1)
+        if self.precision.kept:
+            check_node_names(ModelFile(self.source).model.graph, self.precision.kept)
         try:
             graph = import_model(self.source, shapes=self.shapes, outputs=self.outputs, example=self.example)
         except NeedsSegments as needs:
@@ -138,7 +163,7 @@ class _Request:
         return model, model.weight_bytes > 0 and not built
 
     def _key(self, part: object) -> str:
-        options = self.shapes, self.outputs, sorted(plugins.OPERATORS)
+        options = self.shapes, self.outputs, sorted(plugins.OPERATORS), self.precision, self.winners
         return cache.key("plan", self.identity, options, part, self.backend.target)
 
     def _load(self, part: object) -> Compiled | None:
@@ -147,9 +172,11 @@ class _Request:
     def _build(self, graph: "Graph", part: object, progress: Progress) -> Executable:
         from tilework.engine.assembly import compile_graph
 
-        if self.plan_maker:
-            return self.plan_maker(graph, self.backend, self.threads)
-        compiled = compile_graph(graph, self.backend, progress)
+        graph = replace(graph, precision=self.precision)
+        with choices.following(self.winners):
+            if self.plan_maker:
+                return self.plan_maker(graph, self.backend, self.threads)
+            compiled = compile_graph(graph, self.backend, progress)
         if not graph.uses_plugins:  # nothing would show that a user's code has changed
             plan_cache.store(self._key(part), compiled, graph.files)
         return Executable(compiled, self.backend, self.threads)

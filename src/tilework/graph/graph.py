@@ -7,6 +7,7 @@ from pathlib import Path
 from tilework.core.dtypes import DType
 from tilework.core.symbolic import Size
 from tilework.graph.nodes import Input, Node
+from tilework.graph.precision import Precision
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class Graph:
     refusals: tuple[Refusal, ...] = ()
     types: Mapping[str, DType] = field(default_factory=dict)  # of the inputs and outputs that kernels see as storage
     uses_plugins: bool = False
+    precision: Precision = field(default_factory=Precision)  # what the last pass converts it to
 
     def nodes(self) -> list[Node]:
         """Every node that an output needs, operands first."""

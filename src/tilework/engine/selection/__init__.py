@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from tilework.core.target import GpuTarget
+from tilework.engine.choices import enter_layer
 from tilework.engine.formulas import Formula
 from tilework.engine.selection import custom, movement, packed, reductions
 from tilework.engine.selection import serial as serial_selection
@@ -46,5 +47,6 @@ _GPU: Selectors = _SHARED | {
 
 
 def select_kernel(steps: Steps, node: nodes.Node, *operands: Formula) -> Formula:
+    enter_layer(node)
     selectors = _GPU if isinstance(steps.target, GpuTarget) else _CPU
     return selectors[type(node)](steps, node, *operands)

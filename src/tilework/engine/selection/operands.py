@@ -1,4 +1,6 @@
-"""What every device's products need of their operands: a constant's elements, and bytes as words of four."""
+"""What every device's products need of their operands: a constant's elements, 16-bit weights, and bytes as words."""
+
+from dataclasses import replace
 
 import numpy as np
 
@@ -11,6 +13,7 @@ from tilework.engine.selection.movement import padded
 from tilework.engine.steps import Steps
 
 WORD = 4
+_WIDENINGS = (["cast"], ["cast", "shl", "bitcast"])  # of float16, and of the bits of bfloat16
 
 
 def word_type(byte: DType) -> DType:
@@ -48,7 +51,28 @@ def constant_value(x: Formula) -> np.ndarray | None:
     return np.ndarray(sizes, leaf.dtype, data, offset, strides).reshape(x.shape)  # type: ignore[arg-type]
 
 
+def stored_weights(x: Formula) -> np.ndarray | None:
+    """`constant_value`, but for 16-bit weights that `x` widens to float32, the elements as they are stored."""
+    match x.leaves:
+        case [leaf] if x.dtype == dtypes.float32 and leaf.dtype.itemsize == 2 and x.operations in _WIDENINGS:
+            return constant_value(Formula(x.shape, (leaf,)))
+    return constant_value(x)
+
+
+def widened_like(x: Formula, stored: Formula) -> Formula:
+    """The `stored_weights` of `x` in another arrangement, which are widened as they are loaded, if those were."""
+    return replace(x.with_leaves(lambda _: stored.leaves[0]), shape=stored.shape)
+
+
+def weight_values(x: Formula) -> np.ndarray | None:
+    """The numbers that `stored_weights` stand for."""
+    stored = stored_weights(x)
+    if stored is None or stored.dtype == x.dtype:
+        return stored
+    return (stored.astype(np.uint32) << 16).view(x.dtype) if "bitcast" in x.operations else stored.astype(x.dtype)
+
+
 def laid_out(steps: Steps, x: Formula) -> Formula:
     """`x` in row-major order. A constant is put that way now."""
-    value = constant_value(x)
-    return steps.row_major(x) if value is None else steps.constant(np.ascontiguousarray(value))
+    value = stored_weights(x)
+    return steps.row_major(x) if value is None else widened_like(x, steps.constant(np.ascontiguousarray(value)))

@@ -10,6 +10,7 @@ from tilework.graph.passes.composites import recognize_composites
 from tilework.graph.passes.constants import fold_constants
 from tilework.graph.passes.duplicates import merge_duplicates
 from tilework.graph.passes.integer_products import lower_integer_products as lower_products
+from tilework.graph.passes.precision import convert_precision
 from tilework.graph.passes.quantized import recognize_quantized
 from tilework.graph.passes.requantize import shorten_requantization
 from tilework.graph.passes.simplify import simplify
@@ -35,6 +36,7 @@ def passes(activations: DType) -> list[Callable[[Graph], Graph]]:
         shorten_requantization,
         simplify,
         merge_duplicates,
+        convert_precision,
     ]
 
 

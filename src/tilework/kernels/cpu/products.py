@@ -25,6 +25,7 @@ class Tiling:
     depth: int  # how much of the summed axis one turn of the inner loop takes; it divides that axis
     prefetches: int  # the most cache lines of the next panel that one turn asks for
     packed: bool
+    weight_bytes: int  # of an element of the panels in memory; 16-bit weights are widened as they are loaded
     fits: tuple[int, ...] = (0,)  # `pairs_fit` for each way to multiply bytes, the fastest first
 
 
@@ -59,7 +60,7 @@ def repeated(byte: int, dtype: DType) -> int:
 def prefetch_next(panels: Array, panel: Tile, k: Index, T: constexpr) -> None:
     """Each tile of a block fetches its share of the next panel, so that memory works while the multipliers do."""
     if T.prefetches:
-        line = 64 // panels.dtype.itemsize
+        line = 64 // T.weight_bytes
         pace = tl.minimum(tl.cdiv(T.columns, tl.num_programs(0)), line * T.prefetches // T.depth)
         for each in tl.static_range(T.prefetches):
             ahead = (tl.program_id(0) * panels.shape[1] + k) * pace + each * line
@@ -70,7 +71,7 @@ def prefetch_next(panels: Array, panel: Tile, k: Index, T: constexpr) -> None:
 def prefetch_results(out: Array, at: Sequence[Index], row_axis: int, T: constexpr) -> None:
     """What the store will write, and whatever its epilogue reads, arrives while the products are summed."""
     for row in tl.static_range(T.rows):
-        for column in tl.static_range(0, T.columns, 16):
+        for column in tl.static_range(0, T.columns, 64 if T.packed else 16):  # sums of bytes are mostly stored as bytes
             out.prefetch([index + row * (axis == row_axis) + column * (axis == 2) for axis, index in enumerate(at)])
 
 

@@ -30,6 +30,7 @@ class Patches:
     columns: int
     depth: int
     lanes: int
+    weight_bytes: int  # as in a product's `Tiling`
 
     @property
     def side(self) -> int:
@@ -111,7 +112,7 @@ def multiply_rows(
     depth, pace = points.shape[2], tl.cdiv(P.columns, tl.cdiv(P.block, P.rows))
     acc = tl.zeros([ROWS, P.columns], points.dtype)
     for k in range(0, depth, P.depth):
-        for ahead in tl.static_range(0, pace * P.depth, _LINE_WORDS):
+        for ahead in tl.static_range(0, pace * P.depth, 4 * _LINE_WORDS // P.weight_bytes):
             panel.prefetch([point + 1, 0, (row // P.rows * depth + k) * pace + ahead])
         for ahead in tl.static_range(0, P.rows * P.depth, _LINE_WORDS):
             points.prefetch([point, row + ROWS, k * P.rows + ahead])

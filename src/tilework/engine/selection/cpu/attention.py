@@ -1,8 +1,9 @@
 """Attention."""
 
 from tilework.core.symbolic import Shape, ceil_div, product
+from tilework.engine.choices import choose
 from tilework.engine.formulas import Formula, Job
-from tilework.engine.selection.cpu.tiling import register_tile
+from tilework.engine.selection.cpu.tiling import register_tiles
 from tilework.engine.steps import Steps
 from tilework.graph import nodes
 from tilework.kernels.cpu.attention import AttentionTiling, attention
@@ -15,10 +16,11 @@ def select_attention(
     (queries, depth), (keys, width) = query.shape[-2:], value.shape[-2:]
     assert isinstance(depth, int)
     assert isinstance(width, int)
-    rows, block = register_tile(target, keys, queries, depth, node.dtype.itemsize, whole_vectors=True)
+    tiles = register_tiles(target, keys, queries, depth, node.dtype.itemsize, whole_vectors=True)
+    rows, block = choose("register tile", tiles)
     # A block's scores and values fill the first-level cache.
     key_block = max(1, target.l1_bytes // ((block + width) * node.dtype.itemsize * rows)) * rows
-    value_rows, _ = register_tile(target, width, block, keys, node.dtype.itemsize, columns=block)
+    value_rows, _ = register_tiles(target, width, block, keys, node.dtype.itemsize, columns=block)[0]
     arguments = {
         "query": steps.in_memory(query, (heads, queries, depth)),
         "key": steps.in_memory(key, (heads, keys, depth)),

@@ -12,7 +12,7 @@ from tilework.core.symbolic import Size, ceil_div, round_up
 from tilework.engine.formulas import Formula
 from tilework.engine.layouts import Layout, Mode, typical
 from tilework.engine.selection.cpu.tiling import product_tiling
-from tilework.engine.selection.operands import WORD, as_words, constant_value, word_type, zero_padded
+from tilework.engine.selection.operands import WORD, as_words, stored_weights, widened_like, word_type, zero_padded
 from tilework.engine.steps import Steps
 from tilework.graph.nodes import BYTES
 from tilework.kernels.cpu.products import Guards, Tiling
@@ -39,12 +39,13 @@ class Weights:
 def pack_weights(steps: Steps, weights: Formula, rows: Size, activations: DType, batched: bool = False) -> Weights:
     """`weights` is [batch, taps, run, width]. Constants are packed now, and anything else by steps of the plan."""
     count, taps, run, width = weights.shape
-    packed, value = weights.dtype in BYTES, constant_value(weights)
+    packed, value = weights.dtype in BYTES, stored_weights(weights)
     run = ceil_div(run, WORD) if packed else run
     mixed = (activations, weights.dtype) == (dtypes.uint8, dtypes.int8)
     words = (2 - typical(run) % 2) if value is not None and mixed and steps.target.byte_dot == "pairs" else 0
     itemsize = WORD if packed else weights.dtype.itemsize
-    tiling = product_tiling(steps.target, rows, (taps, run, width), itemsize, packed, words, 1 if batched else count)
+    stored, groups = itemsize if packed or value is None else value.itemsize, 1 if batched else count
+    tiling = product_tiling(steps.target, rows, (taps, run, width), itemsize, stored, packed, words, groups)
     if value is None:
         return Weights(tiling, _pack_by_steps(steps, weights, tiling))
     panels = as_panels(value, tiling.columns)
@@ -53,7 +54,7 @@ def pack_weights(steps: Steps, weights: Formula, rows: Size, activations: DType,
         masks += [] if batched else [mask]  # a batch may be broadcast, which guards do not follow
         words -= 1
     tiling = replace(tiling, fits=tuple(range(words + len(masks), words - 1, -1)))
-    return Weights(tiling, _constant_panels(steps, panels), np.stack(masks) if masks else None)
+    return Weights(tiling, widened_like(weights, _constant_panels(steps, panels)), np.stack(masks) if masks else None)
 
 
 def forbidden_bits(panels: np.ndarray, words: int, turn: int) -> np.ndarray:

@@ -1,15 +1,18 @@
 """Register tiles and cache blocks for the product kernels, from the target's registers and cache sizes."""
 
+import math
 from typing import NamedTuple
 
 from tilework.core.symbolic import Shape, Size, ceil_div, maximum
 from tilework.core.target import Target
+from tilework.engine.choices import choose
 from tilework.engine.layouts import typical
 from tilework.kernels.cpu.products import Tiling
 
 _LEAST_SYMBOLIC = 120
 _MAX_ROWS = 10  # each row takes a general register for its address
 _PRODUCTS_IN_FLIGHT = 10  # two multipliers, each with a latency of four or five cycles
+_OFFERED_TILES = 5
 _MIN_BLOCK_TILES = 32  # so many tiles repay reading a panel from beyond the second-level cache
 
 
@@ -32,7 +35,7 @@ def _expected(size: Size) -> int:
     return size if isinstance(size, int) else max(typical(size), _LEAST_SYMBOLIC)
 
 
-def register_tile(
+def register_tiles(
     target: Target,
     rows: Size,
     width: Size,
@@ -42,8 +45,8 @@ def register_tile(
     loop: InnerLoop = ONE_INSTRUCTION,
     whole_vectors: bool = False,
     columns: int | None = None,
-) -> tuple[int, int]:
-    """The rows and columns that make a [rows, depth] by [depth, width] product in the fewest cycles."""
+) -> list[tuple[int, int]]:
+    """The rows and columns that should take the fewest cycles for [rows, depth] by [depth, width], best first."""
     lanes, wide = target.lanes, max(1, itemsize // 4)
 
     def tiles(size: Size, tile: int) -> float:
@@ -66,9 +69,9 @@ def register_tile(
         for height in range(1, _MAX_ROWS + 1)
         if ((height + loop.registers_per_vector) * vectors + loop.other_registers) * wide <= target.registers
     ]
-    height, vectors = min(fitting, key=lambda tile: cycles(*tile))
-    exact = isinstance(width, int) and 0 < width < vectors * lanes and not whole_vectors
-    return height, typical(width) if exact else vectors * lanes
+    most = width if isinstance(width, int) and width > 0 and not whole_vectors else math.inf
+    ranked = sorted(fitting, key=lambda tile: cycles(*tile))
+    return list(dict.fromkeys((height, int(min(vectors * lanes, most))) for height, vectors in ranked))[:_OFFERED_TILES]
 
 
 def unrolling(target: Target, rows: int, row_bytes: int, run: Size) -> int:
@@ -79,21 +82,22 @@ def unrolling(target: Target, rows: int, row_bytes: int, run: Size) -> int:
 
 
 def product_tiling(
-    target: Target, rows: Size, weights: Shape, itemsize: int, packed: bool, words: int, groups: Size
+    target: Target, rows: Size, weights: Shape, itemsize: int, stored: int, packed: bool, words: int, groups: Size
 ) -> Tiling:
     """`weights` is [taps, run, width], where one inner loop covers a run. Every row meets `groups` such matrices.
 
-    `words` is how many words of bytes may have their pairs added up in 16 bits, at best.
+    A weight takes `itemsize` bytes in a register and `stored` in memory. `words` is how many words of bytes may have
+    their pairs added up in 16 bits, at best.
     """
     (_, run, width), depth = weights, weights[0] * weights[1]
     one_instruction = not packed or target.byte_dot in ("vnni", "sdot")
     loop = ONE_INSTRUCTION if one_instruction else _PAIRS if words else _WIDENED
-    height, columns = register_tile(target, rows, width, depth, itemsize, loop=loop)
+    height, columns = choose("register tile", register_tiles(target, rows, width, depth, itemsize, loop=loop))
     unroll = unrolling(target, height, columns * itemsize, run) if one_instruction else max(words, 1)
-    streamed = typical(groups * depth * width) * itemsize > target.l2_bytes // 2
-    lines = -(-unroll * columns * itemsize // 64)
+    streamed = typical(groups * depth * width) * stored > target.l2_bytes // 2
+    lines = -(-unroll * columns * stored // 64)
     prefetches = min(-(-lines // max(1, _expected(rows) // height)), max(1, lines // 2)) if streamed else 0
-    return Tiling(height, columns, unroll, prefetches, packed)
+    return Tiling(height, columns, unroll, prefetches, packed, stored)
 
 
 def row_blocks(target: Target, tiling: Tiling, rows: Size, row_bytes: Size) -> tuple[Size, Size]:

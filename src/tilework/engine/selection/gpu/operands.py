@@ -4,7 +4,7 @@ import numpy as np
 
 from tilework.core import dtypes
 from tilework.engine.formulas import Apply, Formula
-from tilework.engine.selection.operands import WORD, as_words, constant_value, laid_out, word_type
+from tilework.engine.selection.operands import WORD, as_words, constant_value, laid_out, stored_weights, word_type
 from tilework.engine.steps import Steps, is_cheap
 from tilework.graph.nodes import BYTES
 
@@ -36,4 +36,4 @@ def along_last_axis(steps: Steps, x: Formula) -> Formula:
         return steps.constant(np.ascontiguousarray(whole).view(word_type(x.dtype)))
     if x.dtype in BYTES:
         return as_words(steps, x)
-    return x if value is None and is_cheap(x) else laid_out(steps, x)  # many programs load each element
+    return x if stored_weights(x) is None and is_cheap(x) else laid_out(steps, x)  # many programs load each element

@@ -5,7 +5,7 @@ from tilework.core.symbolic import ceil_div, product
 from tilework.engine.formulas import Formula, Job
 from tilework.engine.selection.gpu.operands import along_last_axis, as_halves
 from tilework.engine.selection.gpu.tiling import gpu, product_tiling
-from tilework.engine.selection.operands import constant_value
+from tilework.engine.selection.operands import stored_weights
 from tilework.engine.steps import Steps, is_cheap
 from tilework.graph import nodes
 from tilework.kernels.gpu import products
@@ -23,7 +23,7 @@ def matmul(steps: Steps, a: Formula, b: Formula, dtype: DType, origin: tuple[str
     a, b = as_halves(steps, a, b)
     packed, swap = a.dtype in nodes.BYTES, [*range(rank - 2), rank - 1, rank - 2]
     # Run-time floats are read the way that they lie. Anything else is given the summed axis last.
-    transposed = packed or constant_value(b) is not None or steps.natural_order(b)[-1] == rank - 2
+    transposed = packed or stored_weights(b) is not None or steps.natural_order(b)[-1] == rank - 2
     if transposed:
         b = along_last_axis(steps, steps.transpose(b, swap))
     elif not is_cheap(b):

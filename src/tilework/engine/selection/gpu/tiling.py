@@ -4,11 +4,13 @@ from tilework.core import dtypes
 from tilework.core.dtypes import DType
 from tilework.core.symbolic import Size
 from tilework.core.target import GpuTarget, Target
+from tilework.engine.choices import choose
 from tilework.engine.layouts import typical
 from tilework.kernels.gpu.products import Tiling
 
 _TILES = ((128, 128), (128, 64), (64, 128), (64, 64), (64, 32), (32, 64), (32, 32), (64, 16), (16, 64), (16, 16))
 _DEPTH_BYTES = 64  # of each row, for one turn of a product's loop
+_OFFERED_TILES = 6
 MATRIX_SIDE = 16
 _ATTENTION_TILES = ((64, 32), (32, 32), (32, 16), (16, 16), (8, 8), (4, 4), (1, 1))
 
@@ -34,7 +36,7 @@ def product_tiling(
         accumulator_bytes = tile[0] * tile[1] * max(4, dtype.itemsize)
         return accumulator_bytes <= 256 * target.lanes and copies * sum(tile) * _DEPTH_BYTES <= target.shared_bytes
 
-    height, width = min(filter(fits, _TILES), key=time)
+    height, width = choose("tile", sorted(filter(fits, _TILES), key=time)[:_OFFERED_TILES])
     if packed and typical(columns) < MATRIX_SIDE:
         width = 8  # too narrow for the matrix instruction, so this goes by the four-way dot
     return Tiling(height, width, _DEPTH_BYTES // dtype.itemsize, packed, transposed)
@@ -48,4 +50,4 @@ def attention_tile(target: GpuTarget, queries: Size, depth: int, width: int, dty
         return (height * depth + staged) * dtype.itemsize <= target.shared_bytes and height * width <= 32 * target.lanes
 
     useful = [tile for tile in _ATTENTION_TILES if tile[0] < 2 * max(16, typical(queries))]
-    return next((tile for tile in useful if fits(*tile)), useful[-1])
+    return choose("tile", [tile for tile in useful if fits(*tile)][:3] or useful[-1:])

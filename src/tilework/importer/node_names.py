@@ -1,0 +1,32 @@
+"""The names by which a user picks a model's nodes."""
+
+import difflib
+from collections.abc import Iterable, Iterator
+
+from onnx import AttributeProto, GraphProto, NodeProto
+
+from tilework.core.errors import InputError
+
+
+def node_name(node: NodeProto) -> str:
+    """An unnamed node is known by its operator and first output, as in "Conv:y"."""
+    return str(node.name or f"{node.op_type}:{next(filter(None, node.output), '')}")
+
+
+def subgraphs(node: NodeProto) -> list[GraphProto]:
+    return [each.g for each in node.attribute if each.type == AttributeProto.GRAPH]
+
+
+def every_graph(graph: GraphProto) -> Iterator[GraphProto]:
+    yield graph
+    for node in graph.node:
+        for inner in subgraphs(node):
+            yield from every_graph(inner)
+
+
+def check_node_names(graph: GraphProto, names: Iterable[str]) -> None:
+    known = {node_name(node) for each in every_graph(graph) for node in each.node}
+    for name in names:
+        if name not in known:
+            hint = "".join(f"\nhint: did you mean {near!r}?" for near in difflib.get_close_matches(name, known, 1))
+            raise InputError(f"the model has no node named {name!r}{hint}")
