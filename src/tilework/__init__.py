@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING, Any
 from tilework.core.errors import CompileError, DeviceError, InputError, ModelError, TileworkError
 
 if TYPE_CHECKING:
-    from tilework import language, testing
+    from tilework import language, ops, testing
     from tilework.engine.compiler import compile
     from tilework.engine.model import Model
     from tilework.engine.operators import operator
     from tilework.language.builtins import cdiv, next_power_of_2
     from tilework.language.jit import jit
     from tilework.language.tuning import Config, autotune, heuristics
+    from tilework.quantization import quantize
 
 __all__ = [
     "CompileError",
@@ -33,11 +34,13 @@ __all__ = [
     "language",
     "next_power_of_2",
     "operator",
+    "ops",
+    "quantize",
     "testing",
 ]
 
 # Imported at first use, so that a program pays only for the half that it needs.
-_MODULES = ("language", "runtime", "testing")
+_MODULES = ("language", "ops", "runtime", "testing")
 _HOMES = {
     "Config": "language.tuning",
     "Model": "engine.model",
@@ -47,6 +50,7 @@ _HOMES = {
     "heuristics": "language.tuning",
     "jit": "language.jit",
     "next_power_of_2": "language.builtins",
+    "quantize": "quantization",
     "operator": "engine.operators",
 }
 

@@ -1,0 +1,115 @@
+"""`tilework quantize`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from tilework.cli.feeds import InputFile, InputRequest
+from tilework.cli.readers import READERS, read_tensors
+from tilework.cli.terminal import OnProgress, format_bytes, printable, progress_bar, say, show_table
+from tilework.core.errors import InputError
+
+if TYPE_CHECKING:
+    from tilework.engine.signature import TensorInfo
+    from tilework.quantization.errors import LayerError
+
+Sample = list[Path]  # the files that hold one set of inputs
+
+
+def quantize_model(
+    path: Path, folder: Path | None, destination: Path | None, percentile: float | None, exclude: Sequence[str]
+) -> None:
+    samples = _find_samples(folder) if folder else []
+    from tilework.engine.signature import TensorInfo
+    from tilework.importer.models import declaration
+    from tilework.quantization.errors import layer_errors, output_errors
+    from tilework.quantization.quantizer import Quantizer, kept_share
+
+    share = kept_share("minmax" if percentile is None else "percentile", percentile, bool(samples))
+    quantizer = Quantizer(path, exclude)
+    destination = destination or path.with_name(f"{path.stem}-int8.onnx")
+    sources = [path, *quantizer.draft.external_files]
+    _check_destination(destination, [*sources, *(file for sample in samples for file in sample)])
+    inputs = [TensorInfo(*declaration(each)) for each in quantizer.draft.graph.input]
+    with progress_bar() as progress:
+        if samples:
+            quantizer.calibrate(_feeds(samples, inputs, "calibrating", progress), share, progress)
+        measured = _feeds(samples, inputs, "measuring the layers", progress) if samples else None
+        layers = layer_errors(quantizer, measured, progress)
+        quantized = quantizer.quantized()
+        _save(destination, quantized.SerializeToString())
+        compared = _feeds(samples, inputs, "comparing the outputs", progress)
+        outputs = output_errors(path, quantized, compared, progress) if samples else {}
+    _report(layers, outputs)
+    how = f"calibrated on {len(samples)} sample{'s' * (len(samples) != 1)}" if samples else "with dynamic activations"
+    sizes = format_bytes(sum(file.stat().st_size for file in sources)), format_bytes(destination.stat().st_size)
+    say(f"Saved to {destination}, {how}: {sizes[1]}, from {sizes[0]}")
+
+
+def _find_samples(folder: Path) -> list[Sample]:
+    """A file is a sample, and so is a folder of files. ONNX's test data keeps expected outputs there too."""
+
+    def is_input(file: Path) -> bool:
+        return file.is_file() and file.suffix.lower() in READERS and not file.match("output_*.pb")
+
+    if not folder.is_dir():
+        raise InputError(f"there is no folder {folder}")
+    entries = sorted(entry for entry in folder.iterdir() if not entry.name.startswith("."))
+    found = [list(filter(is_input, sorted(entry.iterdir()) if entry.is_dir() else [entry])) for entry in entries]
+    if not any(found):
+        raise InputError(f"{folder} holds no inputs: their names must end in one of {', '.join(READERS)}")
+    return list(filter(None, found))
+
+
+def _feeds(
+    samples: Sequence[Sample], inputs: Sequence[TensorInfo], stage: str, progress: OnProgress
+) -> Iterator[dict[str, np.ndarray]]:
+    """Read as they are needed. A file that is called after an input is that input."""
+    from tilework.engine.signature import bind_dimensions, ordered_arrays
+
+    names = [info.name for info in inputs]
+    for done, sample in enumerate(samples):
+        progress(stage, done, len(samples))
+        files = [InputFile(file.stem if file.stem in names else None, file, read_tensors(file)) for file in sample]
+        try:
+            arrays = ordered_arrays(inputs, InputRequest(files, {}, 0).feeds(inputs), lambda _: None)
+            bind_dimensions(inputs, [getattr(x, "shape", None) for x in arrays])
+        except InputError as error:
+            raise InputError(f"{os.path.commonpath(sample)}: {error}") from None
+        yield dict(zip(names, arrays, strict=True))
+
+
+def _check_destination(path: Path, protected: Sequence[Path]) -> None:
+    if path.exists() and any(map(path.samefile, protected)):
+        raise InputError(f"saving to {path} would overwrite the model or an input; choose another name")
+    if path.is_dir() or not path.parent.is_dir():
+        problem = "it is a folder" if path.is_dir() else f"there is no folder {path.parent}"
+        raise InputError(f"cannot save to {path}: {problem}")
+
+
+def _save(path: Path, contents: bytes) -> None:
+    """Whole or not at all, so that a failure leaves an earlier result as it was."""
+    unfinished = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        unfinished.write_bytes(contents)
+        unfinished.replace(path)
+    except OSError as error:
+        raise InputError(f"cannot save to {path}: {error.strerror or error}") from None
+    finally:
+        unfinished.unlink(missing_ok=True)
+
+
+def _report(layers: Sequence[LayerError], outputs: dict[str, float]) -> None:
+    def percent(error: float | None) -> str:
+        return "-" if error is None else f"{error:.2%}"
+
+    rows = [[printable(each.name), each.operator, percent(each.result), percent(each.weights)] for each in layers]
+    show_table(["layer", "operator", "result error", "weight error"], rows)
+    say("Each is a relative L2 distance, with that layer alone quantized. --exclude NAME keeps a layer float.")
+    for name, error in outputs.items():
+        say(f"Output {name}: {percent(error)} from the float model's")
