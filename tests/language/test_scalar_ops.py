@@ -94,3 +94,30 @@ def test_bitcasts_keep_every_bit():
         x = extreme_values(dtype)
         kernel[(1,)](x, out := np.zeros(len(x), f"u{dtype.itemsize}"))
         np.testing.assert_array_equal(out, x.view(out.dtype))
+
+
+@both_ways
+def test_bfloat16_is_rounded_after_every_operation():
+    @tw.jit
+    def kernel(singles, x, out, turns):
+        at = tl.arange(0, 300)
+        tl.store(out + at, tl.load(singles + at))
+        a = total = tl.load(x + at, at < 290, other=0.1)
+        for _ in range(turns):
+            total = total * 1.7 + a
+        mixed = [a + 1, tl.exp(a), a / a, a + at, a + a.to(tl.float16), tl.sum(a), tl.flip(a)]
+        wanted = [tl.bfloat16, tl.bfloat16, tl.float32, tl.float32, tl.float16, tl.float32, tl.bfloat16]
+        tl.static_assert([each.dtype for each in mixed] == wanted and x.dtype.element_ty.is_bf16())
+        for row, result in enumerate([total, tl.flip(a), a.to(tl.int16, bitcast=True).to(a.dtype, bitcast=True)], 1):
+            out.store([row, 0], result)
+
+    bfloat16, rng = dtypes.named("bfloat16"), np.random.default_rng(0)
+    ties = (rng.integers(0, 2**16, 100, np.uint32) << 16 | 0x8000).view(np.float32)
+    singles = np.concatenate([extreme_values(tl.float32), ties, rng.standard_normal(300, np.float32)])[:300]
+    x, out = rng.standard_normal(300).astype(bfloat16), np.zeros((4, 300), bfloat16)
+    for _ in range(3):
+        kernel[(1,)](singles, x, out, 2)
+    x[290:], factor = 0.1, bfloat16.type(1.7)
+    with np.errstate(all="ignore"):
+        expected = [singles.astype(bfloat16), (x * factor + x) * factor + x, x[::-1], x]
+    assert_identical(out.astype(np.float32), np.array(expected).astype(np.float32))

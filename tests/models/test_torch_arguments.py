@@ -13,7 +13,7 @@ def double(x, out, x_row, x_column):
     out.store([0, 0], 2 * tl.load(x + rows * x_row + columns * x_column))
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.int8])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16, torch.int8])
 def test_tensors_are_used_in_place_whatever_their_strides(dtype):
     whole = torch.arange(48).to(dtype)
     for x in [*[whole[:24].view(4, 6)] * 3, whole.view(6, 8)[:, 1::2].T, whole[5:11].expand(4, 6)]:

@@ -115,10 +115,10 @@ from tilework.language.shapes import (
     trans,
 )
 from tilework.language.tiles import METHODS, Tile
-from tilework.language.types import MissingType, PropagateNan, constexpr, pointer_type
+from tilework.language.types import MissingType, PropagateNan, bfloat16, constexpr, pointer_type
 
 tensor, view = Tile, reshape
-bfloat16, float8e4nv, float8e5 = map(MissingType, ("bfloat16", "float8e4nv", "float8e5"))
+float8e4nv, float8e5 = MissingType("float8e4nv"), MissingType("float8e5")
 
 __all__ = [
     "Array", "PropagateNan", "Tile", "abs", "add", "advance", "arange", "argmax", "argmin", "associative_scan",

@@ -1,6 +1,7 @@
 """A launch's arguments: what the compiled code depends on, and the values that it is passed."""
 
 import ast
+import sys
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -14,6 +15,7 @@ from tilework.core.errors import InputError
 from tilework.language.arrays import StridedArray
 from tilework.language.context import builder
 from tilework.language.tiles import Tile, emit
+from tilework.language.types import bfloat16
 from tilework.runtime.backend import find_backend
 from tilework.tile import ir
 
@@ -99,7 +101,7 @@ def constant_kind(name: str, x: Any) -> ConstantKind:
 
 
 def is_always_constant(x: Any) -> bool:
-    return x is None or isinstance(x, str | np.dtype) or callable(x)
+    return x is None or x is bfloat16 or isinstance(x, str | np.dtype) or callable(x)
 
 
 def scalar_value(name: str, x: Any, dtype: DType | None = None) -> np.generic:
@@ -122,13 +124,17 @@ def scalar_value(name: str, x: Any, dtype: DType | None = None) -> np.generic:
     return value
 
 
+def _is_torch(x: Any) -> bool:
+    return "torch" in sys.modules and isinstance(x, sys.modules["torch"].Tensor)
+
+
 def _detached(x: Any) -> Any:
     return x.detach() if getattr(x, "requires_grad", False) else x
 
 
 def host_view(x: Any) -> np.ndarray:
     """Another library's array on the host, with no copy."""
-    if type(x).__module__.startswith("torch") and x.device.type == "cpu":
+    if _is_torch(x) and x.device.type == "cpu":
         return np.asarray(x.detach().numpy())
     view = np.from_dlpack(_detached(x))
     if not view.flags.writeable:
@@ -149,6 +155,7 @@ class Arguments:
         self.memories: dict[str, Any] = {}
         varying = {name: x for name, x in given.items() if annotated.get(name) is not CONSTANT}
         self.backend = find_backend(_device_among(tuple(varying.values())))
+        self._in_bfloat16: set[str] = set()
         self._extents: dict[str, tuple[int, int]] = {}
         for name, x in varying.items():
             self._find_arrays(name, x)
@@ -163,6 +170,9 @@ class Arguments:
             for at, item in enumerate(x):
                 self._find_arrays(f"{name}[{at}]", item)
         elif hasattr(x, "__dlpack__"):
+            if str(getattr(x, "dtype", "")).endswith("bfloat16"):  # ml_dtypes' or PyTorch's
+                self._in_bfloat16.add(name)
+                x = _detached(x).view(sys.modules["torch"].int16 if _is_torch(x) else np.uint16)
             try:
                 array = self.backend.resident(_detached(x), strided=True)
                 array = array or (np.asarray(x) if isinstance(x, np.ndarray) else host_view(x))
@@ -182,7 +192,9 @@ class Arguments:
             offset = -sum((size - 1) * min(stride, 0) for size, stride in zip(array.shape, strides, strict=True))
             self.values += [self.memories[name], *map(np.int64, (offset * all(array.shape), *array.shape, *strides))]
             unit_stride = bool(strides) and (strides[-1] == 1 or array.shape[-1] == 1 or 0 in array.shape)
-            return ArrayKind(array.dtype, len(strides), unit_stride, self._groups[name])
+            return ArrayKind(
+                bfloat16 if name in self._in_bfloat16 else array.dtype, len(strides), unit_stride, self._groups[name]
+            )
         if isinstance(x, tuple):
             items = tuple(self._describe(f"{name}[{at}]", item, None) for at, item in enumerate(x))
             return TupleKind(items, type(x) if hasattr(x, "_fields") else tuple)

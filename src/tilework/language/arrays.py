@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from tilework.core import dtypes
 from tilework.core.dtypes import DType
 from tilework.core.errors import CompileError
 from tilework.language.context import builder
@@ -18,11 +19,13 @@ from tilework.language.tiles import (
     as_tile,
     element_type,
     emit,
+    expand,
     rearrange,
     static_shape,
     value_of,
     with_rank,
 )
+from tilework.language.types import bfloat16
 from tilework.tile import ir
 from tilework.tile.intervals import always_holds, interval
 
@@ -76,7 +79,7 @@ class Array:
         sizes = _aligned_shape(at, static_shape(shape))
         region = self._region(at, sizes, inside)
         tile = self._read(region, None if fill is None else as_tile(fill, self.dtype))
-        return emit(ir.Broadcast(value_of(tile), ir.broadcast(sizes, *(index.shape for index in region.indices))))
+        return expand(tile, ir.broadcast(sizes, *(index.shape for index in region.indices)))
 
     def store(self, at: Sequence[Index], value: Operand, *, inside: bool = False) -> None:
         """Write a tile, converted to the array's type, leaving out what falls outside. `at` is as for `load`."""
@@ -202,6 +205,7 @@ class StridedArray(Array):
     ) -> None:
         super().__init__(dtype, shape)
         self._memory, self._strides, self._offset = memory, strides, offset
+        self._stored = dtypes.uint16 if dtype is bfloat16 else dtype
 
     @functools.cached_property
     def _flat(self) -> Array:
@@ -214,13 +218,17 @@ class StridedArray(Array):
     def _locate(self, region: Region) -> ir.Access:
         offsets = [index * stride for index, stride in zip(region.indices, self._strides, strict=True)]
         *leading, last = offsets or [as_tile(0)]
-        return region.access(self._memory, self.dtype, sum(leading, as_tile(self._offset)), last)
+        return region.access(self._memory, self._stored, sum(leading, as_tile(self._offset)), last)
 
     def _read(self, region: Region, fill: Tile | None) -> Tile:
-        return emit(ir.Load(self._locate(region), value_of(0 if fill is None else fill, self.dtype)))
+        filler = self._as(as_tile(0 if fill is None else fill, self.dtype), self._stored)
+        return self._as(emit(ir.Load(self._locate(region), value_of(filler))), self.dtype)
 
     def _write(self, region: Region, value: Tile) -> None:
-        builder().append(ir.Store(self._locate(region), value_of(value)))
+        builder().append(ir.Store(self._locate(region), value_of(self._as(value, self._stored))))
+
+    def _as(self, tile: Tile, dtype: DType) -> Tile:
+        return tile if self.dtype is self._stored else tile.to(dtype, bitcast=True)
 
     def _prefetch(self, indices: tuple[Tile, ...]) -> None:
         access = self._locate(Region(indices, ()))

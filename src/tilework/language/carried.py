@@ -64,9 +64,13 @@ def _put_together(like: Any, leaves: Iterator[Any]) -> Any:
     return like
 
 
+def _type_of(leaf: Operand) -> ir.TileType:
+    return ir.TileType(as_tile(leaf).dtype, as_tile(leaf).shape)
+
+
 def _typed(leaf: Operand, wanted: ir.TileType) -> Tile:
     """A leaf as a tile. A Python number takes the wanted type, if that is of its kind or a higher one."""
-    if isinstance(leaf, Number) and common_type([wanted.dtype.type(0), leaf]) == wanted.dtype:
+    if isinstance(leaf, Number) and common_type([as_tile(0, wanted.dtype), leaf]) == wanted.dtype:
         return expand(as_tile(leaf, wanted.dtype), wanted.shape)
     return as_tile(leaf)
 
@@ -94,15 +98,15 @@ class _Slot:
         return value_of(_typed(leaf, self.types[-1]) if self.base is None else _distance(leaf))
 
     def received(self, variable: ir.Value) -> Tile:
-        return Tile(variable) if self.base is None else Tile(self.base) + Tile(variable)
+        return Tile(variable, self.types[-1].dtype) if self.base is None else Tile(self.base) + Tile(variable)
 
     def adapt(self, final: Operand) -> bool:
         """Whether another trial of the body is needed. A Python number has no type: it takes the one that it gets."""
         if self.base is not None and _base(final) is not self.base:
             self.base = None
             return True
-        kind = value_of(_typed(final, self.types[-1])).type
-        if kind in self.types or value_of(_typed(self.initial, kind)).type != kind:
+        kind = _type_of(_typed(final, self.types[-1]))
+        if kind in self.types or _type_of(_typed(self.initial, kind)) != kind:
             return False
         self.types.append(kind)
         return True
@@ -114,7 +118,7 @@ class Carried:
     def __init__(self, name: str, initial: Any) -> None:
         self.name, self._initial = name, initial
         self._outline, leaves = _take_apart(initial)
-        self._slots = [_Slot(leaf, self._likely_base(leaf), [value_of(leaf).type]) for leaf in leaves]
+        self._slots = [_Slot(leaf, self._likely_base(leaf), [_type_of(leaf)]) for leaf in leaves]
 
     def _likely_base(self, leaf: Operand) -> ir.Value | None:
         """A wrong guess costs another trial of the body, so an accumulator is not tried."""
@@ -142,13 +146,13 @@ class Carried:
             rule = "only tiles, numbers and pointers into one array can change in a run-time loop"
             return Unavailable(f"'{self.name}' is {self._initial!r} before the loop and {final!r} in it; {rule}")
         for slot, leaf in zip(self._slots, leaves, strict=True):
-            if (kind := value_of(_typed(leaf, slot.types[-1])).type) != slot.types[-1]:
+            if (kind := _type_of(_typed(leaf, slot.types[-1]))) != slot.types[-1]:
                 return Unavailable(f"'{self.name}' is {slot.types[-1]} before the loop and {kind} in it")
         return None
 
 
 def _common(leaves: Sequence[Operand]) -> ir.TileType | None:
-    kinds = {value_of(leaf).type for leaf in leaves if not isinstance(leaf, Number)}
+    kinds = {_type_of(leaf) for leaf in leaves if not isinstance(leaf, Number)}
     kind = ir.TileType(common_type(leaves), next(iter(kinds)).shape if kinds else ())
     return kind if kinds <= {kind} else None
 

@@ -22,6 +22,7 @@ from tilework.language.memory import atomic_add
 from tilework.language.pointers import as_pointer, is_pointer
 from tilework.language.shapes import positions
 from tilework.language.tiles import Operand, Tile, as_index, as_tile, emit, value_of
+from tilework.language.types import bfloat16
 from tilework.tile import ir
 
 T = TypeVar("T")
@@ -119,6 +120,7 @@ def device_print(prefix: str, *args: Any, hex: bool = False) -> None:
         messages.log = row_major(memory, ir.INDEX, _LOG_SHAPE)
     for number, argument in enumerate(args or [0]):
         tile = as_pointer(argument).offset if is_pointer(argument) else as_tile(argument)
+        tile = tile.to(dtypes.float32) if tile.dtype is bfloat16 else tile
         label = prefix.strip().removesuffix(":") + f" (operand {number})" * (len(args) > 1)
         position = as_tile(0, ir.INDEX)
         for axis, size in enumerate(tile.shape):

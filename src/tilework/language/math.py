@@ -1,16 +1,17 @@
 """Mathematical functions. The float32 forms are written in the language, so they vectorize on every device.
 
-The polynomials are minimax fits, highest power first. float16 is computed in float32. float64, and `sin`, `cos` and
-`pow` of any type, go to the device's mathematics library.
+The polynomials are minimax fits, highest power first. A 16-bit type is computed in float32. float64, and `sin`, `cos`
+and `pow` of any type, go to the device's mathematics library.
 """
 
 import math
 from collections.abc import Callable, Sequence
 
-from tilework.core.dtypes import float16, float32, float64, int32
+from tilework.core.dtypes import float32, float64, int32
 from tilework.language.builtins import maximum, minimum, where
 from tilework.language.jit import jit
 from tilework.language.tiles import Operand, Tile, apply, as_floats, as_tile
+from tilework.language.types import HALVES
 
 _LOG2_E = 1 / math.log(2)
 _LN2_HIGH = 355 / 512  # so short that its product with an exponent is exact
@@ -128,8 +129,8 @@ def _gelu(x: Tile) -> Tile:
 
 def _by_type(single: Callable[..., Tile], double: Callable[..., Tile], *operands: Operand) -> Tile:
     tiles = as_floats(*operands)
-    if tiles[0].dtype == float16:
-        return single(*(x.to(float32) for x in tiles)).to(float16)
+    if tiles[0].dtype in HALVES:
+        return single(*(x.to(float32) for x in tiles)).to(tiles[0].dtype)
     return double(*tiles) if tiles[0].dtype == float64 else single(*tiles)
 
 

@@ -10,6 +10,7 @@ from tilework.language.context import builder
 from tilework.language.descriptors import BlockPointer, padding
 from tilework.language.pointers import as_pointer
 from tilework.language.tiles import Operand, Tile, apply, as_tile, emit, expand, value_of
+from tilework.language.types import bfloat16
 from tilework.tile import ir
 from tilework.tile.affine import without_wrapping
 
@@ -75,16 +76,18 @@ def _by_whole_vectors(region: Region, read: Callable[[Region], Tile]) -> Tile:
     blocks = ir.Block(), ir.Block()
     for block, side in zip(blocks, (replace(region, indices=(Tile(offset),)), region), strict=True):
         with builder().inside(block):
-            block.yields = (value_of(read(side)),)
-    result = ir.Variable(blocks[0].yields[0].type)
+            block.yields = (value_of(tile := read(side)),)
+    result = ir.Variable(value_of(tile).type)
     builder().append(ir.If(condition, *blocks, (result,)))
-    return Tile(result)
+    return Tile(result, tile.dtype)
 
 
 def _atomic(op: str, pointer: Any, value: Operand, expected: Operand, mask: Operand | None, sem: str | None) -> Tile:
     if sem not in _ORDERS:
         raise CompileError(f"sem is one of {', '.join(map(repr, _ORDERS))}, not {sem!r}")
     target = as_pointer(pointer)
+    if target.dtype is bfloat16:
+        raise CompileError("bfloat16 has no atomics or volatile loads; accumulate in float32")
     region, _, operands = target.aligned(mask, as_tile(value, target.dtype), as_tile(expected, target.dtype))
     new, old = map(value_of, operands)
     return emit(ir.Atomic(target.array._locate(region), op, new, old, sem != "relaxed"))

@@ -13,7 +13,7 @@ from tilework.core import dtypes, scalar
 from tilework.core.dtypes import DType
 from tilework.core.errors import CompileError
 from tilework.language.context import builder
-from tilework.language.types import MissingType
+from tilework.language.types import HALVES, MissingType, bfloat16
 from tilework.tile import ir
 from tilework.tile.affine import widen
 
@@ -39,12 +39,9 @@ class Tile:
 
     __array_ufunc__ = None  # so that a NumPy scalar on the left leaves the operator to us
 
-    def __init__(self, value: ir.Value) -> None:
-        self._value = value
-
-    @property
-    def dtype(self) -> DType:
-        return self._value.dtype
+    def __init__(self, value: ir.Value, dtype: DType | None = None) -> None:
+        """`dtype` is the value's own, or bfloat16 for a float32 value that has been rounded to that."""
+        self._value, self.dtype = value, value.dtype if dtype is None else dtype
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -60,7 +57,10 @@ class Tile:
 
     def to(self, dtype: DType, fp_downcast_rounding: str | None = None, bitcast: bool = False) -> Tile:
         """Convert, or with `bitcast` read the same bits as another type. Floats saturate to an integer's range."""
-        converted = emit(ir.Cast(self._value, element_type(dtype), bool(bitcast)))
+        if bfloat16 is (dtype := element_type(dtype)) or self.dtype is bfloat16:
+            converted = _through_bfloat16(self, dtype, bitcast)
+        else:
+            converted = emit(ir.Cast(self._value, dtype, bool(bitcast)))
         if fp_downcast_rounding in (None, "rtne"):
             return converted
         if fp_downcast_rounding != "rtz" or not dtypes.is_float(self.dtype) or not dtypes.is_float(converted.dtype):
@@ -130,7 +130,7 @@ class Tile:
         raise CompileError("a tile cannot be unpacked or looped over")
 
     def __repr__(self) -> str:
-        return f"<tile {self._value.type}>"
+        return f"<tile {ir.TileType(self.dtype, self.shape)}>"
 
 
 Operand: TypeAlias = Tile | Number | np.generic
@@ -140,9 +140,30 @@ def emit(value: ir.Value) -> Tile:
     return Tile(builder().value(value))
 
 
+def _through_bfloat16(x: Tile, dtype: DType, bitcast: bool) -> Tile:
+    """A bfloat16 is the upper half of a float32."""
+    if x.dtype is dtype:
+        return x
+    if bitcast and x.dtype.itemsize != dtype.itemsize:
+        raise CompileError(f"cannot read the bits of {x.dtype} as {dtype}")
+    if x.dtype is bfloat16:
+        single = Tile(x._value)
+        bits = (single.to(dtypes.uint32, bitcast=True) >> 16).to(dtypes.uint16)
+        return bits.to(dtype, bitcast=True) if bitcast else single.to(dtype)
+    if bitcast:
+        bits = x.to(dtypes.uint16, bitcast=True).to(dtypes.uint32) << 16
+    else:
+        single = x.to(dtypes.float32)
+        bits = single.to(dtypes.uint32, bitcast=True)
+        bits = apply("where", single == single, bits + 0x7FFF + (bits >> 16 & 1), bits | 0x400000) & 0xFFFF0000
+    return Tile(bits.to(dtypes.float32, bitcast=True)._value, bfloat16)
+
+
 def element_type(dtype: Any) -> DType:
+    if dtype is bfloat16:
+        return bfloat16
     if isinstance(dtype, MissingType):
-        raise CompileError(f"{dtype.name} is not supported; use tl.float16 or tl.float32")
+        raise CompileError(f"{dtype.name} is not supported; use a wider type, such as tl.float16")
     known = isinstance(dtype, np.dtype) or (isinstance(dtype, type) and issubclass(dtype, np.generic))
     if not known or np.dtype(dtype) not in dtypes.SUPPORTED:
         raise CompileError(f"{dtype!r} is not an element type of the language, such as tl.float32")
@@ -168,6 +189,8 @@ def as_tile(x: Operand, dtype: DType | None = None) -> Tile:
     dtype = _natural_type(x) if dtype is None else dtype
     if not isinstance(x, Number):
         raise CompileError(f"expected a tile or a number, not {x!r}")
+    if dtype is bfloat16:
+        return as_tile(x, dtypes.float32).to(dtype)
     if isinstance(x, float):
         return Tile(builder().constant(scalar.cast(np.asarray(x), dtype).flat[0]))
     if dtypes.is_integer(dtype) and not dtypes.lowest(dtype) <= x <= dtypes.highest(dtype):
@@ -219,6 +242,9 @@ def common_type(operands: Sequence[Operand]) -> DType:
         return _KIND_RANK[dtype.kind], isinstance(x, Tile | np.generic), dtype.itemsize, dtype.kind == "u"
 
     dtype = _natural_type(max(operands, key=precedence))
+    if dtype.itemsize == 2 and any(isinstance(x, Tile) and x.dtype is bfloat16 for x in operands):
+        others = {x.dtype for x in operands if isinstance(x, Tile | np.generic)} - {bfloat16}
+        return dtypes.float16 if dtypes.float16 in others else dtypes.float32 if others else bfloat16
     too_large = dtype == dtypes.int32 and any(isinstance(x, int) and not -(2**31) <= x < 2**31 for x in operands)
     return ir.INDEX if too_large else dtype
 
@@ -229,7 +255,7 @@ def as_floats(*operands: Operand) -> list[Tile]:
 
 
 def rearrange(x: Tile, axes: Sequence[int | None]) -> Tile:
-    return emit(ir.Rearrange(x._value, tuple(axes)))
+    return Tile(builder().value(ir.Rearrange(x._value, tuple(axes))), x.dtype)
 
 
 def with_rank(x: Tile, rank: int) -> Tile:
@@ -240,8 +266,8 @@ def with_rank(x: Tile, rank: int) -> Tile:
 
 def expand(x: Operand, shape: Sequence[int]) -> Tile:
     """Repeat `x` along its missing axes and its axes of size 1."""
-    sizes = static_shape(shape)
-    return emit(ir.Broadcast(with_rank(as_tile(x), len(sizes))._value, sizes))
+    sizes, tile = static_shape(shape), as_tile(x)
+    return Tile(builder().value(ir.Broadcast(with_rank(tile, len(sizes))._value, sizes)), tile.dtype)
 
 
 def apply(op: str, *operands: Operand) -> Tile:
@@ -252,12 +278,13 @@ def apply(op: str, *operands: Operand) -> Tile:
     tiles = conditions + [as_tile(x, dtype) for x in values]
     rank = max(len(x.shape) for x in tiles)
     op = _AS_ONE_BIT.get(op, op) if dtype == dtypes.bool_ else op
-    return emit(ir.Elementwise(op, tuple(with_rank(x, rank)._value for x in tiles)))
+    result = emit(ir.Elementwise(op, tuple(with_rank(x, rank)._value for x in tiles)))
+    return result.to(dtype) if dtype is bfloat16 and result.dtype == dtypes.float32 else result
 
 
 def _dividing(*operands: Operand) -> list[Operand]:
-    """As in Triton, `/` and `%` take float16 as float32."""
-    return [as_tile(x, dtypes.float32) if common_type(operands) == dtypes.float16 else x for x in operands]
+    """As in Triton, `/` and `%` take 16-bit floats as float32."""
+    return [as_tile(x, dtypes.float32) if common_type(operands) in HALVES else x for x in operands]
 
 
 def _integer_quotient(a: Operand, b: Operand) -> Tile:

@@ -3,7 +3,9 @@
 import enum
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeAlias
+from functools import partial
+from operator import eq
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 import numpy as np
 
@@ -28,6 +30,22 @@ class MissingType:
     name: str
 
 
+@dataclass(frozen=True, repr=False)
+class _BFloat16:
+    """The IR lacks this type. A tile of it is float32 that is rounded after each operation, and an array is uint16."""
+
+    name: str = "bfloat16"
+    kind: str = "f"
+    itemsize: int = 2
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+bfloat16 = cast(DType, _BFloat16())
+HALVES = (dtypes.float16, bfloat16)
+
+
 @dataclass(frozen=True)
 class pointer_type:
     """For `pointer.to(pointer_type(dtype))`, which reads the same memory as another type."""
@@ -46,14 +64,15 @@ _QUESTIONS: dict[str, Callable[[DType], bool]] = {
     "is_int": lambda dtype: not dtypes.is_float(dtype),
     "is_int_signed": dtypes.is_signed,
     "is_int_unsigned": lambda dtype: dtype.kind in "bu",
-    **dict.fromkeys(("is_bool", "is_int1"), dtypes.bool_.__eq__),
-    **dict.fromkeys(("is_bf16", "is_fp8"), lambda dtype: False),
-    **{f"is_{dtype.name.replace('float', 'fp')}": dtype.__eq__ for dtype in dtypes.SUPPORTED},
+    **dict.fromkeys(("is_bool", "is_int1"), partial(eq, dtypes.bool_)),
+    "is_bf16": partial(eq, bfloat16),
+    "is_fp8": lambda dtype: False,
+    **{f"is_{dtype.name.replace('float', 'fp')}": partial(eq, dtype) for dtype in dtypes.SUPPORTED},
 }
 
 
 def triton_attribute(owner: Any, name: str) -> Any:
-    if isinstance(owner, np.dtype):
+    if isinstance(owner, np.dtype) or owner is bfloat16:
         if name in ("element_ty", "scalar"):
             return owner
         if name in ("primitive_bitwidth", "int_bitwidth"):
