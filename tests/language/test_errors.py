@@ -41,7 +41,7 @@ MISTAKES = {
     "for i in range(n):\n    t = $t.to(tl.int32)": r"'t' is float32\[2, 4\] before the loop and int32\[2, 4\] in it",
     "for i in range(n):\n    y = i\nz = $y": "set only inside a loop",
     "if n > 3:\n    y = 1\nz = $y": "only one side",
-    "if n > 3:\n    t = n\nz = $t": "tiles or numbers of one type",
+    "if n > 3:\n    t = n\nz = $t": "tiles, numbers or pointers of one type",
     "all = []\n$for i in range(n):\n    all.append(i)": "exists only at compile time",
     "y = $tl.load(t)": "expected an array or a pointer",
     "y = $x + t": "an index must be an integer",
@@ -64,7 +64,8 @@ MISTAKES = {
     "$tl.static_assert(t.shape[0] > 2, 'too short')": "static assertion failed: too short",
     "$tl.static_assert(n > 2)": "needs a constant",
     "$while t > 0:\n    pass": "needs a scalar condition",
-    "p = x\nif n > 3:\n    p = tl.scratch([4], x.dtype)\ny = tl.load($p)": "pointers into one array",
+    "p = x\nif n > 3:\n    p = tl.scratch([4], tl.int8)\ny = tl.load($p)": "<array of int8> and <array of float32>",
+    "p = x\nfor i in range(n):\n    p = tl.scratch([4], x.dtype)\ny = tl.load($p)": "pointers into one array",
     "$kernel[(1,)](x, n)": "cannot launch another",
 }
 
@@ -139,3 +140,13 @@ def test_a_bad_launch_is_an_input_error_even_after_a_good_one(grid, arguments, m
     fill[(1,)](np.zeros(2), 0)
     with pytest.raises(tw.InputError, match=message):
         fill[grid](*arguments)
+
+
+def test_tiles_too_large_for_the_device_are_refused():
+    @tw.jit
+    def kernel(x):
+        tile = x.load([0, 0], [20_000, 20_000])
+        x.store([0, 0], tile.reshape(10_000, 40_000))
+
+    with pytest.raises(tw.CompileError, match="smaller"):
+        kernel.warmup(np.zeros((2, 2)))

@@ -98,6 +98,20 @@ def test_pointers_and_offsets_are_carried_through_loops_and_branches():
         np.testing.assert_array_equal(out, [*rows[:turns], sum((50 + at - n for n in range(turns)), 0 * at)])
 
 
+def test_a_branch_can_choose_between_arrays_and_pointers_can_be_compared():
+    @tw.jit
+    def kernel(a, b, c):
+        me = tl.program_id(0)
+        start = a + 1 if me == 0 else b if me == 1 else c + 2
+        at = start + tl.arange(0, 3)
+        for _ in range(2):
+            tl.store(at, tl.load(at, at != start + 1, other=9) ** 2, at < start + 5)
+            at += 3
+
+    kernel[(3,)](*(arrays := np.full((3, 8), 2)))
+    assert arrays.tolist() == [np.roll([4, 81, 4, 4, 4, 2, 2, 2], shift).tolist() for shift in (1, 0, 2)]
+
+
 def test_pointers_change_shape_and_type():
     @tw.jit
     def kernel(x, out, raw):

@@ -125,6 +125,9 @@ class Array:
         """The memory from the first element on, as one axis."""
         return None
 
+    def __repr__(self) -> str:
+        return f"<array of {self.dtype}>"
+
     def __iter__(self) -> Iterator[Array]:
         # Without this, Python would count through `__getitem__` for ever.
         raise CompileError("an array cannot be unpacked or looped over; loop over range(array.shape[0])")

@@ -96,7 +96,7 @@ def where(condition: Operand, x: Operand, y: Operand) -> Tile:
         return apply("where", condition, x, y)
     a, b = as_pointer(x), as_pointer(y)
     if a.array is not b.array:
-        raise CompileError("where cannot choose between two arrays; load from both, with masks, and choose a value")
+        raise CompileError("where cannot choose between two arrays; use `if`, or load from both and choose a value")
     return Pointer(a.array, where(condition, a.offset, b.offset))  # type: ignore[return-value]
 
 

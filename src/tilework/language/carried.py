@@ -13,7 +13,7 @@ import numpy as np
 from tilework.language.arrays import Array
 from tilework.language.context import builder
 from tilework.language.descriptors import BlockPointer
-from tilework.language.pointers import Pointer
+from tilework.language.pointers import OneOf, Pointer, as_pointer, choices
 from tilework.language.tiles import Number, Operand, Tile, apply, as_tile, common_type, expand, value_of
 from tilework.tile import ir
 from tilework.tile.affine import is_affine, split_scalars
@@ -160,7 +160,12 @@ def _common(leaves: Sequence[Operand]) -> ir.TileType | None:
 class Merge:
     """What the two sides of a branch gave one variable. `send` it before the branch is added, and `receive` after."""
 
-    def __init__(self, name: str, sides: Sequence[Any]) -> None:
+    def __init__(self, name: str, sides: Sequence[Any], blocks: Sequence[ir.Block]) -> None:
+        self._blocks = blocks
+        self._arrays: list[Array] = []
+        pointers = [as_pointer(x) for x in sides if isinstance(x, Pointer) or (isinstance(x, Array) and x._flat)]
+        if len(pointers) == 2 and pointers[0].array is not pointers[1].array and pointers[0].dtype == pointers[1].dtype:
+            sides = list(map(self._numbered, pointers, blocks))
         self._like = sides[0]
         self._slots: list[tuple[_Slot | None, tuple[Operand, ...]]] = []
         if any(isinstance(value, Unavailable) for value in sides):
@@ -175,15 +180,24 @@ class Merge:
                     self._slots.append((_Slot(a, _base(a) if _base(a) is _base(b) else None, [kind]), (a, b)))
             if len(self._slots) == len(first):
                 return
-        rule = f"must give '{name}' tiles or numbers of one type, or pointers into one array"
+        rule = f"must give '{name}' tiles, numbers or pointers of one type"
         self._like = Unavailable(f"the two sides of a run-time branch {rule}, not {sides[0]!r} and {sides[1]!r}")
         self._slots = []
 
-    def send(self, blocks: Sequence[ir.Block]) -> None:
-        for side, block in enumerate(blocks):
+    def _numbered(self, pointer: Pointer, block: ir.Block) -> tuple[Tile, Tile]:
+        """Where the sides point into different arrays, what crosses is the number of one, and the offset."""
+        arrays, which = choices(pointer)
+        with builder().inside(block):
+            number = which + len(self._arrays)
+        self._arrays += arrays
+        return number, pointer.offset
+
+    def send(self) -> None:
+        for side, block in enumerate(self._blocks):
             with builder().inside(block):
                 block.yields += tuple(slot.sent(leaves[side]) for slot, leaves in self._slots if slot)
 
     def receive(self, results: Iterator[ir.Value]) -> Any:
         merged = [slot.received(next(results)) if slot else leaves[0] for slot, leaves in self._slots]
-        return _put_together(self._like, iter(merged))
+        value = _put_together(self._like, iter(merged))
+        return Pointer(OneOf(self._arrays, value[0]), value[1]) if self._arrays and merged else value

@@ -181,10 +181,10 @@ class _Frame(Evaluator):
         self.variables = before
         first, second = outcomes
         merges = {
-            name: Merge(name, [value, second[name]]) for name, value in first.items() if value is not second[name]
+            name: Merge(name, [value, second[name]], blocks) for name, value in first.items() if value is not second[name]
         }
         for merge in merges.values():
-            merge.send(blocks)
+            merge.send()
         results = tuple(ir.Variable(value.type) for value in blocks[0].yields)
         builder().append(ir.If(flag, *blocks, results))
         remaining = iter(results)

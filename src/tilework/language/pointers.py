@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,13 +13,24 @@ from tilework.core.dtypes import DType
 from tilework.core.errors import CompileError
 from tilework.language.arrays import Array, Region
 from tilework.language.context import builder
-from tilework.language.tiles import METHODS, Operand, Tile, as_index, as_tile, element_type, expand, value_of, with_rank
+from tilework.language.tiles import METHODS, Operand, Tile, apply, as_index, as_tile, element_type, expand, value_of, with_rank
 from tilework.language.types import pointer_type
 from tilework.tile import ir
 from tilework.tile.affine import mask_bounds
 from tilework.tile.intervals import always_holds
 
 _SHAPE_METHODS = ("broadcast_to", "expand_dims", "permute", "ravel", "reshape", "trans", "view")
+
+
+def _comparison(compare: Callable[[Tile, Tile], Any]) -> Callable[[Pointer, Any], Any]:
+    def method(self: Pointer, other: Any) -> Any:
+        if not is_pointer(other):
+            return NotImplemented
+        if as_pointer(other).array is not self.array:
+            raise CompileError("only pointers into one array can be compared")
+        return compare(self.offset, as_pointer(other).offset)
+
+    return method
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +57,9 @@ class Pointer:
 
     def __sub__(self, offset: Operand) -> Pointer:
         return Pointer(self.array, self.offset - _as_offset(offset))
+
+    __lt__, __le__, __gt__, __ge__ = map(_comparison, (operator.lt, operator.le, operator.gt, operator.ge))
+    __eq__, __ne__ = map(_comparison, (operator.eq, operator.ne))  # type: ignore[assignment]
 
     def __getitem__(self, key: Any) -> Pointer:
         return Pointer(self.array, self.offset[key])
@@ -79,6 +94,35 @@ class Pointer:
         shape = ir.broadcast(*(x.shape for x in tiles))
         bounds = [bound for bound in mask_bounds(builder(), value_of(flag)) if not always_holds(bound)]
         return Region((expand(offset, shape),), tuple(bounds)), shape, rest
+
+
+class OneOf(Array):
+    """The memory of whichever array a scalar picks. Every access goes to them all, masked for all but that one."""
+
+    def __init__(self, arrays: Sequence[Array], which: Tile) -> None:
+        super().__init__(arrays[0].dtype, [0])
+        self.arrays, self.which = arrays, which
+
+    def _regions(self, region: Region) -> Iterator[tuple[Array, Region]]:
+        for number, array in enumerate(self.arrays):
+            picked = ir.Bound(value_of(self.which - number), value_of(1, ir.INDEX))
+            yield array, Region(region.indices, (picked, *region.bounds))
+
+    def _read(self, region: Region, fill: Tile | None) -> Tile:
+        result, *others = (array._read(own, fill) for array, own in self._regions(region))
+        for number, other in enumerate(others, 1):
+            result = apply("where", self.which == number, other, result)
+        return result
+
+    def _write(self, region: Region, value: Tile) -> None:
+        for array, own in self._regions(region):
+            array._write(own, value)
+
+
+def choices(pointer: Pointer) -> tuple[Sequence[Array], Tile]:
+    """The arrays that a pointer may be into, and the number of the one that it is."""
+    array = pointer.array
+    return (array.arrays, array.which) if isinstance(array, OneOf) else ([array], as_tile(0, ir.INDEX))
 
 
 def _as_offset(x: Operand) -> Tile:

@@ -62,6 +62,9 @@ class Source:
 
     def _outside(self, name: str) -> Any:
         if name in self._cells:
-            return self._cells[name].cell_contents
+            try:
+                return self._cells[name].cell_contents
+            except ValueError:  # the enclosing function has not set it yet
+                return _MISSING
         names: Mapping[str, Any] = self._function.__globals__
         return names[name] if name in names else getattr(builtins, name, _MISSING)

@@ -19,6 +19,7 @@ from tilework.tile.affine import widen
 
 Number: TypeAlias = bool | int | float
 _MAX_ELEMENTS = 2**31 - 1
+_MAX_MULTIPLIED_POWER = 16
 _KIND_RANK = {"b": 0, "i": 1, "u": 1, "f": 2}
 _AS_ONE_BIT = {"add": "xor", "sub": "xor", "mul": "and"}
 METHODS: dict[str, Callable[..., Any]] = {}  # the functions that can also be called as `tile.name(...)`
@@ -109,6 +110,11 @@ class Tile:
     def __rfloordiv__(self, other: Operand) -> Tile:
         return _integer_quotient(other, self)
 
+    def __pow__(self, power: Operand) -> Tile:
+        if type(power) is not int or not 0 < power <= _MAX_MULTIPLIED_POWER:
+            return METHODS["pow"](self, power)  # type: ignore[no-any-return]
+        return functools.reduce(Tile.__mul__, [self] * power)
+
     def __neg__(self) -> Tile:
         return apply("neg", self)
 
@@ -160,7 +166,7 @@ def _through_bfloat16(x: Tile, dtype: DType, bitcast: bool) -> Tile:
 
 
 def element_type(dtype: Any) -> DType:
-    if dtype is bfloat16:
+    if isinstance(dtype, type(bfloat16)):
         return bfloat16
     if isinstance(dtype, MissingType):
         raise CompileError(f"{dtype.name} is not supported; use a wider type, such as tl.float16")

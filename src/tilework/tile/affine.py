@@ -73,17 +73,19 @@ def widen(builder: Builder, value: ir.Value, trusting: bool = True) -> ir.Value:
     return visit(value, trusting, 0)
 
 
-def mask_bounds(builder: Builder, mask: ir.Value) -> list[ir.Bound]:
+def mask_bounds(builder: Builder, mask: ir.Value, depth: int = 0) -> list[ir.Bound]:
     """Bounds that hold just where the mask does. They let a run of elements be checked at its two ends."""
     match mask:
+        case _ if depth > _MAX_DEPTH:
+            pass
         case ir.Constant(number) if number:
             return []
         case ir.Elementwise("and", parts):
-            return [bound for part in parts for bound in mask_bounds(builder, part)]
+            return [bound for part in parts for bound in mask_bounds(builder, part, depth + 1)]
         case ir.Broadcast(x):
-            return mask_bounds(builder, x)
+            return mask_bounds(builder, x, depth + 1)
         case ir.Rearrange(x):
-            bounds = [(bound, bound.index.shape) for bound in mask_bounds(builder, x)]
+            bounds = [(bound, bound.index.shape) for bound in mask_bounds(builder, x, depth + 1)]
             if all(shape in ((), x.shape) for _, shape in bounds):
                 return [
                     replace(bound, index=builder.value(replace(mask, x=bound.index))) if shape else bound

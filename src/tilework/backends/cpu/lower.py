@@ -21,10 +21,13 @@ from tilework.backends.cpu.emitter import Emitter, as_chunk
 from tilework.backends.cpu.reduce import lower_reduce
 from tilework.backends.cpu.tiles import Held, InRegisters, InScratch, Tiles
 from tilework.core import dtypes
+from tilework.core.errors import CompileError
 from tilework.core.target import Target
 from tilework.runtime.backend import LAUNCH_HEADER
 from tilework.tile import ir
 from tilework.tile.schedule import schedule, updates_in_place
+
+_MOST_SCRATCH_BYTES = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,9 @@ def lower(function: ir.Function, target: Target) -> Module:
     emit = Emitter(target, function.location)
     _Lowering(emit, function).programs()
     emit.do("ret void")
+    if emit.scratch_bytes > _MOST_SCRATCH_BYTES:
+        problem = f"the tiles of {function.name} take {emit.scratch_bytes >> 20} MiB for each thread"
+        raise CompileError(f"{problem}; loop over smaller ones", function.location)
     widths = " ".join(f'"{name}-vector-width"="{8 * target.vector_bytes}"' for name in ("prefer", "min-legal"))
     lines = [
         f'target triple = "{target.triple}"',
