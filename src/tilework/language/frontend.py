@@ -181,7 +181,9 @@ class _Frame(Evaluator):
         self.variables = before
         first, second = outcomes
         merges = {
-            name: Merge(name, [value, second[name]], blocks) for name, value in first.items() if value is not second[name]
+            name: Merge(name, [value, second[name]], blocks)
+            for name, value in first.items()
+            if value is not second[name]
         }
         for merge in merges.values():
             merge.send()

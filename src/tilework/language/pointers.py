@@ -13,7 +13,18 @@ from tilework.core.dtypes import DType
 from tilework.core.errors import CompileError
 from tilework.language.arrays import Array, Region
 from tilework.language.context import builder
-from tilework.language.tiles import METHODS, Operand, Tile, apply, as_index, as_tile, element_type, expand, value_of, with_rank
+from tilework.language.tiles import (
+    METHODS,
+    Operand,
+    Tile,
+    apply,
+    as_index,
+    as_tile,
+    element_type,
+    expand,
+    value_of,
+    with_rank,
+)
 from tilework.language.types import pointer_type
 from tilework.tile import ir
 from tilework.tile.affine import mask_bounds
@@ -59,7 +70,7 @@ class Pointer:
         return Pointer(self.array, self.offset - _as_offset(offset))
 
     __lt__, __le__, __gt__, __ge__ = map(_comparison, (operator.lt, operator.le, operator.gt, operator.ge))
-    __eq__, __ne__ = map(_comparison, (operator.eq, operator.ne))  # type: ignore[assignment]
+    __eq__, __ne__ = map(_comparison, (operator.eq, operator.ne))
 
     def __getitem__(self, key: Any) -> Pointer:
         return Pointer(self.array, self.offset[key])
