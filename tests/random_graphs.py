@@ -55,7 +55,12 @@ class RandomGraph:
 
     def with_outputs(self, names: list[str]) -> onnx.ModelProto:
         outputs = [helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in names]
-        graph = helper.make_graph(self.nodes, "random", self.inputs, outputs, self.constants)
+        needed = set(names)
+        for node in reversed(self.nodes):
+            needed.update(node.input if node.output[0] in needed else ())
+        graph = helper.make_graph(
+            [node for node in self.nodes if node.output[0] in needed], "random", self.inputs, outputs, self.constants
+        )
         return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 20)])
 
     def grow(self) -> None:

@@ -21,4 +21,4 @@ def calls_to_compile(kind, length):
 @pytest.mark.parametrize("kind", CHAINS)
 def test_four_times_the_nodes_take_four_times_the_work(kind):
     calls_to_compile(kind, 24)
-    assert calls_to_compile(kind, 1200) < 4.4 * calls_to_compile(kind, 300)
+    assert calls_to_compile(kind, 480) < 4.2 * calls_to_compile(kind, 120)

@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 
 from fault_cases import build, f32, floats, i64
-from graph_checks import checked, operations
+from graph_checks import assert_outputs, checked, operations, optimized
+from tilework.graph.evaluate import evaluate
 from tilework.graph.nodes import Attention
+from tilework.importer import import_model
 
 NUMBERS = {"zero": f32(0), "half": f32(0.5), "one": f32(1), "two": f32(2), "root2": f32(2**0.5), "tiny": f32(1e-3)}
 
@@ -89,6 +91,16 @@ def test_attention_whose_mask_has_other_names_for_its_sizes():
     body = "k = Transpose<perm = [0, 2, 1]>(x) r = MatMul(x, k) s = Add(r, mask) p = Softmax(s) y = MatMul(p, x)"
     model = build(f"(float[?,?,4] x, float[?,1,?] mask) => (float[] y) {{ {body} }}")
     assert isinstance(checked(model, x=floats(2, 3, 4) / 2, mask=floats(2, 1, 3)).outputs["y"], Attention)
+
+
+@pytest.mark.parametrize("guard", ["safe = Identity(p)", "bad = IsNaN(p) safe = Where(bad, zero, p)"])
+def test_attention_in_float16(guard):
+    body = "k = Transpose(x) r = MatMul(x, k) t = Mul(r, half) s = Add(t, mask) p = Softmax(s)"
+    body += f" {guard} y = MatMul(safe, x)"
+    model = build(f"(float16[n,4] x, float16[n] mask) => (y) {{ {body} }}", half=np.float16(0.5), zero=np.float16(0))
+    feeds, graph = {"x": np.float16(floats(6, 4) / 4), "mask": np.float16(floats(6))}, optimized(model)
+    assert_outputs(graph, feeds, list(evaluate(import_model(model), feeds).values()), rtol=4e-3, atol=1e-3)
+    assert set(operations(graph)) <= {"Attention", "Cast", "Reshape", "Transpose"}
 
 
 def test_attention_scales_a_bias_that_is_added_first():

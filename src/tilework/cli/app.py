@@ -9,6 +9,7 @@ from typing import Annotated
 
 import typer
 
+from tilework.cli.plugins import load_plugins
 from tilework.core.errors import TileworkError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -31,6 +32,23 @@ Threads = Annotated[
     int | None, typer.Option("--threads", min=1, metavar="N", help="The most threads to use. Default: every core.")
 ]
 Device = Annotated[str, typer.Option("--device", envvar="TILEWORK_DEVICE", metavar="NAME", help="Where to run.")]
+
+
+def load_plugin_files(paths: list[Path] | None) -> list[Path] | None:
+    with short_errors():
+        load_plugins(paths or [])
+    return paths
+
+
+Plugins = Annotated[
+    list[Path] | None,
+    typer.Option(
+        "--plugin",
+        metavar="FILE",
+        callback=load_plugin_files,
+        help="A Python file that defines operators. Can be repeated.",
+    ),
+]
 
 
 def print_version(wanted: bool) -> None:
@@ -61,6 +79,7 @@ def run(
     seed: Seed = 0,
     threads: Threads = None,
     device: Device = "cpu",
+    plugins: Plugins = None,
 ) -> None:
     """Run a model once, and print or save its outputs."""
     from tilework.cli.feeds import InputRequest
@@ -85,6 +104,7 @@ def bench(
     seed: Seed = 0,
     threads: Threads = None,
     device: Device = "cpu",
+    plugins: Plugins = None,
 ) -> None:
     """Measure a model's latency, compile time and memory."""
     from tilework.cli.bench import benchmark
@@ -110,6 +130,7 @@ def verify(
     seed: Seed = 0,
     threads: Threads = None,
     device: Device = "cpu",
+    plugins: Plugins = None,
 ) -> None:
     """Check the compiled model against its unoptimized graph, and find where a difference or a NaN starts."""
     from tilework.cli.feeds import InputRequest
@@ -130,6 +151,7 @@ def inspect(
     dimensions: Dimensions = None,
     seed: Seed = 0,
     device: Device = "cpu",
+    plugins: Plugins = None,
 ) -> None:
     """Show a model's inputs, outputs, steps and memory, and why nodes were not fused or not run in int8."""
     from tilework.cli.feeds import InputRequest

@@ -38,7 +38,7 @@ def run_model(path: Path, request: InputRequest, destination: Path | None, devic
 
 def _as_arrays(outputs: dict[str, Any]) -> dict[str, np.ndarray]:
     """A sequence `y` becomes `y.0`, `y.1` and so on. An empty optional is left out."""
-    arrays = {}
+    arrays: dict[str, np.ndarray] = {}
     for name, value in outputs.items():
         if isinstance(value, list):
             arrays |= {f"{name}.{at}": x for at, x in enumerate(value)}

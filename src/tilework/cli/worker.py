@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from tilework.cli import plugins
 from tilework.cli.engines import PEERS, Feeds, tilework_runner
 from tilework.core.errors import DeviceError, TileworkError
 
@@ -70,7 +71,7 @@ class Worker:
 
     def load(self, path: Path, threads: int | None, device: str = "cpu", progress: OnProgress | None = None) -> float:
         """Import the engine and compile the model. Gives the seconds that this took."""
-        return float(self._call(_Host.load, path, threads, device, progress=progress))
+        return float(self._call(_Host.load, path, threads, device, plugins.LOADED, progress=progress))
 
     def run(self, feeds: Feeds) -> list[np.ndarray]:
         """Run once, and keep the inputs for `time_round`."""
@@ -112,7 +113,8 @@ class _Host:
         self._engine = engine
         self._pipe = pipe
 
-    def load(self, path: Path, threads: int, device: str) -> float:
+    def load(self, path: Path, threads: int, device: str, plugin_files: Sequence[Path]) -> float:
+        plugins.load_plugins(() if self._engine in PEERS else plugin_files)
         start = time.perf_counter()
         if self._engine in PEERS:
             self._run = PEERS[self._engine].load(path, threads)

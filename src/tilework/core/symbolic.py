@@ -6,6 +6,7 @@ and false when they are not or when that cannot be shown. There is no `<`: ask `
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -138,8 +139,13 @@ def at_most(a: Size, b: Size) -> bool:
 
 def exact_div(a: Size, b: Size) -> Size | None:
     """The q for which q * b == a as polynomials, if there is one."""
-    if b == 0:
-        return None
+    if isinstance(a, int) and isinstance(b, int):
+        return a // b if b and a % b == 0 else None
+    return None if b == 0 else _long_division(a, b)
+
+
+@functools.lru_cache(4096)
+def _long_division(a: Size, b: Size) -> Size | None:
     divisor, divisor_factor = next(iter(terms_of(b).items()))
     quotient: Size = 0
     while a != 0:
@@ -154,6 +160,11 @@ def exact_div(a: Size, b: Size) -> Size | None:
 
 def bounds(size: Size) -> tuple[int, int]:
     """A range, both ends included, that holds the size under every binding."""
+    return (size, size) if isinstance(size, int) else _polynomial_bounds(size)
+
+
+@functools.lru_cache(4096)
+def _polynomial_bounds(size: Size) -> tuple[int, int]:
     low = high = 0
     for monomial, factor in terms_of(size).items():
         ends = [factor]

@@ -86,7 +86,10 @@ class Executable:
         except FailedCheck as failure:
             origin, limit = self.plan.origins[failure.launch], self.plan.index_limits[failure.launch]
             node = f" in the node {origin[0]!r}" if origin else ""
-            axis = f" for an axis of size {bound.values[limit]}" if limit is not None else ""
-            raise InputError(f"index {failure.detail} is out of range{axis}{node}") from None
+            if limit is None:
+                raise InputError(f"a check failed{node}, reporting {failure.detail}") from None
+            raise InputError(
+                f"index {failure.detail} is out of range for an axis of size {bound.values[limit]}{node}"
+            ) from None
         finally:
             self._idle.append(context)

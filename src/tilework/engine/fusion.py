@@ -9,7 +9,7 @@ from tilework.core.target import Target
 from tilework.engine import formulas
 from tilework.engine.formulas import Formula, Job, Leaf, Storage
 from tilework.engine.selection import select_kernel
-from tilework.engine.steps import Step, Steps
+from tilework.engine.steps import Step, Steps, code_size
 from tilework.graph import nodes
 from tilework.graph.graph import Graph, Refusal
 from tilework.graph.nodes import Node
@@ -40,7 +40,7 @@ class _Fusion:
         for node in order:
             formula = self.values[node] = self._formula(node)
             self.steps.shared.difference_update(waiting.pop(node, ()))
-            if len(formula.terms) > _MAX_TERMS:
+            if code_size(formula) > _MAX_TERMS:
                 self._settle(node, "the fused expression would grow too long")
             elif len(users[node]) > 1 and meetings[node] is node:
                 self._settle(node, "several nodes or outputs read its result")

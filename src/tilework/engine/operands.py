@@ -140,7 +140,10 @@ class _FusedArray(Array):
 
     def _prefetch(self, indices: tuple[Tile, ...]) -> None:
         for read in (*self._operand.terms, self._operand.destination):
-            if isinstance(read, _Read) and read.pointer is not None:
+            if not isinstance(read, _Read) or read.pointer is None:
+                continue
+            # What is broadcast, such as a bias, stays in cache.
+            if any(read.axes) and all(mode.stride != 0 for axis in read.axes for mode in axis):
                 offset = sum(self._offsets(read, indices), as_tile(0)) * read.dtype.itemsize
                 builder().append(ir.Prefetch(self._parameters.memories[read.pointer], value_of(offset)))
 

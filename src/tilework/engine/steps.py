@@ -44,6 +44,11 @@ def is_cheap(formula: Formula) -> bool:
     return formula.job is None and len(arithmetic) <= 2 and not _COSTLY_CYCLES.keys() & arithmetic
 
 
+def code_size(formula: Formula) -> int:
+    """In plain operations. A function such as `exp` is written out as a dozen of them."""
+    return len(formula.terms) + sum(min(_COSTLY_CYCLES.get(op, 0), 10) for op in formula.operations)
+
+
 class Steps:
     def __init__(self, target: Target) -> None:
         self.target = target

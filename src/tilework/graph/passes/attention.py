@@ -4,9 +4,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from tilework.core import dtypes
 from tilework.graph.builder import Tensor, constant, where
 from tilework.graph.graph import Graph
-from tilework.graph.nodes import Attention, Broadcast, Const, Elementwise, MatMul, Node, Slice, Softmax, Transpose
+from tilework.graph.nodes import Attention, Broadcast, Cast, Const, Elementwise, MatMul, Node, Slice, Softmax, Transpose
 from tilework.graph.passes.patterns import either_order, number, scaled
 from tilework.graph.rewrite import Declined, Outcome, Uses, rewrite, rule
 
@@ -23,6 +24,7 @@ class _Scores:
     bias: Tensor | None = None
 
     def plus(self, term: Tensor) -> "_Scores":
+        term = term.cast(self.product.dtype)
         return replace(self, bias=term if self.bias is None else self.bias + term)
 
     def sliced(self, view: Slice) -> "_Scores":
@@ -43,21 +45,26 @@ def recognize_attention(graph: Graph) -> Graph:
 @rule(MatMul)
 def attention(node: MatMul, uses: Uses) -> Outcome:
     """softmax(q @ k * scale + bias) @ v  ->  attention(q, k^T, v, bias, scale)"""
-    match node.a:
+    weights = _unrounded(node.a, uses)
+    match weights:
         case Softmax() as softmax:
             guarded, shared = False, uses[softmax] > 1
-        case Elementwise("where", (Elementwise("ne", (a, b)), zero, Softmax() as softmax)) if (
-            a is b is softmax and number(zero) == 0
-        ):
-            guarded, shared = True, uses[softmax] > 3 or uses[node.a] > 1
+        case Elementwise("where", (Elementwise("ne", (a, b)), zero, kept)) if a is b is kept and number(zero) == 0:
+            rounded = kept.x if isinstance(kept, Cast) and kept.dtype == dtypes.float16 else kept
+            if not isinstance(rounded, Softmax):
+                return None
+            softmax, guarded = rounded, True
+            shared = uses[kept] > 3 or uses[weights] > 1 or (softmax is not kept and uses[softmax] > 1)
         case _:
             return None
+    if softmax.dtype != node.dtype:
+        return Declined("the softmax has another type than the products")
     if softmax.axis != softmax.rank - 1:
         return Declined("the softmax is not over the keys")
     if shared:
         return Declined("the probabilities are used elsewhere")
     scores = _scores(softmax.x, uses, MAX_STEPS)
-    if scores is None or scores.product.shape[-2:] != softmax.shape[-2:]:
+    if scores is None or scores.product.dtype != node.dtype or scores.product.shape[-2:] != softmax.shape[-2:]:
         return Declined("the scores are not a scaled and biased product that only the softmax uses")
     (query, query_scale), (key, key_scale) = _unscaled(scores.product.a), _unscaled(scores.product.b)
     scale = scores.scale * query_scale * key_scale
@@ -74,6 +81,7 @@ def attention(node: MatMul, uses: Uses) -> Outcome:
 
 
 def _scores(node: Node, uses: Uses, steps: int) -> _Scores | None:
+    node = _unrounded(node, uses)
     if uses[node] > 1 or steps < 0:
         return None
     if isinstance(node, MatMul):
@@ -89,10 +97,17 @@ def _scores(node: Node, uses: Uses, steps: int) -> _Scores | None:
         condition, a, b = node.arguments
         for x, fill in ((a, b), (b, a)):
             if (number(fill) or 0) < ABSORBING and (inner := _scores(x, uses, steps - 1)):
-                kept = inner.bias or constant(0, node.dtype)
-                choices = (kept, Tensor(fill)) if x is a else (Tensor(fill), kept)
+                kept, hidden = inner.bias or constant(0, inner.product.dtype), Tensor(fill).cast(inner.product.dtype)
+                choices = (kept, hidden) if x is a else (hidden, kept)
                 return replace(inner, bias=where(Tensor(condition), *choices))
     return None
+
+
+def _unrounded(node: Node, uses: Uses) -> Node:
+    """A float16 model rounds between its operators. One kernel keeps those values in float32, as it does its sums."""
+    while isinstance(node, Cast) and {node.dtype, node.x.dtype} == {dtypes.float16, dtypes.float32} and uses[node] == 1:
+        node = node.x
+    return node
 
 
 def _unscaled(node: Node) -> tuple[Node, float]:
