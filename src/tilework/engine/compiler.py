@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 from tilework.core import plugins
 from tilework.core.errors import InputError, ModelError
+from tilework.core.precision import Precision
 from tilework.engine import choices, plan_cache
 from tilework.engine.executable import Executable
 from tilework.engine.model import Model, Runnable
 from tilework.engine.plan import Compiled
 from tilework.engine.variants import Dimensions
-from tilework.graph.precision import Precision
 from tilework.runtime import cache, dump
 from tilework.runtime.backend import Backend, find_backend
 

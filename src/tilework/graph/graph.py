@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tilework.core.dtypes import DType
+from tilework.core.precision import Precision
 from tilework.core.symbolic import Size
 from tilework.graph.nodes import Input, Node
-from tilework.graph.precision import Precision
 
 
 @dataclass(frozen=True)
