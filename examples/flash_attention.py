@@ -20,18 +20,18 @@ def attend(q, k, v, out, length, scale, DEPTH: tl.constexpr, BLOCK: tl.constexpr
     ]
     queries = q.load([first, 0]) * scale
     rows = first + tl.arange(0, BLOCK)[:, None]
-    peak, total = tl.full([BLOCK, 1], -float("inf"), tl.float32), tl.zeros([BLOCK, 1], tl.float32)
+    peak, total = tl.full([BLOCK], -float("inf"), tl.float32), tl.zeros([BLOCK], tl.float32)
     result = tl.zeros([BLOCK, DEPTH], tl.float32)
     for start in range(0, min(first + BLOCK, length) if CAUSAL else length, BLOCK):
         columns = start + tl.arange(0, BLOCK)[None, :]
         visible = columns <= tl.minimum(rows, length - 1) if CAUSAL else columns < length
         scores = tl.where(visible, tl.dot(queries, k.load([start, 0]).T), -float("inf"))
-        highest = tl.maximum(peak, tl.max(scores, axis=1, keep_dims=True))
-        weights, decay = tl.exp(scores - highest), tl.exp(peak - highest)
-        total = total * decay + tl.sum(weights, axis=1, keep_dims=True)
-        result = tl.dot(weights, v.load([start, 0]), result * decay)
+        highest = tl.maximum(peak, tl.max(scores, axis=1))
+        weights, decay = tl.exp(scores - highest[:, None]), tl.exp(peak - highest)
+        total = total * decay + tl.sum(weights, axis=1)
+        result = tl.dot(weights, v.load([start, 0]), result * decay[:, None])
         peak = highest
-    out.store([first, 0], result / total)
+    out.store([first, 0], result / total[:, None])
 
 
 def attention(q, k, v, causal=False, block=32):

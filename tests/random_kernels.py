@@ -16,7 +16,7 @@ import numpy as np
 _SIZES = (1, 2, 3, 4, 5, 8, 16, 17, 32, 40, 70)
 _GPU_SIZES = _SIZES[:-2]  # whose tiles fit in any GPU's shared memory
 _TYPES = ("int8", "uint8", "int16", "int32", "uint32", "int64", "float32", "float64")
-_SIDE = 50
+_SIDE = 76
 
 
 class _Writer:

@@ -1,5 +1,7 @@
 """The tile language: `import tilework.language as tl`. Only the names in `__all__` are public."""
 
+from numpy import dtype
+
 from tilework.core.dtypes import bool_ as int1
 from tilework.core.dtypes import float16, float32, float64, int8, int16, int32, int64, uint8, uint16, uint32, uint64
 from tilework.language import math
@@ -125,7 +127,7 @@ __all__ = [
     "assume", "atomic_add", "atomic_and", "atomic_cas", "atomic_max", "atomic_min", "atomic_or", "atomic_xchg",
     "atomic_xor", "bfloat16", "bit_extract", "bit_insert", "bit_reverse", "broadcast", "broadcast_to", "cast", "cat",
     "cdiv", "ceil", "check", "clamp", "constexpr", "cos", "cumprod", "cumsum", "debug_barrier", "device_assert",
-    "device_print", "div_rn", "dot", "erf", "exp", "exp2", "expand_dims", "fdiv", "flip", "float8e4nv", "float8e5",
+    "device_print", "div_rn", "dot", "dtype", "erf", "exp", "exp2", "expand_dims", "fdiv", "flip", "float8e4nv", "float8e5",
     "float16", "float32", "float64", "floor", "fma", "full", "gather", "histogram", "int1", "int8", "int16", "int32",
     "int64", "interleave", "item", "join", "leading_zeros", "load", "load_tensor_descriptor", "log", "log2",
     "make_block_ptr", "make_tensor_descriptor", "math", "max", "max_constancy", "max_contiguous", "maximum", "min",
