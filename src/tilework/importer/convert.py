@@ -19,6 +19,7 @@ from tilework.graph.nodes import Input, Node, require
 from tilework.graph.rewrite import set_origin
 from tilework.graph.shape_values import small_sources
 from tilework.importer.element_types import decode, encode, from_array, type_of
+from tilework.importer.legacy import aligned
 from tilework.importer.questions import NeedsDimensions, NeedsHost, NeedsValue, answering, known_sizes
 from tilework.importer.registry import Tensors, Value
 from tilework.importer.scopes import Operation, Scope
@@ -162,6 +163,8 @@ class Converter:
         return found if isinstance(found, Tensor) else None
 
     def _apply(self, operation: Operation, inputs: list[Value | None], values: Values) -> Sequence[Value | None]:
+        if operation.broadcast_axis is not None:
+            inputs = aligned(inputs, operation.broadcast_axis)
         if definition := operation.compiled:
             self._uses_plugins |= operation.is_plugin
             context: dict[str, object] = {"opset": operation.opset, "outputs": len(operation.outputs)}

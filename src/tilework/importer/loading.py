@@ -8,7 +8,6 @@ from typing import Any, TypeAlias
 import numpy as np
 import onnx
 import onnx.inliner
-import onnx.version_converter
 from onnx import AttributeProto, ModelProto, TensorProto
 
 from tilework.core import plugins
@@ -18,8 +17,6 @@ from tilework.graph.nodes import require
 from tilework.importer.element_types import bit_width, element_type
 
 Source: TypeAlias = str | os.PathLike[str] | bytes | ModelProto
-
-OLDEST_OPSET = 7
 
 
 def domain_of(name: str) -> str:
@@ -37,11 +34,6 @@ class ModelFile:
         require(len(self.model.graph.output) > 0, f"{self.label} is not an ONNX model: it has no graph outputs")
         if self.model.functions:
             self._inline_functions()
-        if self.opsets.get("", OLDEST_OPSET) < OLDEST_OPSET:
-            try:
-                self.model = onnx.version_converter.convert_version(self.model, OLDEST_OPSET)
-            except Exception as error:  # the C++ converter raises many types
-                raise ModelError(f"cannot convert {self.label} from opset {self.opsets['']}: {error}") from None
 
     @property
     def opsets(self) -> dict[str, int]:

@@ -15,6 +15,7 @@ import tilework.importer.operators  # noqa: F401 (the two fill the tables of ope
 from tilework.core import plugins
 from tilework.core.errors import ModelError
 from tilework.graph.nodes import require
+from tilework.importer import legacy
 from tilework.importer.function_bodies import InputTypes, function_body, has_function_body
 from tilework.importer.loading import ModelFile, domain_of
 from tilework.importer.registry import HOST_OPERATORS, OPERATORS, Operator, find_schema
@@ -34,6 +35,9 @@ class Operation:
 
     def __post_init__(self) -> None:
         self.key = domain_of(self.proto.domain), self.proto.op_type
+        self.opset, self.broadcast_axis = self.scope.opsets.get(self.key[0], 0), None
+        if not self.key[0] and self.opset < legacy.OLDEST_OPSET:
+            self.proto, self.broadcast_axis = legacy.upgraded(self.proto)
         self.inputs, self.outputs = list(self.proto.input), list(self.proto.output)
         while self.inputs and not self.inputs[-1]:
             self.inputs.pop()
@@ -45,7 +49,6 @@ class Operation:
         self.is_plugin = self.key in plugins.OPERATORS
         self.compiled = Operator(plugins.OPERATORS[self.key]) if self.is_plugin else OPERATORS.get(self.key)
         self.hosted = None if self.is_plugin else HOST_OPERATORS.get(self.key)
-        self.opset = self.scope.opsets.get(self.key[0], 0)
         self.schema = None if self.is_plugin else find_schema(*self.key, self.opset)
 
     def __str__(self) -> str:

@@ -1,0 +1,199 @@
+"""The com.microsoft operators, against ONNX Runtime."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import tilework as tw
+from fault_cases import f32, i8, i32, i64, integers, u8
+from peer_checks import assert_agrees, make
+from small_models import sample
+from tilework.engine.compiler import compile_model
+
+
+def normal(**shapes):
+    return {name: sample(shape, seed=len(name) + seed) / 2 for seed, (name, shape) in enumerate(shapes.items())}
+
+
+def packed_weights(depth, width, bits, block):
+    blocks = -(-depth // block)
+    constants = {"b": sample((width, blocks, block * bits // 8), np.uint8), "bias": sample([width])}
+    constants |= {"s": sample([width * blocks]) / 16, "real": sample([width * blocks], seed=1) + 7}
+    options = f"K = {depth}, N = {width}, bits = {bits}, block_size = {block}"
+    return f"com.microsoft.MatMulNBits<{options}>", constants | {
+        "z": sample([width * -(-blocks * bits // 8)], np.uint8)
+    }
+
+
+@pytest.mark.parametrize(
+    ("depth", "width", "bits", "block", "rest"),
+    [
+        (96, 48, 4, 32, ""),
+        (100, 21, 4, 16, ', z, "", bias'),
+        (256, 5, 4, 128, ", real"),
+        (80, 33, 8, 32, ", z"),
+        (64, 16, 8, 16, ""),
+    ],
+)
+def test_packed_matmul_for_any_number_of_rows(depth, width, bits, block, rest):
+    call, constants = packed_weights(depth, width, bits, block)
+    for rows in (1, 2, 11):
+        feeds, named = {"a": sample((1, rows, depth))}, {"a": (1, "n", depth)}
+        assert_agrees(f"p = {call}(a, b, s{rest}) y = Relu(p)", feeds, named=named, **constants)
+
+
+def test_packed_weights_may_be_inputs():
+    call, constants = packed_weights(40, 6, 4, 16)
+    assert_agrees(f"y = {call}(a, b, s, z)", {"a": sample((3, 40)), "b": constants.pop("b")}, **constants)
+
+
+def test_packed_weights_stay_packed():
+    call, constants = packed_weights(512, 256, 4, 128)
+    model = compile_model(make(f"y = {call}(a, b, s)", {"a": sample((1, 512))}, constants, 22))
+    assert model.weight_bytes < 1.1 * constants["b"].nbytes
+
+
+@pytest.mark.parametrize(("dtype", "bits"), [(np.uint8, 4), (np.uint8, 8), (ml_dtypes.int4, 4), (ml_dtypes.uint4, 4)])
+@pytest.mark.parametrize("zeros", ["", ", z"])
+def test_gather_of_blocks(dtype, bits, zeros):
+    share = 8 // bits if dtype is np.uint8 else 1
+    data, z = (integers(0, 255 if dtype is np.uint8 else 15, 9, count // share).astype(dtype) for count in (64, 4))
+    body = f"y = com.microsoft.GatherBlockQuantized<bits = {bits}, block_size = 16>(data, at, s{zeros})"
+    assert_agrees(body, {"at": i64([[8, 0], [-2, 3]])}, data=data, z=z, s=sample((9, 4)))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "y = com.microsoft.BiasGelu(x, b) y2 = com.microsoft.FastGelu(x, b) y3 = com.microsoft.QuickGelu(x)",
+        'y, "", "", y2 = com.microsoft.SkipLayerNormalization<epsilon = 0.01>(x, skip, g, b, g)',
+        'y, "", "", y2 = com.microsoft.SkipSimplifiedLayerNormalization<epsilon = 0.01>(x, skip, g, b)',
+        "y = SimplifiedLayerNormalization<epsilon = 0.01>(x, g)",
+        "y = com.microsoft.FusedMatMul<transB = 1, alpha = 0.5, transBatchA = 1, transBatchB = 1>(x, skip)",
+        'y = com.microsoft.FusedGemm<activation = "LeakyRelu", activation_alpha = 0.3>(w, w, b)',
+        'y = com.microsoft.FusedConv<activation = "Clip", activation_params = [-0.2, 0.3]>(x, taps)',
+        "y = com.microsoft.DynamicQuantizeMatMul(x, wq, g, wz, b)",
+        "q, s, z = DynamicQuantizeLinear(x) y = com.microsoft.MatMulIntegerToFloat(q, wq, s, g, z, wz, b)",
+        "y = com.microsoft.RotaryEmbedding<interleaved = 1>(x, start, cos, sin)",
+        "y = com.microsoft.RotaryEmbedding<num_heads = 1, rotary_embedding_dim = 4>(x, places, cos, sin)",
+    ],
+)
+def test_fused_operators(call):
+    constants = normal(b=[8], g=[8], w=(8, 8), taps=(2, 3, 3), cos=(9, 2), sin=(9, 2))
+    constants |= {
+        "wq": i8(integers(-60, 60, 8, 8)),
+        "wz": i8([0] * 8),
+        "start": i64([2]),
+        "places": integers(0, 8, 2, 3),
+    }
+    assert_agrees(call, normal(x=(2, 3, 8), skip=(2, 3, 8)), opset=17, **constants)
+
+
+def test_embeddings():
+    feeds = {
+        "ids": i32(integers(0, 8, 2, 5)),
+        "parts": i32(integers(0, 1, 2, 5)),
+        "mask": i32([[1] * 5, [1, 1, 0, 0, 0]]),
+    }
+    tables = normal(words=(9, 8), places=(6, 8), kinds=(2, 8), g=[8], b=[8])
+    assert_agrees(
+        "y, y2, y3 = com.microsoft.EmbedLayerNormalization(ids, parts, words, places, kinds, g, b, mask)",
+        feeds,
+        **tables,
+    )
+    codes = {name: sample(x.shape, np.uint8, len(name)) for name, x in tables.items()}
+    call = "QEmbedLayerNormalization(ids, parts, words, places, kinds, g, b, mask, s, s, s, s, s, z, z, z, z, z)"
+    assert_agrees(f"y, y2 = com.microsoft.{call}", feeds, s=f32(0.01), z=u8(120), **codes)
+
+
+MASKS = {"ends": i32([5, 3]), "spans": i32([5, 4, 1, 0]), "raw": i32([[1] * 5, [0, 1, 1, 0, 1]])}
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "y = com.microsoft.Attention<num_heads = 2, scale = 0.3>(x, w, b, ends)",
+        'y = com.microsoft.Attention<num_heads = 2, qkv_hidden_sizes = [6, 6, 12]>(x, w, b, spans, "", bias)',
+        'y, y2 = com.microsoft.Attention<num_heads = 2, unidirectional = 1>(x, w, b, "", past)',
+        "q, s, z = DynamicQuantizeLinear(x) y = com.microsoft.QAttention<num_heads = 2>(q, wq, b, s, ws, raw, z, wz)",
+        "y = com.microsoft.MultiHeadAttention<num_heads = 2>(x, k, k, b, raw, bias)",
+        'y, y2, y3 = com.microsoft.MultiHeadAttention<num_heads = 2, unidirectional = 1>(x, k, x, "", "", "", o, o)',
+        "y = com.microsoft.MultiHeadAttention<num_heads = 2>(x, o, o)",
+    ],
+)
+def test_attention(call):
+    feeds = normal(x=(2, 5, 8), k=(2, 5, 8), bias=(1, 2, 5, 5), past=(2, 2, 2, 3, 4), o=(2, 2, 3, 4)) | MASKS
+    assert_agrees(call, feeds, wq=i8(integers(-60, 60, 8, 24)), ws=f32(0.01), wz=i8(0), **normal(w=(8, 24), b=[24]))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "do_rotary = 1",
+        "do_rotary = 1, rotary_interleaved = 1, local_window_size = 3",
+        "softcap = 0.5, smooth_softmax = 1",
+    ],
+)
+@pytest.mark.parametrize(
+    ("new", "held", "ends"), [(4, 0, [4, 4]), (1, 6, [7, 4]), (3, 2, [5])], ids=["prompt", "token", "more"]
+)
+def test_group_query_attention(options, new, held, ends):
+    batch = len(ends)
+    feeds = normal(
+        q=(batch, new, 64), k=(batch, new, 32), v=(batch, new, 32), pk=(batch, 2, held, 16), pv=(batch, 2, held, 16)
+    )
+    feeds |= {"last": i32(ends) - 1, "total": i32(max(ends))}
+    named = {
+        name: ("b", "n", x.shape[2]) if x.ndim == 3 else ("b", 2, "p", 16) for name, x in feeds.items() if x.ndim > 2
+    }
+    tables = ", cos, sin" * ("rotary" in options)
+    call = f"GroupQueryAttention<num_heads = 4, kv_num_heads = 2, {options}>(q, k, v, pk, pv, last, total{tables})"
+    assert_agrees(
+        f"y, yk, yv = com.microsoft.{call}", feeds, named=named | {"last": "b"}, **normal(cos=(9, 8), sin=(9, 8))
+    )
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "QLinearWhere(keep, x, s, z, x, t, z, out, z)",
+        "QLinearSoftmax<axis = 1, opset = 13>(x, s, z, unit, none)",
+        "QLinearGlobalAveragePool<channels_last = 1>(x, s, z, out, z)",
+        "QLinearConv<channels_last = 1>(x, s, z, w, t, wz, out, z)",
+    ],
+)
+def test_quantized_operators(call):
+    constants = {
+        "s": f32(1 / 16),
+        "t": f32(1 / 64),
+        "out": f32(13 / 64),
+        "z": u8(120),
+        "unit": f32(1 / 256),
+        "none": u8(0),
+    }
+    feeds = {"x": sample((1, 3, 3, 2), np.uint8), "keep": sample((1, 3, 3, 2), bool)}
+    assert_agrees(f"y = com.microsoft.{call}", feeds, w=i8(integers(-20, 20, 4, 2, 2, 2)), wz=i8(0), **constants)
+
+
+def test_quantized_lstm():
+    """ONNX Runtime rounds the activations to bytes too, which is all of the difference."""
+    weights = {
+        "w": i8(integers(-60, 60, 1, 6, 16)),
+        "r": i8(integers(-60, 60, 1, 4, 16)),
+        "s": f32([0.01]),
+        "z": i8([0]),
+    }
+    body = 'y = com.microsoft.DynamicQuantizeLSTM<hidden_size = 4>(x, w, r, "", "", "", "", "", s, z, s, z)'
+    assert_agrees(body, normal(x=(5, 2, 6)), tolerance=0.02, **weights)
+
+
+def test_an_option_that_is_not_supported_is_refused():
+    with pytest.raises(tw.ModelError, match="do_rotary=1 is not supported"):
+        tw.compile(
+            make(
+                "y = com.microsoft.Attention<num_heads = 2, do_rotary = 1>(x, w)",
+                normal(x=(1, 2, 8), w=(8, 24)),
+                {},
+                17,
+            )
+        )
