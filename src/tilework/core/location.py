@@ -3,8 +3,14 @@
 from __future__ import annotations
 
 import linecache
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
+
+
+def is_builtin(file: str) -> bool:
+    """Whether a file is the language's own, wherever that was installed. Its code counts for the line that calls it."""
+    return file.split(os.sep)[-3:-1] == ["tilework", "language"]
 
 
 @dataclass(frozen=True, slots=True)

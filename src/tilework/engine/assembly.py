@@ -15,6 +15,7 @@ from tilework.engine.memory import ALIGNMENT, plan_memory
 from tilework.engine.operands import Call, Parameters
 from tilework.engine.plan import Compiled, Plan
 from tilework.engine.steps import Step
+from tilework.engine.work import work
 from tilework.graph.graph import Graph
 from tilework.graph.nodes import DRAW, Node
 from tilework.graph.passes import optimize
@@ -73,6 +74,8 @@ def assemble(graph: Graph, backend: Backend, progress: Progress) -> Compiled:
             (binary, len(call.pointers) + len(sizes)) for call, (binary, sizes) in zip(calls, kernels, strict=True)
         ],
         origins=[list(step.origin) for step in steps],
+        kernels=[step.kernel._launcher.name for step in steps],
+        work=[list(map(arithmetic.size, work(step))) for step in steps],
         index_limits=[None if step.index_limit is None else arithmetic.size(step.index_limit) for step in steps],
         words=[word for _, word in words],
         bases=[base for base, _ in words],

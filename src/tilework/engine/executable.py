@@ -14,7 +14,7 @@ from tilework.core.storage import Codes
 from tilework.engine.arithmetic import evaluator
 from tilework.engine.plan import Compiled
 from tilework.engine.signature import TensorInfo
-from tilework.runtime.backend import LAUNCH_HEADER, Backend, Binding, FailedCheck
+from tilework.runtime.backend import LAUNCH_HEADER, Backend, Binding, FailedCheck, Label
 from tilework.tile.ir import GRID_AXES, MAX_PROGRAMS
 
 
@@ -29,6 +29,8 @@ class Executable:
         plan = self.plan = compiled.plan
         self.backend, self.weight_bytes, self.largest_arena = backend, len(compiled.weights), 0
         self._table = backend.load(compiled.binaries, plan.launches, plan.bases, compiled.weights, threads)
+        self._table.labels = list(map(Label, plan.kernels, map(tuple, plan.origins)))
+        self._work = np.array(plan.work, np.intp).reshape(-1, 3)
         self._evaluate = evaluator(plan.arithmetic)
         self._words = np.array(plan.words, np.intp)
         lengths = np.array([LAUNCH_HEADER + count for _, count in plan.launches], np.intp)
@@ -60,7 +62,7 @@ class Executable:
         contents = [(numbers[offset], values[elements]) for offset, elements in plan.size_tensors]
         self.largest_arena = max(self.largest_arena, numbers[plan.arena_size])
         outputs = list(zip(shapes, self._output_types, strict=True))
-        return BoundShapes(Binding(words, numbers[plan.arena_size], contents, outputs), values)
+        return BoundShapes(Binding(words, numbers[plan.arena_size], contents, outputs, values[self._work]), values)
 
     def guessed_wrong(self, dimensions: dict[str, int]) -> bool:
         numbers = self._evaluate([dimensions[name] for name in self.plan.dimensions])

@@ -41,6 +41,8 @@ class Job:
     origin: tuple[str, ...]
     index_limit: Size | None = None  # of the axis whose indices the kernel checks
     stored: Storage | None = None  # where it has been run with no epilogue
+    flops: Size = 0
+    on_bytes: bool = False  # whether those are int8 operations
 
 
 class Leaf(NamedTuple):

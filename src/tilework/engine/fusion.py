@@ -10,6 +10,7 @@ from tilework.engine import formulas
 from tilework.engine.formulas import Formula, Job, Leaf, Storage
 from tilework.engine.selection import select_kernel
 from tilework.engine.steps import Step, Steps, code_size
+from tilework.engine.work import with_flops
 from tilework.graph import nodes
 from tilework.graph.graph import Graph, Refusal
 from tilework.graph.nodes import Node
@@ -74,7 +75,7 @@ class _Fusion:
                 return steps.broadcast(operands[0], node.shape)
             case _ if isinstance(node, _POINTWISE):
                 return self._pointwise(node).with_origin(node.origin)
-        return select_kernel(steps, node, *operands)
+        return with_flops(select_kernel(steps, node, *operands), node, operands)
 
     def _pointwise(self, node: Node) -> Formula:
         # A formula can finish only one job, so it keeps the last. That one's operands are the likeliest to be in cache.

@@ -22,6 +22,8 @@ class Plan:
     size_tensors: list[tuple[int, list[int]]]  # an offset in the arena, and the int64 values to write there
     launches: list[tuple[int, int]]  # a binary, and its number of parameters
     origins: list[list[str]]  # for each launch, the ONNX nodes fused into it
+    kernels: list[str]  # for each launch, its kernel's name
+    work: list[list[int]]  # as in `Binding`
     index_limits: list[int | None]  # for each launch, the length of the axis whose indices it checks
     words: list[int]  # as in `Binding`
     bases: list[int]

@@ -21,6 +21,7 @@ from tilework.importer.convert import Converter
 from tilework.importer.models import Declaration, declaration
 from tilework.importer.registry import VARYING_AXES
 from tilework.importer.scopes import Operation, Scope
+from tilework.runtime.backend import host_node
 
 _SAMPLE_SIZE = 7  # stands for every size that is not known yet
 
@@ -143,7 +144,8 @@ class _Program:
         inputs = [self._value(name, values) if name else None for name in operation.inputs]
         self.hosted[operation] = None
         try:
-            results = self._call(operation, inputs, values, hints)
+            with host_node(operation.name, operation.hosted is None or bool(operation.subgraphs)):
+                results = self._call(operation, inputs, values, hints)
         except InputError:
             raise
         except (ModelError, ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:

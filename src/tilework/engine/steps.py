@@ -32,6 +32,8 @@ class Step:
     cost: Size
     origin: tuple[str, ...]
     index_limit: Size | None = None
+    flops: Size = 0  # as in `Job`
+    on_bytes: bool = False
 
 
 def inverse(order: Sequence[int]) -> list[int]:
@@ -198,7 +200,16 @@ class Steps:
         inputs = [value.origin for value in job.arguments.values() if isinstance(value, Formula)]
         names = tuple(dict.fromkeys(name for names in (job.origin, *inputs, origin) for name in names))
         self.all.append(
-            Step(job.kernel, job.arguments | {"out": out}, job.grid, job.cost + cost, names, job.index_limit)
+            Step(
+                job.kernel,
+                job.arguments | {"out": out},
+                job.grid,
+                job.cost + cost,
+                names,
+                job.index_limit,
+                job.flops,
+                job.on_bytes,
+            )
         )
 
     def _fits(self, formula: Formula, shape: Shape, contiguous: bool) -> bool:

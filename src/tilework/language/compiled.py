@@ -2,12 +2,12 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from tilework.runtime.backend import FIRST_TENSOR, LAUNCH_HEADER, NO_BASE, Backend, Binding, Context, Table
+from tilework.runtime.backend import FIRST_TENSOR, LAUNCH_HEADER, NO_BASE, Backend, Binding, Context, Label, Table
 from tilework.tile import ir
 from tilework.tile.intervals import interval
 from tilework.tile.printer import to_text
@@ -42,16 +42,20 @@ class CompiledKernel:
     def _table(self) -> Table:
         """A launch is a table of one step, whose inputs are the arrays."""
         binaries, launches = [self._backend.compile(self._function)], [(0, len(self._bases))]
-        return self._backend.load(binaries, launches, [NO_BASE] * LAUNCH_HEADER + self._bases, _NO_WEIGHTS, None)
+        table = self._backend.load(binaries, launches, [NO_BASE] * LAUNCH_HEADER + self._bases, _NO_WEIGHTS, None)
+        table.labels = [Label(self.name)]
+        return table
 
     def _loaded(self) -> "CompiledKernel":
         if not self._idle:
             self._idle.append(self._table.context())
         return self
 
-    def _run(self, grid: Sequence[int], values: list[Any]) -> None:
+    def _run(self, grid: Sequence[int], values: list[Any], metadata: Callable[[], Any] | None = None) -> None:
         words = [int.from_bytes(x.tobytes(), "little") if isinstance(x, np.generic) else 0 for x in values]
-        binding = Binding(np.array([*grid, math.prod(grid) * self._cost, *words], np.uint64).view(np.int64))
+        binding = Binding(
+            np.array([*grid, math.prod(grid) * self._cost, *words], np.uint64).view(np.int64), metadata=metadata
+        )
         inputs = [x for x in values if not isinstance(x, np.generic)]
         try:
             context = self._idle.pop()

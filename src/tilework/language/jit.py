@@ -25,11 +25,13 @@ _HINTS = {"do_not_specialize", "do_not_specialize_on_alignment", "noinline", "de
 class Kernel(Generic[Parameters, Result]):
     """Launch it with `kernel[grid](...)`, or call it from another kernel, which inlines it."""
 
-    def __init__(self, function: Callable[Parameters, Result]) -> None:
+    def __init__(
+        self, function: Callable[Parameters, Result], launch_metadata: Callable[..., Any] | None = None
+    ) -> None:
         if not inspect.isfunction(function):
             raise CompileError(f"@jit takes a function, not {function!r}")
         functools.update_wrapper(self, function)
-        self._source = Source(function)
+        self._source, self._launch_metadata = Source(function), launch_metadata
         self._signature = inspect.signature(function)
         self._arrange: Callable[[dict[str, Any]], dict[str, Any]] = dict
         self._launcher = Launcher(self, function, self._trace, self._source)
@@ -78,11 +80,12 @@ def jit(**hints: Any) -> Callable[[Callable[Parameters, Result]], Kernel[Paramet
 def jit(function: Any = None, **hints: Any) -> Any:
     """Make a kernel. It is compiled at its first launch, once for each set of argument types and constants.
 
-    The keywords that Triton's `jit` takes are accepted, and change nothing.
+    The keywords that Triton's `jit` takes are accepted. Only `launch_metadata` has a use, in the profiler's hook.
     """
     if unknown := sorted(hints.keys() - _HINTS):
         raise CompileError(f"@jit has no option {unknown[0]!r}")
-    return Kernel if function is None else Kernel(function)
+    make = functools.partial(Kernel, launch_metadata=hints.get("launch_metadata"))
+    return make if function is None else make(function)
 
 
 def trace(

@@ -54,13 +54,14 @@ class Launch:
     arguments: Arguments
     specialisation: Specialisation
     compiled: CompiledKernel
+    metadata: Callable[[], Any] | None  # for the profiler's hook
 
     def run(self) -> None:
         function, messages = self.specialisation.function, self.specialisation.messages
         values = self.arguments.values + ([messages.empty_log()] if messages.log else [])
         try:
             if not is_interpreting():
-                self.compiled._run(self.grid, values)
+                self.compiled._run(self.grid, values, self.metadata)
             elif not all(isinstance(x, np.ndarray) for x in self.arguments.arrays.values()):
                 raise InputError("TILEWORK_INTERPRET is set, and the interpreter cannot reach arrays on a GPU")
             elif (detail := interpret(function, self.grid, values)) is not None:
@@ -119,7 +120,9 @@ class Launcher:
                 raise InputError(f"{self.name} writes to '{name}', but that array is read-only")
         if arguments.backend not in found.compiled:
             found.compiled[arguments.backend] = CompiledKernel(found.function, arguments.backend)
-        return Launch(sizes, arguments, found, found.compiled[arguments.backend])
+        compiled, describe = found.compiled[arguments.backend], self.kernel._launch_metadata
+        metadata = describe and functools.partial(describe, sizes, compiled, given)
+        return Launch(sizes, arguments, found, compiled, metadata)
 
     def _specialise(self, kinds: dict[str, Kind]) -> Specialisation:
         def declare() -> dict[str, Any]:

@@ -19,7 +19,7 @@ import numpy as np
 from tilework.core import dtypes
 from tilework.core.errors import InputError
 from tilework.language.arguments import ArrayKind, ConstantKind, ScalarKind, host_view
-from tilework.runtime.backend import FailedCheck
+from tilework.runtime.backend import FailedCheck, hook
 from tilework.tile import ir
 
 if TYPE_CHECKING:
@@ -153,6 +153,8 @@ def make_shortcut(signature: inspect.Signature, given: dict[str, Any], launch: L
         if not (plain and handlers[type(kind)](each.name, kind, given[each.name])):
             return None
     writer.guards += [f"$setting({name!r}) == {value!r}" for name, value in zip(_SETTINGS, settings(), strict=True)]
+    if launch.metadata:  # a profiler may want it, and only the long way has it
+        writer.guards.append(f"{writer.refer(hook)}.listener is None")
     for (_, name), (getter, value) in found.reads.names.items():
         writer.guards.append(f"{writer.refer(getter)}({name!r}) is {writer.refer(value)}")
     declared = [

@@ -22,6 +22,10 @@ _CALLS = {
     "x86_64": {"perf_event_open": 298, "timer_create": 222, "timer_settime": 223, "timer_delete": 226},
     "aarch64": {"perf_event_open": 241, "timer_create": 107, "timer_settime": 110, "timer_delete": 111},
 }
+# A sample holds the top of the stack, where a call into the C library has left the way back to the kernel's line.
+_STACK_WORDS = 16
+SAMPLE_WORDS = 3 + _STACK_WORDS
+RING_SAMPLES = 1024  # at least
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -32,8 +36,13 @@ def _call(name: str, *arguments: object) -> int:
     return int(result)
 
 
+def _from_ring(ring: np.ndarray, start: int, end: int) -> np.ndarray:
+    part = ring[start % len(ring) :][: end - start]
+    return np.concatenate([part, ring[: end - start - len(part)]])
+
+
 class ThreadSampler(ABC):
-    """Notes where one thread is, every `interval` nanoseconds. It starts paused, and holds about a second's worth."""
+    """Notes where one thread is, every `interval` nanoseconds. It starts paused."""
 
     name: str
     interrupts: bool  # whether it breaks into the thread's system calls
@@ -51,22 +60,29 @@ class ThreadSampler(ABC):
 
     @abstractmethod
     def read(self) -> np.ndarray:
-        """The samples since the last call: rows of an address and a time on the monotonic clock."""
+        """The samples since the last call.
+
+        A row is an address, a time on the monotonic clock, and then words that may be return addresses, inmost first.
+        """
 
     @abstractmethod
     def close(self) -> None: ...
 
 
 # From linux/perf_event.h. The attribute's fields: type, size, config, period, what a sample holds, what `read` gives,
-# flags, and further on the clock.
-_ATTRIBUTE = struct.Struct("=IIQQQQQ44xi")
-_SOFTWARE, _CPU_CLOCK, _ADDRESS_AND_TIME, _READ_LOST = 1, 0, 1 | 4, 16
+# flags, and further on the registers and the bytes of stack to sample, and the clock.
+_ATTRIBUTE = struct.Struct("=IIQQQQQ32xQIi")
+_SOFTWARE, _CPU_CLOCK, _READ_LOST = 1, 0, 16
+_CONTENTS = 1 | 1 << 2 | 1 << 12 | 1 << 13  # IP, TIME, REGS_USER, STACK_USER
+_REGISTER = {"x86_64": 1 << 7, "aarch64": 1 << 30}  # the link register; x86 has none, so its stack pointer fills in
 _FLAGS = 1 | 1 << 5 | 1 << 6 | 1 << 25  # disabled, exclude_kernel, exclude_hv, use_clockid
 _CLOSE_ON_EXEC, _ENABLE, _DISABLE = 8, 0x2400, 0x2401
 _HEAD, _TAIL = 128, 129  # among the words of the first page
 _LOST, _THROTTLE, _UNTHROTTLE, _SAMPLE = 2, 5, 6, 9
-_SAMPLE_WORDS = 3
-_SMALLEST_RING, _LARGEST_RING = 32 << 10, 256 << 10  # these pages are locked, and a user may lock only so many
+# A sample's record: header, address, time, ABI, register, the stack's size, the stack, and how much of it is filled.
+_RECORD_WORDS = 7 + _STACK_WORDS
+_COLUMNS = [1, 2, 4, *range(6, 6 + _STACK_WORDS)]
+_RING_BYTES = 256 << 10  # these pages are locked, and by default a user may lock twice as many for each processor
 
 
 class PerfSampler(ThreadSampler):
@@ -80,18 +96,17 @@ class PerfSampler(ThreadSampler):
             self._file = self._open(thread, _READ_LOST)
         except OSError:  # before Linux 6.0, only the ring tells of losses
             self._file = self._open(thread, 0)
-        wanted = 1 << (8 * _SAMPLE_WORDS * 10**9 // interval).bit_length()
-        size = max(min(wanted, _LARGEST_RING), _SMALLEST_RING, mmap.PAGESIZE)
         try:
-            self._mapping = mmap.mmap(self._file, mmap.PAGESIZE + size)
+            self._mapping = mmap.mmap(self._file, mmap.PAGESIZE + _RING_BYTES)
         except OSError:
             os.close(self._file)
             raise
         self._words = np.frombuffer(self._mapping, np.int64)
 
     def _open(self, thread: int, read_format: int) -> int:
-        fields = _CPU_CLOCK, self._interval, _ADDRESS_AND_TIME, read_format, _FLAGS, time.CLOCK_MONOTONIC
-        attribute = ctypes.create_string_buffer(_ATTRIBUTE.pack(_SOFTWARE, _ATTRIBUTE.size, *fields))
+        first = _SOFTWARE, _ATTRIBUTE.size, _CPU_CLOCK, self._interval, _CONTENTS, read_format, _FLAGS
+        last = _REGISTER[platform.machine()], 8 * _STACK_WORDS, time.CLOCK_MONOTONIC
+        attribute = ctypes.create_string_buffer(_ATTRIBUTE.pack(*first, *last))
         return _call("perf_event_open", attribute, thread, -1, -1, _CLOSE_ON_EXEC)
 
     def resume(self) -> None:
@@ -103,7 +118,7 @@ class PerfSampler(ThreadSampler):
     def read(self) -> np.ndarray:
         head, tail = self._words[_HEAD], self._words[_TAIL]
         counts = np.frombuffer(os.read(self._file, 16), np.int64)  # the call also orders the reads around it
-        records = self._words[mmap.PAGESIZE // 8 :].take(np.arange(tail // 8, head // 8), mode="wrap")
+        records = _from_ring(self._words[mmap.PAGESIZE // 8 :], tail // 8, head // 8)
         self._words[_TAIL] = head
         samples = self._samples_in(records)
         self.lost = self._lost_to_throttling + int(counts[1] if len(counts) > 1 else self._lost_to_room)
@@ -113,13 +128,14 @@ class PerfSampler(ThreadSampler):
         """A record starts with a word that has its kind at the bottom, and its size in bytes at the top."""
         parts = [records[:0]]
         while len(records):
-            others = np.flatnonzero(records[::_SAMPLE_WORDS] & 0xFFFF != _SAMPLE)
-            end = others[0] * _SAMPLE_WORDS if len(others) else len(records)
+            headers = records[::_RECORD_WORDS]
+            others = np.flatnonzero((headers & 0xFFFF != _SAMPLE) | (headers >> 48 != 8 * _RECORD_WORDS))
+            end = others[0] * _RECORD_WORDS if len(others) else len(records)
             parts.append(records[:end])
             if len(records := records[end:]):
                 self._note(int(records[0] & 0xFFFF), records[1:3].tolist())
                 records = records[(records[0] >> 48) // 8 :]
-        return np.concatenate(parts).reshape(-1, _SAMPLE_WORDS)[:, 1:]
+        return np.concatenate(parts).reshape(-1, _RECORD_WORDS)[:, _COLUMNS]
 
     def _note(self, kind: int, fields: list[int]) -> None:
         if kind == _LOST:
@@ -135,9 +151,9 @@ class PerfSampler(ThreadSampler):
         os.close(self._file)
 
 
-RING_SAMPLES = 1 << 15
 _WRITTEN, _TAKEN, _DROPPED, _ASLEEP, _RING_HEADER = range(5)
-_PROGRAM_COUNTER = {"x86_64": 168, "aarch64": 440}  # its offset in ucontext_t
+# In ucontext_t, the offsets of the program counter, the stack pointer and the same register as above.
+_SAVED = {"x86_64": (168, 160, 160), "aarch64": (440, 432, 424)}
 _ACTION = struct.Struct("=Q128xi12x")  # struct sigaction: the handler and flags
 _EVENT = struct.Struct("=Qiii44x")  # struct sigevent: the value, signal, manner and thread
 _TIMES = struct.Struct("=4q")  # struct itimerspec
@@ -147,6 +163,7 @@ _spare_rings: list[np.ndarray] = []  # never freed, since a deleted timer's last
 
 def handler_module(triple: str) -> str:
     architecture = triple.partition("-")[0]
+    counter, stack, link = _SAVED[architecture]
     return f"""target triple = "{triple}"
 {linux.thread_primitives(architecture)}
 define void @on_signal(i32 %signal, ptr %info, ptr %context) {{
@@ -178,15 +195,24 @@ drop:
   atomicrmw add ptr %dropped.at, i64 1 monotonic
   br label %done
 write:
-  %counter.at = getelementptr i8, ptr %context, i64 {_PROGRAM_COUNTER[architecture]}
+  %counter.at = getelementptr i8, ptr %context, i64 {counter}
   %counter = load i64, ptr %counter.at
   %now = call i64 @nanoseconds()
   %rows = getelementptr i64, ptr %ring, i64 {_RING_HEADER}
   %row = urem i64 %written, {RING_SAMPLES}
-  %address.at = getelementptr [2 x i64], ptr %rows, i64 %row, i64 0
+  %address.at = getelementptr [{SAMPLE_WORDS} x i64], ptr %rows, i64 %row
   store i64 %counter, ptr %address.at
-  %time.at = getelementptr [2 x i64], ptr %rows, i64 %row, i64 1
+  %time.at = getelementptr i64, ptr %address.at, i64 1
   store i64 %now, ptr %time.at
+  %saved.link.at = getelementptr i8, ptr %context, i64 {link}
+  %link = load i64, ptr %saved.link.at
+  %link.at = getelementptr i64, ptr %address.at, i64 2
+  store i64 %link, ptr %link.at
+  %stack.at = getelementptr i8, ptr %context, i64 {stack}
+  %stack = load ptr, ptr %stack.at
+  %top = load <{_STACK_WORDS} x i64>, ptr %stack, align 1
+  %top.at = getelementptr i64, ptr %address.at, i64 3
+  store <{_STACK_WORDS} x i64> %top, ptr %top.at, align 8
   %more = add i64 %written, 1
   store atomic i64 %more, ptr %ring release, align 8
   br label %done
@@ -232,7 +258,7 @@ class TimerSampler(ThreadSampler):
 
     @staticmethod
     def _new_ring() -> np.ndarray:
-        keep_for_ever(ring := np.zeros(_RING_HEADER + 2 * RING_SAMPLES, np.int64))
+        keep_for_ever(ring := np.zeros(_RING_HEADER + SAMPLE_WORDS * RING_SAMPLES, np.int64))
         return ring
 
     def resume(self) -> None:
@@ -245,7 +271,7 @@ class TimerSampler(ThreadSampler):
 
     def read(self) -> np.ndarray:
         written, taken, self.lost = self._ring[:_ASLEEP].tolist()
-        samples = self._ring[_RING_HEADER:].reshape(-1, 2)[np.arange(taken, written) % RING_SAMPLES]
+        samples = _from_ring(self._ring[_RING_HEADER:].reshape(-1, SAMPLE_WORDS), taken, written)
         self._ring[_TAKEN] = written
         return samples
 

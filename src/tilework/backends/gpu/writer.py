@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from tilework.core.location import Location
+from tilework.core.location import Location, is_builtin
 
 _MAX_UNROLLED = 128
 
@@ -25,7 +25,8 @@ class Writer:
 
     def line(self, text: str) -> None:
         """Statements of one Python line share a line of C, since the compiler counts lines on from each mark."""
-        place = self.location.file, self.location.line
+        own = next((at for at in self.location.chain() if not is_builtin(at.file)), self.location)
+        place = own.file, own.line
         if place == self._marked:
             self.lines[-1] += f" {text}"
             return
