@@ -50,7 +50,7 @@ def test_wrong_options(model, options, message):
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [(None, "cannot read"), (b"", "no graph"), (b"\xff" * 9, "damaged"), (b"version https://git-lfs.x", "LFS pointer")],
+    [(None, "cannot read"), (b"", "empty"), (b"\xff" * 9, "damaged"), (b"version https://git-lfs.x", "LFS pointer")],
 )
 def test_unreadable_files(tmp_path, content, message):
     if content is not None:

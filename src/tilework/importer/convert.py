@@ -11,6 +11,7 @@ from onnx import TensorProto
 from tilework.core import dtypes
 from tilework.core.dtypes import DType
 from tilework.core.errors import ModelError
+from tilework.core.limits import check_tensor
 from tilework.core.symbolic import Shape
 from tilework.graph import nodes
 from tilework.graph.builder import Tensor, constant
@@ -119,7 +120,7 @@ class Converter:
             (*self.inputs, *([self._draw] if self._draw and draws else [])),
             results,
             tuple(assumptions),
-            tuple(self.scope.file.external_files),
+            tuple(self.scope.file.external.files),
             types={name: dtype for name, dtype in types.items() if dtype not in dtypes.SUPPORTED},
             uses_plugins=self._uses_plugins,
         )
@@ -150,6 +151,8 @@ class Converter:
             # Attributes of the wrong type or length fail somewhere inside a definition.
             raise ModelError(f"its inputs or attributes are invalid ({error})") from None
         tensors = [x for result in results if result for x in (result if isinstance(result, Tensors) else [result])]
+        for x in tensors:
+            check_tensor("its result", x.shape, x.dtype.itemsize)
         for made in operands_first([x.node for x in tensors], self._stamped):
             set_origin(made, (operation.name,))
             self._stamped.add(made)

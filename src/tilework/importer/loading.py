@@ -1,7 +1,7 @@
 """Reads ONNX files, and the tensors and attributes in them."""
 
-import math
 import os
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -11,10 +11,12 @@ import onnx.inliner
 from onnx import AttributeProto, ModelProto, TensorProto
 
 from tilework.core import plugins
-from tilework.core.dtypes import DType
 from tilework.core.errors import InputError, ModelError
 from tilework.graph.nodes import require
-from tilework.importer.element_types import bit_width, element_type
+from tilework.importer import limits
+from tilework.importer.element_types import element_type
+from tilework.importer.external_data import ExternalData
+from tilework.importer.formats import read_model
 
 Source: TypeAlias = str | os.PathLike[str] | bytes | ModelProto
 
@@ -28,10 +30,12 @@ class ModelFile:
 
     def __init__(self, source: Source) -> None:
         self.path = Path(source) if isinstance(source, str | os.PathLike) else None
-        self.external_files: dict[Path, tuple[int, int]] = {}  # with the size and change time that each had at first
-        self.label = str(self.path or "the model")
-        self.model = source if isinstance(source, ModelProto) else self._parse(source)
-        require(len(self.model.graph.output) > 0, f"{self.label} is not an ONNX model: it has no graph outputs")
+        self.label, self.external = str(self.path or "the model"), ExternalData(self.path)
+        self.model = self._parse(source)
+        try:
+            limits.check_model(self.model)
+        except ModelError as error:
+            raise ModelError(f"cannot import {self.label}: {error}") from None
         if self.model.functions:
             self._inline_functions()
 
@@ -54,19 +58,21 @@ class ModelFile:
 
     def _parse(self, source: object) -> ModelProto:
         if self.path:
-            try:
-                source = self.path.read_bytes()
-            except OSError as error:
-                raise ModelError(f"cannot read {self.path}: {error.strerror}") from None
-        if not isinstance(source, bytes | bytearray | memoryview):
+            return read_model(self.path)
+        if isinstance(source, bytes | bytearray | memoryview):
+            return read_model(bytes(source))
+        if not isinstance(source, ModelProto):
             raise InputError(f"a model is a path, bytes or an onnx.ModelProto, not {type(source).__name__}")
-        try:
-            model: ModelProto = ModelProto.FromString(bytes(source))
-        except Exception:  # protobuf's own error type differs between its implementations
-            pointer = bytes(source[:23]) == b"version https://git-lfs"
-            reason = "it is a Git LFS pointer" if pointer else "it is damaged, cut short or in another format"
-            raise ModelError(f"{self.label} is not an ONNX model: {reason}") from None
-        return model
+        require(len(source.graph.output) > 0, f"{self.label} is not an ONNX model: it has no graph outputs")
+        return source
+
+    def feed(self, names: Collection[str]) -> None:
+        """Drop these initializers from a model that was read here, so that the inputs of their names must be given."""
+        graph = self.model.graph
+        for at in reversed([at for at, each in enumerate(graph.initializer) if each.name in names]):
+            del graph.initializer[at]
+        for at in reversed([at for at, each in enumerate(graph.sparse_initializer) if each.values.name in names]):
+            del graph.sparse_initializer[at]
 
     def array(self, tensor: TensorProto) -> np.ndarray:
         dtype = element_type(tensor.data_type)
@@ -74,15 +80,18 @@ class ModelFile:
             if min(tensor.dims, default=0) < 0:
                 raise ValueError("a size is negative")
             if tensor.data_location == TensorProto.EXTERNAL:
-                return self._external_array(tensor, dtype)
+                return self.external.array(tensor, dtype)
             return onnx.numpy_helper.to_array(tensor)
-        except (OSError, ValueError) as error:
-            raise ModelError(f"cannot read the tensor {tensor.name!r}: {error}") from None
+        except (OSError, OverflowError, TypeError, ValueError) as error:
+            raise ModelError(f"cannot read the tensor {tensor.name!r} of {self.label}: {error}") from None
 
     def sparse_array(self, tensor: onnx.SparseTensorProto) -> np.ndarray:
         values, indices = self.array(tensor.values), self.array(tensor.indices)
-        dense = np.zeros(tuple(tensor.dims), values.dtype)
-        dense.flat[indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), dense.shape)] = values
+        try:
+            dense = np.zeros(tuple(tensor.dims), values.dtype)
+            dense.flat[indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), dense.shape)] = values
+        except (IndexError, TypeError, ValueError) as error:
+            raise ModelError(f"cannot read the sparse tensor {tensor.values.name!r} of {self.label}: {error}") from None
         return dense
 
     def attribute(self, attribute: AttributeProto) -> Any:
@@ -96,26 +105,3 @@ class ModelFile:
             case AttributeProto.STRINGS:
                 return [text.decode(errors="replace") for text in attribute.strings]
         return onnx.helper.get_attribute_value(attribute)
-
-    def _external_array(self, tensor: TensorProto, dtype: DType) -> np.ndarray:
-        if self.path is None:
-            raise ValueError("its data is in another file, so the model must be given by its path")
-        entries = {entry.key: entry.value for entry in tensor.external_data}
-        file = self.path.absolute().parent / entries.get("location", "")
-        # A download cache links the model and its data into one other folder, which is as good as the model's own.
-        folders = self.path.parent.resolve(), self.path.resolve().parent
-        if not any(file.resolve().is_relative_to(folder) for folder in folders):
-            raise ValueError(f"its data file {entries['location']!r} is outside the model's folder")
-        count, offset = math.prod(tensor.dims), int(entries.get("offset", 0))
-        bits = bit_width(dtype)
-        size, status = -(-count * bits // 8), file.stat()
-        if int(entries.get("length", size)) < size or status.st_size < offset + size:
-            raise ValueError(f"{file} holds too little data")
-        version = status.st_size, status.st_ctime_ns
-        if self.external_files.setdefault(file, version) != version:
-            raise ValueError(f"{file} has changed since the model was loaded")
-        data = np.fromfile(file, np.uint8, size, offset=offset)
-        if bits < 8:
-            packed = TensorProto(data_type=tensor.data_type, dims=tensor.dims, raw_data=data.tobytes())
-            return onnx.numpy_helper.to_array(packed)
-        return data.view(dtype).reshape(tuple(tensor.dims))

@@ -1,6 +1,6 @@
 """A whole model: its declared inputs, and its import as one graph."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from numbers import Integral
 from typing import Literal, NamedTuple
 
@@ -49,12 +49,15 @@ def import_model(
     shapes: Mapping[str, int] | None = None,
     outputs: Sequence[str] | None = None,
     example: Mapping[str, int] | None = None,
+    fed: Collection[str] = (),
 ) -> Graph:
     """The graph that computes `outputs`, which are the model's own by default.
 
-    `shapes` fixes named dimensions, and the graph's guesses about the others will hold for `example`.
+    `shapes` fixes named dimensions, and the graph's guesses about the others will hold for `example`. `fed` names
+    initializers that are to be inputs instead.
     """
     file = ModelFile(source)
+    file.feed(fed)
     scope = Scope(file, file.model.graph, [outputs] if isinstance(outputs, str) else outputs)
     inputs = _declare_inputs(scope, shapes or {})
     if not scope.outputs:

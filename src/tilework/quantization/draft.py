@@ -42,7 +42,7 @@ class Draft:
         file = ModelFile(source)
         check_node_names(file.model.graph, named)
         self.model = _self_contained(file)
-        self.external_files = list(file.external_files)
+        self.external_files = list(file.external.files)
         if file.opsets.get("", _OPSET) < _OPSET:
             self.model = _upgraded(self.model, file)
         self.model.ir_version = max(self.model.ir_version, _IR_VERSION)

@@ -1,0 +1,23 @@
+"""The most that a model may ask for. docs/serving.md states these."""
+
+import math
+from collections.abc import Sequence
+
+from tilework.core.errors import ModelError
+from tilework.core.symbolic import MAX_DIMENSION
+
+MAX_NESTING = 24  # subgraphs and function calls inside each other
+MAX_NODES = 1_000_000
+MAX_RANK = 32
+MAX_TENSOR_BYTES = 16 << 30
+
+
+def check_tensor(what: str, shape: Sequence[object], itemsize: int) -> None:
+    """A size that is not known yet counts as 1. So does 0, since strides and grids are made from the other sizes."""
+    if len(shape) > MAX_RANK:
+        raise ModelError(f"{what} has {len(shape)} axes, and the limit is {MAX_RANK}")
+    sizes = [size for size in shape if isinstance(size, int) and size > 0]
+    if max(sizes, default=0) > MAX_DIMENSION:
+        raise ModelError(f"{what} has an axis of {max(sizes):,} elements, and the limit is {MAX_DIMENSION:,}")
+    if (size := math.prod(sizes) * itemsize) > MAX_TENSOR_BYTES:
+        raise ModelError(f"{what} takes {size / 2**30:,.1f} GiB, and the limit is {MAX_TENSOR_BYTES >> 30} GiB")

@@ -1,0 +1,61 @@
+"""Tensors whose data is in a file beside the model."""
+
+import math
+import os
+import stat
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import TensorProto
+
+from tilework.core.dtypes import DType
+from tilework.importer.element_types import bit_width
+from tilework.importer.formats import LFS_POINTER
+
+
+class ExternalData:
+    """`files` holds those read so far, with the size and change time that each had at first."""
+
+    def __init__(self, model: Path | None) -> None:
+        self._folder = model.absolute().parent if model else None
+        self.files: dict[Path, tuple[int, int]] = {}
+
+    def array(self, tensor: TensorProto, dtype: DType) -> np.ndarray:
+        """Raises ValueError or OSError."""
+        if dtype.hasobject:
+            raise ValueError("strings cannot be in another file")
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        file, offset, bits = self._locate(entries.get("location", "")), int(entries.get("offset", 0)), bit_width(dtype)
+        try:
+            status = file.stat()
+        except FileNotFoundError:
+            raise ValueError(f"its data file {file} is missing\nhint: copy or download it with the model") from None
+        if not stat.S_ISREG(status.st_mode):
+            raise ValueError(f"its data file {file} is not a regular file")
+        size = -(-math.prod(tensor.dims) * bits // 8)
+        with file.open("rb") as opened:
+            if opened.read(len(LFS_POINTER)) == LFS_POINTER:
+                raise ValueError(f"its data file {file} is a Git LFS pointer")
+        if offset < 0 or int(entries.get("length", size)) < size or status.st_size < offset + size:
+            raise ValueError(f"{file} holds too little data")
+        version = status.st_size, status.st_ctime_ns
+        if self.files.setdefault(file, version) != version:
+            raise ValueError(f"{file} has changed since the model was loaded")
+        data = np.fromfile(file, np.uint8, size, offset=offset)
+        if bits < 8:
+            packed = TensorProto(data_type=tensor.data_type, dims=tensor.dims, raw_data=data.tobytes())
+            return onnx.numpy_helper.to_array(packed)
+        return data.view(dtype).reshape(tuple(tensor.dims))
+
+    def _locate(self, location: str) -> Path:
+        """The location is the model's word, so it is judged as text. Links are the user's own, and are followed.
+
+        It is opened in its normal form, since a ".." after a link would lead out of the link's target.
+        """
+        if self._folder is None:
+            raise ValueError("its data is in another file, so the model must be given by its path")
+        relative = Path(os.path.normpath(location))
+        if relative.anchor or relative.parts[:1] == ("..",):
+            raise ValueError(f"its data file {location!r} is outside the model's folder")
+        return self._folder / relative
