@@ -1,30 +1,34 @@
 """`tilework.compile`: from a model's source to a `Model`, through the cache."""
 
-import hashlib
-import os
+import functools
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Integral
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from tilework.core import plugins
 from tilework.core.errors import InputError, ModelError
 from tilework.core.precision import Precision
+from tilework.core.target import GpuTarget
 from tilework.engine import choices, plan_cache
+from tilework.engine.declarations import declarations_of
+from tilework.engine.dispatch import Dispatcher, Runnable
 from tilework.engine.executable import Executable
-from tilework.engine.model import Model, Runnable
+from tilework.engine.identity import Source
+from tilework.engine.model import Model, Recipe
 from tilework.engine.plan import Compiled
 from tilework.engine.variants import Dimensions
 from tilework.runtime import cache, dump
 from tilework.runtime.backend import Backend, find_backend
 
 if TYPE_CHECKING:
-    from tilework.engine.segments import SegmentedModel
     from tilework.graph.graph import Graph
 
 Progress = Callable[[str, int, int], None]
 PlanMaker = Callable[["Graph", Backend, int | None], Executable]
+_GPU_LANES = 2  # one request's copies overlap another's kernels
+_REMEMBERED_OVERRIDES = 8
 
 
 def compile(
@@ -32,22 +36,25 @@ def compile(
     device: str | None = None,
     threads: int | None = None,
     precision: str | None = None,
-    *,
+    hint: Literal["latency", "throughput"] = "latency",
     shapes: Mapping[str, int] | None = None,
     outputs: Sequence[str] | None = None,
+    *,
     keep_float32: Sequence[str] = (),
 ) -> Model:
     """Compile an ONNX model, given as a path, as bytes or as a `ModelProto`.
 
-    `device` is "cpu" unless TILEWORK_DEVICE names another. `threads` caps the workers of a run. `shapes` fixes named
-    dimensions. `outputs` picks any of the model's tensors, by name, in place of its own outputs. `precision` is
-    "f32", "f16" or "bf16", and None keeps the model's types. `keep_float32` names nodes that it must leave alone.
+    `device` is "cpu" unless TILEWORK_DEVICE names another. `threads` caps the workers. With the `hint` "latency" they
+    share each request, and with "throughput" each takes a request of its own. `shapes` fixes named dimensions.
+    `outputs` picks any of the model's tensors, by name, in place of its own outputs. `precision` is "f32", "f16" or
+    "bf16", and None keeps the model's types. `keep_float32` names nodes that it must leave alone.
     """
     return compile_model(
         source,
         device=device,
         threads=threads,
         precision=precision,
+        hint=hint,
         shapes=shapes,
         outputs=outputs,
         keep_float32=keep_float32,
@@ -64,16 +71,16 @@ class ReportingModel(Model):
 
     @property
     def weight_bytes(self) -> int:
-        return self._executable.weight_bytes
+        return self._open()[0].general.weight_bytes
 
     @property
     def host_nodes(self) -> list[str]:
         """The nodes that have run on the host so far."""
-        return [name for each in self._variants.plans for name in getattr(each, "host_nodes", ())]
+        return [name for each in self._open()[0].variants.plans for name in getattr(each, "host_nodes", ())]
 
     @property
     def arena_bytes(self) -> int:
-        return self._executable.largest_arena
+        return self._open()[0].general.largest_arena
 
 
 def compile_model(
@@ -81,57 +88,91 @@ def compile_model(
     *,
     device: str | None = None,
     threads: int | None = None,
+    precision: str | None = None,
+    hint: str = "latency",
     shapes: Mapping[str, int] | None = None,
     outputs: Sequence[str] | None = None,
-    precision: str | None = None,
     keep_float32: Sequence[str] = (),
     progress: Progress | None = None,
     plan_maker: PlanMaker | None = None,
+    warm: Sequence[str] = (),
 ) -> ReportingModel:
-    """`plan_maker` takes the place of the cache and the compiler, for a tool that wants to see each graph."""
+    """`plan_maker` takes the place of the cache and the compiler, for a tool that wants to see each graph.
+
+    `warm` names CPU levels. Every plan is then made anew, and is also made for each of those and left in the cache.
+    """
     if threads is not None and (not isinstance(threads, Integral) or threads < 1):
         raise InputError(f"threads must be a positive integer or None, not {threads!r}")
+    if hint not in ("latency", "throughput"):
+        raise InputError(f"hint must be 'latency' or 'throughput', not {hint!r}")
     if shapes is not None and not isinstance(shapes, Mapping):
         raise InputError(f"shapes must be a dict of sizes by dimension name, not {shapes!r}")
     if isinstance(outputs, str):
         raise InputError(f"outputs must be a list of names, as in [{outputs!r}]")
-    found, cap = find_backend(device), None if threads is None else int(threads)
-    names = None if outputs is None else list(outputs)
-    floats, (source, identity) = Precision.on(found.target, precision, keep_float32), _identify(source)
-    tuning_key = cache.key("tuning", identity, precision, found.target)
+    backend, cap = find_backend(device), None if threads is None else int(threads)
+    sizes, names = dict(shapes or {}), None if outputs is None else list(outputs)
+    workers = backend.workers(cap)
+    lanes, each = (workers if backend.in_place else _GPU_LANES, 1) if hint == "throughput" else (1, cap)
+    floats, source = Precision.on(backend.target, precision, keep_float32), Source.of(source)
+    tuning_key = cache.key("tuning", source.digest, precision, backend.target)
     winners = choices.load_winners(tuning_key)
-    request = _Request(source, identity, dict(shapes or {}), names, found, cap, plan_maker, floats, winners)
-    general, from_cache = request.load_or_build(progress or _silent)
-    if not isinstance(general, Executable) or not general.plan.assumptions:
-        request = replace(request, source=None)  # it is never needed again, and may be large
+    request = _Request(source, sizes, names, floats, winners, backend, each, plan_maker, tuple(warm))
 
-    def build(fixed: Dimensions, example: Dimensions) -> Runnable:
-        if not fixed and not example:
-            return general
-        if _identify(request.source)[1] != request.identity:
-            raise ModelError(f"these sizes need a plan of their own, but {request.source} has changed")
-        return replace(request, shapes=request.shapes | fixed, example=example).load_or_build(_silent)[0]
+    def recipe() -> Recipe:
+        if source.has_changed():
+            raise ModelError(f"cannot pickle the model, since {source} has changed or gone")
+        return _compile_again, (source, floats.kept, device, threads, precision, hint, sizes, names)
 
-    model = ReportingModel(general.inputs, general.outputs, found, build)
-    model.threads, model.device_name, model.from_cache = found.workers(cap), found.description, from_cache
+    dispatcher, from_cache = request.dispatcher(progress or _silent)
+    model = ReportingModel(dispatcher, lanes, recipe)
+    model.threads, model.device_name, model.from_cache = workers, backend.description, from_cache
     model.tuning_key = tuning_key
     return model
 
 
+def _compile_again(source: Source, kept: Sequence[str], *options: Any) -> Model:
+    if source.has_changed():
+        raise ModelError(f"cannot unpickle the model, since {source} is missing or is not the file that was compiled")
+    return compile(source, *options, keep_float32=kept)
+
+
 @dataclass(frozen=True)
 class _Request:
-    source: Any
-    identity: list[Any]
+    source: Source
     shapes: dict[str, int]
     outputs: list[str] | None
+    precision: Precision
+    winners: choices.Winners
     backend: Backend
     threads: int | None
     plan_maker: PlanMaker | None
-    precision: Precision
-    winners: choices.Winners
+    warm: tuple[str, ...]
     example: dict[str, int] = field(default_factory=dict)
+    fed: tuple[str, ...] = ()  # initializers that are inputs instead
+    made_at: int = field(default_factory=time.time_ns)
 
-    def load_or_build(self, progress: Progress) -> tuple["Executable | SegmentedModel", bool]:
+    def dispatcher(self, progress: Progress) -> tuple[Dispatcher, bool]:
+        """And whether it came from the cache."""
+        general, from_cache = self._load_or_build(progress)
+
+        def build(fixed: Dimensions, example: Dimensions) -> Runnable:
+            if not fixed and not example:
+                return general
+            if self.source.has_changed():
+                raise ModelError(f"these sizes need a plan of their own, but {self.source} has changed")
+            return replace(self, shapes=self.shapes | fixed, example=example)._load_or_build(_silent)[0]
+
+        overriding = None if self.fed else functools.lru_cache(_REMEMBERED_OVERRIDES)(self._overriding)
+        return Dispatcher(self.backend, build, overriding), from_cache
+
+    def _overriding(self, names: frozenset[str]) -> Dispatcher | None:
+        if self.source.has_changed() or not names <= {
+            each["name"] for each in declarations_of(self.source)["overridable"]
+        }:
+            return None
+        return replace(self, fed=tuple(sorted(names))).dispatcher(_silent)[0]
+
+    def _load_or_build(self, progress: Progress) -> tuple[Runnable, bool]:
         if compiled := self._load(self.example):
             return Executable(compiled, self.backend, self.threads), True
         # Imported here so that a start from the cache pays for none of them.
@@ -142,62 +183,72 @@ class _Request:
 
         progress("reading the model", 0, 1)
         if self.precision.kept:
-            check_node_names(ModelFile(self.source).model.graph, self.precision.kept)
+            check_node_names(ModelFile(self.source.content).model.graph, self.precision.kept)
         try:
-            graph = import_model(self.source, shapes=self.shapes, outputs=self.outputs, example=self.example)
+            graph = import_model(
+                self.source.content, shapes=self.shapes, outputs=self.outputs, example=self.example, fed=self.fed
+            )
         except NeedsSegments as needs:
             scope, inputs = needs.scope, needs.inputs
         else:
             return self._build(graph, self.example, progress), False
-        request, watchers, built = replace(self, source=None), [progress], []
+        watchers, built = [progress], []
 
         def load(graph: "Graph", part: object) -> Executable:
-            if not graph.uses_plugins and (compiled := request._load(part)):
-                return Executable(compiled, request.backend, request.threads)
+            if not graph.uses_plugins and (compiled := self._load(part)):
+                return Executable(compiled, self.backend, self.threads)
             built.append(True)
-            return request._build(graph, part, watchers[-1])
+            return self._build(graph, part, watchers[-1])
 
         model = SegmentedModel(scope, inputs, load)
         model.prepare()
         watchers.append(_silent)
         return model, model.weight_bytes > 0 and not built
 
-    def _key(self, part: object) -> str:
-        options = self.shapes, self.outputs, sorted(plugins.OPERATORS), self.precision, self.winners
-        return cache.key("plan", self.identity, options, part, self.backend.target)
+    def _key(self, part: object, level: str | None = None) -> str:
+        """A level's key leaves out the cache sizes and the tuning of the machine that it was warmed on."""
+        options = self.shapes, self.outputs, self.precision, self.fed, sorted(plugins.OPERATORS)
+        target = self.backend.target
+        machine = (level, target.winograd) if level else (target, self.winners)
+        return cache.key("plan", self.source.digest, options, part, machine)
 
     def _load(self, part: object) -> Compiled | None:
-        return None if dump.enabled() or self.plan_maker else plan_cache.load(self._key(part), self.backend)
+        if dump.enabled() or self.plan_maker or self.warm:
+            return None
+        for level in (None, *self._levels()):
+            if compiled := plan_cache.load(self._key(part, level), self.source, self.backend):
+                return compiled
+        return None
+
+    def _levels(self) -> list[str]:
+        """Those whose warmed plans will do. Once the model is tuned for this machine, none will."""
+        if self.winners or isinstance(self.backend.target, GpuTarget):
+            return []
+        from tilework.backends.cpu.targets import levels_within
+
+        return levels_within(self.backend.target)[::-1]
 
     def _build(self, graph: "Graph", part: object, progress: Progress) -> Executable:
-        from tilework.engine.assembly import compile_graph
-
         graph = replace(graph, precision=self.precision)
+        for level in self.warm:
+            from tilework.backends.cpu.backend import CpuBackend
+            from tilework.backends.cpu.targets import level_target
+
+            backend = CpuBackend(replace(level_target(level), winograd=self.backend.target.winograd))
+            self._compile(graph, backend, self._key(part, level), progress)
         with choices.following(self.winners):
             if self.plan_maker:
                 return self.plan_maker(graph, self.backend, self.threads)
-            compiled = compile_graph(graph, self.backend, progress)
-        if not graph.uses_plugins:  # nothing would show that a user's code has changed
-            plan_cache.store(self._key(part), compiled, graph.files)
+            compiled = self._compile(graph, self.backend, self._key(part), progress)
         return Executable(compiled, self.backend, self.threads)
 
+    def _compile(self, graph: "Graph", backend: Backend, key: str, progress: Progress) -> Compiled:
+        from tilework.engine.assembly import compile_graph
 
-def _identify(source: Any) -> tuple[Any, list[Any]]:
-    """The source in a form that the caller cannot change later, and what stands for its contents in a cache key."""
-    if isinstance(source, str | os.PathLike):
-        path = Path(source).absolute()
-        try:
-            return path, [str(path), plan_cache.file_identity(path)]
-        except (OSError, ValueError) as error:
-            raise ModelError(f"cannot read {source}: {getattr(error, 'strerror', error)}") from None
-    if type(source).__name__ == "ModelProto":
-        try:
-            source = source.SerializeToString()
-        except Exception:  # protobuf's own error type differs between its implementations
-            raise InputError("a model of over 2 GB must be saved with external data, and given by its path") from None
-    if not isinstance(source, bytes | bytearray | memoryview):
-        raise InputError(f"a model is a path, bytes or an onnx.ModelProto, not {type(source).__name__}")
-    return bytes(source), [hashlib.sha256(source).hexdigest()]
+        compiled = compile_graph(graph, backend, progress)
+        if not graph.uses_plugins:  # nothing would show that a user's code has changed
+            plan_cache.store(key, compiled, self.source, graph.files, self.made_at)
+        return compiled
 
 
 def _silent(stage: str, done: int, total: int) -> None:

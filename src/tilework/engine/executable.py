@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from tilework.core import dtypes
-from tilework.core.errors import InputError
+from tilework.core.errors import InputError, ModelError
+from tilework.core.limits import check_tensor
 from tilework.core.storage import Codes
 from tilework.engine.arithmetic import evaluator
 from tilework.engine.plan import Compiled
@@ -59,6 +60,11 @@ class Executable:
         if words[self._grids].prod(axis=1, dtype=float).max(initial=0) > MAX_PROGRAMS:
             raise InputError(f"the sizes {dimensions} are too large for this model")
         shapes = [[numbers[at] for at in shape] for shape in plan.output_shapes]
+        try:
+            for info, shape in zip(self.outputs, shapes, strict=True):
+                check_tensor(f"the output {info.name!r}", shape, info.dtype.itemsize)
+        except ModelError as error:
+            raise InputError(f"the sizes {dimensions} are too large for this model: {error}") from None
         contents = [(numbers[offset], values[elements]) for offset, elements in plan.size_tensors]
         self.largest_arena = max(self.largest_arena, numbers[plan.arena_size])
         outputs = list(zip(shapes, self._output_types, strict=True))

@@ -1,63 +1,103 @@
 """A compiled model, as its user holds it."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol
+import gc
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, Self
 
-from tilework.core.errors import InputError, ModelError
-from tilework.engine.signature import TensorInfo, bind_dimensions, ordered_arrays
-from tilework.engine.variants import REMEMBERED_SHAPES, Bindable, Dimensions, Variants
-from tilework.runtime.backend import Backend
+import numpy as np
 
+from tilework.core.errors import InputError, TileworkError
+from tilework.engine.dispatch import Dispatcher
+from tilework.runtime import interrupts
+from tilework.runtime.lifetimes import Lock
 
-class Runnable(Bindable, Protocol):
-    """One plan, or a program of them."""
+if TYPE_CHECKING:
+    from tilework.engine.requests import Pending, RequestQueue
 
-    @property
-    def weight_bytes(self) -> int: ...
-
-    @property
-    def largest_arena(self) -> int: ...
-
-    def run(self, bound: Any, inputs: Sequence[Any]) -> list[Any]: ...
+Recipe = tuple[Callable[..., "Model"], tuple[Any, ...]]  # what makes the same model in another process
 
 
 class Model:
-    """Made by `tilework.compile`. `inputs` and `outputs` give each tensor's `name`, `dtype` and `shape`."""
+    """Made by `tilework.compile`. `inputs` and `outputs` give each tensor's `name`, `dtype` and `shape`.
 
-    def __init__(
-        self,
-        inputs: Sequence[TensorInfo],
-        outputs: Sequence[TensorInfo],
-        backend: Backend,
-        build: Callable[[Dimensions, Dimensions], Runnable],
-    ) -> None:
-        self.inputs, self.outputs, self._backend = tuple(inputs), tuple(outputs), backend
-        self._bindings: dict[tuple[Any, ...], tuple[Runnable, Any]] = {}
-        self._variants = Variants(build, self._bindings.clear)
-        self._executable = self._variants.general()
+    Any number of threads may use it at once. It can be pickled, and it works in a child of `fork` if it is on the CPU.
+    """
 
-    def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
+    def __init__(self, dispatcher: Dispatcher, lanes: int, recipe: Callable[[], Recipe]) -> None:
+        self.inputs, self.outputs = dispatcher.inputs, dispatcher.outputs
+        self._held: tuple[Dispatcher, Callable[[], Recipe]] | None = dispatcher, recipe
+        self._lanes, self._lock = lanes, Lock()
+        self._queue: RequestQueue | None = None
+
+    def run(self, feeds: Mapping[str, Any], timeout: float | None = None) -> dict[str, Any]:
         """Run on arrays given by input name. The results are new arrays, by name, in the model's order.
 
-        A sequence is a list of arrays, and an empty optional is None.
+        A sequence is a list of arrays, and an empty optional is None. A run that takes more than `timeout` seconds is
+        stopped with a `TimeoutError`.
         """
-        arrays = ordered_arrays(self.inputs, feeds, self._backend.resident)
-        shapes = tuple([getattr(x, "shape", None) for x in arrays])
-        executable, binding = self._bindings.get(shapes) or self._bind(shapes)
-        return {info.name: x for info, x in zip(self.outputs, executable.run(binding, arrays), strict=True)}
+        dispatcher, arrays = (self._held or self._open())[0].accept(feeds)
+        if timeout is None:
+            return dispatcher.run(arrays)
+        with interrupts.checking(interrupts.time_limit(timeout)):
+            return _checked_run(dispatcher, arrays)
+
+    def submit(self, feeds: Mapping[str, Any], timeout: float | None = None) -> "Pending[dict[str, Any]]":
+        """Queue a run, and give its `concurrent.futures.Future`, which a coroutine can also await.
+
+        Arrays in host memory are copied, so the caller may reuse them at once. `timeout` includes the wait for a turn.
+        """
+        from tilework.engine.requests import RequestQueue, failed
+
+        limit, (first, _) = interrupts.time_limit(timeout), self._open()
+        try:
+            dispatcher, arrays = first.accept(feeds)
+        except TileworkError as error:
+            return failed(error)
+        arrays = _copied(arrays)
+        with self._lock, interrupts.checking(limit):
+            self._open()
+            if self._queue is None or self._queue.is_inherited:
+                self._queue = RequestQueue(self._lanes)
+            return self._queue.submit(lambda: _checked_run(dispatcher, arrays))
+
+    def close(self) -> None:
+        """Wait for the submitted requests, then free the code, weights and working memory. Later runs are refused."""
+        with self._lock:
+            was_open, queue = self._held is not None, self._queue
+            self._held = self._queue = None
+        if queue:
+            queue.close()
+        if was_open:
+            gc.collect()  # graphs and segments refer to each other, and they hold weights
+
+    def __enter__(self) -> Self:
+        self._open()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> Recipe:
+        return self._open()[1]()
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(info.name for info in side) for side in (self.inputs, self.outputs))
-        return f"<tilework.Model ({inputs}) -> ({outputs})>"
+        return f"<tilework.Model ({inputs}) -> ({outputs}){'' if self._held else ', closed'}>"
 
-    def _bind(self, shapes: tuple[Any, ...]) -> tuple[Runnable, Any]:
-        try:
-            bound = self._variants.bind(bind_dimensions(self.inputs, shapes))
-        except ModelError as error:
-            pairs = zip(self.inputs, shapes, strict=True)
-            given = ", ".join(f"{info.name!r} of shape {shape}" for info, shape in pairs)
-            raise InputError(f"the model cannot take {given}: {error}") from None
-        if len(self._bindings) >= REMEMBERED_SHAPES:
-            self._bindings.clear()
-        self._bindings[shapes] = bound
-        return bound
+    def _open(self) -> tuple[Dispatcher, Callable[[], Recipe]]:
+        if (held := self._held) is None:
+            raise InputError("the model is closed")
+        return held
+
+
+def _checked_run(dispatcher: Dispatcher, arrays: list[Any]) -> dict[str, Any]:
+    interrupts.check()
+    results = dispatcher.run(arrays)
+    interrupts.check()
+    return results
+
+
+def _copied(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_copied, value))
+    return value.copy() if isinstance(value, np.ndarray) else value

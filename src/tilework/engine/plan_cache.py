@@ -1,53 +1,48 @@
-"""Compiled models in the disk cache. Reading one needs neither `onnx` nor the compiler."""
+"""Compiled models in the disk cache. Reading one needs neither `onnx` nor the compiler.
+
+An entry holds no path, so it serves a model that has been moved, as into a container. For a model with external data
+the entry only names the files, and their digests lead to another that holds the plan.
+"""
 
 import contextlib
-import hashlib
 import json
-import os
-import stat
 from collections.abc import Sequence
 from pathlib import Path
 
+from tilework.engine.identity import Source, file_digest
 from tilework.engine.plan import Compiled, Plan
 from tilework.runtime import cache
 from tilework.runtime.backend import Backend
 
-_HASHED_UNDER = 4 << 20
 
-
-def file_identity(path: Path) -> list[int | str]:
-    """Stands for a file's contents.
-
-    A small file is hashed, since it can be rewritten within one tick of the file system's clock. A large one takes too
-    long, so it is known by its status, whose change time cannot be set back as the modification time can.
-    """
-    status = os.stat(path)
-    if status.st_size < _HASHED_UNDER and stat.S_ISREG(status.st_mode):
-        return [hashlib.sha256(path.read_bytes()).hexdigest()]
-    return [status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
-
-
-def store(key: str, compiled: Compiled, files: Sequence[Path]) -> None:
-    """`files` are what the model was read from beside its own file."""
+def store(key: str, compiled: Compiled, source: Source, files: Sequence[Path], read_at: int) -> None:
+    """`files` are the external data, none of which was read before `read_at`, in nanoseconds."""
     with contextlib.suppress(OSError):
-        header = {
-            "plan": vars(compiled.plan),
-            "files": {str(path): file_identity(path) for path in files},
-            "binaries": len(compiled.binaries),
-            "weights": compiled.weights.size,
-        }
-        cache.store(key, [json.dumps(header).encode(), *compiled.binaries, compiled.weights.data])
+        if files and source.folder:
+            names = [str(path.relative_to(source.folder)) for path in files]
+            index, key = key, _with_files(key, source.folder, names)
+            if any(path.stat().st_ctime_ns > read_at for path in files):
+                return
+            cache.store(index, [json.dumps({"files": names}).encode()])
+        if not source.has_changed():
+            header = {"plan": vars(compiled.plan), "binaries": len(compiled.binaries), "weights": compiled.weights.size}
+            cache.store(key, [json.dumps(header).encode(), *compiled.binaries, compiled.weights.data])
 
 
-def load(key: str, backend: Backend) -> Compiled | None:
+def load(key: str, source: Source, backend: Backend) -> Compiled | None:
     try:
         with contextlib.closing(cache.Entry(key)) as entry:
             header = json.loads(bytes(entry.section()))
-            if any(file_identity(Path(path)) != identity for path, identity in header["files"].items()):
-                return None
+            if "files" in header:
+                folder = source.folder
+                return load(_with_files(key, folder, header["files"]), source, backend) if folder else None
             binaries = [bytes(entry.section()) for _ in range(header["binaries"])]
             weights = backend.host_memory(header["weights"])
             entry.section(into=weights.data)
     except (OSError, ValueError):
         return None
     return Compiled(Plan(**header["plan"]), binaries, weights)
+
+
+def _with_files(key: str, folder: Path, names: Sequence[str]) -> str:
+    return cache.key("plan", key, [file_digest(folder / name) for name in names])

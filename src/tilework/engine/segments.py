@@ -21,6 +21,7 @@ from tilework.importer.convert import Converter
 from tilework.importer.models import Declaration, declaration
 from tilework.importer.registry import VARYING_AXES
 from tilework.importer.scopes import Operation, Scope
+from tilework.runtime import interrupts
 from tilework.runtime.backend import host_node
 
 _SAMPLE_SIZE = 7  # stands for every size that is not known yet
@@ -110,6 +111,7 @@ class _Program:
         return self.sites.get(key)
 
     def run(self, values: dict[str, Any], hints: dict[str, Hint]) -> list[Any]:
+        interrupts.check()  # a Loop comes here on every turn
         values |= self._strings
         site = self.first
         while site:

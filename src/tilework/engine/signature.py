@@ -11,6 +11,8 @@ from tilework.core import dtypes
 from tilework.core.errors import InputError
 from tilework.core.symbolic import MAX_DIMENSION
 
+_PYTHON_NUMBERS = (dtypes.bool_, dtypes.int64, dtypes.float64)
+
 
 @dataclass(frozen=True)
 class TensorInfo:
@@ -24,6 +26,17 @@ class TensorInfo:
     shape: tuple[int | str, ...] | None
     kind: Literal["tensor", "sequence"] = "tensor"
     optional: bool = False
+
+
+class UnknownInput(InputError):
+    """A feed has a name that is not among the model's inputs."""
+
+
+def nearest_hint(name: object, names: Sequence[str]) -> str:
+    """A line to add to a message, if one of `names` is much like `name`."""
+    by_spelling = {each.lower(): each for each in names}
+    near = difflib.get_close_matches(str(name).lower(), by_spelling, 1)
+    return f"\nhint: did you mean {by_spelling[near[0]]!r}?" if near else ""
 
 
 def shape_text(shape: Sequence[int | str] | None) -> str:
@@ -49,8 +62,7 @@ def _wrong_names(inputs: Sequence[TensorInfo], feeds: Mapping[str, Any]) -> Inpu
     takes = ", ".join(f"{info.name!r} ({info.dtype} {shape_text(info.shape)})" for info in inputs) or "no inputs"
     for name in feeds:
         if name not in names:
-            hint = "".join(f"\nhint: did you mean {near!r}?" for near in difflib.get_close_matches(str(name), names, 1))
-            return InputError(f"the model has no input {name!r}; it takes {takes}{hint}")
+            return UnknownInput(f"the model has no input {name!r}; it takes {takes}{nearest_hint(name, names)}")
     missing = ", ".join(repr(name) for name in names if name not in feeds)
     return InputError(f"no value was given for {missing}; the model takes {takes}")
 
@@ -69,11 +81,13 @@ def _converted(info: TensorInfo, value: Any, resident: Callable[[object], Any]) 
             raise InputError(f"input {info.name!r} is {on_device.dtype}, but the model takes {info.dtype}")
         return on_device
     try:
-        array = np.asarray(value)
+        array = np.asarray(value.detach() if getattr(value, "requires_grad", False) else value)
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"input {info.name!r} is not an array of {info.dtype}: {error}") from None
     if array.dtype != info.dtype:
-        array = _retyped(info, array, typed=hasattr(value, "dtype") or array.size > 0)
+        # Python's own numbers have no element type. A list of arrays has theirs.
+        is_plain = isinstance(value, list | tuple | range | int | float) and array.dtype in _PYTHON_NUMBERS
+        array = _retyped(info, array, typed=not is_plain)
     flags = array.flags
     return array if flags.c_contiguous and flags.aligned else array.copy(order="C")
 
@@ -98,7 +112,7 @@ def _retyped(info: TensorInfo, array: np.ndarray, typed: bool) -> np.ndarray:
         raise InputError(f"{problem}\nhint: if the values are right as they are, use .astype({home}.{info.dtype})")
     with np.errstate(all="ignore"):
         result = array.astype(info.dtype)
-    lost = np.isinf(result) & np.isfinite(array) if dtypes.is_float(info.dtype) else result != array
+    lost = ~np.isfinite(result) & np.isfinite(array) if "float" in info.dtype.name else result != array
     if lost.any():
         raise InputError(f"{problem}, in which its value {array[lost].flat[0]} does not fit")
     return result

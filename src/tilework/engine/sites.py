@@ -22,6 +22,7 @@ from tilework.graph.nodes import DRAW
 from tilework.importer.convert import Converter, Demands
 from tilework.importer.registry import Tensors
 from tilework.importer.scopes import Operation, Scope
+from tilework.runtime.lifetimes import Lock
 
 Load = Callable[[Graph, object], Executable]  # the second argument tells the graph from all others of its model
 _REMEMBERED_SIGNATURES = 64
@@ -67,6 +68,7 @@ class Site:
         self._interest: Interest | None = None
         self._families: dict[Hashable, tuple[Pattern, Variants[Segment]]] = {}
         self._bound: dict[Hashable, tuple[Segment, Any]] = {}
+        self._building = Lock()
 
     @property
     def executables(self) -> list[Executable]:
@@ -76,16 +78,19 @@ class Site:
 
     def segment(self, values: Mapping[str, Any], hints: Mapping[str, Hint]) -> tuple[Segment, Any]:
         """The segment for these values, and its binding."""
-        while (found := self._bound.get(key := self._key(values, hints))) is None:
-            try:
-                variants, dimensions = self._family(values, hints)
-                found = variants.bind(dimensions)
-            except _NeedsMore:
-                continue
-            if len(self._bound) >= REMEMBERED_SHAPES:
-                self._bound.clear()
-            self._bound[key] = found
-            break
+        if found := self._bound.get(self._key(values, hints)):
+            return found
+        with self._building:
+            while (found := self._bound.get(key := self._key(values, hints))) is None:
+                try:
+                    variants, dimensions = self._family(values, hints)
+                    found = variants.bind(dimensions)
+                except _NeedsMore:
+                    continue
+                if len(self._bound) >= REMEMBERED_SHAPES:
+                    self._bound.clear()
+                self._bound[key] = found
+                break
         return found
 
     def prepare(self, samples: Mapping[str, Any], hints: Mapping[str, Hint]) -> Segment | None:

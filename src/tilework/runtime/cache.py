@@ -7,6 +7,7 @@ import os
 import re
 import struct
 import tempfile
+import time
 import zlib
 from collections.abc import Sequence
 from importlib import metadata
@@ -17,6 +18,7 @@ import platformdirs
 SIZE_LIMIT = 4 << 30
 _HEADER = struct.Struct("<QI")  # a section's length and checksum
 _OUR_FILES = re.compile(r"[0-9a-f]{40}\.\w+(\.\w+\.partial)?")
+_ABANDONED_AFTER = 3600  # seconds without a write to an unfinished entry
 Section = bytes | memoryview
 
 
@@ -101,18 +103,22 @@ def store(name: str, sections: Sequence[Section]) -> None:
             trim()
 
 
-def trim() -> None:
-    """Remove the least recently used entries until the rest fit. Other files in the folder are left alone."""
-    entries = []
-    for path in folder().iterdir():
+def entries() -> dict[Path, os.stat_result]:
+    """Unfinished ones too. Other files in the folder are not ours, and are always left alone."""
+    found = {}
+    for path in folder().iterdir() if folder().exists() else ():
         if _OUR_FILES.fullmatch(path.name):
             with contextlib.suppress(OSError):
-                status = path.stat()
-                entries.append((status.st_mtime, status.st_size, path))
-    excess = sum(size for _, size, _ in entries) - SIZE_LIMIT
-    for _, size, path in sorted(entries):
-        if excess <= 0:
-            break
-        with contextlib.suppress(OSError):
-            path.unlink(missing_ok=True)
-            excess -= size
+                found[path] = path.stat()
+    return found
+
+
+def trim() -> None:
+    """Remove what killed writers have left, and the least recently used entries until the rest fit."""
+    found = entries()
+    excess = sum(status.st_size for status in found.values()) - SIZE_LIMIT
+    for path, status in sorted(found.items(), key=lambda item: item[1].st_mtime):
+        if excess > 0 or (path.suffix == ".partial" and status.st_mtime < time.time() - _ABANDONED_AFTER):
+            with contextlib.suppress(OSError):
+                path.unlink(missing_ok=True)
+                excess -= status.st_size

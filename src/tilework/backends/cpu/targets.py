@@ -30,18 +30,25 @@ def level_target(level: str) -> Target:
     return _describe(architecture, _BASELINE[architecture], dict.fromkeys(features, True))
 
 
+def levels_within(target: Target) -> list[str]:
+    """The levels whose code this target can run, the best last."""
+    return [
+        name
+        for name, (family, needs) in LEVELS.items()
+        if family == target.architecture and all(map(target.has, needs))
+    ]
+
+
 @functools.cache
 def host_target(level: str = "") -> Target:
     architecture = {"amd64": "x86_64", "arm64": "aarch64"}.get(platform.machine().lower(), platform.machine())
     if architecture not in _BASELINE:
         raise DeviceError(f"the CPU back end supports x86-64 and aarch64, not {architecture}")
     features = dict(binding.get_host_cpu_features())
+    host = _describe(architecture, binding.get_host_cpu_name(), features)
     if not level:
-        return _describe(architecture, binding.get_host_cpu_name(), features)
-    usable = [
-        name for name, (family, needs) in LEVELS.items() if family == architecture and all(map(features.get, needs))
-    ]
-    if level not in usable:
+        return host
+    if level not in (usable := levels_within(host)):
         raise DeviceError(f"TILEWORK_CPU is {level!r}, but this processor can run only: {', '.join(usable)}")
     return level_target(level)
 

@@ -1,0 +1,91 @@
+"""What stands for a model's contents in a cache key."""
+
+import functools
+import hashlib
+import os
+import stat
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from tilework.core.errors import InputError, ModelError
+from tilework.runtime import cache
+
+_ALWAYS_HASHED_UNDER = 4 << 20
+
+
+@dataclass(frozen=True)
+class Source:
+    """A model in a form that the caller cannot change later, or with a digest that shows when a file has changed."""
+
+    content: Path | bytes
+    digest: str
+
+    @classmethod
+    def of(cls, given: Any) -> Self:
+        if isinstance(given, cls):
+            return given
+        if isinstance(given, str | os.PathLike):
+            path = Path(given).absolute()
+            try:
+                if not path.is_fifo():
+                    return cls(path, file_digest(path))
+                given = path.read_bytes()  # a pipe gives its bytes only once
+            except (OSError, ValueError) as error:
+                raise ModelError(f"cannot read {given}: {getattr(error, 'strerror', None) or error}") from None
+        if type(given).__name__ == "ModelProto":
+            try:
+                given = given.SerializeToString()
+            except Exception:  # protobuf's own error type differs between its implementations
+                message = "a model of over 2 GB must be saved with external data, and given by its path"
+                raise InputError(message) from None
+        if not isinstance(given, bytes | bytearray | memoryview):
+            raise InputError(f"a model is a path, bytes or an onnx.ModelProto, not {type(given).__name__}")
+        return cls(content := bytes(given), hashlib.sha256(content).hexdigest())
+
+    def __str__(self) -> str:
+        return str(self.content) if isinstance(self.content, Path) else "the model"
+
+    @property
+    def folder(self) -> Path | None:
+        """Where its external data is."""
+        return self.content.parent if isinstance(self.content, Path) else None
+
+    def has_changed(self) -> bool:
+        try:
+            return isinstance(self.content, Path) and file_digest(self.content) != self.digest
+        except OSError:
+            return True
+
+
+def file_digest(path: Path) -> str:
+    """A small file is always hashed, since it can be rewritten within one tick of the file system's clock.
+
+    A large one takes too long, so its digest is remembered under its status, whose change time cannot be set back as
+    the modification time can.
+    """
+    status = os.stat(path)
+    if not stat.S_ISREG(status.st_mode):
+        raise OSError("it is a folder" if stat.S_ISDIR(status.st_mode) else "it is not a regular file")
+    return _hash(path) if status.st_size < _ALWAYS_HASHED_UNDER else _remembered(path, _version(status))
+
+
+def _version(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+@functools.lru_cache(256)  # for where the cache is read-only
+def _remembered(path: Path, version: tuple[int, ...]) -> str:
+    key = cache.key("digest", str(path), version)
+    if known := cache.load(key):
+        return known.decode()
+    digest = _hash(path)
+    if _version(os.stat(path)) != version:
+        raise OSError("it is still being written")
+    cache.store(key, [digest.encode()])
+    return digest
+
+
+def _hash(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,46 @@
+"""Stops a run part of the way through. Whatever can go on for long calls `check` now and then."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from numbers import Real
+
+from tilework.core.errors import InputError, TileworkError
+
+Check = Callable[[], None]  # raises if the run is to stop
+_checks: ContextVar[tuple[Check, ...]] = ContextVar("checks", default=())
+
+
+class TimeLimitError(TileworkError, TimeoutError):
+    """A run took longer than its `timeout`."""
+
+
+def check() -> None:
+    for each in _checks.get():
+        each()
+
+
+@contextmanager
+def checking(stop: Check | None) -> Iterator[None]:
+    """Add a check for this thread, and for the requests that it submits."""
+    token = _checks.set((*_checks.get(), stop) if stop else _checks.get())
+    try:
+        yield
+    finally:
+        _checks.reset(token)
+
+
+def time_limit(seconds: float | None) -> Check | None:
+    """A check that fails once so many seconds have passed."""
+    if seconds is None:
+        return None
+    if not isinstance(seconds, Real) or not float(seconds) >= 0:
+        raise InputError(f"timeout must be a number of seconds or None, not {seconds!r}")
+    end = time.monotonic() + float(seconds)
+
+    def stop() -> None:
+        if time.monotonic() >= end:
+            raise TimeLimitError(f"the run took longer than its timeout of {float(seconds):g} s")
+
+    return stop
