@@ -1,0 +1,12 @@
+"""Where ONNX Runtime defines its exceptions and options."""
+
+from tilework.compat.onnxruntime.arguments import ModelMetadata, NodeArg  # noqa: F401
+from tilework.compat.onnxruntime.errors import *  # noqa: F403
+from tilework.compat.onnxruntime.options import (  # noqa: F401
+    ExecutionMode,
+    ExecutionOrder,
+    GraphOptimizationLevel,
+    RunOptions,
+    SessionOptions,
+)
+from tilework.compat.onnxruntime.providers import get_all_providers, get_available_providers, get_device  # noqa: F401

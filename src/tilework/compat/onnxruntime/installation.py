@@ -1,0 +1,31 @@
+"""Makes `import onnxruntime` give this package."""
+
+import os
+import sys
+import warnings
+from pathlib import Path
+
+from tilework.compat.onnxruntime import capi
+
+_PACKAGE = __name__.rpartition(".")[0]
+_FOR_CHILDREN = str(Path(__file__).with_name("for_children"))
+
+
+def install() -> None:
+    """Stand in for `onnxruntime`, here and in the Python processes that this one starts from now on.
+
+    Call it before anything imports the real one. That need not be installed.
+    """
+    present = sys.modules.get("onnxruntime")
+    if present is not sys.modules[_PACKAGE] and hasattr(present, "InferenceSession"):
+        message = "onnxruntime has already been imported, and the modules that did so keep it; call install() earlier"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+    for name in [name for name in sys.modules if name.startswith("onnxruntime.")]:
+        del sys.modules[name]
+    sys.modules.update({"onnxruntime": sys.modules[_PACKAGE], "onnxruntime.capi": capi})
+    sys.modules.update({f"onnxruntime.capi.{name}": getattr(capi, name) for name in capi.__all__})
+    # `multiprocessing` hands a worker this process's path. Other children get theirs from the environment.
+    if _FOR_CHILDREN not in sys.path:
+        sys.path.insert(0, _FOR_CHILDREN)
+    inherited = [each for each in os.environ.get("PYTHONPATH", "").split(os.pathsep) if each not in ("", _FOR_CHILDREN)]
+    os.environ["PYTHONPATH"] = os.pathsep.join([_FOR_CHILDREN, *inherited])

@@ -1,0 +1,163 @@
+"""`InferenceSession`."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from tilework.compat.onnxruntime import errors
+from tilework.compat.onnxruntime.arguments import ModelMetadata, NodeArg, metadata, node_arg
+from tilework.compat.onnxruntime.options import RunOptions, SessionOptions
+from tilework.compat.onnxruntime.providers import CPU, ProviderOptions, Providers, choose
+from tilework.core.errors import CompileError, DeviceError, InputError, ModelError
+from tilework.engine.compiler import compile
+from tilework.engine.declarations import declarations_of
+from tilework.engine.identity import Source
+from tilework.engine.signature import nearest_hint
+from tilework.runtime import interrupts
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
+
+_COUNTERPARTS: dict[type[Exception], type[Exception]] = {
+    InputError: errors.InvalidArgument,
+    ModelError: errors.Fail,
+    CompileError: errors.Fail,
+    DeviceError: errors.EPFail,
+    MemoryError: errors.RuntimeException,
+}
+_TRANSLATED = tuple(_COUNTERPARTS)
+
+
+def _counterpart(error: Exception) -> Exception:
+    return next(theirs(str(error)) for ours, theirs in _COUNTERPARTS.items() if isinstance(error, ours))
+
+
+class InferenceSession:
+    def __init__(
+        self,
+        path_or_bytes: str | bytes | os.PathLike[str],
+        sess_options: SessionOptions | None = None,
+        providers: Providers = None,
+        provider_options: ProviderOptions = None,
+        **kwargs: object,
+    ) -> None:
+        if not isinstance(path_or_bytes, str | bytes | os.PathLike):
+            raise TypeError(f"a model is a path or bytes, not {type(path_or_bytes).__name__}")
+        self._options = sess_options or SessionOptions()
+        try:
+            self._source = Source.of(path_or_bytes)
+            self._declared = declarations_of(self._source)
+        except ModelError as error:
+            is_there = isinstance(path_or_bytes, bytes) or os.path.exists(path_or_bytes)
+            raise (errors.InvalidProtobuf if is_there else errors.NoSuchFile)(str(error)) from None
+        self._load(providers or self._options._providers, provider_options)
+
+    def run(
+        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: RunOptions | None = None
+    ) -> list[Any]:
+        """With no names, every output."""
+        names = self._wanted(output_names, input_feed)
+        try:
+            if run_options is None:
+                results = self._model.run(input_feed)
+            else:
+                with interrupts.checking(run_options._check):
+                    run_options._check()
+                    results = self._model.run(input_feed)
+        except _TRANSLATED as error:
+            raise _counterpart(error) from None
+        return [results[name] for name in names]
+
+    def run_async(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        callback: Callable[[list[Any], Any, str], object],
+        user_data: Any,
+        run_options: RunOptions | None = None,
+    ) -> None:
+        """`callback` gets the outputs, `user_data`, and an error's message or an empty string."""
+        names = self._wanted(output_names, input_feed)
+
+        def report(done: "Future[dict[str, Any]]") -> None:
+            if error := done.exception():
+                callback([], user_data, str(error) or type(error).__name__)
+            else:
+                callback([done.result()[name] for name in names], user_data, "")
+
+        with interrupts.checking(run_options._check if run_options else None):
+            self._model.submit(input_feed).add_done_callback(report)
+
+    def get_inputs(self) -> list[NodeArg]:
+        return self._arguments("inputs")
+
+    def get_outputs(self) -> list[NodeArg]:
+        return self._arguments("outputs")
+
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        return list(map(node_arg, self._declared["overridable"]))
+
+    def get_modelmeta(self) -> ModelMetadata:
+        return metadata(self._declared)
+
+    def get_providers(self) -> list[str]:
+        return list(self.get_provider_options())
+
+    def get_provider_options(self) -> dict[str, dict[str, str]]:
+        return {self._provider.name: dict(self._provider.options), CPU: {}}
+
+    def get_session_options(self) -> SessionOptions:
+        return self._options
+
+    def set_providers(self, providers: Providers = None, provider_options: ProviderOptions = None) -> None:
+        self._load(providers, provider_options)
+
+    def disable_fallback(self) -> None:
+        """A run never moves to another device."""
+
+    def enable_fallback(self) -> None:
+        """A run never moves to another device."""
+
+    def end_profiling(self) -> str:
+        """No file is written. `tilework.profiler` profiles a session's runs as it does any others."""
+        return ""
+
+    def _load(self, providers: Providers, provider_options: ProviderOptions) -> None:
+        threads = self._options.intra_op_num_threads
+        try:
+            provider = choose(providers, provider_options)
+            model = compile(self._source, provider.device, threads if threads > 0 else None, shapes=self._overrides())
+        except _TRANSLATED as error:
+            raise _counterpart(error) from None
+        self._provider, self._model = provider, model
+        self._outputs = [each["name"] for each in self._declared["outputs"]]
+        self._required = dict.fromkeys(info.name for info in model.inputs if not info.optional).keys()
+
+    def _overrides(self) -> dict[str, int]:
+        """An override of a dimension that the model lacks is ignored."""
+        sizes, options = {}, self._options
+        for each in self._declared["inputs"]:
+            for axis, (name, denotation) in enumerate(zip(each["shape"] or (), each["denotations"], strict=True)):
+                if not isinstance(name, int):
+                    size = options._by_name.get(name or "", options._by_denotation.get(denotation.lower()))
+                    if size is not None:
+                        sizes[name or f"{each['name']}.{axis}"] = size
+        return sizes
+
+    def _arguments(self, side: str) -> list[NodeArg]:
+        inputs, outputs = self._declared["inputs"], self._declared["outputs"]
+        names = {size for each in inputs for size in each["shape"] or () if isinstance(size, str)}
+        found = {info.name: info for info in getattr(self._model, side)}
+        return [node_arg(each, found.get(each["name"]), names) for each in (inputs if side == "inputs" else outputs)]
+
+    def _wanted(self, output_names: Sequence[str] | None, feeds: Mapping[str, Any]) -> Sequence[str]:
+        if not self._required <= feeds.keys():
+            missing = [name for name in self._required if name not in feeds]
+            hint = "".join(nearest_hint(name, missing) for name in feeds if name not in self._required)
+            raise ValueError(f"no value was given for {', '.join(map(repr, missing))}{hint}")
+        if isinstance(output_names, str):
+            raise TypeError(f"output_names is a list, as in [{output_names!r}]")
+        for name in output_names or ():
+            if name not in self._outputs:
+                raise errors.InvalidArgument(f"the model has no output {name!r}{nearest_hint(name, self._outputs)}")
+        return output_names or self._outputs
