@@ -55,7 +55,9 @@ def test_strided_device_arrays_choose_the_device_and_are_used_in_place(gpu, monk
     x = helpers["Foreign"](gpu, whole, lambda x: x[::-2, 1::2])
     out = helpers["Foreign"](gpu, np.zeros_like(whole), lambda x: x[:4, 1:4].T)
     monkeypatch.delenv("TILEWORK_DEVICE")
-    assert gpu.name in repr(kernel[(1,)](x, out, bias))
+    compiled = kernel[(1,)](x, out, bias)
+    assert gpu.name in repr(compiled)
+    assert gpu.kind != "cuda" or ".entry tw_kernel_kernel" in compiled.asm["assembly"]
     found, expected = np.empty_like(whole), np.zeros_like(whole)
     gpu.queue().read(out._buffer, found).wait()
     expected[:4, 1:4] = (whole[::-2, 1::2] + bias).T

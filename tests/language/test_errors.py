@@ -77,6 +77,7 @@ def test_a_mistake_gets_a_caret(body, message, tmp_path):
     (path := tmp_path / "mistake.py").write_text("\n".join(lines).replace("$", "") + "\n", encoding="utf-8")
     with pytest.raises(tw.CompileError, match=message) as caught:
         runpy.run_path(str(path))["kernel"][(1,)](np.zeros((2, 4), np.float32), 5)
+    assert len(caught.traceback) == 2  # this test, and the launch
     assert str(caught.value).splitlines()[-3:] == [
         f'  File "{path}", line {number}, in kernel',
         f"    {marked.replace('$', '')}",

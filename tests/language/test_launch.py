@@ -89,6 +89,26 @@ def test_a_repeated_launch_notices_every_change(monkeypatch):
         assert prepared
 
 
+def test_a_repeated_launch_on_views_follows_their_strides_and_overlap():
+    @tw.jit
+    def kernel(x, y):
+        y.store([0, 0], x.load([0, 0], [3, 300]) + 1)
+
+    apart = [
+        np.s_[0, :3, :300],
+        np.s_[0, 1:7:2, 5:305],
+        np.s_[0, ::-3, :300],
+        np.s_[0, :3, :600:2],
+        np.s_[0, :3, :299:-1],
+    ]
+    for source in [*apart, np.s_[1, 3:0:-1, 1:301], np.s_[1, :3, 300:0:-1]]:
+        for _ in REPEATS:
+            whole = np.arange(2 * 9 * 600).reshape(2, 9, 600)
+            expected = whole[source] + 1
+            kernel[(1,)](whole[source], whole[1, :3, :300])
+            np.testing.assert_array_equal(whole[1, :3, :300], expected)
+
+
 def test_launches_from_several_threads_keep_their_own_arguments():
     def work(number):
         for turn in range(40):

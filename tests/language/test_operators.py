@@ -93,14 +93,15 @@ def test_several_launches_results_and_atomics(steps):
     def summary(x, weights=None):
         scaled, peaks, totals = x.new_empty(x.shape), x.new_empty(x.shape[:1], np.int64), x.new_zeros([1, 32])
         scale_by_array[(x.shape[0],)](x, scaled, 0, float(weights.value.sum()))
-        summarise[(x.shape[0],)](scaled, peaks, totals, np.arange(100, 132))
+        scale_by_pointer[(1,)](np.arange(32), table := np.zeros(32, np.int64), 32, 100)
+        summarise[lambda meta: meta["x"].shape[:1]](scaled, peaks, totals, table)
         return peaks, totals.reshape(-1, 2)
 
     body = "w = Constant<value = float[2] {1, 6}>()\n peaks, y = my.Summary(x, w)"
     model = tw.compile(model_of(body, outputs="int64[n] peaks, float[16, 2] y"))
     for rows in (7, 2):
         peaks, totals = model.run({"x": (x := sample(rows, 32))}).values()
-        np.testing.assert_array_equal(peaks, 100 + x.argmax(1))
+        np.testing.assert_array_equal(peaks, 100 + 2 * x.argmax(1))
         np.testing.assert_array_equal(totals, (2 * x + 7).sum(0).reshape(16, 2))
     assert [name for name, _ in steps].count("summarise") == 1
 
@@ -149,6 +150,7 @@ def sized(x, out, BLOCK: tl.constexpr):
         (lambda x: sized[(1,)](x, x, x.shape[0]), tw.ModelError, "BLOCK is a constexpr, but n depends on"),
         (lambda x: sized[(1,)](x.new_empty([2, 2]), x, 2), tw.ModelError, "reads a tensor that no kernel has written"),
         (lambda x: sized[1](x, x, 2), tw.ModelError, "a grid must be a tuple"),
+        (lambda x: sized[(1,)](x, np.zeros((2, 2)), 2), tw.ModelError, "writes to 'out', a NumPy array"),
         (lambda x, other: x, tw.ModelError, "do not fit the operator"),
         (lambda x: sized[(1,)](x, x, 0), tw.CompileError, r"(?s)positive constants.*in sized"),
     ],

@@ -101,8 +101,12 @@ def _sizes(values: Any, what: str, least: int = 0) -> Shape:
     return tuple(x if isinstance(x, Symbolic) else int(x) for x in values)
 
 
-def _record(launcher: Launcher, grid: Any, given: dict[str, Any]) -> None:
-    sizes = _sizes(grid, "a grid")
+def _record(launcher: Launcher, grid: Any, given: dict[str, Any]) -> bool:
+    """A launch that involves none of the model's tensors runs at once, as it would anywhere else."""
+    if not any(isinstance(x, Tensor) for x in given.values()):
+        return False
+    sizes = _sizes(grid := grid(given) if callable(grid) else grid, "a grid")
+    constants = [name for name, x in given.items() if isinstance(x, np.ndarray)]
     if not 1 <= len(sizes) <= ir.GRID_AXES or math.prod(n for n in sizes if isinstance(n, int)) > ir.MAX_PROGRAMS:
         raise ModelError(f"a grid has 1 to 3 sizes, and at most {ir.MAX_PROGRAMS} programs, not {grid!r}")
     given = {name: _wrap(builder.constant(x)) if isinstance(x, np.ndarray) else x for name, x in given.items()}
@@ -111,10 +115,14 @@ def _record(launcher: Launcher, grid: Any, given: dict[str, Any]) -> None:
     numbers = {contents: number for number, contents in enumerate(distinct)}
     arrays = {name: ArrayArgument(numbers[x._contents], x.dtype, x.shape) for name, x in tensors.items()}
     launch = UserLaunch(launcher, sizes, given | arrays, [contents.tensor is not None for contents in distinct])
+    for name in constants:
+        if arrays[name].number in launch.written:
+            raise ModelError(f"{launcher.name} writes to '{name}', a NumPy array; make that with x.new_empty")
     inputs = tuple(contents.tensor.node for contents in distinct if contents.tensor)
     for number, x in enumerate(distinct.values()):
         if number in launch.written:
             x._contents.tensor = builder.Tensor(nodes.Custom(inputs, launch, number, x.dtype, x.shape))
+    return True
 
 
 def _wrap(x: Any) -> Any:

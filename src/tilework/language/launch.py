@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tilework.core import dtypes
-from tilework.core.errors import InputError
+from tilework.core.errors import CompileError, InputError
 from tilework.language.arguments import Arguments, ConstantKind, Kind, TupleKind, annotations
 from tilework.language.compiled import CompiledKernel
 from tilework.language.context import builder, setting
@@ -29,8 +29,8 @@ from tilework.tile.printer import to_text
 Tracer = Callable[[Callable[[], dict[str, Any]], Sequence[int | None]], ir.Function]
 Grid: TypeAlias = Sequence[Any] | Callable[[dict[str, Any]], Sequence[Any]]
 _MOST_SHORTCUTS = 8
-# While a user's operator is defined, this takes each launch in place of a device: the launcher, grid and arguments.
-recorder: ContextVar[Callable[["Launcher", Any, dict[str, Any]], None] | None] = ContextVar("recorder", default=None)
+# While a user's operator is defined, this is offered each launch, and says whether it has taken it.
+recorder: ContextVar[Callable[["Launcher", Any, dict[str, Any]], bool] | None] = ContextVar("recorder", default=None)
 
 
 def is_interpreting() -> bool:
@@ -93,10 +93,13 @@ class Launcher:
             except TypeError:  # what is wrong with the call is found again below, and explained
                 break
         given = self.bind(arguments, keywords)
-        if record := recorder.get():
-            return record(self, grid(given) if callable(grid) else grid, given)
-        launch = self.prepare(grid, given)
-        launch.run()
+        try:
+            if (record := recorder.get()) and record(self, grid, given):
+                return None
+            launch = self.prepare(grid, given)
+            launch.run()
+        except CompileError as error:
+            raise error.with_traceback(None) from None  # it names the kernel's lines, and the compiler's are no help
         if launch.arguments.backend.in_place and not is_interpreting():
             self._remember(launch, given)
         return launch.compiled
@@ -143,7 +146,8 @@ class Launcher:
 
     def _remember(self, launch: Launch, given: dict[str, Any]) -> None:
         """A launch like this one may skip all of the above. The first time only counts, as many are never repeated."""
-        key = launch.compiled, *map(type, given.values()), *settings()
+        layouts = [x.flags.c_contiguous for x in launch.arguments.arrays.values()]
+        key = launch.compiled, *map(type, given.values()), *layouts, *settings()
         if key not in self._shortcuts:
             self._shortcuts[key] = None, None
             return

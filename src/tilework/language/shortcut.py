@@ -19,6 +19,7 @@ import numpy as np
 from tilework.core import dtypes
 from tilework.core.errors import InputError
 from tilework.language.arguments import ArrayKind, ConstantKind, ScalarKind, host_view
+from tilework.language.types import bfloat16
 from tilework.runtime.backend import FailedCheck, hook
 from tilework.tile import ir
 
@@ -39,6 +40,7 @@ _PROBE = np.zeros(1)
 _IS_POSSIBLE = isinstance(_ENVIRONMENT, dict) and (
     ctypes.c_int64.from_address(id(_PROBE) + object.__basicsize__).value == _PROBE.ctypes.data
 )
+_CONTIGUOUS, _ALIGNED, _WRITABLE = 0x1, 0x100, 0x400  # NumPy's flags
 _SCALARS = {
     (int, dtypes.int32): ("q", "-2147483648 <= {0} <= 2147483647 and {0} != 1"),
     (int, dtypes.int64): ("q", "2147483647 < {0} <= 9223372036854775807"),
@@ -95,6 +97,7 @@ class _Writer:
         self.guards: list[str] = []
         self.views: list[str] = []
         self.addresses: list[str] = []
+        self.extents: dict[str, tuple[str, str]] = {}  # where each array's bytes start and end
         self.words: list[tuple[str, str]] = []  # a struct format and an expression
 
     def refer(self, value: Any) -> str:
@@ -102,16 +105,28 @@ class _Writer:
         return f"${name}"
 
     def array(self, name: str, kind: ArrayKind, given: Any) -> bool:
-        x = f"$array_{name}"
+        x, array = f"$array_{name}", self.launch.arguments.arrays[name]
         self.views.append(f"{x} = {name}" if isinstance(given, np.ndarray) else f"{x} = $view({name})")
-        usable = f"{x}.flags.carray" if name in self.launch.specialisation.written else f"({x}.flags.num & 257) == 257"
+        flags = (
+            _ALIGNED | _CONTIGUOUS * array.flags.c_contiguous | _WRITABLE * (name in self.launch.specialisation.written)
+        )
         self.guards += [f"$type({x}) is $ndarray", f"{x}.dtype == {self.refer(kind.dtype)}", f"{x}.ndim == {kind.rank}"]
-        self.guards.append(usable)  # contiguous and aligned
-        sizes = [f"$size_{name}_{axis}" for axis in range(kind.rank)]
-        self.addresses += [f"$at_{name} = {_ADDRESS.format(x)}", f"[{', '.join(sizes)}] = {x}.shape"]
-        strides = [" * ".join(sizes[axis + 1 :]) or "1" for axis in range(kind.rank)]
-        self.words += [("q", word) for word in (f"$at_{name}", "0", *sizes, *strides)]
-        return bool(self.launch.arguments.arrays[name].flags.c_contiguous)
+        self.guards.append(f"{x}.flags.num & {flags} == {flags}")
+        at, size, axes = f"$at_{name}", kind.dtype.itemsize, range(kind.rank)
+        sizes, steps = ([f"${what}_{name}_{axis}" for axis in axes] for what in ("size", "step"))
+        self.addresses += [f"{at} = {_ADDRESS.format(x)}", f"[{', '.join(sizes)}] = {x}.shape"]
+        if array.flags.c_contiguous:
+            strides = [" * ".join(sizes[axis + 1 :]) or "1" for axis in axes]
+            self.extents[name] = at, f"{at} + {x}.nbytes"
+        else:
+            self.guards.append(f"{x}.strides[-1] {'==' if kind.unit_stride else '!='} {size}")
+            self.addresses.append(f"[{', '.join(steps)}] = {x}.strides")
+            strides = [f"{step} // {size}" for step in steps]
+            reaches = [f"{step} * ({length} - 1)" for step, length in zip(steps, sizes, strict=True)]
+            low, high = ("".join(f" + ${pick}({reach}, 0)" for reach in reaches) for pick in ("min", "max"))
+            self.extents[name] = at + low, f"{at}{high} + {size}"
+        self.words += [("q", word) for word in (at, "0", *sizes, *strides)]
+        return kind.dtype is not bfloat16
 
     def scalar(self, name: str, kind: ScalarKind, given: Any) -> bool:
         if (type(given), kind.dtype) not in _SCALARS:
@@ -138,7 +153,8 @@ class _Writer:
         pairs = [
             (a, b) for a in kinds for b in kinds if a < b and kinds[a].group != kinds[b].group and {a, b} & written
         ]
-        return " or ".join(f"-$array_{a}.nbytes < $at_{a} - $at_{b} < $array_{b}.nbytes" for a, b in pairs) or "False"
+        ends = [(*self.extents[a], *self.extents[b]) for a, b in pairs]
+        return " or ".join("{0} < {3} and {2} < {1}".format(*each) for each in ends) or "False"
 
 
 def make_shortcut(signature: inspect.Signature, given: dict[str, Any], launch: Launch) -> Shortcut | None:
@@ -169,7 +185,22 @@ def make_shortcut(signature: inspect.Signature, given: dict[str, Any], launch: L
         given=", ".join(f"{name!r}: {name}" for name in given),
         words=", ".join(word for _, word in writer.words),
     )
-    builtins = (IndexError, abs, callable, id, int, len, repr, tuple, type, FailedCheck, InputError, np.ndarray)
+    builtins = (
+        IndexError,
+        abs,
+        callable,
+        id,
+        int,
+        len,
+        max,
+        min,
+        repr,
+        tuple,
+        type,
+        FailedCheck,
+        InputError,
+        np.ndarray,
+    )
     names = {each.__name__: each for each in builtins} | writer.names
     names |= {
         "compiled": compiled,

@@ -101,7 +101,7 @@ class Autotuner(_Wrapper):
         if recorder.get():  # in a model there are no arrays to time on
             return self._keywords(self.configs[0], keywords)
         sizes = tuple(getattr(x, "shape", None) or repr(x) for x in map(named.get, self._key))
-        key = sizes, *((str(x.dtype), str(getattr(x, "device", ""))) for x in named.values() if hasattr(x, "dtype"))
+        key = sizes, *((x.dtype, getattr(x, "device", None)) for x in named.values() if hasattr(x, "dtype"))
         if (config := self.cache.get((key, *settings()))) is None:
             config = self.cache[key, *settings()] = self._choose(grid, arguments, keywords, key)
         self.best_config, keywords = config, self._keywords(config, keywords)
@@ -171,7 +171,8 @@ class Autotuner(_Wrapper):
                 options["post_hook"](named, exception=None)
 
         # Whatever the kernel writes is put back, so that tuning never changes a result.
-        touched = {*launch.specialisation.written & launch.arguments.arrays.keys(), *options["restore_value"]}
+        written = launch.specialisation.written & launch.arguments.arrays.keys()
+        touched = {*written, *options["restore_value"], *options["reset_to_zero"]}
         with _restoring({name: _array(launch, named, name) for name in touched}) as restore:
             launch.compiled._loaded()
             bench = options["do_bench"] or functools.partial(

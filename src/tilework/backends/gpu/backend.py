@@ -78,7 +78,12 @@ class GpuBackend(Backend):
     def stages(self, function: ir.Function) -> dict[str, str]:
         from tilework.backends.gpu.lower import lower
 
-        return {"c": lower(function, self.target).text}
+        stages = {"c": lower(function, self.target).text}
+        if self.target.dialect == "cuda":
+            from tilework.backends.cuda.compiler import compile_source
+
+            stages["assembly"] = compile_source(stages["c"], self.target.cpu.replace("sm", "compute")).decode()
+        return stages
 
     def load(
         self,
