@@ -40,7 +40,7 @@ def test_cases_of_the_language(gpu):
 def test_no_case_has_a_race_or_a_stray_access():
     command = [toolchains.require("oclgrind"), "--data-races", "--num-threads", "1", sys.executable, __file__]
     settings = {"PYTHONPATH": os.pathsep.join(sys.path), "TILEWORK_DEVICE": "opencl"}
-    settings |= {"TILEWORK_BUILD_OPTIONS": "-w", "TILEWORK_WARP": ""}
+    settings |= {"TILEWORK_BUILD_OPTIONS": "", "TILEWORK_WARP": ""}
     result = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
     assert (result.returncode, result.stderr, "Oclgrind" in result.stdout) == (0, "", True)
 

@@ -109,6 +109,8 @@ def _integer(op: str, dtype: DType, a: str, b: str) -> str:
             return f"{a} < 0 ? {negated} : {wide}{a}" if signed else a
         case "not":
             return f"~{wide}{a}"
+        case "div" | "rem" if b.isdecimal() and int(b):
+            return f"{own}{a} {_SYMBOLS[op]} {own}{b}"
         case "div" | "rem":
             # Dividing by 0 is undefined, and so is the least integer by -1. Both give a * b and no remainder.
             special = f"{b} == 0" + f" || {b} == -1" * signed
