@@ -43,18 +43,7 @@ def export(
 
     options = {"input_names": list(example), "output_names": outputs, "opset_version": 18}
     with torch.no_grad():
-        if os.environ.get("DYNAMO"):
-            shapes = [dict.fromkeys(axes.get(n, {}), torch.export.Dim.DYNAMIC) for n in example]
-            torch.onnx.export(
-                module.eval(),
-                tuple(example.values()),
-                path,
-                dynamic_shapes=(tuple(shapes),),
-                external_data=False,
-                **options,
-            )
-        else:
-            torch.onnx.export(module.eval(), tuple(example.values()), path, dynamic_axes=axes, dynamo=False, **options)
+        torch.onnx.export(module.eval(), tuple(example.values()), path, dynamic_axes=axes, dynamo=False, **options)
 
 
 def gpt2(path: Path) -> None:

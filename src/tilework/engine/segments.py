@@ -105,10 +105,12 @@ class _Program:
         self._attributes: dict[Operation, dict[str, Any]] = {}
 
     def site_after(self, segment: Segment) -> Site | None:
-        key = segment.remaining, segment.answers
-        if segment.remaining and key not in self.sites:
-            self.sites[key] = Site(self.scope, *key, self._programs.load)
-        return self.sites.get(key)
+        if segment.remaining and segment.following is None:
+            key = segment.remaining, segment.answers
+            segment.following = self.sites.get(key) or self.sites.setdefault(
+                key, Site(self.scope, *key, self._programs.load)
+            )
+        return segment.following
 
     def run(self, values: dict[str, Any], hints: dict[str, Hint]) -> list[Any]:
         interrupts.check()  # a Loop comes here on every turn
@@ -222,6 +224,8 @@ def _borrowed(info: TensorInfo, x: Any) -> Any:
         return [_borrowed(info, each) for each in x]
     if not isinstance(x, np.ndarray | None):
         raise InputError(f"input {info.name!r} must be in host memory, since the model runs in several segments")
+    if x is not None and x.dtype == dtypes.bool_:
+        return np.asarray(x.view(np.uint8) != 0)  # any other byte counts as true
     return None if x is None else x.view()
 
 

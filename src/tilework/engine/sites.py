@@ -28,7 +28,7 @@ Load = Callable[[Graph, object], Executable]  # the second argument tells the gr
 _REMEMBERED_SIGNATURES = 64
 
 
-@dataclass(frozen=True)
+@dataclass
 class Segment:
     executable: Executable | None
     aliases: dict[str, str]  # results that are inputs as they are
@@ -37,6 +37,7 @@ class Segment:
     hosted: list[Operation]
     remaining: tuple[Operation, ...]
     answers: frozenset[tuple[str, Operation]]  # tensors that remaining operations have asked for
+    following: Site | None = None  # once a run has got there
 
     def bind(self, dimensions: Dimensions) -> Any:
         return self.executable.bind(dimensions) if self.executable else True
