@@ -32,6 +32,9 @@ Threads = Annotated[
     int | None, typer.Option("--threads", min=1, metavar="N", help="The most threads to use. Default: every core.")
 ]
 Device = Annotated[str, typer.Option("--device", envvar="TILEWORK_DEVICE", metavar="NAME", help="Where to run.")]
+Precision = Annotated[
+    str | None, typer.Option("--precision", metavar="NAME", help="f32, f16 or bf16. Default: the model's own types.")
+]
 
 
 def load_plugin_files(paths: list[Path] | None) -> list[Path] | None:
@@ -79,6 +82,7 @@ def run(
     seed: Seed = 0,
     threads: Threads = None,
     device: Device = "cpu",
+    precision: Precision = None,
     plugins: Plugins = None,
 ) -> None:
     """Run a model once, and print or save its outputs."""
@@ -86,7 +90,7 @@ def run(
     from tilework.cli.run import run_model
 
     with short_errors():
-        run_model(model, InputRequest.parse(inputs or [], dimensions or [], seed), save, device, threads)
+        run_model(model, InputRequest.parse(inputs or [], dimensions or [], seed), save, device, threads, precision)
 
 
 @app.command()
@@ -104,6 +108,7 @@ def bench(
     seed: Seed = 0,
     threads: Threads = None,
     device: Device = "cpu",
+    precision: Precision = None,
     plugins: Plugins = None,
 ) -> None:
     """Measure a model's latency, compile time and memory."""
@@ -114,7 +119,9 @@ def bench(
 
     with short_errors():
         peers = installed_peers(",".join(against or []))
-        report = benchmark(model, InputRequest.parse(inputs or [], dimensions or [], seed), peers, device, threads)
+        report = benchmark(
+            model, InputRequest.parse(inputs or [], dimensions or [], seed), peers, device, threads, precision
+        )
     (print_json if as_json else print_table)(report)
 
 
@@ -130,6 +137,7 @@ def verify(
     seed: Seed = 0,
     threads: Threads = None,
     device: Device = "cpu",
+    precision: Precision = None,
     plugins: Plugins = None,
 ) -> None:
     """Check the compiled model against its unoptimized graph, and find where a difference or a NaN starts."""
@@ -138,7 +146,7 @@ def verify(
 
     with short_errors():
         is_right = verify_model(
-            model, InputRequest.parse(inputs or [], dimensions or [], seed), tolerance, device, threads
+            model, InputRequest.parse(inputs or [], dimensions or [], seed), tolerance, device, threads, precision
         )
     raise typer.Exit(0 if is_right else 1)
 
@@ -151,6 +159,7 @@ def inspect(
     dimensions: Dimensions = None,
     seed: Seed = 0,
     device: Device = "cpu",
+    precision: Precision = None,
     plugins: Plugins = None,
 ) -> None:
     """Show a model's inputs, outputs, steps and memory, and why nodes were not fused or not run in int8."""
@@ -158,7 +167,58 @@ def inspect(
     from tilework.cli.inspection import inspect_model
 
     with short_errors():
-        inspect_model(model, InputRequest.parse(inputs or [], dimensions or [], seed), device, as_json)
+        inspect_model(model, InputRequest.parse(inputs or [], dimensions or [], seed), device, as_json, precision)
+
+
+@app.command()
+def quantize(
+    model: ModelFile,
+    folder: Annotated[
+        Path | None,
+        typer.Argument(metavar="FOLDER", help="Calibration inputs, a file or folder to a sample. Without: dynamic."),
+    ] = None,
+    save: Annotated[
+        Path | None, typer.Option("--save", metavar="FILE", help="Where to write it. Default: MODEL-int8.onnx.")
+    ] = None,
+    percentile: Annotated[
+        float | None,
+        typer.Option("--percentile", metavar="P", help="Calibrate by this percentile, such as 99.99, not by min-max."),
+    ] = None,
+    exclude: Annotated[
+        list[str] | None, typer.Option("--exclude", metavar="NODE", help="A node to leave in float. Can be repeated.")
+    ] = None,
+    reduce_range: Annotated[
+        bool, typer.Option("--reduce-range", help="Keep weights within 64, for engines whose int8 sums saturate.")
+    ] = False,
+    plugins: Plugins = None,
+) -> None:
+    """Write a model with int8 weights, and report each layer's error."""
+    from tilework.cli.quantize import quantize_model
+
+    with short_errors():
+        quantize_model(model, folder, save, percentile, exclude or [], reduce_range)
+
+
+@app.command()
+def tune(
+    model: ModelFile,
+    inputs: Inputs = None,
+    seconds: Annotated[float, typer.Option("--seconds", metavar="N", help="How long to take.")] = 60,
+    dimensions: Dimensions = None,
+    seed: Seed = 0,
+    threads: Threads = None,
+    device: Device = "cpu",
+    precision: Precision = None,
+    plugins: Plugins = None,
+) -> None:
+    """Measure kernels and tile sizes for a model on this device, and keep the fastest in the cache."""
+    from tilework.cli.feeds import InputRequest
+    from tilework.cli.tune import tune_model
+
+    with short_errors():
+        request = InputRequest.parse(inputs or [], dimensions or [], seed)
+        completed = tune_model(model, request, seconds, device, threads, precision)
+    raise typer.Exit(0 if completed else 130)
 
 
 @app.command()

@@ -35,11 +35,13 @@ class Report:
     failures: dict[str, str]  # why a peer could not run the model
 
 
-def benchmark(path: Path, request: InputRequest, peers: list[str], device: str, threads: int | None) -> Report:
+def benchmark(
+    path: Path, request: InputRequest, peers: list[str], device: str, threads: int | None, precision: str | None = None
+) -> Report:
     with ExitStack() as stack:
         ours = stack.enter_context(Worker("tilework"))
         with progress_bar() as progress:
-            compile_seconds = {ours: ours.load(path, threads, device, progress)}
+            compile_seconds = {ours: ours.load(path, threads, device, progress, precision)}
         facts = ours.facts()
         feeds = request.feeds(facts.inputs)
         ours.run(feeds)  # Tilework checks the inputs, after which they are safe to convert

@@ -9,15 +9,18 @@ from typing import Any
 from tilework.cli.feeds import InputRequest
 from tilework.cli.terminal import format_bytes, note, progress_bar, say
 from tilework.core.errors import InputError
+from tilework.engine.choices import load_winners
 from tilework.engine.compiler import compile_model
 from tilework.engine.description import describe
 from tilework.engine.observed import Observer
 from tilework.engine.signature import TensorInfo, shape_text
 
 
-def inspect_model(path: Path, request: InputRequest, device: str, as_json: bool) -> None:
+def inspect_model(path: Path, request: InputRequest, device: str, as_json: bool, precision: str | None) -> None:
     with progress_bar() as progress:
-        model = compile_model(path, device=device, progress=progress, plan_maker=(seen := Observer(progress)))
+        model = compile_model(
+            path, device=device, precision=precision, progress=progress, plan_maker=(seen := Observer(progress))
+        )
     seen.progress = lambda *_: None
     try:
         model.run(request.feeds(model.inputs))
@@ -31,7 +34,7 @@ def inspect_model(path: Path, request: InputRequest, device: str, as_json: bool)
         "inputs": list(map(_declared, model.inputs)),
         "outputs": list(map(_declared, model.outputs)),
         "plans": [
-            asdict(describe(plan.optimized, plan.backend.target))
+            asdict(describe(plan.optimized, plan.backend.target, load_winners(model.tuning_key)))
             | {"weight_bytes": plan.weight_bytes, "arena_bytes": plan.largest_arena}
             for plan in plans
         ],
@@ -68,7 +71,7 @@ def _print_report(report: dict[str, Any]) -> None:
             for at, step in enumerate(plan["steps"])
         ]
         _print_columns([("step", "kernel", "type", "layout", "nodes"), *rows])
-        for heading, key in (("Not fused", "not_fused"), ("Not in int8", "not_int8")):
+        for heading, key in (("Not fused", "not_fused"), ("Not in int8", "not_int8"), ("Precision", "precision")):
             if plan[key]:
                 say(f"\n{heading}")
             for each in plan[key]:

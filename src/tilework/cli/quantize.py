@@ -22,7 +22,12 @@ Sample = list[Path]  # the files that hold one set of inputs
 
 
 def quantize_model(
-    path: Path, folder: Path | None, destination: Path | None, percentile: float | None, exclude: Sequence[str]
+    path: Path,
+    folder: Path | None,
+    destination: Path | None,
+    percentile: float | None,
+    exclude: Sequence[str],
+    reduce_range: bool,
 ) -> None:
     samples = _find_samples(folder) if folder else []
     from tilework.engine.signature import TensorInfo
@@ -31,7 +36,7 @@ def quantize_model(
     from tilework.quantization.quantizer import Quantizer, kept_share
 
     share = kept_share("minmax" if percentile is None else "percentile", percentile, bool(samples))
-    quantizer = Quantizer(path, exclude)
+    quantizer = Quantizer(path, exclude, reduce_range)
     destination = destination or path.with_name(f"{path.stem}-int8.onnx")
     sources = [path, *quantizer.draft.external_files]
     _check_destination(destination, [*sources, *(file for sample in samples for file in sample)])

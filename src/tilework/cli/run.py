@@ -14,13 +14,15 @@ from tilework.core import dtypes
 MOST_PRINTED = 100  # elements; a larger output is shown by its edges and a summary
 
 
-def run_model(path: Path, request: InputRequest, destination: Path | None, device: str, threads: int | None) -> None:
+def run_model(
+    path: Path, request: InputRequest, destination: Path | None, device: str, threads: int | None, precision: str | None
+) -> None:
     if destination:
         check_destination(destination, [path, *(file.path for file in request.files)])
     from tilework.engine.compiler import compile_model
 
     with progress_bar() as progress:
-        model = compile_model(path, device=device, threads=threads, progress=progress)
+        model = compile_model(path, device=device, threads=threads, precision=precision, progress=progress)
     if destination:
         check_capacity(destination, [info.name for info in model.outputs])
     outputs = _as_arrays(model.run(request.feeds(model.inputs)))

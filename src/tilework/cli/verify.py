@@ -11,11 +11,18 @@ from tilework.engine.observed import Observer
 from tilework.engine.verification import verify
 
 
-def verify_model(path: Path, request: InputRequest, tolerance: float | None, device: str, threads: int | None) -> bool:
+def verify_model(
+    path: Path, request: InputRequest, tolerance: float | None, device: str, threads: int | None, precision: str | None
+) -> bool:
     """Whether the compiled model agrees with the evaluator, and gives only finite numbers."""
     with progress_bar() as progress:
         model = compile_model(
-            path, device=device, threads=threads, progress=progress, plan_maker=(seen := Observer(progress))
+            path,
+            device=device,
+            threads=threads,
+            precision=precision,
+            progress=progress,
+            plan_maker=(seen := Observer(progress)),
         )
     seen.progress = lambda *_: None
     outputs = model.run(request.feeds(model.inputs))

@@ -69,9 +69,16 @@ class Worker:
         self._process.join()
         self._pipe.close()
 
-    def load(self, path: Path, threads: int | None, device: str = "cpu", progress: OnProgress | None = None) -> float:
+    def load(
+        self,
+        path: Path,
+        threads: int | None,
+        device: str = "cpu",
+        progress: OnProgress | None = None,
+        precision: str | None = None,
+    ) -> float:
         """Import the engine and compile the model. Gives the seconds that this took."""
-        return float(self._call(_Host.load, path, threads, device, plugins.LOADED, progress=progress))
+        return float(self._call(_Host.load, path, threads, device, precision, plugins.LOADED, progress=progress))
 
     def run(self, feeds: Feeds) -> list[np.ndarray]:
         """Run once, and keep the inputs for `time_round`."""
@@ -113,7 +120,7 @@ class _Host:
         self._engine = engine
         self._pipe = pipe
 
-    def load(self, path: Path, threads: int, device: str, plugin_files: Sequence[Path]) -> float:
+    def load(self, path: Path, threads: int, device: str, precision: str | None, plugin_files: Sequence[Path]) -> float:
         plugins.load_plugins(() if self._engine in PEERS else plugin_files)
         start = time.perf_counter()
         if self._engine in PEERS:
@@ -121,7 +128,9 @@ class _Host:
         else:
             from tilework.engine.compiler import compile_model
 
-            self._model = compile_model(path, device=device, threads=threads, progress=self._report_progress)
+            self._model = compile_model(
+                path, device=device, threads=threads, precision=precision, progress=self._report_progress
+            )
             self._run = tilework_runner(self._model)
         return time.perf_counter() - start
 

@@ -39,7 +39,7 @@ class Weights:
 def call(
     define: Definition, operands: Mapping[str, Any], options: Mapping[str, Any], device: str | None, threads: int | None
 ) -> Any:
-    """An operand that is None is left out. Prepared weights are constants, and all else is an input of the plan."""
+    """The bias may be None. Prepared weights are constants, and all else is an input of the plan."""
     backend, plans, limit = find_backend(device), _PLANS, _REMEMBERED_PLANS
     signature: list[Any] = [define, backend, threads, *options.values()]
     arrays, constants = dict[str, Any](), dict[str, np.ndarray]()
@@ -49,7 +49,7 @@ def call(
                 raise InputError("only one operand can be prepared")
             constants[name], plans, limit = x._array, x._plans, _REMEMBERED_PACKINGS
             signature.append(name)
-        elif x is not None:
+        elif x is not None or name != "bias":
             array = arrays[name] = resident if (resident := backend.resident(x)) is not None else host_array(name, x)
             signature += name, array.dtype, array.shape
     if (found := plans.get(key := tuple(signature))) is None:

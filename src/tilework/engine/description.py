@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from tilework.core.target import Target
+from tilework.engine.choices import Winners, following
 from tilework.engine.formulas import Formula, Job
 from tilework.engine.fusion import fuse
 from tilework.engine.signature import shape_text
@@ -26,15 +27,18 @@ class PlanDescription:
     steps: list[StepDescription]
     not_fused: list[Refusal]
     not_int8: list[Refusal]
+    precision: list[Refusal]  # what a 16-bit precision kept in float32, or saturated
 
 
-def describe(optimized: Graph, target: Target) -> PlanDescription:
-    steps, _, _, unfused = fuse(optimized, target)
+def describe(optimized: Graph, target: Target, winners: Winners) -> PlanDescription:
+    with following(winners):
+        steps, _, _, unfused = fuse(optimized, target)
     refusals = [each for each in dict.fromkeys([*optimized.refusals, *unfused]) if each.origin]
     return PlanDescription(
         list(map(_step, steps)),
-        [each for each in refusals if each.rule not in _INT8_RULES],
+        [each for each in refusals if each.rule not in (*_INT8_RULES, "precision")],
         [each for each in refusals if each.rule in _INT8_RULES],
+        [each for each in refusals if each.rule == "precision"],
     )
 
 

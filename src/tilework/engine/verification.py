@@ -39,7 +39,7 @@ class Verdict:
 def verify(visit: Visit, tolerance: float | None = None) -> Verdict:
     graph = visit.plan.graph
     order, outputs = graph.nodes(), set(graph.outputs.values())
-    tolerance = _usual_tolerance(order) if tolerance is None else tolerance
+    tolerance = _usual_tolerance(order, graph.precision.name) if tolerance is None else tolerance
     truths, not_finite = {}, set()
     for node, value in each_value(graph, visit.feeds, visit.dimensions):
         if node in outputs:
@@ -53,11 +53,11 @@ def verify(visit: Visit, tolerance: float | None = None) -> Verdict:
     return Verdict(distances, tolerance, divergence, _source_of(not_finite, order, outputs))
 
 
-def _usual_tolerance(order: Sequence[Node]) -> float:
+def _usual_tolerance(order: Sequence[Node], precision: str | None) -> float:
     if any(isinstance(node, nodes.Quantize) for node in order):
         return _QUANTIZED_TOLERANCE
     is_narrow = any(node.dtype == dtypes.float16 or isinstance(node, nodes.Bitcast) for node in order)
-    return _HALF_TOLERANCE if is_narrow else _FLOAT_TOLERANCE
+    return _HALF_TOLERANCE if is_narrow or precision in ("f16", "bf16") else _FLOAT_TOLERANCE
 
 
 def _gap(graph: Graph, name: str, result: np.ndarray, truth: np.ndarray) -> float:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 _SMALLEST_SCALE = 1e-18  # so that the product of two is still a normal float32
+_REDUCED_LIMIT = 64  # two products of such a weight and a uint8 add up within int16
 _LARGEST_BIAS = 2**30  # leaves the other half of int32 for the sums
 
 
@@ -20,10 +21,12 @@ def encoding_for(low: float, high: float) -> Encoding:
     return Encoding(np.float32(scale), np.uint8(round(-low / scale)))
 
 
-def weight_scales(weights: np.ndarray, axis: int) -> np.ndarray:
+def weight_scales(weights: np.ndarray, axis: int, reduce_range: bool) -> np.ndarray:
     """One for each position along `axis`."""
     largest = abs(weights).max(tuple(each for each in range(weights.ndim) if each != axis))
-    return np.asarray(np.maximum(largest / np.float32(127), _SMALLEST_SCALE), np.float32)
+    return np.asarray(
+        np.maximum(largest / np.float32(_REDUCED_LIMIT if reduce_range else 127), _SMALLEST_SCALE), np.float32
+    )
 
 
 def scales_with_room(scales: np.ndarray, bias: np.ndarray, data_scale: np.float32) -> np.ndarray:

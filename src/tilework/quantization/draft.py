@@ -1,5 +1,6 @@
 """A copy of an ONNX model that is being rewritten."""
 
+import contextlib
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -11,6 +12,7 @@ from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto,
 
 from tilework.core.errors import ModelError
 from tilework.importer.loading import ModelFile, Source, domain_of
+from tilework.importer.models import import_model
 from tilework.importer.node_names import check_node_names, every_graph, node_name, subgraphs
 
 _OPSET, _IR_VERSION = 13, 7  # the first with a scale per channel
@@ -190,7 +192,19 @@ def _self_contained(file: ModelFile) -> ModelProto:
 
 
 def _upgraded(model: ModelProto, file: ModelFile) -> ModelProto:
+    _name_last_axes(model)
     try:
         return onnx.version_converter.convert_version(model, _OPSET)
     except Exception as error:  # the C++ converter raises many types
         raise ModelError(f"cannot convert {file.label} from opset {file.opsets['']} to {_OPSET}: {error}") from None
+
+
+def _name_last_axes(model: ModelProto) -> None:
+    """Where it cannot tell that an old softmax is over the last axis, the converter hides it between two reshapes."""
+    softmaxes = [node for node in model.graph.node if kind(node) in ("Softmax", "LogSoftmax", "Hardmax")]
+    with contextlib.suppress(ModelError):  # it is not one graph, so only a run shows its ranks
+        tensors = import_model(model, outputs=[node.output[0] for node in softmaxes]).outputs if softmaxes else {}
+        for node in softmaxes:
+            if attribute(node, "axis", 1) == tensors[node.output[0]].rank - 1:
+                del node.attribute[:]
+                node.attribute.append(helper.make_attribute("axis", -1))

@@ -47,8 +47,8 @@ def layer_errors(quantizer: Quantizer, samples: Iterable[Feeds] | None, progress
     writer, layers, twins = Writer(draft, quantizer.encodings, {}), [], {}
     for graph in every_graph(draft.graph):
         for node in graph.node:
-            if weights := weights_of(draft, node, quantizer.excluded):
-                scales = arithmetic.along(arithmetic.weight_scales(*weights), weights.axis, weights.values.ndim)
+            if weights := weights_of(draft, node, quantizer.excluded, quantizer.reduce_range):
+                scales = arithmetic.along(weights.scales, weights.axis, weights.values.ndim)
                 restored = arithmetic.rounded_weights(weights.values, scales, weights.axis) * scales
                 layers.append((node_name(node), node.op_type, _Distance().add(restored, weights.values).value))
                 if graph is draft.graph and samples is not None:

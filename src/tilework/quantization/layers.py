@@ -17,9 +17,10 @@ _LEAST_ROW = 16  # of a table; a shorter one would gain little, once its scale i
 class Weights(NamedTuple):
     values: np.ndarray
     axis: int  # each position along it has a scale
+    scales: np.ndarray
 
 
-def weights_of(draft: Draft, node: NodeProto, excluded: Container[str]) -> Weights | None:
+def weights_of(draft: Draft, node: NodeProto, excluded: Container[str], reduce_range: bool) -> Weights | None:
     """None unless the node is a layer to quantize."""
     operator = kind(node)
     if operator not in ("Conv", "Gemm", "MatMul", "Gather") or len(node.input) < 2 or node_name(node) in excluded:
@@ -30,7 +31,8 @@ def weights_of(draft: Draft, node: NodeProto, excluded: Container[str]) -> Weigh
         return None
     if operator == "Gather" and (attribute(node, "axis", 0) not in (0, -2) or values.shape[1] < _LEAST_ROW):
         return None
-    return Weights(values, int(operator == "MatMul" or (operator == "Gemm" and not attribute(node, "transB", 0))))
+    axis = int(operator == "MatMul" or (operator == "Gemm" and not attribute(node, "transB", 0)))
+    return Weights(values, axis, arithmetic.weight_scales(values, axis, reduce_range and operator != "Gather"))
 
 
 class Writer:
@@ -85,7 +87,7 @@ class Writer:
     def _between_pairs(self, node: NodeProto, weights: Weights) -> None:
         """The float operator on dequantized operands, which an engine turns into an integer one."""
         data, name, *rest = node.input
-        scales = arithmetic.weight_scales(*weights)
+        scales = weights.scales
         bias = self._draft.floats(rest[0]) if rest else None
         plain = attribute(node, "alpha", 1.0) == attribute(node, "beta", 1.0) == 1
         if self._encodings is not None and bias is not None and bias.shape == scales.shape and plain:
@@ -107,7 +109,7 @@ class Writer:
         if attribute(node, "transA", 0):
             data = self._emit("Transpose", [data], f"{data}_transposed")
         codes, scale, zero = self._codes(data)
-        stored, scales, _ = self._store(name, weights, arithmetic.weight_scales(*weights), turned=weights.axis == 0)
+        stored, scales, _ = self._store(name, weights, weights.scales, turned=weights.axis == 0)
         sums = self._emit("MatMulInteger", [codes, stored, zero], f"{output}_sums")
         self.nodes[-1].name = node_name(node)
         factors = self._scaled(self._emit("Mul", [scale, scales], f"{output}_scale"), attribute(node, "alpha", 1.0))
@@ -119,7 +121,7 @@ class Writer:
     def _table(self, node: NodeProto, weights: Weights) -> None:
         """Each row has a scale, and only the rows that are looked up are dequantized."""
         (name, indices), (output,) = node.input, node.output
-        stored, scales, _ = self._store(name, weights, arithmetic.weight_scales(*weights)[:, None])
+        stored, scales, _ = self._store(name, weights, weights.scales[:, None])
         rows = self._as_float(self._emit("Gather", [stored, indices], f"{output}_quantized"))
         factors = self._emit("Gather", [scales, indices], f"{output}_scale")
         self.nodes.append(helper.make_node("Mul", [rows, factors], [output], node_name(node)))

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from numbers import Real
 from typing import Literal
 
-from onnx import GraphProto, ModelProto
+from onnx import GraphProto, ModelProto, NodeProto
 
 from tilework.core.errors import InputError, ModelError
 from tilework.engine.compiler import Progress
@@ -14,7 +14,7 @@ from tilework.quantization.arithmetic import Encoding
 from tilework.quantization.batch_norms import fold_batch_norms
 from tilework.quantization.calibration import Feeds, calibrate
 from tilework.quantization.draft import Draft, copied, kind
-from tilework.quantization.layers import Writer, weights_of
+from tilework.quantization.layers import Weights, Writer, weights_of
 from tilework.quantization.placement import place
 
 METHODS = ("minmax", "percentile")
@@ -28,17 +28,19 @@ def quantize(
     method: Literal["minmax", "percentile"] = "minmax",
     percentile: float | None = None,
     exclude: Iterable[str] = (),
+    reduce_range: bool = False,
 ) -> ModelProto:
     """A standard ONNX model with int8 weights, one scale to a channel, from a float32 one, which is left as it is.
 
     `calibration` gives dicts of inputs, as `Model.run` takes them, and is read once, a sample at a time. Without it,
     activations are scaled anew in each run. With `method="percentile"`, the values beyond `percentile` (99.99 by
     default) at either end of a tensor's range saturate. `exclude` names nodes that stay float.
+    `reduce_range` keeps weights within 64, for engines whose int8 sums saturate on processors without VNNI.
     """
     if isinstance(calibration, Mapping | str | bytes) or not isinstance(calibration, Iterable | None):
         raise InputError(f"calibration is an iterable of dicts, as in [feeds], not a {type(calibration).__name__}")
     share = kept_share(method, percentile, calibration is not None)
-    quantizer = Quantizer(source, exclude)
+    quantizer = Quantizer(source, exclude, reduce_range)
     if calibration is not None:
         quantizer.calibrate(calibration, share, lambda *_: None)
     return quantizer.quantized()
@@ -62,10 +64,10 @@ def kept_share(method: str, percentile: float | None, has_data: bool) -> float:
 class Quantizer:
     """Dynamic, unless it is calibrated. Layers in subgraphs are always dynamic, since no sample shows their data."""
 
-    def __init__(self, source: Source, exclude: Iterable[str]) -> None:
+    def __init__(self, source: Source, exclude: Iterable[str], reduce_range: bool) -> None:
         if isinstance(exclude, str) or not isinstance(exclude, Iterable):
             raise InputError(f"exclude must be a list of node names, not {exclude!r}")
-        self.excluded = set(map(str, exclude))
+        self.excluded, self.reduce_range = set(map(str, exclude)), reduce_range
         self.draft = Draft(source, self.excluded)
         fold_batch_norms(self.draft, self.excluded)
         self.encodings: dict[str, Encoding] | None = None
@@ -74,7 +76,7 @@ class Quantizer:
 
     def calibrate(self, samples: Iterable[Feeds], percentile: float, progress: Progress) -> None:
         nodes = enumerate(self.draft.graph.node)
-        layers = {at for at, node in nodes if kind(node) != "Gather" and weights_of(self.draft, node, self.excluded)}
+        layers = {at for at, node in nodes if kind(node) != "Gather" and self._weights(node)}
         placement = place(self.draft, layers, self.excluded)
         watched = list(dict.fromkeys(placement.ranges.values()))
         found = calibrate(self.draft.model, watched, samples, percentile, progress) if watched else {}
@@ -88,12 +90,15 @@ class Quantizer:
             raise ModelError("there is nothing to quantize: no Conv, Gemm, MatMul or Gather has float32 weights")
         return self.draft.finished()
 
+    def _weights(self, node: NodeProto) -> Weights | None:
+        return weights_of(self.draft, node, self.excluded, self.reduce_range)
+
     def _rewrite(self, graph: GraphProto, encodings: Mapping[str, Encoding] | None) -> None:
         writer, everywhere = Writer(self.draft, encodings, self._stored), self._everywhere if encodings else set()
         for node in graph.node:
             for inner in subgraphs(node):
                 self._rewrite(inner, None)
-            if weights := weights_of(self.draft, node, self.excluded):
+            if weights := self._weights(node):
                 writer.layer(node, weights)
             elif node_name(node) in self.excluded:
                 writer.nodes.append(node)
