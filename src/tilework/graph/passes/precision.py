@@ -148,6 +148,8 @@ class _Narrowing:
             return "its result is counted with, or tested for zero"
         if isinstance(node, MatMul) and node.a.shape[-1] == 1:
             return "it sums nothing"
+        if any(isinstance(x, Const) and not _is_matrix(x) for x in _factors(node)):
+            return "an operand is a constant vector, which may be a range"
         return next((self._sensitive[x] for x in _factors(node) if x in self._sensitive), None)
 
     def _shared(self, x: Node, user: Node) -> Node:
@@ -202,7 +204,8 @@ def _sensitive_sources(order: Iterable[Node]) -> dict[Node, str]:
             case Cast(x) if x.dtype == dtypes.int64:
                 found[node] = "an operand is made of positions or sizes"
             case _ if isinstance(node, (Elementwise, Cast, *_MOVES)):
-                sources = [x for x in _data(node) if not isinstance(x, Const)]
+                varying = [x for x in _data(node) if not isinstance(x, Const)]
+                sources = [x for x in varying if set(x.shape) - {1}] or varying  # a scalar only moves or scales them
                 if node.dtype != dtypes.bool_ and sources and all(x in found for x in sources):
                     found[node] = found[sources[0]]
     return found
