@@ -12,7 +12,7 @@ import numpy as np
 
 from tilework.backends.cpu import linux, llvm
 from tilework.backends.cpu.targets import host_target
-from tilework.runtime import cache
+from tilework.runtime import cache, interrupts
 from tilework.runtime.backend import LAUNCH_HEADER, Binding, FailedCheck, Table, Watch, hook
 
 _POOL_WORDS, _WORKER_WORDS, _PAGE = 48, 32, 4096
@@ -126,6 +126,8 @@ class StepList:
             step = shared.run_steps(shared.address, self._address, address, step)
             if status[0]:
                 raise FailedCheck(step - 1, status[1])
+            if step < len(self._programs):
+                interrupts.check()
 
     def _run_watched(self, address: int, watch: Watch) -> None:
         times = np.zeros((len(self._programs), 3), np.int64)
