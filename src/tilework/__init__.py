@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from tilework.core.errors import CompileError, DeviceError, InputError, ModelError, TileworkError
 
 if TYPE_CHECKING:
-    from tilework import language, ops, testing
+    from tilework import language, ops, profiler, testing
     from tilework.engine.compiler import compile
     from tilework.engine.model import Model
     from tilework.engine.operators import operator
@@ -35,12 +35,13 @@ __all__ = [
     "next_power_of_2",
     "operator",
     "ops",
+    "profiler",
     "quantize",
     "testing",
 ]
 
 # Imported at first use, so that a program pays only for the half that it needs.
-_MODULES = ("language", "ops", "runtime", "testing")
+_MODULES = ("language", "ops", "profiler", "runtime", "testing")
 _HOMES = {
     "Config": "language.tuning",
     "Model": "engine.model",

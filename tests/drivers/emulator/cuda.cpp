@@ -109,6 +109,7 @@ ENTRY(cuDeviceGetAttribute, (int *value, CUdevice_attribute attribute, CUdevice 
           {CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK, MOST_THREADS},
           {CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK, 48 << 10},
           {CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, 1},
+          {CU_DEVICE_ATTRIBUTE_CLOCK_RATE, 1'500'000},
           {CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_X, INT32_MAX},
           {CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_Y, UINT16_MAX},
           {CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_Z, UINT16_MAX},
@@ -123,6 +124,9 @@ ENTRY(cuCtxPushCurrent, (CUcontext context),
       require(device < std::size(MODELS) && retained[device], "not a context", invalid_context);
       contexts.push_back(device))
 ENTRY(cuCtxPopCurrent, (CUcontext *context), *context = context_of(current_device()), contexts.pop_back())
+ENTRY(cuCtxSynchronize, (), current_device();
+      for (auto &[handle, object] : objects)
+          for (auto stream = dynamic_cast<Stream *>(object.get()); stream && !stream->pending.empty();) stream->step())
 ENTRY(cuCtxGetCurrent, (CUcontext *context), *context = contexts.empty() ? nullptr : context_of(contexts.back()))
 
 ENTRY(cuMemAlloc, (CUdeviceptr *address, size_t size), *address = (CUdeviceptr)allocate(size))

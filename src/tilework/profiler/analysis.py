@@ -1,0 +1,151 @@
+"""Questions about a profile: totals, rates, the hottest steps and lines, filters and differences."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from tilework.core.errors import InputError
+from tilework.profiler.frames import BYTE_FLOPS, BYTES, FLOPS, SAMPLES, TIME, WAITING, Frame, Line, Profile
+
+PEAK_FLOPS, PEAK_BYTE_FLOPS, PEAK_BYTES = "peak flop/s", "peak flop8/s", "peak byte/s"  # among a device's facts
+_LEAST_TIME = "least time (ns)"
+_WIDTHS = ("flops8", "flops16", "flops32", "flops64")  # Proton's hooks give these in place of `flops`
+
+
+@dataclass
+class Summary:
+    """A frame with the totals of everything in it."""
+
+    name: str
+    totals: Counter[str]
+    is_step: bool = False
+    children: list[Summary] = field(default_factory=list)
+
+    @property
+    def seconds(self) -> float:
+        return self.totals[TIME] / 1e9
+
+    def rate(self, metric: str) -> float | None:
+        return self.totals[metric] / self.seconds if self.totals[metric] and self.seconds else None
+
+    @property
+    def share_of_limit(self) -> float | None:
+        """The least time in which the device could do its operations and move its bytes, over the time it took."""
+        return self.totals[_LEAST_TIME] / self.totals[TIME] if self.totals[_LEAST_TIME] and self.seconds else None
+
+    def walk(self, depth: int = 0) -> list[tuple[int, Summary]]:
+        return [(depth, self), *(pair for child in self.children for pair in child.walk(depth + 1))]
+
+
+def summarize(profile: Profile) -> Summary:
+    """Children are in order of their time, and then of their samples."""
+    summed = {*profile.root.metrics, FLOPS, _LEAST_TIME}
+
+    def summary(frame: Frame) -> Summary:
+        totals = Counter({name: x for name, x in frame.metrics.items() if not isinstance(x, str)})
+        totals[FLOPS] = totals[FLOPS] or sum(totals[name] for name in _WIDTHS)
+        if frame.is_step:
+            device = profile.devices.get(frame.metrics["device_type"], {}).get(str(frame.metrics.get("device_id")), {})
+            totals[_LEAST_TIME] = _least_time(totals, device)  # type: ignore[assignment]
+        children = sorted(map(summary, frame.children.values()), key=lambda x: (-x.totals[TIME], -x.totals[SAMPLES]))
+        for child in children:
+            totals.update({name: x for name, x in child.totals.items() if name in summed})
+        return Summary(frame.name, totals, frame.is_step, children)
+
+    return summary(profile.root)
+
+
+def peak(device: dict[str, Any], name: str) -> float | None:
+    return value if isinstance(value := device.get(name), int | float) and 0 < value < 1e30 else None
+
+
+def _least_time(totals: Counter[str], device: dict[str, Any]) -> float:
+    amounts = {
+        PEAK_FLOPS: totals[FLOPS] - totals[BYTE_FLOPS],
+        PEAK_BYTE_FLOPS: totals[BYTE_FLOPS],
+        PEAK_BYTES: totals[BYTES],
+    }
+    times = {name: 1e9 * amount / rate if (rate := peak(device, name)) else 0 for name, amount in amounts.items()}
+    if any(amount and not times[name] for name, amount in amounts.items()):
+        return 0
+    # Work fused into an int8 step is a small part of it, and runs beside it.
+    return max(times.values())
+
+
+def steps(root: Summary) -> list[Summary]:
+    """Each once, whatever scopes it ran in, the longest first. Their children are merged too."""
+    merged: dict[str, Summary] = {}
+    for _, step in root.walk():
+        if step.is_step:
+            own = merged.setdefault(step.name, Summary(step.name, Counter(), True))
+            own.totals.update(step.totals)
+            own.children += step.children
+    return sorted(merged.values(), key=lambda step: -step.totals[TIME])
+
+
+def lines(among: list[Summary]) -> dict[Line, Counter[str]]:
+    """The sampled lines of these steps, the hottest first."""
+    found: dict[Line, Counter[str]] = {}
+    for child in (child for step in among for child in step.children):
+        if child.totals[SAMPLES] and (line := Line.parse(child.name)):
+            found.setdefault(line, Counter()).update(child.totals)
+    return dict(sorted(found.items(), key=lambda item: -item[1][SAMPLES]))
+
+
+def waiting_samples(among: list[Summary]) -> int:
+    return sum(child.totals[SAMPLES] for step in among for child in step.children if child.name == WAITING)
+
+
+def selected(profile: Profile, include: str | None, exclude: str | None) -> Profile:
+    """Keep the paths that pass through a frame that `include` finds, and drop what lies in one that `exclude` finds."""
+    wanted, unwanted = _finder(include, True), _finder(exclude, False)
+
+    def kept(frame: Frame, found: bool) -> Frame | None:
+        if unwanted(frame.name):
+            return None
+        found = found or wanted(frame.name)
+        children = {x.name: x for child in frame.children.values() if (x := kept(child, found))}
+        return Frame(frame.name, frame.metrics, children) if found or children else None
+
+    children = {x.name: x for child in profile.root.children.values() if (x := kept(child, False))}
+    return replace(profile, root=replace(profile.root, children=children))
+
+
+def _finder(pattern: str | None, otherwise: bool) -> Callable[[str], bool]:
+    try:
+        compiled = re.compile(pattern) if pattern else None
+    except re.error as error:
+        raise InputError(f"{pattern!r} is not a regular expression: {error}") from None
+    return lambda name: bool(compiled.search(name)) if compiled else otherwise
+
+
+def share(frame: Summary, root: Summary) -> float:
+    """Of the time, or for a frame that has none, such as a line, of the samples."""
+    metric = TIME if frame.totals[TIME] else SAMPLES
+    return abs(frame.totals[metric] / root.totals[metric]) if root.totals[metric] else 0
+
+
+def pruned(root: Summary, threshold: float, depth: int | None) -> Summary:
+    """Without the frames under `threshold` per cent or below `depth`. What they held still counts in those above."""
+
+    def prune(frame: Summary, left: int | None) -> Summary:
+        large = [child for child in frame.children if 100 * share(child, root) >= threshold and left != 0]
+        return replace(frame, children=[prune(child, left and left - 1) for child in large])
+
+    return prune(root, depth)
+
+
+def difference(
+    before: Summary | None, after: Summary | None, depth: int = 0
+) -> list[tuple[int, str, Counter[str], Counter[str]]]:
+    """Each frame of either, by depth and name, with its totals in both. The largest change comes first."""
+    sides = [{child.name: child for child in side.children} if side else {} for side in (before, after)]
+    parts = [difference(sides[0].get(name), sides[1].get(name), depth + 1) for name in sides[0] | sides[1]]
+    parts.sort(key=lambda rows: [-abs(rows[0][3][metric] - rows[0][2][metric]) for metric in (TIME, SAMPLES)])
+    name = next(side.name for side in (after, before) if side)
+    own = depth, name, before.totals if before else Counter(), after.totals if after else Counter()
+    return [own, *(row for rows in parts for row in rows)]

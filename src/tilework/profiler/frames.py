@@ -1,0 +1,144 @@
+"""A tree of frames, and its file: Hatchet's JSON, as Proton writes it."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import math
+import os
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tilework.core.errors import InputError
+
+Metrics = dict[str, Any]
+TIME, COUNT, SAMPLES, FLOPS, BYTE_FLOPS, BYTES = "time (ns)", "count", "num_samples", "flops", "flops8", "bytes"
+WAITING = "<waiting in the pool>"
+_DEEPEST = 250
+
+
+class Line(NamedTuple):
+    file: str
+    line: int
+    function: str
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}@{self.function}"
+
+    @staticmethod
+    def parse(name: str) -> Line | None:
+        found = re.fullmatch(r"(.+):([0-9]{1,9})@([^@]+)", name)
+        return Line(found[1], int(found[2]), found[3]) if found else None
+
+
+@dataclass
+class Frame:
+    """Its metrics are its own, without those of its children."""
+
+    name: str
+    metrics: Metrics = field(default_factory=dict)
+    children: dict[str, Frame] = field(default_factory=dict)
+
+    def at(self, path: Iterable[str]) -> Frame:
+        frame = self
+        for name in path:
+            frame = frame.children.get(name) or frame.children.setdefault(name, Frame(name))
+        return frame
+
+    def add(self, metrics: Metrics) -> None:
+        for name, value in metrics.items():
+            earlier = self.metrics.get(name, 0)
+            self.metrics[name] = value if isinstance(value, str) or isinstance(earlier, str) else earlier + value
+
+    def walk(self) -> Iterator[Frame]:
+        yield self
+        for child in self.children.values():
+            yield from child.walk()
+
+    @property
+    def is_step(self) -> bool:
+        return "device_type" in self.metrics
+
+
+@dataclass
+class Profile:
+    """`devices` is by type, then by number. `listings` is what `listings.py` makes, and lies in a file of its own."""
+
+    root: Frame
+    devices: dict[str, dict[str, dict[str, Any]]]
+    listings: dict[str, Any] = field(default_factory=dict)
+
+    def save(self, path: Path) -> None:
+        write_whole(path, text := json.dumps([_to_json(self.root), self.devices], indent=1))
+        if self.listings:
+            write_whole(_listings_path(path), json.dumps(self.listings | {"profile": _digest(text.encode())}))
+
+    @staticmethod
+    def load(path: Path) -> Profile:
+        data = path.read_bytes()
+        try:
+            content = json.loads(data)
+            if isinstance(content, dict) and "traceEvents" in content:
+                raise InputError(f"{path} is a trace, not a tree\nhint: open it in Perfetto")
+            tree, devices = content
+            profile = Profile(Frame(tree["frame"]["name"] + ""), _checked_devices(devices))
+            _read_into(profile.root, tree, 0)
+        except InputError:
+            raise
+        except (AttributeError, LookupError, OverflowError, RecursionError, TypeError, ValueError):
+            raise InputError(f"{path} is not a profile in Hatchet's format") from None
+        with contextlib.suppress(OSError, LookupError, TypeError, ValueError):
+            listings = json.loads(_listings_path(path).read_bytes())
+            profile.listings = listings if listings["profile"] == _digest(data) else {}
+        return profile
+
+
+def write_whole(path: Path, text: str) -> None:
+    """A write that fails leaves the earlier file."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        partial.write_text(text, encoding="utf-8", errors="backslashreplace")
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def check_writable(path: Path) -> None:
+    """So that a long recording is not made in vain."""
+    if not (path.parent.is_dir() and os.access(path.parent, os.W_OK | os.X_OK)):
+        raise InputError(f"cannot write {path.name}: {path.parent} is not a folder that can be written to")
+    if path.exists() and not path.is_file():
+        raise InputError(f"cannot write {path}: it is not a file")
+
+
+def _listings_path(path: Path) -> Path:
+    return path.with_name(f"{path.name}.listings")
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def _to_json(frame: Frame) -> dict[str, Any]:
+    children = list(map(_to_json, frame.children.values()))
+    return {"frame": {"name": frame.name, "type": "function"}, "metrics": frame.metrics, "children": children}
+
+
+def _read_into(frame: Frame, node: dict[str, Any], depth: int) -> None:
+    if depth > _DEEPEST:
+        raise RecursionError
+    frame.add({name: x for name, x in node["metrics"].items() if isinstance(x, str) or _is_number(x)})
+    for child in node.get("children", ()):
+        _read_into(frame.at([child["frame"]["name"] + ""]), child, depth + 1)
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float) and math.isfinite(value)
+
+
+def _checked_devices(devices: Any) -> dict[str, dict[str, dict[str, Any]]]:
+    return {kind: {number: dict(facts) for number, facts in each.items()} for kind, each in devices.items()}

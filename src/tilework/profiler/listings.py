@@ -1,0 +1,57 @@
+"""The source and assembly of sampled kernels, kept with a profile so that it can be read anywhere and later."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from tilework.profiler.frames import Frame, Line
+from tilework.profiler.runs import Launches
+from tilework.profiler.sources import sources_of
+
+if TYPE_CHECKING:
+    from tilework.profiler.symbols import KernelCode
+
+_CONTEXT = 8  # instructions on each side of one with samples
+
+
+@dataclass
+class _Kernel:
+    name: str
+    code: KernelCode
+    steps: dict[str, None] = field(default_factory=dict)
+    samples: Counter[int] = field(default_factory=Counter)  # by instruction
+
+    def listing(self) -> dict[str, Any]:
+        code = self.code
+        near = {at + step for at in self.samples for step in range(-_CONTEXT, _CONTEXT + 1)}
+        shown = sorted(at for at in near if 0 <= at < len(code.instructions))
+        rows = [[at, *code.instructions[at], str(code.line(at) or ""), self.samples[at]] for at in shown]
+        return {"name": self.name, "steps": list(self.steps), "instructions": rows}
+
+
+class Listings:
+    def __init__(self) -> None:
+        self._kernels: dict[bytes, _Kernel] = {}
+
+    def add_samples(self, launches: Launches, launch: int, offset: int, count: int) -> Line | None:
+        """Gives the line that they count for."""
+        if (code := launches.codes[launch]) not in self._kernels:
+            from tilework.profiler.symbols import KernelCode
+
+            name = launches.kernels[launch]
+            self._kernels[code] = _Kernel(name, KernelCode(name, code, launches.processor.architecture))
+        kernel = self._kernels[code]
+        kernel.steps[launches.names[launch]] = None
+        if (instruction := kernel.code.blamed(offset)) is None:
+            return None
+        kernel.samples[instruction] += count
+        return kernel.code.line(instruction)
+
+    def finish(self, root: Frame) -> dict[str, Any]:
+        """An instruction is its number, offset, text, line and samples."""
+        lines = {line for step in root.walk() if step.is_step for line in map(Line.parse, step.children) if line}
+        if not lines and not self._kernels:
+            return {}
+        return {"sources": sources_of(lines), "kernels": [x.listing() for x in self._kernels.values()]}

@@ -1,0 +1,176 @@
+"""The runtime's listener: takes each run to the active sessions, and to the samplers."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import threading
+import time
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from numbers import Integral, Real
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from tilework.core.errors import DeviceError, ErrorCode, InputError
+from tilework.profiler.frames import COUNT, TIME, Metrics
+from tilework.profiler.options import SAMPLING_BACKENDS, Options, Sampling, cannot_sample
+from tilework.profiler.paths import Place, current_path, place
+from tilework.profiler.runs import Launches, Store, Target, frame_name
+from tilework.runtime.backend import Binding, Label, Listener, Processor, Table, Watch, hook
+
+if TYPE_CHECKING:
+    from tilework.profiler.cpu_sampling import CpuSampler, Source
+    from tilework.profiler.cuda_sampling import CudaSampler
+    from tilework.runtime import Device
+
+
+@dataclass(frozen=True, eq=False)
+class Session:
+    path: Path
+    options: Options
+    store: Store
+
+
+def checked_metrics(metrics: object) -> Metrics:
+    if not isinstance(metrics, Mapping):
+        raise InputError(f"metrics are a dict of values by name, not {metrics!r}")
+    checked: Metrics = {}
+    for name, value in metrics.items():
+        if not (
+            isinstance(name, str) and (isinstance(value, str) or (isinstance(value, Real) and math.isfinite(value)))
+        ):
+            raise InputError(f"a metric has a name, and a finite number or a string, not {name!r}: {value!r}")
+        checked[name] = value if isinstance(value, str) else int(value) if isinstance(value, Integral) else float(value)
+    return checked
+
+
+class _Run(Watch):
+    def __init__(self, work: np.ndarray | None) -> None:
+        self.work = work
+        self.targets: list[tuple[Target, Metrics]] = []
+        self.sampled: tuple[Target, ...] = ()
+        self.cpu: CpuSampler | None = None
+        self.caller: Source | None = None
+        self.cuda: CudaSampler | None = None
+
+    def launching(self, number: int) -> AbstractContextManager[object]:
+        return self.cuda.sampling(self.sampled, number) if self.cuda else contextlib.nullcontext()
+
+    def finish(self, times: np.ndarray, spans: np.ndarray | None = None) -> None:
+        for target, metrics in self.targets:
+            target.store.add_run(target, times, spans, self.work, metrics)
+        if self.cpu and self.caller and spans is not None:
+            self.cpu.end(self.caller, self.sampled, times, spans)
+
+
+class Recorder(Listener):
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self.active: tuple[Session, ...] = ()
+        self.cpu: CpuSampler | None = None
+        self._gpus: dict[Processor, CudaSampler | None] = {}  # None for one that cannot sample
+        self._launches: WeakKeyDictionary[Table, Launches] = WeakKeyDictionary()
+        self._lock = threading.Lock()
+
+    def listen_for(self, sessions: tuple[Session, ...]) -> None:
+        self.active, hook.listener = sessions, self if sessions else None
+
+    def open_samplers(self, options: Options) -> None:
+        """A GPU's is opened at its first run, since only that says which GPU is meant."""
+        if options.sampling and options.covers("cpu") and not self.cpu:
+            from tilework.profiler.cpu_sampling import CpuSampler
+
+            self.cpu = CpuSampler(options.sampling)
+        if options.sampling and options.backend == "cuda":
+            from tilework.backends.cuda import cupti
+
+            cupti.library()
+
+    def settle_samplers(self, live: list[Session]) -> None:
+        """Bring every session up to date, and close the samplers that none of these needs."""
+        needed = [session.options for session in live if session.options.sampling]
+        if self.cpu and any(options.covers("cpu") for options in needed):
+            self.cpu.collect()
+        elif cpu := self.cpu:
+            self.cpu = None
+            cpu.close()
+        with self._lock:
+            for processor in [each for each in self._gpus if not any(x.covers(each.kind) for x in needed)]:
+                if sampler := self._gpus.pop(processor):
+                    sampler.close()
+
+    def watch(self, table: Table, binding: Binding | None) -> Watch | None:
+        launches = self._launches.get(table) or self._launches.setdefault(table, Launches.of(table))
+        kind, run = table.processor.kind, _Run(binding.work if binding else None)
+        sampling, described = None, None
+        for session in self.active:
+            options = session.options
+            if not options.covers(kind):
+                continue
+            own, metrics = launches, {}
+            if options.hook and binding and binding.metadata:
+                metrics = dict(described := checked_metrics(binding.metadata()) if described is None else described)
+                own = launches.renamed(str(metrics.pop("name", launches.names[0])))
+            target = Target(session.store, current_path(options.context), own)
+            run.targets.append((target, metrics))
+            run.by_worker |= options.data == "trace" or options.sampling is not None
+            if options.sampling:
+                sampling, run.sampled = options.sampling, (*run.sampled, target)
+        if sampling and kind != "cpu":
+            run.cuda = self._gpu_sampler(table, sampling)
+        elif sampling and (cpu := self.cpu):
+            run.cpu, run.caller = cpu, cpu.begin()
+        return run if run.targets else None
+
+    @contextlib.contextmanager
+    def host_node(self, name: str, has_body: bool) -> Iterator[None]:
+        """The steps of a body have their own times, so its node is only a scope around them."""
+        outer, name, start = place.get(), frame_name(Label("host", (name,))), time.monotonic_ns()
+        place.set(Place((*outer.scopes, name), outer.state, start, outer))
+        try:
+            yield
+        finally:
+            place.set(outer)
+            end = time.monotonic_ns()
+            metrics = {TIME: end - start, COUNT: 1, "device_id": "0", "device_type": "CPU"}
+            for session in self.active:
+                context = session.options.context
+                if has_body and context == "shadow":
+                    session.store.add_frame(current_path(context, name), {}, start, end)
+                elif not has_body and session.options.covers("cpu"):
+                    session.store.add_frame((*current_path(context), name), metrics, start, end)
+
+    def add_scope(self, name: str, metrics: Metrics, start: int, end: int) -> None:
+        for session in self.active:
+            if metrics or session.options.context == "shadow" or session.options.data == "trace":
+                session.store.add_frame(current_path(session.options.context, name), metrics, start, end)
+
+    def _gpu_sampler(self, table: Any, sampling: Sampling) -> CudaSampler | None:
+        """A run is never lost for want of samples: it is timed, after one warning."""
+        with self._lock:
+            if (processor := table.processor) not in self._gpus:
+                self._gpus[processor] = None
+                try:
+                    self._gpus[processor] = _open_gpu_sampler(table.device, sampling)
+                except DeviceError as error:
+                    warnings.warn(f"{table.device.name} is not sampled: {error}", RuntimeWarning, stacklevel=1)
+            return self._gpus[processor]
+
+
+def _open_gpu_sampler(device: Device, sampling: Sampling) -> CudaSampler:
+    if device.kind not in SAMPLING_BACKENDS:
+        raise DeviceError(cannot_sample(device.kind), ErrorCode.UNSUPPORTED_FEATURE)
+    from tilework.profiler.cuda_sampling import CudaSampler
+
+    return CudaSampler(device, sampling)
+
+
+recorder = Recorder()

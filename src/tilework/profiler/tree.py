@@ -1,0 +1,150 @@
+"""Adds runs and samples up by frame. Its size depends on how many frames there are, not on how long it records."""
+
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tilework.profiler.frames import (
+    BYTE_FLOPS,
+    BYTES,
+    COUNT,
+    FLOPS,
+    SAMPLES,
+    TIME,
+    WAITING,
+    Frame,
+    Line,
+    Metrics,
+    Profile,
+)
+from tilework.profiler.paths import FramePath
+from tilework.profiler.runs import Launches, Store, Target
+from tilework.runtime.backend import Processor
+
+IN_POOL = -1  # in place of a sample's offset in its kernel
+_KINDS = ("(inc)", "(exc)", "(pty)")
+
+
+@dataclass
+class _Totals:
+    launches: Launches
+    times: np.ndarray  # sums of starts and of ends. They may wrap around, which leaves their difference right.
+    work: np.ndarray
+    runs: int = 0
+    missed: Counter[int] = field(default_factory=Counter)  # the launches that a failed run did not reach
+    samples: Counter[tuple[int, int]] = field(default_factory=Counter)  # by launch and offset
+    extra: defaultdict[int, Frame] = field(default_factory=lambda: defaultdict(lambda: Frame("")))  # by launch
+
+
+class Tree(Store):
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._root = Frame("ROOT")
+        self._totals: dict[tuple[FramePath, str], _Totals] = {}
+        self._unsummed: set[str] = set()
+        self._facts: dict[Processor, dict[str, Any]] = defaultdict(dict)
+
+    def add_run(
+        self, target: Target, times: np.ndarray, spans: np.ndarray | None, work: np.ndarray | None, metrics: Metrics
+    ) -> None:
+        with self._lock:
+            totals = self._totals_of(target)
+            if len(times) < len(totals.times):
+                totals.missed.update(range(len(times), len(totals.times)))
+                rest = (0, len(totals.times) - len(times)), (0, 0)
+                times, work = np.pad(times, rest), None if work is None else np.pad(work[: len(times)], rest)
+            totals.runs += 1
+            totals.times += times
+            if work is not None:
+                totals.work += work
+            if metrics:
+                self._add_custom(totals.extra[0], metrics)
+
+    def add_frame(self, path: FramePath, metrics: Metrics, start: int, end: int) -> None:
+        with self._lock:
+            self._add_custom(self._root.at(path), metrics)
+
+    def add_samples(self, target: Target, samples: Iterable[tuple[int, int]]) -> None:
+        """Each is a launch's number, and an offset in its code or `IN_POOL`."""
+        with self._lock:
+            self._totals_of(target).samples.update(samples)
+
+    def add_line(self, target: Target, launch: int, line: Line | None, metrics: Metrics) -> None:
+        with self._lock:
+            self._totals_of(target).extra[launch].at([str(line)] if line else []).add(metrics)
+
+    def add_facts(self, processor: Processor, facts: dict[str, Any], lost: int = 0) -> None:
+        with self._lock:
+            known = self._facts[processor]
+            known |= facts | {"lost_samples": known.get("lost_samples", 0) + lost}
+
+    def save(self, path: Path) -> None:
+        self.profile().save(path)
+
+    def profile(self) -> Profile:
+        from tilework.profiler.listings import Listings  # only now are the readers of machine code needed
+
+        root, listings = Frame("ROOT"), Listings()
+        with self._lock:
+            _merge(root, self._root)
+            for (path, _), totals in self._totals.items():
+                steps = _add_steps(root.at(path), totals)
+                launches = totals.launches
+                for (launch, offset), count in totals.samples.items():
+                    line = WAITING if offset == IN_POOL else listings.add_samples(launches, launch, offset, count)
+                    steps[launch].at([str(line)] if line else []).add({SAMPLES: count})
+            processors = dict.fromkeys(totals.launches.processor for totals in self._totals.values())
+            devices: dict[str, dict[str, dict[str, Any]]] = {}
+            for each in processors:
+                facts = {"name": each.description, "arch": each.architecture, **self._facts[each]}
+                devices.setdefault(each.kind.upper(), {})[str(each.number)] = facts
+            # Hatchet adds up, from children to parents, the metrics that the root names.
+            numbers = [name for frame in root.walk() for name, x in frame.metrics.items() if not isinstance(x, str)]
+            root.metrics = {name: 0 for name in (TIME, COUNT, *numbers) if name not in self._unsummed} | root.metrics
+        return Profile(root, devices, listings.finish(root))
+
+    def _totals_of(self, target: Target) -> _Totals:
+        key = target.path, target.launches.key
+        if key not in self._totals:
+            shape = len(target.launches.names), 3
+            self._totals[key] = _Totals(target.launches, np.zeros(shape, np.int64), np.zeros(shape))
+        return self._totals[key]
+
+    def _add_custom(self, frame: Frame, metrics: Metrics) -> None:
+        """A name may end with its kind, as in Proton: inclusive, exclusive or a property."""
+        for name, value in metrics.items():
+            kind = name[-5:] if name.endswith(_KINDS) else ""
+            name = name.removesuffix(kind).strip()
+            if kind in ("(exc)", "(pty)"):
+                self._unsummed.add(name)
+            if kind == "(pty)":
+                frame.metrics.pop(name, None)
+            frame.add({name: value})
+
+
+def _add_steps(parent: Frame, totals: _Totals) -> dict[int, Frame]:
+    processor, steps = totals.launches.processor, {}
+    device = {"device_id": str(processor.number), "device_type": processor.kind.upper()}
+    durations = (totals.times[:, 1] - totals.times[:, 0]).tolist()
+    for number, name in enumerate(totals.launches.names):
+        if totals.runs == totals.missed[number]:
+            continue
+        if any(parent.at([name]).metrics.get(key, value) != value for key, value in device.items()):
+            name += f" on {processor.kind}:{processor.number}"
+        step = steps[number] = parent.at([name])
+        work = dict(zip((FLOPS, BYTE_FLOPS, BYTES), map(int, totals.work[number]), strict=True))
+        step.add({TIME: durations[number], COUNT: totals.runs - totals.missed[number], **device})
+        step.add({key: x for key, x in work.items() if x or (work[BYTES] and key == FLOPS)})
+        _merge(step, totals.extra[number])
+    return steps
+
+
+def _merge(frame: Frame, other: Frame) -> None:
+    frame.add(other.metrics)
+    for name, child in other.children.items():
+        _merge(frame.at([name]), child)
