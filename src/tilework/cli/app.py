@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from tilework.cli.plugins import load_plugins
-from tilework.core.errors import TileworkError
+from tilework.core.errors import InputError, TileworkError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -219,6 +219,80 @@ def tune(
         request = InputRequest.parse(inputs or [], dimensions or [], seed)
         completed = tune_model(model, request, seconds, device, threads, precision)
     raise typer.Exit(0 if completed else 130)
+
+
+Page = Annotated[Path | None, typer.Option("--html", metavar="FILE", help="Write one self-contained page.")]
+
+
+@app.command()
+def profile(
+    source: Annotated[Path, typer.Argument(metavar="MODEL.onnx|SCRIPT.py", help="What to run.")],
+    arguments: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="ARGUMENT", help="A model's inputs, as for `run`, or after -- a script's arguments."),
+    ] = None,
+    name: Annotated[
+        str | None, typer.Option("--name", metavar="NAME", help="Write NAME.hatchet. Default: the file's own name.")
+    ] = None,
+    mode: Annotated[
+        str | None,
+        typer.Option(
+            metavar="MODE", help="As in pcsampling:interval=100, or '' only to time. Default: sample on a CPU."
+        ),
+    ] = None,
+    context: Annotated[str, typer.Option(metavar="shadow|python", help="Frames are scopes, or calls.")] = "shadow",
+    data: Annotated[str, typer.Option(metavar="tree|trace", help="Add runs up, or keep each for Perfetto.")] = "tree",
+    backend: Annotated[str | None, typer.Option(metavar="KIND", help="Record only this kind of device.")] = None,
+    hook: Annotated[str | None, typer.Option(metavar="triton", help="Call each kernel's launch_metadata.")] = None,
+    html: Page = None,
+    runs: Annotated[
+        int | None, typer.Option("--runs", min=1, metavar="N", help="How often to run a model. Default: for 2 seconds.")
+    ] = None,
+    dimensions: Dimensions = None,
+    seed: Seed = 0,
+    threads: Threads = None,
+    device: Device = "cpu",
+    plugins: Plugins = None,
+) -> None:
+    """Record a model or a script, and print its hottest nodes and lines."""
+    from tilework.cli.feeds import InputRequest
+    from tilework.cli.profile import Recording, default_mode, profile_model, profile_script
+
+    with short_errors():
+        mode = default_mode(device, backend, data) if mode is None else mode
+        options = {"context": context, "data": data, "backend": backend, "mode": mode, "hook": hook}
+        recording = Recording(source.stem if name is None else name, options, html)
+        if source.suffix != ".py":
+            request = InputRequest.parse(arguments or [], dimensions or [], seed)
+            profile_model(source, request, recording, runs, device, threads)
+        elif runs or dimensions or seed or threads:
+            raise InputError("--runs, --dim, --seed and --threads are for a model; a script's own options go after --")
+        else:
+            raise typer.Exit(profile_script(source, arguments or [], recording, device))
+
+
+@app.command()
+def view(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="A .hatchet profile.")],
+    include: Annotated[
+        str | None, typer.Option("--include", "-i", metavar="REGEX", help="Keep only paths through these frames.")
+    ] = None,
+    exclude: Annotated[
+        str | None, typer.Option("--exclude", "-e", metavar="REGEX", help="Drop these frames and what they hold.")
+    ] = None,
+    threshold: Annotated[
+        float, typer.Option("--threshold", "-t", min=0, max=100, metavar="PERCENT", help="Hide smaller frames.")
+    ] = 0,
+    depth: Annotated[int | None, typer.Option("--depth", "-d", min=0, metavar="N", help="Hide deeper frames.")] = None,
+    diff: Annotated[Path | None, typer.Option(metavar="BEFORE", help="Show what changed since this profile.")] = None,
+    source: Annotated[bool, typer.Option("--source", help="Show the kernels' source with its samples.")] = False,
+    html: Page = None,
+) -> None:
+    """Show a profile as a tree, as annotated source or as a page, or compare two."""
+    from tilework.cli.view import Filters, view_profile
+
+    with short_errors():
+        view_profile(file, Filters(include, exclude, threshold, depth), diff, source, html)
 
 
 @app.command()

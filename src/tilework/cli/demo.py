@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from tilework.cli.terminal import console, format_seconds, progress_bar, say, show_table
+from tilework.core.errors import DeviceError
 
 FILES = Path(__file__).parent / "digits"
 PRECISIONS = ("float32", "int8")
@@ -22,6 +23,8 @@ BLOCK_SHADES, ASCII_SHADES = " ░▒▓█", " .+#@"
 CARD_WIDTH = 18  # eight pixels of two characters each, and a gap
 MOST_SHOWN = 8
 TIMED_RUNS = 25
+SAMPLED_SECONDS = 0.3
+HOTTEST_LINES = 5
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,6 +65,28 @@ def run_demo() -> None:
     show_table(["", *outcomes], list(zip(titles, *columns, strict=True)))
     say()
     paragraph(CREDIT)
+    say()
+    try:
+        _show_hottest_lines(pictures)
+    except DeviceError as error:
+        paragraph(f"There are no hottest lines to show, since {error}")
+
+
+def _show_hottest_lines(pictures: np.ndarray) -> None:
+    from tilework.cli.profile_report import print_hottest_lines
+    from tilework.engine.compiler import compile_model
+    from tilework.profiler.sessions import private_tree
+
+    model = compile_model(FILES / "float32.onnx", device="cpu")
+    with private_tree("pcsampling:interval=200") as tree:
+        end = time.monotonic() + SAMPLED_SECONDS
+        while time.monotonic() < end:
+            model.run({"pictures": _as_batch(pictures)})
+    print_hottest_lines(tree.profile(), HOTTEST_LINES)
+
+
+def _as_batch(pictures: np.ndarray) -> np.ndarray:
+    return pictures[:, None].astype(np.float32) / FULL_INK
 
 
 def draw_gallery(pictures: np.ndarray, captions: dict[str, np.ndarray], width: int, encoding: str) -> str:
@@ -91,7 +116,7 @@ def _classify(path: Path, pictures: np.ndarray) -> Outcome:
     def seconds(batch: np.ndarray) -> float:
         return statistics.median(timeit.repeat(lambda: model.run({"pictures": batch}), number=1, repeat=TIMED_RUNS))
 
-    batch = pictures[:, None].astype(np.float32) / FULL_INK
+    batch = _as_batch(pictures)
     predictions = model.run({"pictures": batch})["scores"].argmax(axis=1)
     return Outcome(
         predictions, model.device_name, model.from_cache, compile_seconds, seconds(batch[:1]), seconds(batch)

@@ -1,0 +1,120 @@
+"""`tilework profile`."""
+
+import os
+import runpy
+import sys
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tilework.cli.feeds import InputRequest
+from tilework.cli.profile_report import print_hottest
+from tilework.cli.terminal import note, progress_bar, say
+from tilework.cli.view import add_limits, check_page, write_page
+from tilework.core.errors import InputError
+from tilework.profiler import analysis, sessions
+from tilework.profiler.frames import Profile, check_writable
+from tilework.profiler.options import parse_options
+from tilework.profiler.paths import call_as_outermost
+
+SECONDS = 2  # for which a model runs, unless told how often
+
+
+@dataclass(frozen=True)
+class Recording:
+    name: str
+    options: dict[str, Any]  # as `start` takes them
+    page: Path | None
+
+    @property
+    def path(self) -> Path:
+        return sessions.file_of(self.name, self.options["data"])
+
+    def check(self, source: Path) -> None:
+        """Whatever can be refused is, before anything is compiled or run."""
+        parse_options(**self.options)
+        check_writable(self.path)
+        if self.page and self.options["data"] == "trace":
+            raise InputError("--html shows a tree; open a trace in Perfetto")
+        if self.page:
+            check_page(self.page, [source, self.path])
+
+
+def default_mode(device: str, backend: str | None, data: str) -> str | None:
+    """Sampling costs little on a CPU, but makes a GPU wait between launches."""
+    return "pcsampling" if device.partition(":")[0] == "cpu" and backend in (None, "cpu") and data == "tree" else None
+
+
+def profile_model(
+    path: Path, request: InputRequest, recording: Recording, runs: int | None, device: str, threads: int | None
+) -> None:
+    from tilework.engine.compiler import compile_model
+
+    recording.check(path)
+    with progress_bar() as progress:
+        model = compile_model(path, device=device, threads=threads, progress=progress)
+    feeds = request.feeds(model.inputs)
+    model.run(feeds)  # the first run pays for memory and threads
+    with _recorded(recording):
+        done, end = 0, time.monotonic() + SECONDS
+        while done < runs if runs else time.monotonic() < end:
+            model.run(feeds)
+            done += 1
+
+
+def profile_script(path: Path, arguments: list[str], recording: Recording, device: str) -> int:
+    """Gives the script's exit status."""
+    if not path.is_file():
+        raise InputError(f"there is no script {str(path)!r}")
+    recording.check(path)
+    if device != os.environ.get("TILEWORK_DEVICE", "cpu"):
+        os.environ["TILEWORK_DEVICE"] = device
+    script, own = os.path.abspath(path), (sys.argv, list(sys.path))
+    sys.argv, sys.path[0] = [str(path), *arguments], os.path.dirname(os.path.realpath(path))
+    try:
+        with _recorded(recording):
+            return _status_of(script, lambda: runpy.run_path(script, run_name="__main__"))
+    finally:
+        sys.argv, sys.path[:] = own
+
+
+def _status_of(script: str, run: Callable[[], object]) -> int:
+    try:
+        call_as_outermost(run)
+    except SystemExit as ending:
+        if ending.code is None or isinstance(ending.code, int):
+            return ending.code or 0
+        note(str(ending.code))
+        return 1
+    except (Exception, KeyboardInterrupt) as error:
+        frames = error.__traceback__
+        while frames and frames.tb_frame.f_code.co_filename != script:
+            frames = frames.tb_next
+        traceback.print_exception(type(error), error, frames)
+        return 130 if isinstance(error, KeyboardInterrupt) else 1
+    return 0
+
+
+@contextmanager
+def _recorded(recording: Recording) -> Iterator[None]:
+    path, page = recording.path, recording.page and recording.page.absolute()  # a script may change the folder
+    process, session = os.getpid(), sessions.start(path, **recording.options)
+    try:
+        with sessions.pinned(session):
+            yield
+    finally:
+        if os.getpid() == process:
+            sessions.finalize(session)
+    if os.getpid() != process:  # a child that the script forked has come to its end
+        return
+    if recording.options["data"] == "tree":
+        if add_limits(profile := Profile.load(path)):
+            profile.save(path)
+        if page:
+            write_page(page, path.stem, profile, analysis.summarize(profile))
+        print_hottest(profile)
+    say(f"\nSaved to {os.path.relpath(path)}" + f" and {recording.page}" * bool(page))

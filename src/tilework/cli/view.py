@@ -1,0 +1,75 @@
+"""`tilework view`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from tilework.cli import profile_report
+from tilework.cli.terminal import say
+from tilework.core.errors import DeviceError, InputError
+from tilework.profiler import analysis, page
+from tilework.profiler.analysis import PEAK_FLOPS, Summary
+from tilework.profiler.frames import BYTES, FLOPS, Profile, check_writable, write_whole
+
+
+@dataclass(frozen=True)
+class Filters:
+    include: str | None
+    exclude: str | None
+    threshold: float
+    depth: int | None
+
+    def load(self, path: Path) -> Profile:
+        return analysis.selected(Profile.load(path), self.include, self.exclude)
+
+
+def view_profile(path: Path, filters: Filters, before: Path | None, source: bool, html: Path | None) -> None:
+    if bool(before) + source + bool(html) > 1:
+        raise InputError("--diff, --source and --html are different views; give one of them")
+    if html:
+        check_page(html, [path])
+    profile = filters.load(path)
+    if before:
+        sides = analysis.summarize(filters.load(before)), analysis.summarize(profile)
+        profile_report.print_difference(*sides, filters.threshold, filters.depth)
+    elif source:
+        profile_report.print_source(profile, filters.threshold)
+    else:
+        add_limits(profile)
+        shown = analysis.pruned(analysis.summarize(profile), filters.threshold, filters.depth)
+        if html:
+            write_page(html, path.stem, profile, shown)
+            say(f"Saved to {html}")
+        else:
+            profile_report.print_tree(profile, shown)
+
+
+def add_limits(profile: Profile) -> bool:
+    """Measure those of its devices that have no limits yet and are in this machine. Says whether there were any."""
+    from tilework.runtime.backend import find_backend
+
+    totals, measured = analysis.summarize(profile).totals, False
+    for kind, devices in profile.devices.items() if totals[FLOPS] or totals[BYTES] else ():
+        for number, facts in devices.items():
+            if PEAK_FLOPS in facts or "name" not in facts:
+                continue
+            try:
+                backend = find_backend("cpu" if kind == "CPU" else f"{kind.lower()}:{number}")
+            except DeviceError:
+                continue
+            if backend.description.removesuffix(f" ({kind.lower()}:{number})") == facts["name"]:
+                from tilework.profiler.limits import measure_limits
+
+                facts |= measure_limits(backend)
+                measured = True
+    return measured
+
+
+def check_page(path: Path, inputs: Sequence[Path]) -> None:
+    if path.suffix not in (".html", ".htm") or any(path.resolve() == each.resolve() for each in inputs):
+        raise InputError(f"--html takes the name of a new .html file, not {str(path)!r}")
+    check_writable(path.absolute())
+
+
+def write_page(path: Path, title: str, profile: Profile, shown: Summary) -> None:
+    write_whole(path.resolve(), page.render(title, profile, shown))
