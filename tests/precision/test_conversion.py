@@ -40,10 +40,10 @@ def run(model, precision, /, keep=(), **feeds):
 
 
 @pytest.mark.parametrize("precision", NARROW)
-def test_a_product_has_rounded_weights_and_float32_sums(device, precision):
+def test_a_product_has_rounded_weights_and_float32_sums(every_device, precision):
     x, bias = sample([7, 48]), sample([40], seed=2)
     model = model_of("y = Gemm<transB = 1>(x, w, b)", {"x": (np.float32, ["n", 48])}, w=W.T.copy(), b=bias)
-    assert_matches(run(model, precision, x=x), as_multiplied(x, precision, device) @ rounded(W, precision) + bias)
+    assert_matches(run(model, precision, x=x), as_multiplied(x, precision, every_device) @ rounded(W, precision) + bias)
 
 
 @pytest.mark.parametrize("precision", NARROW)
@@ -141,6 +141,19 @@ def test_sensitive_parts_stay_in_float32(case):
     converted = optimize(replace(graph, precision=Precision("f16", device_multiplies_halves=True)), activations=np.int8)
 
     assert distance(evaluate(converted, {"x": x})["y"], evaluate(graph, {"x": x})["y"]) < 1e-6
+
+
+def test_a_product_after_softplus_is_narrowed(cpu):
+    model, x = (
+        model_of(
+            "e = Exp(x)  s = Add(e, one)  l = Log(s)  y = MatMul(l, w)",
+            {"x": (np.float32, [2, 48])},
+            w=W,
+            one=np.float32(1),
+        ),
+        sample([2, 48]),
+    )
+    assert_matches(run(model, "bf16", x=x), np.log1p(np.exp(x)) @ rounded(W, "bf16"))
 
 
 def test_named_nodes_are_kept(cpu):

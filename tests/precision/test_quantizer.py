@@ -162,6 +162,14 @@ def test_gemm_options_shared_weights_and_tables(calibrated):
     assert not {"w", "v"} & constants(quantized).keys()
 
 
+def test_a_batch_of_sequences_is_multiplied_in_integers():
+    constants = {"w": sample([16, 32]), "b": sample([32], seed=1), "v": sample([32, 16], seed=2) / 9}
+    body = "p = MatMul(x, w)  h = Add(p, b)  g = Gelu(h)  q = MatMul(g, v)  y = Add(q, x)"
+    source = declared(model_of(body, {"x": (np.float32, ["n", "length", 16])}, **constants), 3)
+    check(quantized := tw.quantize(source, samples([2, 9, 16])), source, next(samples([2, 9, 16])))
+    assert product_types(quantized) == ["uint8"] * 2
+
+
 def test_layers_in_subgraphs_are_quantized_dynamically():
     body = """y = If<then_branch = a () => (float[n, 8] p) { p = MatMul(x, w) },
                      else_branch = b () => (float[n, 8] q) { m = Neg(x)  q = MatMul(m, w) }>(c)"""

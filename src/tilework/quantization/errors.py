@@ -32,7 +32,8 @@ class _Distance:
         if result.shape != truth.shape:
             self._error = np.inf
             return self
-        self._error += float(np.square(np.where(result == truth, 0, result - truth), dtype=np.float64).sum())
+        with np.errstate(invalid="ignore"):  # equal infinities
+            self._error += float(np.square(np.where(result == truth, 0, result - truth), dtype=np.float64).sum())
         self._size += float(np.square(truth, dtype=np.float64).sum(where=np.isfinite(truth)))
         return self
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from tilework.core import dtypes
 from tilework.core.dtypes import DType
-from tilework.core.symbolic import Shape, ceil_div
+from tilework.core.symbolic import Shape, ceil_div, exact_div
 from tilework.engine.formulas import Formula, Storage
 from tilework.engine.layouts import Layout, Mode
 from tilework.engine.selection.movement import padded
@@ -27,6 +27,8 @@ def zero_padded(steps: Steps, x: Formula, shape: Shape) -> Formula:
 def as_words(steps: Steps, x: Formula) -> Formula:
     """Bytes as words along the last axis, which is padded with zeros to a multiple of four."""
     shape = (*x.shape[:-1], ceil_div(x.shape[-1], WORD))
+    if (words := _scattered_words(x)) is not None:
+        return steps.row_major(words)
     (leaf,) = steps.row_major(zero_padded(steps, x, (*shape[:-1], shape[-1] * WORD))).leaves
     if leaf.layout.offset % (2 * WORD) != 0:  # a kernel may also read two words as one
         unaligned = Formula.of(leaf.source, leaf.dtype, (*shape, WORD), leaf.layout)
@@ -35,6 +37,21 @@ def as_words(steps: Steps, x: Formula) -> Formula:
     return Formula.of(
         leaf.source, word_type(x.dtype), shape, Layout(Layout.dense(shape).modes, leaf.layout.offset // WORD)
     )
+
+
+def _scattered_words(x: Formula) -> Formula | None:
+    """Bytes that must be moved but already lie in whole words, as blocked channels do. Words move faster."""
+    leaf = x.view
+    if leaf is None or leaf.layout.is_row_major or x.size == 0:
+        return None
+    *outer, last = leaf.layout.modes
+    sizes = x.shape[-1], last.size, leaf.layout.offset, *(mode.stride for mode in outer)
+    if last.stride != 1 or any(exact_div(size, WORD) is None for size in sizes):
+        return None
+    modes = [*(Mode(mode.size, mode.stride // WORD) for mode in outer), Mode(last.size // WORD, 1)]
+    layout = Layout.of([modes], leaf.layout.offset // WORD)
+    words = Formula.of(leaf.source, word_type(x.dtype), (*x.shape[:-1], x.shape[-1] // WORD), layout)
+    return None if layout.is_row_major else words.with_origin(x.origin)
 
 
 def constant_value(x: Formula) -> np.ndarray | None:

@@ -201,6 +201,8 @@ def _sensitive_sources(order: Iterable[Node]) -> dict[Node, str]:
         match node:
             case Elementwise("exp"):
                 found[node] = "it sums exponentials"
+            case Elementwise("log" | "tanh" | "sigmoid" | "sin" | "cos"):
+                pass  # they bring any number back to a modest size
             case Cast(x) if x.dtype == dtypes.int64:
                 found[node] = "an operand is made of positions or sizes"
             case _ if isinstance(node, (Elementwise, Cast, *_MOVES)):
