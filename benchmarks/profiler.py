@@ -1,6 +1,6 @@
 """What the profiler costs, whether its memory stays flat, and whether its times add up.
 
-    python benchmarks/profiler.py [--model mobilenetv2] [--rounds 30] [--seconds 60]
+    python benchmarks/profiler.py [--model mobilenetv2] [--rounds 20] [--seconds 60]
 
 The exit status is 1 if a target is missed.
 """
@@ -18,7 +18,7 @@ import tilework as tw
 import zoo
 from tilework import profiler
 
-TURN_SECONDS = 0.25  # longer than the sampler's own period of work, so that each turn pays for some
+TURN_SECONDS = 0.6  # longer than the sampler's own period of work, so that each turn pays for some
 # The options of `start`, and the most that each may cost. "off" shows the noise of the comparison itself.
 WAYS = {
     "off": (None, None),
@@ -94,7 +94,7 @@ def covered(run, name):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="mobilenetv2", choices=list(zoo.ENTRIES))
-    parser.add_argument("--rounds", type=int, default=30, help="pairs of turns for each way to profile")
+    parser.add_argument("--rounds", type=int, default=20, help="pairs of turns for each way to profile")
     parser.add_argument("--seconds", type=float, default=60, help="of the session whose memory is watched")
     arguments = parser.parse_args()
     run, met = runner(arguments.model), []

@@ -1,5 +1,6 @@
 """`tilework view`."""
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -53,15 +54,13 @@ def add_limits(profile: Profile) -> bool:
         for number, facts in devices.items():
             if PEAK_FLOPS in facts or "name" not in facts:
                 continue
-            try:
+            with contextlib.suppress(DeviceError, MemoryError):  # the profile is of use without them
                 backend = find_backend("cpu" if kind == "CPU" else f"{kind.lower()}:{number}")
-            except DeviceError:
-                continue
-            if backend.description.removesuffix(f" ({kind.lower()}:{number})") == facts["name"]:
-                from tilework.profiler.limits import measure_limits
+                if backend.description.removesuffix(f" ({kind.lower()}:{number})") == facts["name"]:
+                    from tilework.profiler.limits import measure_limits
 
-                facts |= measure_limits(backend)
-                measured = True
+                    facts |= measure_limits(backend)
+                    measured = True
     return measured
 
 

@@ -19,7 +19,7 @@ from tilework.profiler.runs import Target
 from tilework.profiler.tree import IN_POOL, Tree
 
 DEFAULT_INTERVAL = 1000  # microseconds
-COLLECTION_SECONDS = 0.1
+COLLECTION_SECONDS = 0.3
 _ELSEWHERE = 2**31  # the offset of every address that cannot be traced to the kernel
 _SAMPLERS: dict[str, list[type[ThreadSampler]]] = {
     "auto": [PerfSampler, TimerSampler],
@@ -77,7 +77,7 @@ class CpuSampler:
         return caller
 
     def end(self, caller: Source, targets: tuple[Target, ...], times: np.ndarray, spans: np.ndarray) -> None:
-        self._finished.append(_Finished(caller, targets, times, spans[:, : len(times)]))
+        self._finished.append(_Finished(caller, targets, times.copy(), spans.copy()))
         caller.began = None
         if caller.sampler.interrupts:  # the user's own code is left in peace
             with self._lock:
@@ -89,8 +89,8 @@ class CpuSampler:
             # In this order, so that a sample is dropped only if no run can still claim it.
             now, sources = time.monotonic_ns(), list(self._sources)
             horizon = min([now, *(source.began or now for source in sources)])
-            runs = [self._finished.popleft() for _ in range(len(self._finished))]
             gone = [source for source in sources if source.thread and not source.thread.is_alive()]
+            runs = [self._finished.popleft() for _ in range(len(self._finished))]
             batch = _Batch(runs) if runs else None
             for source in list(self._sources):
                 samples = np.concatenate([source.waiting, source.sampler.read()])
@@ -101,7 +101,7 @@ class CpuSampler:
                 source.reported = source.sampler.lost
             if batch:
                 self._report(batch)
-            self._tidy([] if self._finished else gone, idle=not runs)
+            self._tidy(gone, idle=not runs)
 
     def close(self) -> None:
         self._closed.set()
@@ -176,7 +176,7 @@ class _Batch:
         self._caller = np.repeat([id(run.caller) for run in runs], lengths)
         self._launch = np.arange(sum(lengths)) - np.repeat(np.cumsum(lengths) - lengths, lengths)
         self._starts, self._ends, self._workers = np.concatenate([run.times for run in runs]).T
-        self._spans = np.concatenate([run.spans for run in runs], axis=1)
+        self._spans = np.concatenate([run.spans[:, : len(run.times)] for run in runs], axis=1)
 
     def file(self, source: Source, samples: np.ndarray) -> None:
         # One run at a time owns the pool, so the steps of any one thread never overlap.

@@ -32,7 +32,7 @@ class Trace(Store):
             # A GPU has a clock of its own. No run is heard of before it ends, so the least lag is the nearest guess.
             lag, processor = time.monotonic_ns() - int(times[-1, 1]), target.launches.processor
             self._lags[processor] = min(lag, self._lags.get(processor, lag))
-        self._runs.append((_own_lane(), target, times[None, :, :2] if spans is None else spans, work, metrics))
+        self._runs.append((_own_lane(), target, (times[None, :, :2] if spans is None else spans).copy(), work, metrics))
 
     def add_frame(self, path: FramePath, metrics: Metrics, start: int, end: int) -> None:
         category = "node" if "device_type" in metrics else "scope"

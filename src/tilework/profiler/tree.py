@@ -36,9 +36,16 @@ class _Totals:
     times: np.ndarray  # sums of starts and of ends. They may wrap around, which leaves their difference right.
     work: np.ndarray
     runs: int = 0
+    latest_work: np.ndarray | None = None  # runs of one shape are only counted, and multiplied out later
+    repeats: int = 0
     missed: Counter[int] = field(default_factory=Counter)  # the launches that a failed run did not reach
     samples: Counter[tuple[int, int]] = field(default_factory=Counter)  # by launch and offset
     extra: defaultdict[int, Frame] = field(default_factory=lambda: defaultdict(lambda: Frame("")))  # by launch
+
+    def settle_work(self, following: np.ndarray | None) -> None:
+        if self.latest_work is not None:
+            self.work += self.latest_work * float(self.repeats)
+        self.latest_work, self.repeats = following, 0
 
 
 class Tree(Store):
@@ -60,8 +67,9 @@ class Tree(Store):
                 times, work = np.pad(times, rest), None if work is None else np.pad(work[: len(times)], rest)
             totals.runs += 1
             totals.times += times
-            if work is not None:
-                totals.work += work
+            if work is not totals.latest_work:
+                totals.settle_work(work)
+            totals.repeats += 1
             if metrics:
                 self._add_custom(totals.extra[0], metrics)
 
@@ -129,6 +137,7 @@ class Tree(Store):
 
 def _add_steps(parent: Frame, totals: _Totals) -> dict[int, Frame]:
     processor, steps = totals.launches.processor, {}
+    totals.settle_work(None)
     device = {"device_id": str(processor.number), "device_type": processor.kind.upper()}
     durations = (totals.times[:, 1] - totals.times[:, 0]).tolist()
     for number, name in enumerate(totals.launches.names):

@@ -89,7 +89,7 @@ class Watch(ABC):
 
     @abstractmethod
     def finish(self, times: np.ndarray, spans: np.ndarray | None = None) -> None:
-        """Called once, however the run ends.
+        """Called once, however the run ends. The next run writes over the arrays.
 
         `times` has a row for each launch that ran: its start and end in nanoseconds, and how many workers shared it.
         `spans` is [worker, launch, 2]: when each worker began and ended its part, or zeros. The caller is worker 0.

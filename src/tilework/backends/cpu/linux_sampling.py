@@ -26,12 +26,13 @@ _CALLS = {
 _STACK_WORDS = 16
 SAMPLE_WORDS = 3 + _STACK_WORDS
 RING_SAMPLES = 1024  # at least
+_MACHINE = platform.machine()
 _libc = ctypes.CDLL(None, use_errno=True)
+_syscall = ctypes.CFUNCTYPE(ctypes.c_long, *[ctypes.c_void_p] * 6, use_errno=True)(("syscall", _libc))
 
 
 def _call(name: str, *arguments: object) -> int:
-    words = [ctypes.c_long(x) if isinstance(x, int) else x for x in (_CALLS[platform.machine()][name], *arguments)]
-    if (result := _libc.syscall(*words)) < 0:
+    if (result := _syscall(_CALLS[_MACHINE][name], *arguments, *[None] * (5 - len(arguments)))) < 0:
         raise OSError(ctypes.get_errno(), f"{name}: {os.strerror(ctypes.get_errno())}")
     return int(result)
 
@@ -105,7 +106,7 @@ class PerfSampler(ThreadSampler):
 
     def _open(self, thread: int, read_format: int) -> int:
         first = _SOFTWARE, _ATTRIBUTE.size, _CPU_CLOCK, self._interval, _CONTENTS, read_format, _FLAGS
-        last = _REGISTER[platform.machine()], 8 * _STACK_WORDS, time.CLOCK_MONOTONIC
+        last = _REGISTER[_MACHINE], 8 * _STACK_WORDS, time.CLOCK_MONOTONIC
         attribute = ctypes.create_string_buffer(_ATTRIBUTE.pack(*first, *last))
         return _call("perf_event_open", attribute, thread, -1, -1, _CLOSE_ON_EXEC)
 

@@ -1,6 +1,7 @@
 """The process's one thread pool, and lists of steps that run on it. The layouts here mirror pool.ll."""
 
 import ctypes
+import functools
 import os
 import threading
 import time
@@ -113,12 +114,8 @@ class StepList:
         shared, step, status = self._pool, 0, self._status
         if shared.started < self._workers:
             shared.start_workers(self._workers)
-        if (
-            (listener := hook.listener)
-            and not watched
-            and self._table
-            and (watch := listener.watch(self._table, binding))
-        ):
+        listener = hook.listener
+        if listener and self._table and not watched and (watch := listener.watch(self._table, binding)):
             self._run_watched(address, watch)
             return
         status[0] = 0
@@ -130,14 +127,30 @@ class StepList:
                 interrupts.check()
 
     def _run_watched(self, address: int, watch: Watch) -> None:
-        times = np.zeros((len(self._programs), 3), np.int64)
-        spans = np.zeros((self._pool.size, len(times), 2), np.int64) if watch.by_worker else None
+        """A run leaves the caches cold, and each call into NumPy then takes microseconds. So this makes none."""
+        record, status = self._record, self._status
+        times = record.times
+        record.memory[:] = record.zeros
         try:
-            self._status[_TIMES], self._status[_SPANS] = times.ctypes.data, 0 if spans is None else spans.ctypes.data
+            status[_TIMES], status[_SPANS] = record.times_address, record.spans_address * watch.by_worker
             self.run_at(address, watched=True)
         except BaseException:
             times = times[: np.count_nonzero(times[:, 1])]
             raise
         finally:
-            self._status[_TIMES] = self._status[_SPANS] = 0
-            watch.finish(times, spans)
+            status[_TIMES] = status[_SPANS] = 0
+            watch.finish(times, record.spans if watch.by_worker else None)
+
+    @functools.cached_property
+    def _record(self) -> "_Record":
+        return _Record(len(self._programs), self._pool.size)
+
+
+class _Record:
+    """Where a watched run notes its times."""
+
+    def __init__(self, steps: int, workers: int) -> None:
+        words = np.zeros(steps * (3 + 2 * workers), np.int64)
+        self.memory, self.zeros = words.view(np.uint8).data, words.tobytes()
+        self.times, self.spans = words[: 3 * steps].reshape(steps, 3), words[3 * steps :].reshape(workers, steps, 2)
+        self.times_address, self.spans_address = self.times.ctypes.data, self.spans.ctypes.data
