@@ -145,3 +145,27 @@ def test_descriptors_and_block_pointers_clip_at_their_own_edges():
     expected[:3, :6], expected[:3, 6:] = x[2:5, 1:7], np.nan
     np.testing.assert_array_equal(tiles, expected)
     np.testing.assert_array_equal(sums, [[*(1 + x[row:5:2, :6].sum(0)), 1, 0] for row in (0, 1)])
+
+
+@pytest.mark.parametrize("block", [512, 1100])
+def test_long_rows_whole_cut_short_or_overwritten_between_uses(block):
+    @tw.jit
+    def kernel(x, out, start, n, BLOCK: tl.constexpr):
+        at = start + tl.arange(0, BLOCK)
+        inside = (at >= 0) & (at < n)
+        values = tl.load(x + at, inside, other=1)
+        centred = tl.where(at < n, values - tl.max(values), 2)
+        tl.store(out + at, centred * tl.sum(centred), inside)
+        doubled = 2 * tl.load(x + at, inside)
+        tl.store(x + at, tl.sum(doubled), inside)
+        tl.store(out + 1200 + at, doubled, inside)
+
+    original = np.random.default_rng(0).integers(-9, 9, 1200, np.int32)
+    for start, n in [(0, 1200), (5, block + 5), (5, block + 4), (0, 77), (-20, 1200), (0, 0)]:
+        kernel[(1,)](x := original.copy(), out := np.zeros((2, 1200), np.int32), start, n, block)
+        at, part = start + np.arange(block), slice(max(start, 0), min(start + block, n))
+        values = np.where(inside := (at >= 0) & (at < n), original[at], 1)
+        centred, expected = np.where(at < n, values - values.max(), 2), np.stack([original, *0 * out])
+        expected[0, part], expected[2, part] = 2 * original[part].sum(), 2 * original[part]
+        expected[1, part] = (centred * centred.sum())[inside]
+        np.testing.assert_array_equal([x, *out], expected)

@@ -59,12 +59,13 @@ def _scaled(factor: Tile, field: Tile) -> Tile:
 
 @jit
 def _exp(x: Tile) -> Tile:
-    return _scaled(*_split_exp(minimum(maximum(x, -104.0), 89.0)))
+    # At the lower limit both powers of two are exactly 0. So a masked -inf meets no slow, subnormal product.
+    return _scaled(*_split_exp(minimum(maximum(x, -176.0), 89.0)))
 
 
 @jit
 def _exp2(x: Tile) -> Tile:
-    x = minimum(maximum(x, -151.0), 129.0)
+    x = minimum(maximum(x, -254.0), 129.0)
     rounded = x + _ROUNDER
     factor = _polynomial((x - (rounded - _ROUNDER)) * math.log(2), _EXP)
     return _scaled(factor, rounded.to(int32, bitcast=True))

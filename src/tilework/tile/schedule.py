@@ -4,12 +4,15 @@ Deferring is what fuses: an epilogue runs one vector at a time from accumulator 
 in place.
 """
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 
 from tilework.tile import ir
+from tilework.tile.affine import is_straight
 
 _MAX_DEPTH = 100  # deferred values are evaluated by recursion
+_LONG_ROW, _CHEAP = 64, 4  # in vectors, and in operations
 Consumer = ir.Op | ir.Block  # a block consumes its yields
 
 
@@ -23,6 +26,7 @@ class Schedule:
 def schedule(function: ir.Function, lanes: int) -> Schedule:
     result = Schedule()
     free, too_deep = _classify(function)
+    cheap = _cheap_rows(function, free, lanes)
     consumers: dict[ir.Value, set[Consumer]] = defaultdict(set)
 
     def visit(block: ir.Block) -> None:
@@ -36,7 +40,8 @@ def schedule(function: ir.Function, lanes: int) -> Schedule:
             users: set[Consumer] = {op}
             if isinstance(op, ir.Value) and op.shape and op not in too_deep:
                 own = consumers[op]
-                if op in free or isinstance(op, ir.Broadcast | ir.Rearrange) or _can_defer(op, own, block, order):
+                movable = op in free or isinstance(op, ir.Broadcast | ir.Rearrange)
+                if movable or ((len(own) == 1 or op in cheap) and _can_defer(op, own, block, order)):
                     result.deferred.add(op)
                     users = own
                 if op in free and not own <= order.keys():
@@ -71,13 +76,25 @@ def _classify(function: ir.Function) -> tuple[set[ir.Value], set[ir.Value]]:
     return free, too_deep
 
 
+def _cheap_rows(function: ir.Function, free: set[ir.Value], lanes: int) -> set[ir.Value]:
+    """Long rows that cost less to load and compute again at each use than to copy through scratch."""
+    costs: dict[ir.Value, int] = {}
+    for op in function.body.walk() if lanes else ():
+        if not isinstance(op, ir.Value) or max(op.shape[:-1], default=1) > 1 or math.prod(op.shape) < _LONG_ROW * lanes:
+            continue
+        if isinstance(op, ir.Load) and all(is_straight(index, may_wrap=True) for index in op.access.indices):
+            costs[op] = 1
+        elif isinstance(op, ir.Cast) or (isinstance(op, ir.Elementwise) and op.op in ("add", "sub", "mul", "where")):
+            costs[op] = 1 + sum(costs.get(x, _CHEAP) for x in set(op.operands) if x.shape and x not in free)
+    return {value for value, cost in costs.items() if cost <= _CHEAP}
+
+
 def _can_defer(value: ir.Value, consumers: set[Consumer], block: ir.Block, order: dict[Consumer, int]) -> bool:
-    if isinstance(value, ir.Dot | ir.Reduce | ir.Atomic) or len(consumers) != 1 or not consumers <= order.keys():
+    if isinstance(value, ir.Dot | ir.Reduce | ir.Atomic) or not consumers or not consumers <= order.keys():
         return False
     if not isinstance(value, ir.Load):
         return True
-    (consumer,) = consumers
-    between = ir.Block(block.ops[order[value] : order[consumer] + 1]).walk()
+    between = ir.Block(block.ops[order[value] : max(map(order.__getitem__, consumers)) + 1]).walk()
     return not any(_may_change(op, value.access.memory) for op in between)
 
 

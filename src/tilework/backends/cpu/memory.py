@@ -21,6 +21,7 @@ class Place:
     column: Chunk
     bounds: Sequence[tuple[Chunk, Chunk]] = ()
     row_length: int | None = None
+    often_outside: bool = False  # whether many chunks may have no lane inside, as in a row padded to a power of two
 
     @property
     def stored(self) -> DType:
@@ -54,10 +55,11 @@ def load(emit: Emitter, place: Place, fill: Chunk) -> Chunk:
         call = emit.call_text(kind, f"llvm.masked.{operation}.{suffix}", [pointers, _mask(emit, place), filled()])
         return [Register(emit.value(call), place.stored, width)]
 
+    def plain() -> list[Register]:
+        return [emit.register(_read(emit, place.pointer, place, offsets), width)]
+
     def present() -> list[Register]:
-        return emit.branch(
-            whole, lambda: [emit.register(_read(emit, place.pointer, place, offsets), width)], masked, True
-        )
+        return emit.branch(whole, plain, lambda: emit.branch(_any_lane(emit, place), masked, lambda: [filled()]), True)
 
     return _loaded(emit, emit.branch(exists, present, lambda: [filled()], likely=True)[0], place)
 
@@ -79,7 +81,10 @@ def store(emit: Emitter, place: Place, chunk: Chunk) -> None:
         operation, suffix, pointers = _masked_form(emit, place, offsets, "store", "scatter")
         emit.do(emit.call_text("void", f"llvm.masked.{operation}.{suffix}", [value, pointers, _mask(emit, place)]))
 
-    emit.branch(exists, lambda: emit.branch(whole, plain, masked, likely=True), likely=True)
+    def at_edge() -> None:
+        emit.branch(_any_lane(emit, place), masked)
+
+    emit.branch(exists, lambda: emit.branch(whole, plain, at_edge, likely=True), likely=True)
 
 
 def element(emit: Emitter, place: Place, lane: int) -> tuple[Register, str]:
@@ -112,6 +117,18 @@ def _conditions(emit: Emitter, place: Place) -> tuple[Register, Register, bool]:
             name = f"llvm.vector.reduce.and.{mangled(dtypes.bool_, place.lanes)}"
             whole = both(emit, whole, emit.call(name, [within(emit, index, size, place.lanes)], dtypes.bool_, 1))
     return exists, whole, not whole.known
+
+
+def _any_lane(emit: Emitter, place: Place) -> Register:
+    """False only if no lane is inside. A masked instruction is slow even then."""
+    possible = TRUE
+    for index, size in place.bounds if place.often_outside else ():
+        if isinstance(index, Index) and index.stride > 0:
+            possible = both(emit, possible, binary(emit, "icmp slt", emit.register(index.lane(0)), emit.register(size)))
+        elif not is_uniform(index):
+            name = f"llvm.vector.reduce.or.{mangled(dtypes.bool_, place.lanes)}"
+            possible = both(emit, possible, emit.call(name, [within(emit, index, size, place.lanes)], dtypes.bool_, 1))
+    return possible
 
 
 def _mask(emit: Emitter, place: Place) -> Register:

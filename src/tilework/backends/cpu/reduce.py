@@ -5,7 +5,8 @@ from collections.abc import Callable
 
 from tilework.backends.cpu.arithmetic import elementwise
 from tilework.backends.cpu.chunks import Chunk, Index, Position, Register, constant
-from tilework.backends.cpu.emitter import as_chunk
+from tilework.backends.cpu.emitter import CACHE_LINE, as_chunk
+from tilework.backends.cpu.streams import Stream
 from tilework.backends.cpu.tiles import Held, Tiles
 from tilework.core import scalar
 from tilework.tile import ir
@@ -52,13 +53,29 @@ def lower_reduce(tiles: Tiles, reduce: ir.Reduce) -> Held:
         if axis != len(x.shape) - 1:
             return as_chunk(fold(length, 1, position.lanes, lambda at: tiles.register(x, position.moved(axis, at))))
 
-        def run(start: Index, lanes: int) -> Register:
-            return tiles.register(x, Position.run([*position.at[:-1], start], lanes))
+        row, whole = position.at[:-1], length - length % tiles.lanes
 
-        whole = length - length % tiles.lanes
-        parts = [fold(whole, tiles.lanes, tiles.lanes, lambda start: run(start, tiles.lanes))] if whole else []
-        parts += [run(Index(whole), length - whole)] if whole < length else []
-        first, *rest = map(across_lanes, parts)
-        return as_chunk(combine(first, *rest) if rest else first)
+        def total(inside: bool) -> list[Register]:
+            def run(start: Index, lanes: int) -> Register:
+                if inside and start.offset * x.dtype.itemsize % CACHE_LINE == 0:
+                    stream.prefetch(row, start, lanes)
+                return tiles.register(x, Position.run([*row, start], lanes))
 
-    return tiles.hold(reduce.type, produce, [x])
+            if inside:
+                stream.enter()
+            parts = [fold(whole, tiles.lanes, tiles.lanes, lambda start: run(start, tiles.lanes))] if whole else []
+            parts += [run(Index(whole), length - whole)] if whole < length else []
+            first, *rest = map(across_lanes, parts)
+            return [combine(first, *rest) if rest else first]
+
+        if not stream.pays:
+            return as_chunk(total(False)[0])
+        return as_chunk(emit.branch(stream.is_inside(row), lambda: total(True), lambda: total(False), likely=True)[0])
+
+    stream = Stream(tiles, x.shape, [] if unrolled else tiles.work([x]))
+    if unrolled or math.prod(reduce.shape) == 1:
+        return tiles.hold(reduce.type, produce, [x])
+    # Each chunk of the result takes a loop, so even a small result is not unrolled.
+    result = tiles.allocate(reduce.type)
+    tiles.roll(reduce.shape, lambda position: tiles.write(result, position, produce(position)))
+    return result

@@ -58,19 +58,27 @@ class Stream:
             inside = both(emit, inside, test)
         return inside
 
+    def enter(self) -> None:
+        """Drop the checks, for the rest of a branch that is taken for rows that are inside."""
+        self._tiles.emit.known.update(dict.fromkeys([*self._bounds, *self._masks], TRUE))
+
     def walk(self, row: tuple[Index, ...], visit: Callable[[Position], None]) -> None:
         """Visit a row that is inside."""
-        tiles, length = self._tiles, self._shape[-1]
-        tiles.emit.known.update(dict.fromkeys([*self._bounds, *self._masks], TRUE))
+        lanes = self._tiles.lanes
 
         def piece(start: Index, count: int) -> None:
-            for access in self._accesses:
-                if access.memory.scratch_bytes is None and length * access.dtype.itemsize >= _LEAST_PREFETCHED_BYTES:
-                    self._prefetch(access, Position.run([*row, start], tiles.lanes), count)
-            for at in range(0, count, tiles.lanes):
-                visit(Position.run([*row, start.plus(at)], min(tiles.lanes, count - at)))
+            self.prefetch(row, start, count)
+            for at in range(0, count, lanes):
+                visit(Position.run([*row, start.plus(at)], min(lanes, count - at)))
 
-        tiles.pieces(length, _UNROLL * tiles.lanes, piece)
+        self.enter()
+        self._tiles.pieces(self._shape[-1], _UNROLL * lanes, piece)
+
+    def prefetch(self, row: tuple[Index, ...], start: Index, count: int) -> None:
+        for access in self._accesses:
+            long = self._shape[-1] * access.dtype.itemsize >= _LEAST_PREFETCHED_BYTES
+            if long and access.memory.scratch_bytes is None:
+                self._prefetch(access, Position.run([*row, start], self._tiles.lanes), count)
 
     def _prefetch(self, access: ir.Access, position: Position, count: int) -> None:
         tiles, emit, size = self._tiles, self._tiles.emit, access.dtype.itemsize

@@ -210,8 +210,8 @@ class Tiles:
         checks = [bound for bound in access.checks if bound not in self.emit.known]
         bounds = [(self.chunk(bound.index, position), self.chunk(bound.size)) for bound in checks]
         row, column = self.chunk(access.row, position), self.chunk(access.column, position)
-        pointer = self.pointers[access.memory]
-        return memory.Place(pointer, access.dtype, position.lanes, row, column, bounds, access.row_length)
+        pointer, large = self.pointers[access.memory], bool(bounds) and not self.is_small(access.shape)
+        return memory.Place(pointer, access.dtype, position.lanes, row, column, bounds, access.row_length, large)
 
     def read(self, held: Held, position: Position) -> Chunk:
         if isinstance(held, InRegisters):
