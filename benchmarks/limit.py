@@ -1,0 +1,47 @@
+#!/usr/bin/env python3
+"""Each model's share of the processor's limit.
+
+    python benchmarks/limit.py [NAME ...] [--rounds N]
+
+The limit is the time that all cores need for a model's operations at their best rates, in float32 and in int8. A
+convolution counts by its definition, so Winograd's method can pass 100%. Rates and times are the best of the rounds.
+"""
+
+import argparse
+import time
+
+import tilework
+import zoo
+from tilework.profiler.analysis import PEAK_BYTE_FLOPS, PEAK_FLOPS
+from tilework.profiler.frames import BYTE_FLOPS, FLOPS
+from tilework.profiler.limits import measure_limits
+from tilework.profiler.sessions import private_tree
+from tilework.runtime.backend import find_backend
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("names", nargs="*", default=list(zoo.MODELS))
+    parser.add_argument("--rounds", type=int, default=11)
+    arguments = parser.parse_args()
+    limits = [measure_limits(find_backend("cpu")) for _ in range(3)]
+    float_rate, byte_rate = (max(each[kind] for each in limits) for kind in (PEAK_FLOPS, PEAK_BYTE_FLOPS))
+    print(f"limits: {float_rate / 1e9:.0f} GFLOP/s in float32, {byte_rate / 1e9:.0f} Gop/s in int8")
+    for name in arguments.names:
+        model, feeds, times = tilework.compile(zoo.model_path(name), "cpu"), zoo.ENTRIES[name].feeds(), []
+        with private_tree() as tree:
+            model.run(feeds)
+        frames = list(tree.profile().root.walk())
+        operations, on_bytes = (sum(frame.metrics.get(kind, 0) for frame in frames) for kind in (FLOPS, BYTE_FLOPS))
+        for _ in range(arguments.rounds):
+            start = time.perf_counter()
+            model.run(feeds)
+            times.append(time.perf_counter() - start)
+        least = (operations - on_bytes) / float_rate + on_bytes / byte_rate
+        print(
+            f"{name:18} {operations / 1e9:6.2f} Gop  {1e3 * min(times):7.2f} ms  {least / min(times):.0%} of the limit"
+        )
+
+
+if __name__ == "__main__":
+    main()
