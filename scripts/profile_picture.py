@@ -1,6 +1,6 @@
 """Makes docs/images/profile.png from a profile of ResNet-50. It needs Chromium, and a quiet machine.
 
-    python scripts/profile_picture.py
+python scripts/profile_picture.py
 """
 
 import io

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import tilework as tw
-from profiles import counts, double, images, read
+from profiles import convolutions, counts, double, images, read
 from small_models import compiled, model_of, sample
 from tilework import profiler
 from tilework.core import plugins
@@ -26,7 +26,7 @@ def test_nodes_that_share_a_kernel_have_their_own_frames_and_work(model):
     elements = 4 * 32 * 16 * 16
     assert step["count"] == 2
     assert step["flops"] == elements * (2 * 32 + 1)
-    assert step["bytes"] == 4 * (2 * elements + 2 * 32 * 32)
+    assert step["bytes"] - 4 * 2 * elements in range(2 * 4 * 32 * 32, 2 * 4 * 32 * 64 + 1)  # the weights may be padded
     assert any(name.startswith("second") for (name,) in counts("p"))
 
 
@@ -44,8 +44,8 @@ def test_a_node_counts_its_operations_once_however_it_runs(body, inputs, constan
     assert sum(step.get("flops8" if on_bytes else "flops", 0) for step in steps) == flops
 
 
-def test_the_steps_lie_within_the_run_and_fill_it(model):
-    feeds, shares = images(128), []
+def test_the_steps_lie_within_the_run_and_fill_it():
+    model, feeds, shares = tw.compile(convolutions(), threads=1), images(128), []
     model.run(feeds)
     for _ in range(20):  # the best of several, as the machine may take the core away between two steps
         profiler.start("p")

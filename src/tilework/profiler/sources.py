@@ -47,5 +47,5 @@ def _definitions(text: str) -> list[Definition]:
         nodes = [node for node in ast.walk(ast.parse(text)) if isinstance(node, ast.FunctionDef)]
     except (SyntaxError, ValueError):
         return []
-    firsts = [min(each.lineno for each in (node, *node.decorator_list)) for node in nodes]
+    firsts = [min([node.lineno, *(each.lineno for each in node.decorator_list)]) for node in nodes]
     return [Definition(x.name, range(first, (x.end_lineno or 0) + 1)) for x, first in zip(nodes, firsts, strict=True)]
