@@ -1,16 +1,17 @@
 import json
 import multiprocessing
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from tilework import DeviceError
-from tilework.cli.bench import Measurement, Report
+from tilework.cli.bench import ROUNDS, Measurement, Report
 from tilework.cli.bench_report import print_json, print_table
 from tilework.cli.engines import distance
-from tilework.cli.worker import Memory, ModelFacts, Worker
+from tilework.cli.worker import FEWEST_CALLS, Memory, ModelFacts, Worker
 
 MILLISECONDS = [n / 1000 for n in range(1, 102)]
 REPORT = Report(
@@ -113,3 +114,19 @@ def test_an_unknown_peer_lists_the_choices(fails):
 def test_an_error_in_the_worker_gets_a_short_message(fails):
     assert "Frobnicate" in fails("bench", "strange.onnx")
     assert multiprocessing.active_children() == []
+
+
+def test_concurrent_clients_share_the_threads(succeeds):
+    arguments = "bench", "relu.onnx", "--concurrency", "4", "--threads", "1", "--against", "onnxruntime", "--json"
+    report = json.loads(succeeds(*arguments).stdout)
+    assert (report["concurrency"], report["threads"], report["failures"]) == (4, 1, {})
+    for figures in report["engines"].values():
+        assert figures["runs"] >= 4 * ROUNDS * FEWEST_CALLS
+
+
+def test_throughput_counts_every_client(capsys):
+    rates = []
+    for clients in (1, 4):
+        print_json(replace(REPORT, concurrency=clients))
+        rates.append(json.loads(capsys.readouterr().out)["engines"]["tilework"]["runs_per_second"])
+    assert rates[1] == pytest.approx(4 * rates[0])

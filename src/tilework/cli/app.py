@@ -103,6 +103,9 @@ def bench(
             "--against", metavar="ENGINES", help="Time these too: onnxruntime, openvino, or both with a comma."
         ),
     ] = None,
+    concurrency: Annotated[
+        int, typer.Option("--concurrency", min=1, max=1024, metavar="N", help="How many requests to keep under way.")
+    ] = 1,
     as_json: AsJson = False,
     dimensions: Dimensions = None,
     seed: Seed = 0,
@@ -119,9 +122,8 @@ def bench(
 
     with short_errors():
         peers = installed_peers(",".join(against or []))
-        report = benchmark(
-            model, InputRequest.parse(inputs or [], dimensions or [], seed), peers, device, threads, precision
-        )
+        request = InputRequest.parse(inputs or [], dimensions or [], seed)
+        report = benchmark(model, request, peers, device, threads, precision, concurrency)
     (print_json if as_json else print_table)(report)
 
 
@@ -311,6 +313,56 @@ def demo() -> None:
 
     with short_errors():
         run_demo()
+
+
+cache_commands = typer.Typer(rich_markup_mode=None)
+app.add_typer(cache_commands, name="cache")
+
+
+@cache_commands.callback(invoke_without_command=True)
+def cache(context: typer.Context) -> None:
+    """Show, clear or warm the cache of compiled models."""
+    if context.invoked_subcommand is None:
+        show()
+
+
+@cache_commands.command()
+def show() -> None:
+    """Show where the cache is and what it holds."""
+    from tilework.cli.cache import show_cache
+
+    with short_errors():
+        show_cache()
+
+
+@cache_commands.command()
+def clear() -> None:
+    """Remove every entry."""
+    from tilework.cli.cache import clear_cache
+
+    with short_errors():
+        clear_cache()
+
+
+@cache_commands.command()
+def warm(
+    model: ModelFile,
+    inputs: Inputs = None,
+    cpus: Annotated[
+        list[str] | None,
+        typer.Option("--cpu", metavar="LEVELS", help="Compile for these too, as in avx2,avx512-vnni, or for all."),
+    ] = None,
+    precision: Precision = None,
+    shared: Annotated[bool, typer.Option("--shared", help="Let every user read the cache, as an image needs.")] = False,
+    dimensions: Dimensions = None,
+    seed: Seed = 0,
+) -> None:
+    """Compile a model into the cache, so that it starts warm."""
+    from tilework.cli.cache import warm_cache
+    from tilework.cli.feeds import InputRequest
+
+    with short_errors():
+        warm_cache(model, InputRequest.parse(inputs or [], dimensions or [], seed), cpus or [], precision, shared)
 
 
 @contextmanager

@@ -33,13 +33,20 @@ class Report:
     shapes: dict[str, tuple[int, ...]]
     measurements: list[Measurement]  # Tilework's is first
     failures: dict[str, str]  # why a peer could not run the model
+    concurrency: int = 1
 
 
 def benchmark(
-    path: Path, request: InputRequest, peers: list[str], device: str, threads: int | None, precision: str | None = None
+    path: Path,
+    request: InputRequest,
+    peers: list[str],
+    device: str,
+    threads: int | None,
+    precision: str | None = None,
+    concurrency: int = 1,
 ) -> Report:
     with ExitStack() as stack:
-        ours = stack.enter_context(Worker("tilework"))
+        ours = stack.enter_context(Worker("tilework", concurrency))
         with progress_bar() as progress:
             compile_seconds = {ours: ours.load(path, threads, device, progress, precision)}
         facts = ours.facts()
@@ -52,7 +59,7 @@ def benchmark(
         with progress_bar() as progress:
             for done, name in enumerate(peers):
                 progress(f"loading {name}", done, len(peers))
-                peer = stack.enter_context(Worker(name))
+                peer = stack.enter_context(Worker(name, concurrency))
                 try:
                     seconds = peer.load(path, facts.threads)
                     distances[peer] = max(map(distance, peer.run(feeds), expected), default=0.0)
@@ -65,7 +72,8 @@ def benchmark(
             Measurement(w.engine, _version(w.engine), seconds, times[w], w.memory(), distances.get(w))
             for w, seconds in compile_seconds.items()
         ]
-        return Report(path, ours.facts(), {name: array.shape for name, array in feeds.items()}, measurements, failures)
+        shapes = {name: array.shape for name, array in feeds.items()}
+        return Report(path, ours.facts(), shapes, measurements, failures, concurrency)
 
 
 def _take_turns(workers: list[Worker]) -> dict[Worker, list[float]]:

@@ -27,7 +27,7 @@ def print_table(report: Report) -> None:
 
     rows = [
         *map(latency_row, PERCENTILES),
-        row("runs per second", lambda m: f"{_throughput(m):,.1f}"),
+        row("runs per second", lambda m: f"{_throughput(m, report):,.1f}"),
         row("runs timed", lambda m: f"{len(m.call_seconds):,}"),
         row("compile", lambda m: format_seconds(m.compile_seconds) + " (cached)" * (m is ours and facts.from_cache)),
         row("memory", lambda m: memory(m.memory.resident)),
@@ -38,6 +38,8 @@ def print_table(report: Report) -> None:
         rows.append(row("output distance", lambda m: "-" if m.distance is None else f"{m.distance:.1e}"))
 
     say(f"{report.model} on {facts.device_name}, {facts.threads} thread{'s' * (facts.threads != 1)}")
+    if report.concurrency > 1:
+        say(f"{report.concurrency} requests at a time")
     for name, shape in report.shapes.items():
         say(f"input {name}: {format_shape(shape)}")
     say()
@@ -52,7 +54,7 @@ def print_table(report: Report) -> None:
 
 def print_json(report: Report) -> None:
     facts = report.facts
-    engines = {measurement.engine: _figures(measurement) for measurement in report.measurements}
+    engines = {measurement.engine: _figures(measurement, report) for measurement in report.measurements}
     engines["tilework"].update(
         from_cache=facts.from_cache, weight_bytes=facts.weight_bytes, arena_bytes=facts.arena_bytes
     )
@@ -60,6 +62,7 @@ def print_json(report: Report) -> None:
         "model": str(report.model),
         "device": facts.device_name,
         "threads": facts.threads,
+        "concurrency": report.concurrency,
         "inputs": report.shapes,
         "engines": engines,
         "failures": report.failures,
@@ -67,11 +70,11 @@ def print_json(report: Report) -> None:
     print(json.dumps(document, indent=2, allow_nan=False), flush=True)
 
 
-def _figures(measurement: Measurement) -> dict[str, Any]:
+def _figures(measurement: Measurement, report: Report) -> dict[str, Any]:
     figures = {
         "version": measurement.version,
         "latency_ms": {name: 1e3 * _latency(measurement, name) for name in PERCENTILES},
-        "runs_per_second": _throughput(measurement),
+        "runs_per_second": _throughput(measurement, report),
         "runs": len(measurement.call_seconds),
         "compile_seconds": measurement.compile_seconds,
         "memory_bytes": measurement.memory.resident,
@@ -86,5 +89,6 @@ def _latency(measurement: Measurement, name: str) -> float:
     return float(np.percentile(measurement.call_seconds, PERCENTILES[name]))
 
 
-def _throughput(measurement: Measurement) -> float:
-    return len(measurement.call_seconds) / sum(measurement.call_seconds)
+def _throughput(measurement: Measurement, report: Report) -> float:
+    """Each client sends its next request as soon as it has an answer."""
+    return report.concurrency * len(measurement.call_seconds) / sum(measurement.call_seconds)

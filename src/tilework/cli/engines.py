@@ -5,10 +5,11 @@ from __future__ import annotations
 import importlib.util
 import os
 import sys
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
@@ -25,6 +26,7 @@ Run: TypeAlias = Callable[[Feeds], Sequence[np.ndarray]]  # gives the outputs in
 @dataclass(frozen=True, slots=True)
 class Peer:
     load: Callable[[Path, int], Run]
+    load_for_throughput: Callable[[Path, int], Run]  # for as many callers at once as there are threads
     install: str
 
 
@@ -46,18 +48,34 @@ def load_onnxruntime(path: Path, threads: int, exact_int8: bool = False) -> Run:
 
 
 def load_openvino(path: Path, threads: int) -> Run:
+    request = _compile_openvino(path, threads, PERFORMANCE_HINT="LATENCY").create_infer_request()
+    return lambda feeds: request.infer(feeds).to_tuple()
+
+
+def load_openvino_streams(path: Path, threads: int) -> Run:
+    model = _compile_openvino(path, threads, PERFORMANCE_HINT="THROUGHPUT", NUM_STREAMS=str(threads))
+    own = threading.local()
+
+    def run(feeds: Feeds) -> Sequence[np.ndarray]:
+        if not hasattr(own, "request"):
+            own.request = model.create_infer_request()
+        return list(own.request.infer(feeds).to_tuple())
+
+    return run
+
+
+def _compile_openvino(path: Path, threads: int, **settings: str) -> Any:
     # Importing openvino reports to its makers, unless its telemetry package seems to be absent.
     sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
     import openvino
 
-    config = {"INFERENCE_NUM_THREADS": threads, "PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": "f32"}
-    request = openvino.Core().compile_model(str(path), "CPU", config).create_infer_request()
-    return lambda feeds: request.infer(feeds).to_tuple()
+    config = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32", **settings}
+    return openvino.Core().compile_model(str(path), "CPU", config)
 
 
 PEERS = {
-    "onnxruntime": Peer(load_onnxruntime, "pip install onnxruntime"),
-    "openvino": Peer(load_openvino, "pip install --no-deps openvino"),
+    "onnxruntime": Peer(load_onnxruntime, lambda path, threads: load_onnxruntime(path, 1), "pip install onnxruntime"),
+    "openvino": Peer(load_openvino, load_openvino_streams, "pip install --no-deps openvino"),
 }
 
 

@@ -6,7 +6,6 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -16,9 +15,7 @@ from tilework.cli.seeded import choose_dimensions, seeded_inputs
 from tilework.cli.terminal import note
 from tilework.core.errors import InputError
 from tilework.core.symbolic import MAX_DIMENSION
-
-if TYPE_CHECKING:
-    from tilework.engine.signature import TensorInfo
+from tilework.engine.signature import TensorInfo, nearest_hint
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,6 +91,7 @@ def _match_files(files: list[InputFile], inputs: dict[str, TensorInfo]) -> dict[
             if name not in inputs:
                 raise InputError(
                     f"the model has no input {name!r} (from {file.path}); it takes {_listed(list(inputs))}"
+                    + nearest_hint(name, list(inputs))
                 )
             if name in feeds:
                 raise InputError(f"input {name!r} is given twice, the second time by {file.path}")

@@ -9,6 +9,7 @@ import signal
 import sys
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
@@ -18,7 +19,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from tilework.cli import plugins
-from tilework.cli.engines import PEERS, Feeds, tilework_runner
+from tilework.cli.engines import PEERS, Feeds, Run, tilework_runner
 from tilework.core.errors import DeviceError, TileworkError
 
 if TYPE_CHECKING:
@@ -53,11 +54,11 @@ class Memory:
 class Worker:
     """The near end. A failure in the process is raised here, as a TileworkError."""
 
-    def __init__(self, engine: str) -> None:
+    def __init__(self, engine: str, concurrency: int = 1) -> None:
         self.engine = engine
         context = multiprocessing.get_context("spawn")
         self._pipe, far_end = context.Pipe()
-        self._process = context.Process(target=_serve, args=(engine, far_end), daemon=True)
+        self._process = context.Process(target=_serve, args=(engine, concurrency, far_end), daemon=True)
         self._process.start()
         far_end.close()
 
@@ -116,22 +117,25 @@ class Worker:
 class _Host:
     """The far end."""
 
-    def __init__(self, engine: str, pipe: Connection) -> None:
-        self._engine = engine
+    def __init__(self, engine: str, concurrency: int, pipe: Connection) -> None:
+        self._engine, self._concurrency = engine, concurrency
         self._pipe = pipe
 
     def load(self, path: Path, threads: int, device: str, precision: str | None, plugin_files: Sequence[Path]) -> float:
         plugins.load_plugins(() if self._engine in PEERS else plugin_files)
         start = time.perf_counter()
         if self._engine in PEERS:
-            self._run = PEERS[self._engine].load(path, threads)
+            peer, lanes = PEERS[self._engine], threads
+            self._run = (peer.load_for_throughput if self._concurrency > 1 else peer.load)(path, threads)
         else:
             from tilework.engine.compiler import compile_model
 
+            hint = "throughput" if self._concurrency > 1 else "latency"
             self._model = compile_model(
-                path, device=device, threads=threads, precision=precision, progress=self._report_progress
+                path, device=device, threads=threads, precision=precision, hint=hint, progress=self._report_progress
             )
-            self._run = tilework_runner(self._model)
+            self._run, lanes = tilework_runner(self._model), self._model.lanes
+        self._lanes = ThreadPoolExecutor(min(lanes, self._concurrency))  # it starts no thread until it is used
         return time.perf_counter() - start
 
     def run(self, feeds: Feeds) -> Sequence[np.ndarray]:
@@ -139,7 +143,17 @@ class _Host:
         return self._run(feeds)
 
     def time_round(self) -> list[float]:
-        run, feeds = self._run, self._feeds
+        if self._concurrency == 1:
+            return self._time_calls(self._run)
+
+        def client(_: int) -> list[float]:
+            return self._time_calls(lambda feeds: self._lanes.submit(self._run, feeds).result())
+
+        with ThreadPoolExecutor(self._concurrency) as clients:
+            return [seconds for times in clients.map(client, range(self._concurrency)) for seconds in times]
+
+    def _time_calls(self, run: Run) -> list[float]:
+        feeds = self._feeds
         run(feeds)  # wakes the engine's threads and refills the caches
         times: list[float] = []
         end = time.perf_counter() + ROUND_SECONDS
@@ -166,10 +180,10 @@ class _Host:
         self._pipe.send(("progress", (stage, done, total)))
 
 
-def _serve(engine: str, pipe: Connection) -> None:
+def _serve(engine: str, concurrency: int, pipe: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which then ends this process
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # an engine's chatter must not get into the report
-    host = _Host(engine, pipe)
+    host = _Host(engine, concurrency, pipe)
     # A peer may raise anything. From Tilework, anything else is a bug, and its traceback is wanted.
     expected = (Exception,) if engine in PEERS else (TileworkError, OSError, MemoryError)
     with suppress(EOFError, ConnectionError):

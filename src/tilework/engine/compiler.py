@@ -74,6 +74,15 @@ class ReportingModel(Model):
         return self._open()[0].general.weight_bytes
 
     @property
+    def lanes(self) -> int:
+        """How many requests it is meant to run at once."""
+        return self._lanes
+
+    @property
+    def is_one_plan(self) -> bool:
+        return isinstance(self._open()[0].general, Executable)
+
+    @property
     def host_nodes(self) -> list[str]:
         """The nodes that have run on the host so far."""
         return [name for each in self._open()[0].variants.plans for name in getattr(each, "host_nodes", ())]
