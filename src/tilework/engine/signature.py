@@ -81,15 +81,20 @@ def _converted(info: TensorInfo, value: Any, resident: Callable[[object], Any]) 
             raise InputError(f"input {info.name!r} is {on_device.dtype}, but the model takes {info.dtype}")
         return on_device
     try:
-        array = np.asarray(value.detach() if getattr(value, "requires_grad", False) else value)
+        array = np.asarray(_from_torch(value) if hasattr(value, "requires_grad") else value)
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"input {info.name!r} is not an array of {info.dtype}: {error}") from None
     if array.dtype != info.dtype:
         # Python's own numbers have no element type. A list of arrays has theirs.
         is_plain = isinstance(value, list | tuple | range | int | float) and array.dtype in _PYTHON_NUMBERS
-        array = _retyped(info, array, typed=not is_plain)
+        array = _retyped(info, array, typed=not is_plain and str(getattr(value, "dtype", "")) != f"torch.{info.dtype}")
     flags = array.flags
     return array if flags.c_contiguous and flags.aligned else array.copy(order="C")
+
+
+def _from_torch(tensor: Any) -> Any:
+    """NumPy takes neither a tensor that tracks gradients nor bfloat16, which float32 holds exactly."""
+    return tensor.detach().float() if str(tensor.dtype) == "torch.bfloat16" else tensor.detach()
 
 
 def _strings(info: TensorInfo, value: Any) -> np.ndarray:

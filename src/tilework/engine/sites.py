@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from tilework.core.errors import ModelError
 from tilework.engine.executable import Executable
 from tilework.engine.patterns import Hint, Interest, Pattern, Sighting
 from tilework.engine.variants import REMEMBERED_SHAPES, Dimensions, Variants
@@ -169,7 +170,8 @@ class Site:
         asked = {*self._answers, *((name, each) for name, (each, _) in converter.questions.items())}
         answers = frozenset((name, each) for name, each in asked if each in remaining)
         hints = {name: Hint.of(x) for name, x in results.items()}
-        assert done or hosted or answers != self._answers, "a segment always makes progress"
+        if not (done or hosted or answers != self._answers):  # the answer to its question is of no use to it
+            raise ModelError(f"{rest[0]} cannot take inputs of these types")
         return Segment(executable, aliases, sequences, hints, hosted, tuple(remaining), answers)
 
     def _learn(self, demands: Demands, pattern: Pattern) -> None:

@@ -21,6 +21,7 @@ from tilework.importer.loading import ModelFile, domain_of
 from tilework.importer.registry import HOST_OPERATORS, OPERATORS, Operator, find_schema
 
 Initializer: TypeAlias = TensorProto | SparseTensorProto
+_AS_FLOATS = {AttributeProto.INT: AttributeProto.FLOAT, AttributeProto.INTS: AttributeProto.FLOATS}
 
 
 @dataclass(eq=False)
@@ -37,7 +38,10 @@ class Operation:
         self.key = domain_of(self.proto.domain), self.proto.op_type
         self.opset, self.broadcast_axis = self.scope.opsets.get(self.key[0], 0), None
         if not self.key[0] and self.opset < legacy.OLDEST_OPSET:
-            self.proto, self.broadcast_axis = legacy.upgraded(self.proto)
+            try:
+                self.proto, self.broadcast_axis = legacy.upgraded(self.proto)
+            except (TypeError, ValueError) as error:
+                raise ModelError(f"the attributes of a {self.proto.op_type} node are invalid ({error})") from None
         self.inputs, self.outputs = list(self.proto.input), list(self.proto.output)
         while self.inputs and not self.inputs[-1]:
             self.inputs.pop()
@@ -84,6 +88,12 @@ class Operation:
         require(self.key[0] in self.scope.opsets, "the model does not say which opset it uses for this domain")
         if definition:
             definition.check([name or None for name in self.inputs], [each.name for each in self.proto.attribute])
+        declared = self.schema.attributes if self.schema else {}
+        for each in self.proto.attribute:
+            wanted = int(declared[each.name].type) if each.name in declared else each.type
+            if each.ref_attr_name or not each.type or wanted not in (each.type, _AS_FLOATS.get(each.type)):
+                takes = f"; it takes {AttributeProto.AttributeType.Name(wanted).lower()}" if wanted else ""
+                raise ModelError(f"the attribute {each.name!r} is invalid{takes}")
         for name in self.reads:
             require(self.scope.defines(name), f"nothing in the model defines the tensor {name!r}")
 
@@ -119,7 +129,7 @@ class Scope:
         for position, proto in enumerate(graph.node):
             operation = Operation(proto, self, position)
             for name in filter(None, operation.outputs):
-                require(name not in self.producers, f"the model is invalid: two nodes write the tensor {name!r}")
+                require(name not in self.producers, f"{file.label} is invalid: two nodes write the tensor {name!r}")
                 self.producers[name] = operation
         self._needed = self._in_order()
         for operation in self._needed:
@@ -167,7 +177,7 @@ class Scope:
         stack = sorted(sources, key=lambda each: -each.position)
         while stack:
             if waiting := [source for source in sources[stack[-1]] if source not in order]:
-                require(stack[-1] not in entered, f"the model is invalid: {stack[-1]} is in a cycle")
+                require(stack[-1] not in entered, f"{self.file.label} is invalid: {stack[-1]} is in a cycle")
                 entered.add(stack[-1])
                 stack += waiting
             else:

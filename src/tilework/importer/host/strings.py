@@ -103,14 +103,15 @@ def count_ngrams(
 ) -> np.ndarray:
     supported("mode", mode, "TF", "IDF", "TFIDF")
     pool: Sequence[object] = pool_strings or pool_int64s
+    require(all(0 <= start <= len(pool) for start in ngram_counts), "its ngram_counts lie outside its pool")
     spans = enumerate(zip(ngram_counts, [*ngram_counts[1:], len(pool)], strict=True), 1)
     grams = [tuple(pool[at : at + size]) for size, (start, end) in spans for at in range(start, end, size)]
     places = dict(zip(grams, ngram_indexes, strict=True))
     rows = np.atleast_2d(x).tolist()
     counts = np.zeros((len(rows), max(ngram_indexes) + 1), np.float32)
     for row, found in zip(rows, counts, strict=True):
-        for size in range(min_gram_length, max_gram_length + 1):
-            for step in range(1, 2 + max_skip_count * (size > 1)):
+        for size in range(max(min_gram_length, 1), min(max_gram_length, len(ngram_counts)) + 1):
+            for step in range(1, 2 + min(max_skip_count, len(row)) * (size > 1)):
                 for gram in zip(*(row[at * step :] for at in range(size)), strict=False):
                     if gram in places:
                         found[places[gram]] += 1
