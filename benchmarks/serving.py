@@ -1,0 +1,178 @@
+#!/usr/bin/env python3
+"""What a service cares about: idle processor time, a busy machine, requests side by side, and flat memory.
+
+    python benchmarks/serving.py [idle] [contention] [throughput] [runs] [loads]
+
+It prints the table of docs/serving.md, and ends with status 1 if a target is missed. The times need a quiet machine.
+"""
+
+import argparse
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from multiprocessing import get_context
+from pathlib import Path
+
+import numpy as np
+
+import tilework as tw
+import zoo
+from tilework.backends.cpu.linux import usable_cores
+from tilework.cli.engines import load_onnxruntime
+
+Row = tuple[str, str, str, bool]  # what, the figure, the target, and whether it is met
+MODEL, SMALL_MODEL = "resnet50", "minilm"
+RUNS, LOADS = 100_000, 200
+FLAT_MEGABYTES = 10
+
+
+def runner(engine: str) -> Callable[[], object]:
+    path, feeds = zoo.model_path(MODEL), zoo.MODELS[MODEL].feeds()
+    run = tw.compile(path).run if engine == "tilework" else load_onnxruntime(path, usable_cores())
+    run(feeds)
+    time.sleep(1)  # NumPy's own threads spin for a while too
+    return lambda: run(feeds)
+
+
+def alone(function: Callable[..., float], *arguments: object) -> float:
+    """In a process of its own, so that no other engine's threads or memory count."""
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def idle_milliseconds(engine: str) -> float:
+    run, spent = runner(engine), []
+    for _ in range(5):
+        run()
+        start = time.process_time()
+        time.sleep(1)
+        spent.append(time.process_time() - start)
+    return 1e3 * statistics.median(spent)
+
+
+def idle() -> Iterator[Row]:
+    ours, theirs = (alone(idle_milliseconds, engine) for engine in ("tilework", "onnxruntime"))
+    figure = f"{ours:.1f} ms (ONNX Runtime: {theirs:.1f})"
+    yield "Processor time in the second after a run", figure, "under 5 ms", ours < 5
+
+
+@contextmanager
+def every_core_busy() -> Iterator[None]:
+    others = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in os.sched_getaffinity(0)]
+    try:
+        time.sleep(0.5)
+        yield
+    finally:
+        for process in others:
+            process.kill()
+            process.wait()
+
+
+def mean_seconds(run: Callable[[], object], calls: int = 40) -> float:
+    start = time.perf_counter()
+    for _ in range(calls):
+        run()
+    return (time.perf_counter() - start) / calls
+
+
+def slowdown(engine: str) -> float:
+    quiet = mean_seconds(run := runner(engine))
+    with every_core_busy():
+        return mean_seconds(run) / quiet
+
+
+def contention() -> Iterator[Row]:
+    ours, theirs = (alone(slowdown, engine) for engine in ("tilework", "onnxruntime"))
+    figure = f"{ours:.1f} times (ONNX Runtime: {theirs:.1f})"
+    yield "Slowdown while other processes keep every core busy", figure, "at most 3 times", ours <= 3
+
+
+def requests_per_second(hint: str) -> float:
+    with tw.compile(zoo.model_path(SMALL_MODEL), hint=hint) as model:
+        feeds = zoo.tokens(1, 16)
+        return 200 / mean_seconds(lambda: [each.result() for each in [model.submit(feeds) for _ in range(200)]], 5)
+
+
+def throughput() -> Iterator[Row]:
+    rates = [alone(requests_per_second, hint) for hint in ("latency", "throughput")]
+    yield (
+        "Requests a second of 16 tokens, by hint",
+        "{:.0f} for latency, {:.0f} for throughput".format(*rates),
+        "",
+        True,
+    )
+
+
+def resident_megabytes() -> float:
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 1e6
+
+
+def growth(step: Callable[[], object], count: int) -> float:
+    """From the end of the first tenth, by when every cache is full, to the end."""
+    for done in range(count):
+        if done == count // 10:
+            settled = resident_megabytes()
+        step()
+    return resident_megabytes() - settled
+
+
+def growth_over_runs(count: int) -> float:
+    """The model is cut after its first product, which keeps 100,000 runs to a few minutes."""
+    import onnx
+
+    path, random = zoo.model_path(SMALL_MODEL), np.random.default_rng(0)
+    product = next(node for node in onnx.load(path).graph.node if node.op_type == "MatMul")
+    model = tw.compile(path, outputs=product.output[:1])
+
+    def step() -> None:
+        batch = random.integers(1, 65)
+        ids = random.integers(1000, size=(batch, random.integers(1, 512 // batch + 1)))
+        model.run({"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)})
+
+    return growth(step, count)
+
+
+def growth_over_loads(count: int) -> float:
+    path, feeds = zoo.model_path(SMALL_MODEL), zoo.tokens(1, 16)
+
+    def step() -> None:
+        with tw.compile(path) as model:
+            model.submit(feeds).result()
+
+    return growth(step, count)
+
+
+def runs() -> Iterator[Row]:
+    grown = alone(growth_over_runs, RUNS)
+    yield f"Growth over {RUNS:,} runs of 2,400 shapes", f"{grown:.1f} MB", "flat", grown < FLAT_MEGABYTES
+
+
+def loads() -> Iterator[Row]:
+    grown = alone(growth_over_loads, LOADS)
+    yield f"Growth over {LOADS} loads and closes", f"{grown:.1f} MB", "flat", grown < FLAT_MEGABYTES
+
+
+CHECKS = {check.__name__: check for check in (idle, contention, throughput, runs, loads)}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("checks", nargs="*", metavar="CHECK")
+    names, missed = parser.parse_args().checks or list(CHECKS), False
+    if unknown := set(names) - set(CHECKS):
+        parser.error(f"there is no check {min(unknown)!r}")
+    print("| What | Measured | Target |\n|---|---|---|")
+    for name in names:
+        for what, figure, target, is_met in CHECKS[name]():
+            print(f"| {what} | {figure}{'' if is_met else ', MISSED'} | {target} |", flush=True)
+            missed |= not is_met
+    return int(missed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
