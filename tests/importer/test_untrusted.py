@@ -57,6 +57,10 @@ EXCESSES = {
     "initializer": (lambda: claiming([2**20, 2**20]), "the tensor 'w' takes"),
     "sparse": (lambda: claiming([2**20, 2**20], sparse=True), "the tensor 'w' takes"),
     "constant": (lambda: build("() => (y) { y = ConstantOfShape(s) }", s=i64([2**20] * 3)), "its result takes"),
+    "window": (lambda: build(f"(float[1,2,2] x) => (y) {{ y = LRN<size = {2**62}>(x) }}"), "the limit is 4,096"),
+    "side": (lambda: build("(float[5000,5000] x) => (y) { y = Det(x) }"), "5,000 columns"),
+    "strides": (lambda: build("(float[1,1,1,1] x) => (y) { y = ConvTranspose<strides = [99, 99]>(x, x) }"), "phases"),
+    "parts": (lambda: build(f"(float[2] x) => (y) {{ y = Split<num_outputs = {2**30}>(x) }}"), "has 1 outputs"),
     "tiles": (lambda: build("(float[2,2] x) => (y) { y = Tile(x, s) }", s=i64([2**20] * 2)), "the limit is 16 GiB"),
 }
 
@@ -124,6 +128,11 @@ GRAMS = 'mode = "TF", min_gram_length = 2, ngram_indexes = [0], pool_int64s = [1
     [
         ("y = LayerNormalization<epsilon = [1.0]>(x, x)", "'epsilon' is invalid; it takes float"),
         ("y = LeakyRelu<alpha: float = @outer>(x)", "'alpha' is invalid"),
+        (
+            "c = Constant<value = bool {1}>() y = If<then_branch = a () => (p) { p = Frobnicate(x) }, "
+            "else_branch = b () => (q) { q = Neg(x) }>(c)",
+            "Frobnicate.*not supported",
+        ),
         ("y = ReduceSum(x, half)", "cannot take inputs of these types"),
     ],
 )

@@ -8,8 +8,16 @@ from tilework.core.symbolic import MAX_DIMENSION
 
 MAX_NESTING = 24  # subgraphs and function calls inside each other
 MAX_NODES = 1_000_000
+MAX_UNROLLED = 4096  # the parts that one operator is spelled out in
 MAX_RANK = 32
 MAX_TENSOR_BYTES = 16 << 30
+
+
+def unrolled(count: int, what: str) -> range:
+    """For a definition that makes nodes in a loop, whose length the model decides."""
+    if count > MAX_UNROLLED:
+        raise ModelError(f"it has {count:,} {what}, and the limit is {MAX_UNROLLED:,}")
+    return range(count)
 
 
 def check_tensor(what: str, shape: Sequence[object], itemsize: int) -> None:

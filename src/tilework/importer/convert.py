@@ -197,6 +197,8 @@ class Converter:
         if scope.strings:
             raise NeedsHost
         for operation in scope.operations:
+            if operation in self.problems:
+                raise _FailedBefore
             try:
                 values.update(self._results(operation, values))
             except NeedsValue as need:

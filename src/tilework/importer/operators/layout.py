@@ -78,6 +78,7 @@ def split(
     if split is not None:
         lengths = sizes(split, "split")
     elif num_outputs is not None:
+        require(num_outputs == outputs, f"it has {outputs} outputs, but num_outputs={num_outputs}")
         length = symbolic.ceil_div(total, num_outputs)
         lengths = [length] * (num_outputs - 1) + [total - length * (num_outputs - 1)]
     else:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from tilework.core import dtypes
+from tilework.core.limits import unrolled
 from tilework.graph.builder import Tensor, iota, where
 from tilework.graph.nodes import require
 from tilework.importer.element_types import convert, element_type, type_of
@@ -108,7 +109,7 @@ def local_response_norm(x: Tensor, *, size: int, alpha: float = 1e-4, beta: floa
     require(size > 0, f"size={size} is not positive")
     spatial = [0] * (x.rank - 2)
     squares = (x * x).pad([0, (size - 1) // 2, *spatial], [0, size // 2, *spatial])
-    first, *rest = (squares.slice(1, offset, x.shape[1]) for offset in range(size))
+    first, *rest = (squares.slice(1, offset, x.shape[1]) for offset in unrolled(size, "channels in a window"))
     return x * (sum(rest, first) * (alpha / size) + bias).apply("pow", -beta)
 
 

@@ -3,6 +3,7 @@
 from collections import Counter
 
 from tilework.core import dtypes, symbolic
+from tilework.core.limits import unrolled
 from tilework.graph.builder import Tensor, align, constant, iota, where
 from tilework.graph.nodes import require
 from tilework.importer.operators.reductions import arg_max
@@ -108,7 +109,7 @@ def determinant(x: Tensor) -> Tensor:
     require(size == other, f"the matrices of {x.shape} are not square")
     rows = iota(size).along(0, 2)
     result, free = constant(1, x.dtype).broadcast([*x.shape[:-2], 1, 1]), constant(True).broadcast([size, 1])
-    for column in range(size):
+    for column in unrolled(size, "columns"):
         own = x.slice(-1, column, 1)
         place = arg_max(where(free, abs(own), -1), axis=-2)
         pivot_row = where(rows.equal(place), x, 0).sum([-2])

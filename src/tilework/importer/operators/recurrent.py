@@ -82,7 +82,7 @@ def _last(states: Tensor) -> Tensor:
 
 
 def _bias(biases: Tensor | None, side: int, half: int, size: int, x: Tensor) -> Tensor:
-    return biases.at(0, side).reshape([2, size]).at(0, half) if biases else constant([0] * size, x.dtype)
+    return biases.at(0, side).reshape([2, size]).at(0, half) if biases else constant(0, x.dtype).broadcast([size])
 
 
 def _activations(names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]) -> list[Activation]:

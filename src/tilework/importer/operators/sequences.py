@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from tilework.core.limits import MAX_UNROLLED
 from tilework.graph.builder import Tensor, concatenate, constant, stack
 from tilework.graph.nodes import require
 from tilework.importer.element_types import convert, type_of
@@ -71,7 +72,10 @@ def join(sequence: Tensors, *, axis: int, new_axis: int = 0) -> Tensor:
 def split(x: Tensor, split: Tensor | None = None, *, axis: int = 0, keepdims: int = 1) -> Tensors:
     if not isinstance(total := x.shape[x.axis(axis)], int):
         raise NeedsHost
-    lengths = split_lengths(total, _constant(split) if split else None)
+    given = _constant(split) if split else None
+    if (given.size if given is not None and given.ndim else total // max(1, int(given or 1))) > MAX_UNROLLED:
+        raise NeedsHost
+    lengths = split_lengths(total, given)
     starts = np.cumsum([0, *lengths]).tolist()
     parts = [x.slice(axis, start, size) for start, size in zip(starts, lengths, strict=False)]
     return Tensors(convert(part if keepdims or split else part.squeeze([axis]), type_of(x)) for part in parts)

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Sequence
 
+from tilework.core.limits import unrolled
 from tilework.core.symbolic import Size, at_most
 from tilework.graph.assumptions import assume_at_most
 from tilework.graph.builder import Tensor, concatenate, constant
@@ -40,6 +41,7 @@ def transposed_conv(
     filters = by_group.reshape([group * width, channels // group, *taps])
     axes = zip(x.shape[2:], taps, strides, dilations, strict=True)
     counts = [size + (count - 1) * dilation // stride for size, count, stride, dilation in axes]
+    unrolled(math.prod(strides), "phases of its strides")
     phases = [
         _phase(x, filters, group, counts, at, strides, dilations) for at in itertools.product(*map(range, strides))
     ]
@@ -94,9 +96,10 @@ def _phase(
     geometry = []
     for axis, (at, stride, dilation) in enumerate(zip(phase, strides, dilations, strict=True), 2):
         (length,), common = integers([filters.shape[axis]], "taps"), math.gcd(stride, dilation)
-        used = [tap for tap in range(length) if tap * dilation % stride == at]
-        if not used:
+        firsts = [tap for tap in range(min(length, stride)) if tap * dilation % stride == at]
+        if not firsts:
             return constant(0, x.dtype).broadcast([x.shape[0], filters.shape[0], *counts])
+        used = range(firsts[0], length, stride // common)
         filters = filters.slice(axis, used[-1], len(used), -stride // common)
         geometry.append((len(used), 1, dilation // common, used[-1] * dilation // stride))
     taps, ones, gaps, before = zip(*geometry, strict=True)

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Sequence
 
 from tilework.core import dtypes, scalar, symbolic
+from tilework.core.limits import unrolled
 from tilework.core.symbolic import Shape, Size
 from tilework.graph.assumptions import assume_at_most
 from tilework.graph.builder import Tensor, concatenate, constant, iota, where
@@ -57,7 +58,7 @@ def _peel(x: Tensor, window: Window, fill: float) -> tuple[list[Tensor], Window]
         *((each[0], each[1:]) for each in vars(window).values()), strict=True
     )
     whole = x.window(2, -before, count * stride + (taps - 1) * dilation, fill)
-    parts = [whole.slice(2, tap * dilation, count, stride).move_axis(2, 1) for tap in range(taps)]
+    parts = [whole.slice(2, tap * dilation, count, stride).move_axis(2, 1) for tap in unrolled(taps, "taps")]
     return [part.reshape([x.shape[0] * count, *part.shape[2:]]) for part in parts], Window(*rest)
 
 

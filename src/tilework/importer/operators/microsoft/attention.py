@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilework.core import dtypes
+from tilework.core.limits import unrolled
 from tilework.graph.assumptions import guess_at_most
 from tilework.graph.builder import Tensor, concatenate, constant, iota, stack, where
 from tilework.graph.nodes import require
@@ -126,7 +127,9 @@ def multi_head_attention(
     parts = []
     for x in filter(None, (query, key, value)):  # one of five axes is two or three, packed
         count = integers(x.shape[3:4], "packing")[0] if x.rank == 5 else 0
-        parts += [x.at(3, at).reshape([*x.shape[:2], x.shape[2] * x.shape[4]]) for at in range(count)] or [x]
+        parts += [
+            x.at(3, at).reshape([*x.shape[:2], x.shape[2] * x.shape[4]]) for at in unrolled(count, "packed tensors")
+        ] or [x]
     require(len(parts) == 3, "it needs a query, a key and a value")
     if shift:  # keys and values that are already split into heads have had theirs
         width = parts[0].shape[-1]
