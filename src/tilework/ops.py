@@ -158,6 +158,8 @@ def _conv(
         _require(span <= size + total, f"the kernel spans {span} pixels, but the padded data only {size + total}")
         before.append(padding[axis] if padding else total // 2)
         outputs.append((size + total - span) // stride[axis] + 1)
+    if taps == (1, 1) and not any(padding or ()):  # so that pixels which no tap reads are not repacked
+        data, stride = data.slice(2, 0, outputs[0], stride[0]).slice(3, 0, outputs[1], stride[1]), (1, 1)
     window = nodes.Window(taps, stride, dilation, tuple(before), tuple(outputs))
     x, weight = _widened(data, kernel)
     sums = Tensor(nodes.Conv(x.node, weight.node, window, groups, constant(0, x.dtype).node))

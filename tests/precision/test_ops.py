@@ -77,6 +77,13 @@ def test_padding_with_uneven_strides_and_dilations(padding, pads):
     assert_matches(ops.unpack_data(found), convolve(data, kernel, [2, 1], [1, 2], pads, 2), np.int32)
 
 
+@pytest.mark.parametrize(("padding", "pads"), [("SAME", [0] * 4), ((0, 0, 2, 0), [0, 0, 2, 0])])
+def test_one_tap_with_strides(padding, pads):
+    data, kernel = sample([2, 8, 7, 8], np.uint8), sample([4, 8, 1, 1], np.int8, 1)
+    found = ops.conv2d_nchwc_int8(ops.pack_data(data), kernel, stride=(2, 3), padding=padding)
+    assert_matches(ops.unpack_data(found), convolve(data, kernel, [2, 3], [1, 1], pads), np.int32)
+
+
 def test_prepared_weights_are_a_copy_and_nothing_compiles_twice(monkeypatch):
     data, kernel = sample([1, 8, 5, 5], np.uint8), trained_weights([8, 8, 1, 1], 30)
     expected, prepared = convolve(data, kernel, [1, 1], [1, 1], [0] * 4), ops.prepare_weights(kernel)
