@@ -212,3 +212,15 @@ def test_local_functions_with_attributes_and_control_flow():
                 else_branch = e () => (q) { q = Identity(a) }>
         }""")
     assert_array_equal(tw.compile(model).run({"x": f32([-2, 0, 2]), "flag": True})["y"], [-1, 0, 2])
+
+
+@pytest.mark.parametrize(
+    "call", ["Conv<strides = [3, 2]>(x, w)", "MaxPool<kernel_shape = [1, 1], strides = [3, 2]>(x)"]
+)
+def test_windows_further_apart_than_they_are_long_on_an_empty_image(call):
+    model = compiled(
+        f"y = {call}", {"x": (np.float32, (2, 4, "h", "w"))}, w=np.eye(4, dtype=np.float32)[..., None, None]
+    )
+    for space in [(5, 4), (0, 4), (0, 0)]:
+        x = floats(2, 4, *space)
+        assert_array_equal(model.run({"x": x})["y"], x[..., ::3, ::2], strict=True)

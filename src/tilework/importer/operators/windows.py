@@ -46,7 +46,8 @@ def sliding_window(
                 count = symbolic.minimum(count, symbolic.ceil_div(size + before, stride))
         else:
             count = (size + before + after - span) // stride + 1
-        assume_at_most(0, count, problem)
+        # No windows at all would cover a negative length, if they are further apart than they are long.
+        assume_at_most(int(span < stride and count != 0), count, problem)
         geometry.append((before, after, count))
     befores, afters, counts = zip(*geometry, strict=True)
     return Window(tuple(taps), tuple(strides), tuple(dilations), befores, counts), afters
