@@ -219,6 +219,8 @@ def _window_options(stride: _Ints, padding: _Ints | str, dilation: _Ints, groups
 def _repeated(name: str, given: Any, length: int, least: int) -> tuple[int, ...]:
     if type(given) is int and given >= least:
         return (given,) * length
+    if type(given) is tuple and len(given) == length and set(map(type, given)) == {int} and min(given) >= least:
+        return given
     values = list(given) if isinstance(given, tuple | list) else np.ravel(given).tolist()
     if not values or length % len(values) or not all(isinstance(n, int | np.integer) and n >= least for n in values):
         counts = {1: "an integer", 2: "1 or 2 integers", 4: "1, 2 or 4 integers"}[length]

@@ -16,7 +16,7 @@ from tilework.language import builtins
 from tilework.language.arrays import Array, Index, Region
 from tilework.language.context import builder
 from tilework.language.math import scalar_op
-from tilework.language.tiles import Tile, as_tile, emit, value_of
+from tilework.language.tiles import Operand, Tile, as_tile, emit, value_of
 from tilework.tile import ir
 
 Pointer = tuple[Storage, Size]  # with an offset in bytes
@@ -28,6 +28,7 @@ class Output(NamedTuple):
 
     epilogue: Formula | None
     destination: Formula
+    piece: int | None = None  # if it is contiguous only in runs of so many elements, which are less than a vector
 
 
 class _Read(NamedTuple):
@@ -48,6 +49,7 @@ class _Operand:
     shape: Shape
     terms: tuple[_Read | _Stored | Number | Apply, ...]
     destination: _Read | None = None
+    piece: int | None = None
 
 
 def _map_nested(change: Callable[[Any], Any], value: Any) -> Any:
@@ -71,7 +73,9 @@ class Call:
         if isinstance(value, Output):
             (destination,) = value.destination.leaves
             terms = self._terms(value.epilogue) if value.epilogue else (_Stored(destination.dtype),)
-            return _Operand(value.destination.shape, terms, self._read(destination, value.destination.shape))
+            return _Operand(
+                value.destination.shape, terms, self._read(destination, value.destination.shape), value.piece
+            )
         return value
 
     def _terms(self, formula: Formula) -> tuple[_Read | _Stored | Number | Apply, ...]:
@@ -122,6 +126,14 @@ class _FusedArray(Array):
         stored = [term for term in operand.terms if isinstance(term, _Stored)]
         super().__init__((stored or operand.terms)[-1].dtype, list(map(parameters.size, operand.shape)))
         self._operand, self._parameters = operand, parameters
+
+    def store(self, at: Sequence[Index], value: Operand, *, inside: bool = False) -> None:
+        tile, piece = as_tile(value, self.dtype), self._operand.piece
+        if not (piece and tile.shape and not as_tile(at[-1]).shape):
+            return super().store(at, tile, inside=inside)
+        for start in range(0, tile.shape[-1], piece):
+            part = tile[(*[slice(None)] * (len(tile.shape) - 1), slice(start, start + piece))]
+            super().store([*at[:-1], at[-1] + start], part, inside=inside)
 
     def _read(self, region: Region, fill: Tile | None) -> Tile:
         match self._operand:

@@ -20,6 +20,7 @@ from tilework.language.jit import Kernel
 
 _SPAN = 4096  # the columns that one program of an element-wise kernel takes
 _VECTORS_PER_TILE = 4
+_SMALLEST_STORE = 16  # bytes
 _COSTLY_CYCLES = dict.fromkeys(("exp", "log", "tanh", "erf", "sigmoid", "gelu"), 10) | {"div": 4, "sqrt": 4}
 _COSTLY_CYCLES |= dict.fromkeys(("sin", "cos", "pow", "rem"), 200)
 
@@ -189,11 +190,16 @@ class Steps:
             return False
         shape, order = results[0].layout.undo()
         epilogue, target = formula.reshape(shape).transpose(order), destination.reshape(shape).transpose(order)
-        if not (epilogue and target and self._fits(epilogue, job.shape, False) and self._fits(target, job.shape, True)):
+        if not (epilogue and target and self._fits(epilogue, job.shape, False)):
             return False
-        self._launch(
-            job, Output(epilogue.reshape(job.shape), target.reshape(job.shape)), self.cost(formula), formula.origin
-        )
+        piece = None
+        if not self._fits(target, job.shape, True):
+            # A blocked destination can take parts of vectors, but an epilogue then runs at their width.
+            piece = _SMALLEST_STORE // target.dtype.itemsize
+            if len(formula.operations) > 2 or not self._fits(target, job.shape, True, piece):
+                return False
+        out = Output(epilogue.reshape(job.shape), target.reshape(job.shape), piece)
+        self._launch(job, out, self.cost(formula), formula.origin)
         return True
 
     def _launch(self, job: Job, out: Output, cost: Size, origin: tuple[str, ...]) -> None:
@@ -212,14 +218,14 @@ class Steps:
             )
         )
 
-    def _fits(self, formula: Formula, shape: Shape, contiguous: bool) -> bool:
+    def _fits(self, formula: Formula, shape: Shape, contiguous: bool, width: int | None = None) -> bool:
         """Whether every leaf has these axes, and no vector along the last one would straddle two of its modes."""
         for leaf in formula.leaves:
             axes = leaf.layout.split(shape)
             if axes is None:
                 return False
             last = axes[-1] if axes else ()
-            if len(last) > 1 and exact_div(last[-1].size, self.target.granule) is None:
+            if len(last) > 1 and exact_div(last[-1].size, width or self.target.granule) is None:
                 return False
             if contiguous and last and last[-1].stride not in (0, 1) and typical(shape[-1]) >= self.target.square:
                 return False

@@ -1,5 +1,6 @@
 """What the compiler needs of a device: a code generator, and a way to run a table of launches."""
 
+import functools
 import importlib
 import os
 from abc import ABC, abstractmethod
@@ -158,12 +159,15 @@ class Backend(ABC):
         return None
 
 
+_module = functools.cache(importlib.import_module)
+
+
 def find_backend(name: str | None) -> Backend:
     """For the device of this name; without one, the device that TILEWORK_DEVICE names, or else the CPU."""
     name = name or os.environ.get("TILEWORK_DEVICE") or "cpu"
     device = None if name == "cpu" else tilework.runtime.device(name)
     if device is None or device.kind == "cpu":
-        backend: Backend = importlib.import_module("tilework.backends.cpu.backend").open_backend()
+        backend: Backend = _module("tilework.backends.cpu.backend").open_backend()
     else:
-        backend = importlib.import_module("tilework.backends.gpu.backend").open_backend(device)
+        backend = _module("tilework.backends.gpu.backend").open_backend(device)
     return backend

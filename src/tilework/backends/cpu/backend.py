@@ -16,7 +16,7 @@ from tilework.backends.cpu.targets import host_target
 from tilework.core.errors import DeviceError
 from tilework.core.target import Target
 from tilework.runtime import cache, dump
-from tilework.runtime.backend import Backend, Binding, Context, Processor, Table
+from tilework.runtime.backend import ARENA, Backend, Binding, Context, Processor, Table
 from tilework.tile import ir
 from tilework.tile.printer import to_text
 
@@ -41,22 +41,25 @@ class CpuTable(Table):
 class _Context(Context):
     def __init__(self, table: CpuTable) -> None:
         self._table, self._steps = table, StepList(table.launches, table.workers, table)
-        self._arena = np.empty(0, np.uint8)
+        self._arena, self._words = np.empty(0, np.uint8), np.zeros(len(table.bases), np.int64)
+        # Asking an array for its address takes microseconds, so those that stay the same are kept.
+        self._own_addresses, self._words_address = [0, table.weights.ctypes.data, 0], self._words.ctypes.data
 
     def run(self, binding: Binding, inputs: Sequence[Any], written: Sequence[int] = ()) -> list[Any]:
         if len(self._arena) < binding.arena_size:
             # Pages that are never touched cost nothing, and room to spare keeps the ones that were.
             self._arena = linux.allocate(max(binding.arena_size, 2 * len(self._arena)))
+            self._own_addresses[ARENA] = self._arena.ctypes.data
         for offset, contents in binding.arena_contents:
             self._arena[offset : offset + contents.nbytes] = contents.view(np.uint8)
         outputs = [np.empty(shape, dtype) for shape, dtype in binding.outputs]
-        addresses = [x.ctypes.data for x in (self._table.weights, self._arena, *inputs, *outputs)]
-        self._steps.run(binding.words + np.array([0, *addresses], np.int64)[self._table.bases], binding)
+        addresses = np.array(self._own_addresses + [x.ctypes.data for x in (*inputs, *outputs)], np.int64)
+        np.add(binding.words, addresses[self._table.bases], self._words)
+        self._steps.run_at(self._words_address, binding)
         return outputs
 
     def direct(self) -> tuple[memoryview, Callable[[], None]]:
-        words = np.zeros(len(self._table.bases), np.int64)
-        return words.data, functools.partial(self._steps.run_at, words.ctypes.data)
+        return self._words.data, functools.partial(self._steps.run_at, self._words_address)
 
 
 class CpuBackend(Backend):
