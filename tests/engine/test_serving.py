@@ -233,6 +233,12 @@ def test_a_callback_may_close_the_model():
     assert closed.wait(60)
 
 
+def test_sizes_that_make_a_grid_negative_are_never_launched():
+    plan = compile_model(LAYER, device="cpu")._open()[0].general
+    assert plan.bind({"n": 50}) is not None
+    assert plan.bind({"n": -5000}) is None
+
+
 def test_the_pool_stays_within_the_affinity_mask():
     script = """import os
 os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])

@@ -57,7 +57,11 @@ class Executable:
         except OverflowError:
             raise InputError(f"the sizes {dimensions} are too large for this model") from None
         words = values[self._words]
-        if words[self._grids].prod(axis=1, dtype=float).max(initial=0) > MAX_PROGRAMS:
+        if (grids := words[self._grids]).min(initial=0) < 0:  # the pool would count its programs down for ever
+            if plan.dimensions:
+                return None
+            raise ModelError("one of its tensors has a negative size")
+        if grids.prod(axis=1, dtype=float).max(initial=0) > MAX_PROGRAMS:
             raise InputError(f"the sizes {dimensions} are too large for this model")
         shapes = [[numbers[at] for at in shape] for shape in plan.output_shapes]
         try:
