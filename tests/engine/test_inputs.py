@@ -33,7 +33,7 @@ def echo():
         {"n": np.uint64([3, 4])},
         {"flags": [1, 0]},
     ],
-    ids=repr,
+    ids=lambda feeds: repr(feeds).partition(" at 0x")[0],
 )
 def test_other_forms_of_the_same_values(echo, change):
     for found, wanted in zip(echo.run(GOOD | change).values(), [-GOOD["x"], -GOOD["n"], ~GOOD["flags"]], strict=True):
