@@ -88,9 +88,9 @@ class Operation:
         require(self.key[0] in self.scope.opsets, "the model does not say which opset it uses for this domain")
         if definition:
             definition.check([name or None for name in self.inputs], [each.name for each in self.proto.attribute])
-        declared = self.schema.attributes if self.schema else {}
+        declared: Mapping[str, Any] = self.schema.attributes if self.schema else {}
         for each in self.proto.attribute:
-            wanted = declared[each.name].type.value if each.name in declared else each.type
+            wanted = int(declared[each.name].type) if each.name in declared else each.type
             if each.ref_attr_name or not each.type or wanted not in (each.type, _AS_FLOATS.get(each.type)):
                 takes = f"; it takes {AttributeProto.AttributeType.Name(wanted).lower()}" if wanted else ""
                 raise ModelError(f"the attribute {each.name!r} is invalid{takes}")
