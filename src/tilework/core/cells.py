@@ -66,7 +66,9 @@ class Cell:
         return [gate(1, memory) * self._activate(f, 2, memory), memory]
 
     def _gate(self, f: Apply, number: int, x: Any) -> Any:
-        return self._activate(f, number, x if self.clip is None else f("minimum", f("maximum", x, -self.clip), self.clip))
+        return self._activate(
+            f, number, x if self.clip is None else f("minimum", f("maximum", x, -self.clip), self.clip)
+        )
 
     def _activate(self, f: Apply, number: int, x: Any) -> Any:
         name, alpha, beta = self.activations[number]

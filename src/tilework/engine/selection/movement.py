@@ -44,7 +44,9 @@ def select_gather(steps: Steps, node: nodes.Gather, x: Formula, indices: Formula
     order = steps.natural_order(x) if 0 not in x.shape else list(range(len(x.shape)))
     x, at, count = steps.transpose(x, order), order.index(node.axis), indices.size
     outer, length, inner = product(x.shape[:at]), x.shape[at], product(x.shape[at + 1 :])
-    kernel, shape = (movement.gather_elements, (outer, count)) if inner == 1 else (movement.gather, (outer, count, inner))
+    kernel, shape = (
+        (movement.gather_elements, (outer, count)) if inner == 1 else (movement.gather, (outer, count, inner))
+    )
     block = min(steps.block(count), steps.target.lanes) if inner == 1 else steps.block(inner)
     arguments = {
         "x": steps.readable(x, (outer, length, *shape[2:])),

@@ -41,4 +41,6 @@ def select_packed_matmul(steps: Steps, node: nodes.PackedMatMul, a: Formula, *_:
         "BITS": node.bits,
     }
     grid, cost = (ceil_div(rows, height), words.shape[0]), (rows + 1) * depth * width // (2 * target.lanes)
-    return Formula.of(Job(packed_matmul, arguments, grid, node.dtype, node.shape, cost, node.origin), node.dtype, node.shape)
+    return Formula.of(
+        Job(packed_matmul, arguments, grid, node.dtype, node.shape, cost, node.origin), node.dtype, node.shape
+    )

@@ -82,7 +82,11 @@ def _scan(
 
 
 def _scan_batches(
-    lengths: np.ndarray | None, states: list[np.ndarray], sources: list[np.ndarray], directions: Sequence[int], body: Body
+    lengths: np.ndarray | None,
+    states: list[np.ndarray],
+    sources: list[np.ndarray],
+    directions: Sequence[int],
+    body: Body,
 ) -> tuple[Any, ...]:
     """In opset 8 everything has a batch axis, and each sequence a length, beyond which the outputs are zero."""
     batch, longest = sources[0].shape[:2]
