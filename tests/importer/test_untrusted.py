@@ -61,6 +61,7 @@ EXCESSES = {
     "side": (lambda: build("(float[5000,5000] x) => (y) { y = Det(x) }"), "5,000 columns"),
     "strides": (lambda: build("(float[1,1,1,1] x) => (y) { y = ConvTranspose<strides = [99, 99]>(x, x) }"), "phases"),
     "parts": (lambda: build(f"(float[2] x) => (y) {{ y = Split<num_outputs = {2**30}>(x) }}"), "has 1 outputs"),
+    "negative": (lambda: build("(float[1,4,2,2] x) => (y) { y = DepthToSpace<blocksize = -2>(x) }"), "negative size"),
     "tiles": (lambda: build("(float[2,2] x) => (y) { y = Tile(x, s) }", s=i64([2**20] * 2)), "the limit is 16 GiB"),
 }
 

@@ -24,6 +24,8 @@ def check_tensor(what: str, shape: Sequence[object], itemsize: int) -> None:
     """A size that is not known yet counts as 1. So does 0, since strides and grids are made from the other sizes."""
     if len(shape) > MAX_RANK:
         raise ModelError(f"{what} has {len(shape)} axes, and the limit is {MAX_RANK}")
+    if any(isinstance(size, int) and size < 0 for size in shape):
+        raise ModelError(f"{what} has a negative size: its shape is {tuple(shape)}")
     sizes = [size for size in shape if isinstance(size, int) and size > 0]
     if max(sizes, default=0) > MAX_DIMENSION:
         raise ModelError(f"{what} has an axis of {max(sizes):,} elements, and the limit is {MAX_DIMENSION:,}")

@@ -68,7 +68,7 @@ class Executable:
             for info, shape in zip(self.outputs, shapes, strict=True):
                 check_tensor(f"the output {info.name!r}", shape, info.dtype.itemsize)
         except ModelError as error:
-            raise InputError(f"the sizes {dimensions} are too large for this model: {error}") from None
+            raise InputError(f"the sizes {dimensions} do not suit this model: {error}") from None
         contents = [(numbers[offset], values[elements]) for offset, elements in plan.size_tensors]
         self.largest_arena = max(self.largest_arena, numbers[plan.arena_size])
         outputs = list(zip(shapes, self._output_types, strict=True))
