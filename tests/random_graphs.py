@@ -396,7 +396,12 @@ def check_random_graph(seed: int) -> bool:
             found = None
         assert (found is None) == (expected is None), f"only one side refuses {dimensions}"
         assert_same(found, expected or {}, f"{dimensions}")
-        if expected and not referenced and not any(0 in node.shape for node in fixed.nodes()):
+        # The importer drops an empty part of a Concat, so its own nodes do not show every empty tensor.
+        if (
+            expected
+            and not referenced
+            and not any(0 in x.shape for x in (*fixed.nodes(), *fixed.inputs, *graph.values))
+        ):
             with np.errstate(all="ignore"):
                 truths = ReferenceEvaluator(graph.model, new_ops=CORRECTIONS).run(None, feeds)
             names_out = [each.name for each in graph.model.graph.output]

@@ -215,6 +215,7 @@ def test_close_finishes_the_requests_and_frees_the_memory_and_threads(source, fe
     try:
         with tw.compile(source, "cpu") as model:
             futures = [model.submit(feeds) for _ in range(5)]
+            futures[0].result()  # a loop's body gets its memory as it first runs
             assert any(block() is not None for block in blocks)
         assert all(block() is None for block in blocks)
     finally:

@@ -14,6 +14,7 @@ def folder(tmp_path, monkeypatch):
     """Each test works in its own folder, and leaves nothing running."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("TILEWORK_DEVICE", raising=False)
+    monkeypatch.setenv("COLUMNS", "200")  # reports are cut to the terminal's width
     yield tmp_path
     profiler.finalize()
     assert hook.listener is None

@@ -43,7 +43,7 @@ def describe(optimized: Graph, target: Target, winners: Winners) -> PlanDescript
 
 
 def _step(step: Step) -> StepDescription:
-    epilogue, destination = step.arguments["out"]
+    epilogue, destination, _ = step.arguments["out"]
     sums = [leaf.dtype for leaf in epilogue.leaves if isinstance(leaf.source, Job)] if epilogue else []
     is_packed = any(getattr(value, "packed", False) for value in step.arguments.values())
     computes_in = "int8" if is_packed else (sums[0] if sums else destination.dtype).name

@@ -88,7 +88,9 @@ class Operation:
         require(self.key[0] in self.scope.opsets, "the model does not say which opset it uses for this domain")
         if definition:
             definition.check([name or None for name in self.inputs], [each.name for each in self.proto.attribute])
-        declared: Mapping[str, Any] = self.schema.attributes if self.schema else {}
+        is_upgraded = self.schema is not None and not self.key[0] and self.opset < legacy.OLDEST_OPSET
+        schema = find_schema(*self.key, legacy.OLDEST_OPSET) if is_upgraded else self.schema
+        declared: Mapping[str, Any] = schema.attributes if schema else {}
         for each in self.proto.attribute:
             wanted = int(declared[each.name].type) if each.name in declared else each.type
             if each.ref_attr_name or not each.type or wanted not in (each.type, _AS_FLOATS.get(each.type)):
