@@ -200,6 +200,8 @@ class _Request:
         except NeedsSegments as needs:
             scope, inputs = needs.scope, needs.inputs
         else:
+            if self.example and not all(each.holds(self.example) for each in graph.assumptions):
+                raise ModelError("these sizes break an assumption")  # so a plan for them would be compiled in vain
             return self._build(graph, self.example, progress), False
         watchers, built = [progress], []
 

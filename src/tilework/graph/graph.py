@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tilework.core.dtypes import DType
 from tilework.core.precision import Precision
-from tilework.core.symbolic import Size
+from tilework.core.symbolic import Size, evaluate
 from tilework.graph.nodes import Input, Node
 
 
@@ -21,6 +21,10 @@ class Assumption:
     value: Size
     exact: bool
     guessed: bool = False  # it is one outcome of a comparison, and the other would give a graph too
+
+    def holds(self, dimensions: Mapping[str, int]) -> bool:
+        number = evaluate(self.value, dimensions)
+        return number == 0 if self.exact else number >= 0
 
 
 @dataclass(frozen=True)
