@@ -18,7 +18,7 @@ from tilework.profiler.options import Sampling
 from tilework.profiler.runs import Target
 from tilework.profiler.tree import IN_POOL, Tree
 
-DEFAULT_INTERVAL = 1000  # microseconds
+DEFAULT_INTERVAL = 2000  # microseconds
 COLLECTION_SECONDS = 0.3
 _ELSEWHERE = 2**31  # the offset of every address that cannot be traced to the kernel
 _SAMPLERS: dict[str, list[type[ThreadSampler]]] = {
