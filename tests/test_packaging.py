@@ -45,7 +45,7 @@ def tilework(installed, tmp_path):
 
 
 def test_demo_reads_the_digits(tilework):
-    accuracies = re.findall(r"([\d.]+)%", tilework("demo"))
+    accuracies = re.findall(r"([\d.]+)%", tilework("demo").partition("Hottest")[0])
     assert len(accuracies) == 2
     assert min(map(float, accuracies)) >= 97
 
