@@ -42,6 +42,10 @@ lint: .venv/has-dev
 bench: .venv/has-models
 	$(BIN)/python benchmarks/race.py
 	$(BIN)/python benchmarks/shapes.py
+	$(BIN)/python benchmarks/startup.py
+	$(BIN)/python benchmarks/limit.py
+	$(BIN)/python benchmarks/tasks.py
+	$(BIN)/python benchmarks/language.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
