@@ -107,3 +107,11 @@ def test_elementwise_mixes_widths():
     for n in [*range(70), 4095, 4097, 9000]:
         x, z, flag = sample([n], np.int8), sample([n], np.int64), sample([n], bool)
         assert_same(model.run({"x": x, "z": z, "flag": flag})["y"], (x + z > x) ^ flag)
+
+
+@pytest.mark.parametrize("shape", [[2, 1, 3, 4], [2, 3, 1, 4], [8, 1, 1, 3], [2, 12, 1]], ids=str)
+def test_a_reshape_across_transposed_axes_with_an_axis_of_one(shape):
+    """Its strides cannot follow the new axes, so the next view needs a copy."""
+    order, x = list(range(len(shape)))[::-1], sample([8, 3])
+    body = f"t = Transpose(x)  r = Reshape(t, shape)  v = Transpose<perm = {order}>(r)  y = Neg(v)"
+    assert_same(compiled(body, {"x": (np.float32, x.shape)}, shape=shape).run({"x": x})["y"], -x.T.reshape(shape).T)

@@ -148,8 +148,8 @@ class Steps:
 
     def _copy(self, formula: Formula, layout: Layout) -> Formula:
         if (formula, layout) not in self._copies:
-            self._copies[formula, layout] = self.temporary(formula, layout)
-            self.store(formula, self._copies[formula, layout])
+            self.store(formula, copy := self.temporary(formula, layout))
+            self._copies[formula, layout] = copy  # not before it is filled, or the store itself could read it
         return self._copies[formula, layout]
 
     # Storing
@@ -232,8 +232,10 @@ class Steps:
         return True
 
     def _store_elementwise(self, formula: Formula, destination: Formula) -> None:
-        order = destination.leaves[0].layout.memory_order(destination.shape) or range(len(destination.shape))
-        formula, destination = self.transpose(formula, order), self.transpose(destination, order)
+        # A transpose may need a row-major copy, so making that copy must need no transpose.
+        layout = destination.leaves[0].layout
+        if not layout.is_row_major and (order := layout.memory_order(destination.shape)):
+            formula, destination = self.transpose(formula, order), self.transpose(destination, order)
         if self._store_transposed(formula, destination):
             return
         layouts = [leaf.layout for leaf in (*formula.leaves, *destination.leaves)]
