@@ -89,3 +89,9 @@ def test_norms_over_channels_that_are_stored_last(op, groups):
         x = sample([n, h, w, 6])
         unit = normalized(x.transpose(0, 3, 1, 2).reshape(n, groups, 6 // groups * h * w), (2,)).reshape(n, 6, h, w)
         assert_matches(model.run({"x": x})["y"], unit * gain[:, None, None] + shift[:, None, None])
+
+
+def test_layer_norm_keeps_its_accuracy_over_millions_of_elements():
+    x = np.tile(sample([1, 480]) / 10 + np.float32(0.7), 8000)
+    model = compiled("y = LayerNormalization(x, gain)", {"x": (np.float32, [1, "n"])}, gain=np.ones(1, np.float32))
+    assert_matches(model.run({"x": x})["y"], normalized(x, (1,)))
