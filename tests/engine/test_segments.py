@@ -7,7 +7,7 @@ from numpy.testing import assert_array_equal
 import tilework as tw
 from fault_cases import build, f32, floats, i64
 from tilework.engine.compiler import compile_model
-from tilework.engine.observed import Observer
+from tilework.engine.inspection.observed import Observer
 
 
 def watched(text, opset=19, **constants):

@@ -61,7 +61,7 @@ def test_inner_loops_do_not_spill(level, name):
     (body, dtype, shape, w), target = MODELS[name], level_target(level)
     instruction = FLOAT if dtype == np.float32 else BYTES[target.byte_dot]
     listing = Listing(target)
-    assemble(optimized(model_of(body, {"x": (dtype, shape)}, w=w), activation_type(target)), listing, lambda *_: None)
+    assemble(optimized(model_of(body, {"x": (dtype, shape)}, w=w), activation_type(target)), listing)
     blocks = hot_blocks(listing.text, instruction)
     assert blocks
     assert [line for block in blocks for line in block.splitlines() if re.search(SPILL, line)] == []

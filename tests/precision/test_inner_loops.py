@@ -21,7 +21,7 @@ WIDENING = {"f16": r"vcvtph2ps|fcvtl", "bf16": r"vpslld|vpunpck|shll"}
 def test_weights_are_widened_in_registers(level, name, precision):
     (body, dtype, shape, w), listing = MODELS[name], Listing(level_target(level))
     graph = import_model(model_of(body, {"x": (dtype, shape)}, w=w))
-    compile_graph(replace(graph, precision=Precision(precision)), listing, lambda *_: None)
+    compile_graph(replace(graph, precision=Precision(precision)), listing)
     blocks = hot_blocks(listing.text, FLOAT)
     assert any(re.search(WIDENING[precision], block) for block in blocks)
     assert [line for block in blocks for line in block.splitlines() if re.search(SPILL, line)] == []

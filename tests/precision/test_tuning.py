@@ -10,8 +10,10 @@ from typer.testing import CliRunner
 
 from small_models import assert_matches, convolve, model_of, sample, softmax, trained_weights
 from tilework.cli.app import app
-from tilework.engine import assembly, choices, trials, tuning
+from tilework.engine import assembly
 from tilework.engine.compiler import compile_model
+from tilework.engine.tuning import choices, trials
+from tilework.engine.tuning import search as tuning
 
 X, W = sample([1, 32, 12, 12]), sample([16, 32, 3, 3], seed=1)
 CONV = model_of("r = Relu(x)  y = Conv<pads = [1, 1, 1, 1]>(r, w)", {"x": (np.float32, ["n", 32, 12, 12])}, w=W)

@@ -9,11 +9,11 @@ from typing import Any
 from tilework.cli.feeds import InputRequest
 from tilework.cli.terminal import format_bytes, note, progress_bar, say
 from tilework.core.errors import InputError
-from tilework.engine.choices import load_winners
 from tilework.engine.compiler import compile_model
-from tilework.engine.description import describe
-from tilework.engine.observed import Observer
+from tilework.engine.inspection.description import describe
+from tilework.engine.inspection.observed import Observer
 from tilework.engine.signature import TensorInfo, shape_text
+from tilework.engine.tuning.choices import load_winners
 
 
 def inspect_model(path: Path, request: InputRequest, device: str, as_json: bool, precision: str | None) -> None:

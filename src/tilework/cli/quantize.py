@@ -75,7 +75,8 @@ def _feeds(
     samples: Sequence[Sample], inputs: Sequence[TensorInfo], stage: str, progress: OnProgress
 ) -> Iterator[dict[str, np.ndarray]]:
     """Read as they are needed. A file that is called after an input is that input."""
-    from tilework.engine.signature import bind_dimensions, ordered_arrays
+    from tilework.engine.feeds import ordered_arrays
+    from tilework.engine.signature import bind_dimensions
 
     names = [info.name for info in inputs]
     for done, sample in enumerate(samples):

@@ -6,7 +6,7 @@ from pathlib import Path
 from tilework.cli.feeds import InputRequest
 from tilework.cli.terminal import note, progress_bar, say
 from tilework.core.errors import InputError
-from tilework.engine.tuning import Outcome, describe, tune
+from tilework.engine.tuning.search import Outcome, describe, tune
 
 
 def tune_model(

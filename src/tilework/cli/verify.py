@@ -7,8 +7,8 @@ import numpy as np
 from tilework.cli.feeds import InputRequest
 from tilework.cli.terminal import progress_bar, say
 from tilework.engine.compiler import compile_model
-from tilework.engine.observed import Observer
-from tilework.engine.verification import verify
+from tilework.engine.inspection.observed import Observer
+from tilework.engine.inspection.verification import verify
 
 
 def verify_model(

@@ -1,11 +1,12 @@
 """Assembles a plan from a graph's steps: compiles each distinct kernel once, and lays out the weights and arena."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 
 import numpy as np
 
 from tilework.core import dtypes, symbolic
 from tilework.core.dtypes import DType
+from tilework.core.progress import Progress, silent
 from tilework.core.symbolic import Shape, Symbolic
 from tilework.core.target import Target
 from tilework.engine.arithmetic import Arithmetic
@@ -24,19 +25,17 @@ from tilework.runtime import dump
 from tilework.runtime.backend import ARENA, FIRST_TENSOR, NO_BASE, WEIGHTS, Backend
 from tilework.tile import ir
 
-Progress = Callable[[str, int, int], None]
-
 
 def activation_type(target: Target) -> DType:
     return dtypes.int8 if target.byte_dot == "sdot" else dtypes.uint8
 
 
-def compile_graph(graph: Graph, backend: Backend, progress: Progress) -> Compiled:
+def compile_graph(graph: Graph, backend: Backend, progress: Progress = silent) -> Compiled:
     progress("optimizing the graph", 0, 1)
     return assemble(optimize(graph, activations=activation_type(backend.target)), backend, progress)
 
 
-def assemble(graph: Graph, backend: Backend, progress: Progress) -> Compiled:
+def assemble(graph: Graph, backend: Backend, progress: Progress = silent) -> Compiled:
     steps, inputs, outputs, _ = fuse(graph, backend.target)
     dump.write("steps.txt", lambda: "".join(f"{s.kernel!r} {s.grid} {', '.join(s.origin)}\n" for s in steps))
     calls = [Call(step.arguments) for step in steps]
@@ -74,7 +73,7 @@ def assemble(graph: Graph, backend: Backend, progress: Progress) -> Compiled:
             (binary, len(call.pointers) + len(sizes)) for call, (binary, sizes) in zip(calls, kernels, strict=True)
         ],
         origins=[list(step.origin) for step in steps],
-        kernels=[step.kernel._launcher.name for step in steps],
+        kernels=[step.name for step in steps],
         work=[list(map(arithmetic.size, work(step))) for step in steps],
         index_limits=[None if step.index_limit is None else arithmetic.size(step.index_limit) for step in steps],
         words=[word for _, word in words],

@@ -11,7 +11,7 @@ import numpy as np
 from tilework.core import dtypes
 from tilework.core.errors import InputError, ModelError
 from tilework.engine.assembly import compile_graph
-from tilework.engine.executable import BoundShapes, Executable
+from tilework.engine.executable import BoundShapes, Executable, checked_threads
 from tilework.graph.builder import Tensor, constant
 from tilework.graph.graph import Graph
 from tilework.graph.nodes import Input
@@ -79,15 +79,12 @@ def _compile(
     backend: Backend,
     threads: int | None,
 ) -> tuple[Executable, BoundShapes]:
-    if threads is not None and (not isinstance(threads, int | np.integer) or threads < 1):
-        raise InputError(f"threads must be a positive integer or None, not {threads!r}")
+    threads = checked_threads(threads)
     inputs = tuple(Input(name, x.dtype, tuple(x.shape)) for name, x in arrays.items())
     tensors = {x.name: Tensor(x) for x in inputs} | {name: constant(x) for name, x in constants.items()}
     try:
         result = define(**tensors, **options)
     except ModelError as error:
         raise InputError(str(error)) from None
-    executable = Executable(compile_graph(Graph(inputs, {"": result.node}), backend, lambda *_: None), backend, threads)
-    bound = executable.bind({})
-    assert bound is not None, "a plan of fixed sizes assumes nothing"
-    return executable, bound
+    executable = Executable(compile_graph(Graph(inputs, {"": result.node}), backend), backend, threads)
+    return executable, executable.bound_to({})

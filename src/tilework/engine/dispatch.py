@@ -4,7 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 from tilework.core.errors import InputError, ModelError
-from tilework.engine.signature import TensorInfo, UnknownInput, bind_dimensions, ordered_arrays
+from tilework.engine.feeds import UnknownInput, ordered_arrays
+from tilework.engine.signature import TensorInfo, bind_dimensions
 from tilework.engine.variants import REMEMBERED_SHAPES, Bindable, Dimensions, Variants
 from tilework.runtime.backend import Backend
 from tilework.runtime.lifetimes import Lock

@@ -4,6 +4,7 @@ import itertools
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,14 @@ from tilework.engine.plan import Compiled
 from tilework.engine.signature import TensorInfo
 from tilework.runtime.backend import LAUNCH_HEADER, Backend, Binding, FailedCheck, Label
 from tilework.tile.ir import GRID_AXES, MAX_PROGRAMS
+
+
+def checked_threads(threads: object) -> int | None:
+    if threads is None:
+        return None
+    if not isinstance(threads, Integral) or int(threads) < 1:
+        raise InputError(f"threads must be a positive integer or None, not {threads!r}")
+    return int(threads)
 
 
 @dataclass(frozen=True)
@@ -50,7 +59,7 @@ class Executable:
         """None if these sizes break an assumption that the plan was made under."""
         plan = self.plan
         numbers = self._evaluate([dimensions[name] for name in plan.dimensions])
-        if any(numbers[at] != 0 if exact else numbers[at] < 0 for at, exact, _ in plan.assumptions):
+        if not all(_holds(numbers[at], exact) for at, exact, _ in plan.assumptions):
             return None
         try:
             values = np.array(numbers, np.int64)
@@ -76,9 +85,13 @@ class Executable:
 
     def guessed_wrong(self, dimensions: dict[str, int]) -> bool:
         numbers = self._evaluate([dimensions[name] for name in self.plan.dimensions])
-        return any(
-            numbers[at] != 0 if exact else numbers[at] < 0 for at, exact, guess in self.plan.assumptions if guess
-        )
+        return not all(_holds(numbers[at], exact) for at, exact, guessed in self.plan.assumptions if guessed)
+
+    def bound_to(self, dimensions: dict[str, int]) -> BoundShapes:
+        """`bind`, for sizes that are known to suit the plan."""
+        bound = self.bind(dimensions)
+        assert bound is not None
+        return bound
 
     def run(self, bound: BoundShapes, inputs: Sequence[Any]) -> list[Any]:
         if self.plan.draws:
@@ -105,3 +118,7 @@ class Executable:
             ) from None
         finally:
             self._idle.append(context)
+
+
+def _holds(value: int, exact: bool) -> bool:
+    return value == 0 if exact else value >= 0

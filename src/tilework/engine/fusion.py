@@ -5,6 +5,7 @@ from collections import defaultdict
 import numpy as np
 
 from tilework.core import dtypes
+from tilework.core.symbolic import product
 from tilework.core.target import Target
 from tilework.engine import formulas
 from tilework.engine.formulas import Formula, Job, Leaf, Storage
@@ -29,7 +30,7 @@ class _Fusion:
     def __init__(self, graph: Graph, target: Target) -> None:
         self.steps = Steps(target)
         self.values: dict[Node, Formula] = {}
-        self.inputs = [Storage("input", Formula(x.shape, ()).size * x.dtype.itemsize) for x in graph.inputs]
+        self.inputs = [Storage("input", product(x.shape) * x.dtype.itemsize) for x in graph.inputs]
         self._named = {x.name: storage for x, storage in zip(graph.inputs, self.inputs, strict=True)}
         order, results = graph.nodes(), list(graph.outputs.values())
         users: dict[Node, list[Node | None]] = defaultdict(list)

@@ -7,6 +7,7 @@ reshape never changes it, and an axis may span several modes, as the columns of 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -25,11 +26,11 @@ class Mode(NamedTuple):
 Axis = tuple[Mode, ...]
 
 
-def typical(size: Size) -> int:
-    """A stand-in for a symbolic size, for choices that affect only speed."""
+def typical(size: Size, least: float = -math.inf) -> int:
+    """A stand-in for a symbolic size, for choices that affect only speed. `least` leaves a known size as it is."""
     if isinstance(size, int):
         return size
-    return symbolic.evaluate(size, dict.fromkeys(symbolic.symbols(size), _TYPICAL_DIMENSION))
+    return int(max(least, symbolic.evaluate(size, dict.fromkeys(symbolic.symbols(size), _TYPICAL_DIMENSION))))
 
 
 @dataclass(frozen=True)

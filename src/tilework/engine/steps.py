@@ -36,6 +36,10 @@ class Step:
     flops: Size = 0  # as in `Job`
     on_bytes: bool = False
 
+    @property
+    def name(self) -> str:
+        return self.kernel._launcher.name
+
 
 def inverse(order: Sequence[int]) -> list[int]:
     return [list(order).index(axis) for axis in range(len(order))]

@@ -8,7 +8,8 @@ import numpy as np
 from onnx import ModelProto
 
 from tilework.core.errors import InputError
-from tilework.engine.compiler import Progress, compile_model
+from tilework.core.progress import Progress
+from tilework.engine.compiler import compile_model
 from tilework.quantization.arithmetic import Encoding, encoding_for
 
 Feeds = Mapping[str, Any]

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from onnx import ModelProto
 
-from tilework.engine.compiler import Progress, compile_model
+from tilework.core.progress import Progress
+from tilework.engine.compiler import compile_model
 from tilework.importer.node_names import every_graph, node_name
 from tilework.quantization import arithmetic
 from tilework.quantization.calibration import Feeds, each_result

@@ -7,7 +7,7 @@ from typing import Literal
 from onnx import GraphProto, ModelProto, NodeProto
 
 from tilework.core.errors import InputError, ModelError
-from tilework.engine.compiler import Progress
+from tilework.core.progress import Progress, silent
 from tilework.importer.loading import Source
 from tilework.importer.node_names import node_name, subgraphs
 from tilework.quantization.arithmetic import Encoding
@@ -42,7 +42,7 @@ def quantize(
     share = kept_share(method, percentile, calibration is not None)
     quantizer = Quantizer(source, exclude, reduce_range)
     if calibration is not None:
-        quantizer.calibrate(calibration, share, lambda *_: None)
+        quantizer.calibrate(calibration, share, silent)
     return quantizer.quantized()
 
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 
 from tilework.core.target import GpuTarget
-from tilework.engine.choices import enter_layer
 from tilework.engine.formulas import Formula
 from tilework.engine.selection import custom, movement, packed, reductions
 from tilework.engine.selection import serial as serial_selection
@@ -14,6 +13,7 @@ from tilework.engine.selection.gpu import attention as gpu_attention
 from tilework.engine.selection.gpu import products as gpu_products
 from tilework.engine.selection.gpu import windows as gpu_windows
 from tilework.engine.steps import Steps
+from tilework.engine.tuning.choices import enter_layer
 from tilework.graph import nodes, serial
 
 Selectors = dict[type[nodes.Node], Callable[..., Formula]]

@@ -1,10 +1,10 @@
 """Attention."""
 
 from tilework.core.symbolic import Shape, ceil_div, product
-from tilework.engine.choices import choose
 from tilework.engine.formulas import Formula, Job
 from tilework.engine.selection.cpu.tiling import register_tiles
 from tilework.engine.steps import Steps
+from tilework.engine.tuning.choices import choose
 from tilework.graph import nodes
 from tilework.kernels.cpu.attention import AttentionTiling, attention
 

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 from tilework.core.symbolic import Shape, Size, ceil_div, maximum
 from tilework.core.target import Target
-from tilework.engine.choices import choose
 from tilework.engine.layouts import typical
+from tilework.engine.tuning.choices import choose
 from tilework.kernels.cpu.products import Tiling
 
-_LEAST_SYMBOLIC = 120
+_LEAST_SYMBOLIC = 120  # a symbolic size is taken to be long, even after strides have cut it down, as in a sound
 _MAX_ROWS = 10  # each row takes a general register for its address
 _PRODUCTS_IN_FLIGHT = 10  # two multipliers, each with a latency of four or five cycles
 _OFFERED_TILES = 5
@@ -30,11 +30,6 @@ _WIDENED = InnerLoop(2, 4, 0.6)
 _PAIRS = InnerLoop(4, 1, 0.6)  # it may have to widen too
 
 
-def _expected(size: Size) -> int:
-    """A symbolic size is taken to be long, even after strides have cut it down, as they do the samples of a sound."""
-    return size if isinstance(size, int) else max(typical(size), _LEAST_SYMBOLIC)
-
-
 def register_tiles(
     target: Target,
     rows: Size,
@@ -50,7 +45,7 @@ def register_tiles(
     lanes, wide = target.lanes, max(1, itemsize // 4)
 
     def tiles(size: Size, tile: int) -> float:
-        return -(-size // tile) if isinstance(size, int) else _expected(size) / tile + 0.5
+        return -(-size // tile) if isinstance(size, int) else typical(size, _LEAST_SYMBOLIC) / tile + 0.5
 
     def cycles(height: int, vectors: int) -> float:
         products, loads = height * vectors * wide, height + vectors * wide
@@ -95,8 +90,8 @@ def product_tiling(
     height, columns = choose("register tile", register_tiles(target, rows, width, depth, itemsize, loop=loop))
     unroll = unrolling(target, height, columns * itemsize, run) if one_instruction else max(words, 1)
     streamed = typical(groups * depth * width) * stored > target.l2_bytes // 2
-    lines = -(-unroll * columns * stored // 64)
-    prefetches = min(-(-lines // max(1, _expected(rows) // height)), max(1, lines // 2)) if streamed else 0
+    lines, tiles = -(-unroll * columns * stored // 64), max(1, typical(rows, _LEAST_SYMBOLIC) // height)
+    prefetches = min(-(-lines // tiles), max(1, lines // 2)) if streamed else 0
     return Tiling(height, columns, unroll, prefetches, packed, stored)
 
 

@@ -6,15 +6,15 @@ from typing import Any
 import numpy as np
 
 from tilework.core import dtypes
-from tilework.core.symbolic import Size, ceil_div
+from tilework.core.symbolic import ceil_div
 from tilework.core.target import Target
-from tilework.engine.choices import choose
 from tilework.engine.formulas import Formula, Job, combine
 from tilework.engine.layouts import typical
 from tilework.engine.selection.cpu.packing import as_panels
 from tilework.engine.selection.cpu.tiling import HALVES, ONE_INSTRUCTION, register_tiles, unrolling
 from tilework.engine.selection.operands import WORD, as_words, weight_values
 from tilework.engine.steps import Steps
+from tilework.engine.tuning.choices import choose
 from tilework.graph import nodes
 from tilework.kernels.cpu import winograd as kernels
 from tilework.kernels.cpu.products import repeated
@@ -53,7 +53,8 @@ def select_winograd(
         usable &= channels % target.lanes == 0 or (groups == 1 and channels > target.lanes)
         usable &= not narrow or target.has("f16c") or target.architecture == "aarch64"
     # A batch of unknown size is most often 1.
-    images, outputs = x.shape[0] if isinstance(x.shape[0], int) else 1, list(map(_expected, window.outputs[1:]))
+    images = x.shape[0] if isinstance(x.shape[0], int) else 1
+    outputs = [typical(size, _LEAST_SYMBOLIC_SIDE) for size in window.outputs[1:]]
     roots = [each for each in _ROOTS[packed] if usable and (not packed or _fits_scaled(value, 2 * len(each)))]
     stored = 2 if narrow else WORD
     options = [_best_patches(target, each, packed, stored, images, outputs, channels, width) for each in roots]
@@ -100,10 +101,6 @@ def _half_scales(weights: np.ndarray) -> np.ndarray:
     _, exponents = np.frexp(abs(weights).max(axis=(1, 2, 3, 4), keepdims=True))
     scales: np.ndarray = np.ldexp(np.float32(1), np.maximum(exponents - _HALF_EXPONENT, -126))
     return scales
-
-
-def _expected(size: Size) -> int:
-    return size if isinstance(size, int) else max(typical(size), _LEAST_SYMBOLIC_SIDE)
 
 
 def _fits_scaled(weights: np.ndarray, side: int) -> bool:

@@ -4,8 +4,8 @@ from tilework.core import dtypes
 from tilework.core.dtypes import DType
 from tilework.core.symbolic import Size
 from tilework.core.target import GpuTarget, Target
-from tilework.engine.choices import choose
 from tilework.engine.layouts import typical
+from tilework.engine.tuning.choices import choose
 from tilework.kernels.gpu.products import Tiling
 
 _TILES = ((128, 128), (128, 64), (64, 128), (64, 64), (64, 32), (32, 64), (32, 32), (64, 16), (16, 64), (16, 16))

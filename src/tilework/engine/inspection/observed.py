@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilework.engine.assembly import Progress, activation_type, assemble
+from tilework.core.progress import Progress, silent
+from tilework.engine.assembly import activation_type, assemble
 from tilework.engine.executable import BoundShapes, Executable
 from tilework.graph.graph import Graph
 from tilework.graph.passes import optimize
@@ -51,7 +52,7 @@ class Observed(Executable):
 class Observer:
     """A `plan_maker` for `compile_model`."""
 
-    def __init__(self, progress: Progress = lambda *_: None) -> None:
+    def __init__(self, progress: Progress = silent) -> None:
         self.progress = progress
         self.plans: list[Observed] = []
         self.visits: list[Visit] = []

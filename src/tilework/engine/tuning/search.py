@@ -7,11 +7,12 @@ from functools import partial
 from typing import Any
 
 from tilework.core.errors import CompileError, DeviceError
-from tilework.engine import choices, trials
-from tilework.engine.compiler import Progress, compile_model
-from tilework.engine.observed import Observer
+from tilework.core.progress import Progress, silent
+from tilework.engine.compiler import compile_model
+from tilework.engine.inspection.observed import Observer
 from tilework.engine.signature import TensorInfo
-from tilework.engine.trials import Candidate, Layer
+from tilework.engine.tuning import choices, trials
+from tilework.engine.tuning.trials import Candidate, Layer
 
 
 @dataclass
@@ -59,7 +60,7 @@ def tune(
     device: str | None = None,
     threads: int | None = None,
     precision: str | None = None,
-    progress: Progress = lambda *_: None,
+    progress: Progress = silent,
 ) -> None:
     """Each winner is stored as it is found. Tuning starts from the winners of earlier runs."""
     start, seen = time.perf_counter(), Observer(progress)

@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 
 from tilework.core.target import Target
-from tilework.engine.choices import Winners, following
 from tilework.engine.formulas import Formula, Job
 from tilework.engine.fusion import fuse
 from tilework.engine.signature import shape_text
 from tilework.engine.steps import Step
+from tilework.engine.tuning.choices import Winners, following
 from tilework.graph.graph import Graph, Refusal
+from tilework.kernels import movement
 
 _INT8_RULES = ("integer_product", "integer_bias", "raw_product")
 
@@ -47,8 +48,7 @@ def _step(step: Step) -> StepDescription:
     sums = [leaf.dtype for leaf in epilogue.leaves if isinstance(leaf.source, Job)] if epilogue else []
     is_packed = any(getattr(value, "packed", False) for value in step.arguments.values())
     computes_in = "int8" if is_packed else (sums[0] if sums else destination.dtype).name
-    name = repr(step.kernel).removeprefix("<kernel ").removesuffix(">")
-    kernel = "elementwise" if name == "copy" and step.arguments["x"].operations else name
+    kernel = "elementwise" if step.kernel is movement.copy and step.arguments["x"].operations else step.name
     return StepDescription(kernel, computes_in, destination.dtype.name, _layout(destination), list(step.origin))
 
 

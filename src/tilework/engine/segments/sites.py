@@ -14,7 +14,7 @@ import numpy as np
 
 from tilework.core.errors import ModelError
 from tilework.engine.executable import Executable
-from tilework.engine.patterns import Hint, Interest, Pattern, Sighting
+from tilework.engine.segments.patterns import Hint, Interest, Pattern, Sighting
 from tilework.engine.variants import REMEMBERED_SHAPES, Dimensions, Variants
 from tilework.graph.assumptions import collect_assumptions
 from tilework.graph.builder import Tensor

@@ -9,7 +9,7 @@ from tilework.core import dtypes
 from tilework.core.distance import distance
 from tilework.engine.assembly import activation_type, assemble
 from tilework.engine.executable import Executable
-from tilework.engine.observed import Visit
+from tilework.engine.inspection.observed import Visit
 from tilework.graph import nodes
 from tilework.graph.evaluate import each_value
 from tilework.graph.graph import Graph, operands_first
@@ -93,10 +93,8 @@ def _locate(visit: Visit, output: str, gap: float, tolerance: float) -> Divergen
         return next(x for node, x in each_value(cut, visit.feeds, visit.dimensions) if node is root)
 
     def compiled(cut: Graph) -> np.ndarray:
-        executable = Executable(assemble(cut, backend, lambda *_: None), backend, None)
-        bound = executable.bind(visit.dimensions)
-        assert bound is not None
-        return np.asarray(executable.run_stored(bound, list(visit.feeds.values()))[0])
+        executable = Executable(assemble(cut, backend), backend, None)
+        return np.asarray(executable.run_stored(executable.bound_to(visit.dimensions), list(visit.feeds.values()))[0])
 
     def gap_after(node: Node, count: int, run: Callable[[Graph], np.ndarray]) -> float:
         name = output if node is graph.outputs[output] else ""

@@ -10,9 +10,9 @@ import numpy as np
 from tilework.core import dtypes
 from tilework.core.errors import InputError, ModelError
 from tilework.engine.executable import Executable
-from tilework.engine.patterns import Hint
+from tilework.engine.segments.patterns import Hint
+from tilework.engine.segments.sites import Load, Segment, Site
 from tilework.engine.signature import TensorInfo
-from tilework.engine.sites import Load, Segment, Site
 from tilework.engine.variants import Dimensions
 from tilework.graph.assumptions import collect_assumptions
 from tilework.graph.builder import Tensor

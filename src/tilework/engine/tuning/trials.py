@@ -11,12 +11,12 @@ import numpy as np
 
 from tilework.core import dtypes, symbolic
 from tilework.core.distance import distance
-from tilework.engine import choices
 from tilework.engine.assembly import assemble
 from tilework.engine.executable import Executable
-from tilework.engine.observed import Visit
+from tilework.engine.inspection.observed import Visit
 from tilework.engine.plan import Compiled
 from tilework.engine.signature import shape_text
+from tilework.engine.tuning import choices
 from tilework.graph import nodes
 from tilework.graph.graph import Graph
 from tilework.graph.nodes import Input, Node
@@ -25,6 +25,7 @@ from tilework.runtime.backend import Backend
 Run = Callable[[], object]
 _TUNED = (nodes.Attention, nodes.Conv, nodes.MatMul)
 _TOLERANCE, _NARROW_TOLERANCE = 1e-4, 5e-3  # Winograd's method rounds 16-bit weights once more
+_BY_LAUNCH = ("launches", "origins", "kernels", "work", "index_limits", "words", "bases")  # the fields of a plan
 _LEAST_GAIN = 0.04
 _PAIRS_OF_RUNS, _SERIES = 9, 2
 MOST_RUNS = 2 * _PAIRS_OF_RUNS * _SERIES  # that `time_ratio` makes
@@ -38,7 +39,7 @@ class Candidate:
     def __init__(self, layer: "Layer", winners: Mapping[str, str]) -> None:
         self._layer = layer
         with choices.following({layer.key: winners}) as offers:
-            self._compiled = assemble(layer.graph, layer.backend, lambda *_: None)
+            self._compiled = assemble(layer.graph, layer.backend)
         self.offers = offers.made.get(layer.key, {})
         self.run = self.repeated(1)
 
@@ -48,9 +49,7 @@ class Candidate:
 
     def repeated(self, times: int) -> Callable[[], np.ndarray]:
         plan, layer = self._compiled.plan, self._layer
-        lists = {
-            name: getattr(plan, name) * times for name in ("launches", "words", "bases", "origins", "index_limits")
-        }
+        lists = {name: getattr(plan, name) * times for name in _BY_LAUNCH}
         compiled = replace(self._compiled, plan=replace(plan, **lists))
         run = _bound(compiled, layer.backend, layer.threads, layer.dimensions, layer.inputs)
         return lambda: run()[0]
@@ -114,7 +113,7 @@ def layers_of(visit: Visit, runs: int, threads: int | None) -> list[Layer]:
     if not needed:
         return []
     probe = replace(graph, outputs={f"operand {at}": x for at, x in enumerate(needed)})
-    compiled, backend = assemble(probe, visit.plan.backend, lambda *_: None), visit.plan.backend
+    compiled, backend = assemble(probe, visit.plan.backend), visit.plan.backend
     arrays = _bound(compiled, backend, threads, visit.dimensions, list(visit.feeds.values()))()
     values = dict(zip(needed, arrays, strict=True))
     return [Layer(node, counts[key] * runs, values, visit, threads) for key, node in distinct.items()]
@@ -129,8 +128,7 @@ def _bound(
     compiled: Compiled, backend: Backend, threads: int | None, dimensions: dict[str, int], inputs: list[np.ndarray]
 ) -> Callable[[], list[np.ndarray]]:
     executable = Executable(compiled, backend, threads)
-    bound = executable.bind(dimensions)
-    assert bound is not None, "the model itself has run with these sizes"
+    bound = executable.bound_to(dimensions)
     return lambda: executable.run_stored(bound, inputs)
 
 
@@ -139,7 +137,7 @@ def cache_sweep(weight_bytes: int, backend: Backend, threads: int | None) -> Run
     if not backend.in_place:
         return lambda: None
     rows = Input("rows", dtypes.int32, (symbolic.symbol("rows"), _SWEPT_ROW // 4))
-    compiled = assemble(Graph((rows,), {"": nodes.Reduce("maximum", rows, (1,))}), backend, lambda *_: None)
+    compiled = assemble(Graph((rows,), {"": nodes.Reduce("maximum", rows, (1,))}), backend)
     data = np.ones((1 + min(weight_bytes, _MOST_SWEPT) // _SWEPT_ROW, _SWEPT_ROW // 4), dtypes.int32)
     return _bound(compiled, backend, threads, {"rows": len(data)}, [data])
 

@@ -1,0 +1,148 @@
+"""Gets a model's plans, from the cache or from the compiler."""
+
+import functools
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
+
+from tilework.core import plugins
+from tilework.core.errors import ModelError
+from tilework.core.precision import Precision
+from tilework.core.progress import Progress, silent
+from tilework.core.target import GpuTarget
+from tilework.engine import plan_cache
+from tilework.engine.declarations import declarations_of
+from tilework.engine.dispatch import Dispatcher, Runnable
+from tilework.engine.executable import Executable
+from tilework.engine.identity import Source
+from tilework.engine.plan import Compiled
+from tilework.engine.tuning import choices
+from tilework.engine.variants import Dimensions
+from tilework.runtime import cache, dump
+from tilework.runtime.backend import Backend
+
+if TYPE_CHECKING:
+    from tilework.graph.graph import Graph
+
+PlanMaker = Callable[["Graph", Backend, int | None], Executable]
+_REMEMBERED_OVERRIDES = 8
+
+
+@dataclass(frozen=True)
+class Builder:
+    """One model under one set of options. Each plan that it needs comes from the cache, or is compiled into it."""
+
+    source: Source
+    shapes: dict[str, int]
+    outputs: list[str] | None
+    precision: Precision
+    winners: choices.Winners
+    backend: Backend
+    threads: int | None
+    plan_maker: PlanMaker | None
+    warm: tuple[str, ...]
+    example: dict[str, int] = field(default_factory=dict)
+    fed: tuple[str, ...] = ()  # initializers that are inputs instead
+    made_at: int = field(default_factory=time.time_ns)
+
+    def dispatcher(self, progress: Progress) -> tuple[Dispatcher, bool]:
+        """And whether it came from the cache."""
+        general, from_cache = self._load_or_build(progress)
+
+        def build(fixed: Dimensions, example: Dimensions) -> Runnable:
+            if not fixed and not example:
+                return general
+            if self.source.has_changed():
+                raise ModelError(f"these sizes need a plan of their own, but {self.source} has changed")
+            return replace(self, shapes=self.shapes | fixed, example=example)._load_or_build(silent)[0]
+
+        overriding = None if self.fed else functools.lru_cache(_REMEMBERED_OVERRIDES)(self._overriding)
+        return Dispatcher(self.backend, build, overriding), from_cache
+
+    def _overriding(self, names: frozenset[str]) -> Dispatcher | None:
+        if self.source.has_changed():
+            return None
+        if not names <= {each["name"] for each in declarations_of(self.source)["overridable"]}:
+            return None
+        return replace(self, fed=tuple(sorted(names))).dispatcher(silent)[0]
+
+    def _load_or_build(self, progress: Progress) -> tuple[Runnable, bool]:
+        if compiled := self._load(self.example):
+            return Executable(compiled, self.backend, self.threads), True
+        # Imported here so that a start from the cache pays for none of them.
+        from tilework.engine.segments.model import SegmentedModel
+        from tilework.importer.loading import ModelFile
+        from tilework.importer.models import NeedsSegments, import_model
+        from tilework.importer.node_names import check_node_names
+
+        progress("reading the model", 0, 1)
+        if self.precision.kept:
+            check_node_names(ModelFile(self.source.content).model.graph, self.precision.kept)
+        try:
+            graph = import_model(
+                self.source.content, shapes=self.shapes, outputs=self.outputs, example=self.example, fed=self.fed
+            )
+        except NeedsSegments as needs:
+            scope, inputs = needs.scope, needs.inputs
+        else:
+            if self.example and not all(each.holds(self.example) for each in graph.assumptions):
+                raise ModelError("these sizes break an assumption")  # so a plan for them would be compiled in vain
+            return self._build(graph, self.example, progress), False
+        watchers, built = [progress], []
+
+        def load(graph: "Graph", part: object) -> Executable:
+            if not graph.uses_plugins and (compiled := self._load(part)):
+                return Executable(compiled, self.backend, self.threads)
+            built.append(True)
+            return self._build(graph, part, watchers[-1])
+
+        model = SegmentedModel(scope, inputs, load)
+        model.prepare()
+        watchers.append(silent)
+        return model, model.weight_bytes > 0 and not built
+
+    def _key(self, part: object, level: str | None = None) -> str:
+        """A level's key leaves out the cache sizes and the tuning of the machine that it was warmed on."""
+        options = self.shapes, self.outputs, self.precision, self.fed, sorted(plugins.OPERATORS)
+        target = self.backend.target
+        machine = (level, target.winograd) if level else (target, self.winners)
+        return cache.key("plan", self.source.digest, options, part, machine)
+
+    def _load(self, part: object) -> Compiled | None:
+        if dump.enabled() or self.plan_maker or self.warm:
+            return None
+        for level in (None, *self._levels()):
+            if compiled := plan_cache.load(self._key(part, level), self.source, self.backend):
+                return compiled
+        return None
+
+    def _levels(self) -> list[str]:
+        """Those whose warmed plans will do. Once the model is tuned for this machine, none will."""
+        if self.winners or isinstance(self.backend.target, GpuTarget):
+            return []
+        from tilework.backends.cpu.targets import levels_within
+
+        return levels_within(self.backend.target)[::-1]
+
+    def _build(self, graph: "Graph", part: object, progress: Progress) -> Executable:
+        graph = replace(graph, precision=self.precision)
+        for level in self.warm:
+            from tilework.backends.cpu.backend import CpuBackend
+            from tilework.backends.cpu.targets import level_target
+
+            backend = CpuBackend(replace(level_target(level), winograd=self.backend.target.winograd))
+            self._compile(graph, backend, self._key(part, level), progress)
+        with choices.following(self.winners):
+            if self.plan_maker:
+                return self.plan_maker(graph, self.backend, self.threads)
+            compiled = self._compile(graph, self.backend, self._key(part), progress)
+        return Executable(compiled, self.backend, self.threads)
+
+    def _compile(self, graph: "Graph", backend: Backend, key: str, progress: Progress) -> Compiled:
+        from tilework.engine.assembly import compile_graph
+
+        compiled = compile_graph(graph, backend, progress)
+        if not graph.uses_plugins:  # nothing would show that a user's code has changed
+            plan_cache.store(key, compiled, self.source, graph.files, self.made_at)
+        return compiled

@@ -1,0 +1,1 @@
+"""Models that are not one plan: control flow, host operators, and sizes that depend on data."""

@@ -1,0 +1,1 @@
+"""Ranks the alternatives that selectors offer by measuring them."""
