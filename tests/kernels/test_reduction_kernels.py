@@ -95,3 +95,15 @@ def test_layer_norm_keeps_its_accuracy_over_millions_of_elements():
     x = np.tile(sample([1, 480]) / 10 + np.float32(0.7), 8000)
     model = compiled("y = LayerNormalization(x, gain)", {"x": (np.float32, [1, "n"])}, gain=np.ones(1, np.float32))
     assert_matches(model.run({"x": x})["y"], normalized(x, (1,)))
+
+
+def test_a_sum_down_columns_keeps_its_accuracy_over_a_million_rows():
+    x = np.tile(sample([16, 3]) / 10 + np.float32(0.7), (1 << 16, 1))
+    model = compiled("y = ReduceMean<axes = [0]>(x)", {"x": (np.float32, ["n", 3])})
+    assert_matches(model.run({"x": x})["y"], x.mean(0, np.float64, keepdims=True))
+
+
+def test_softmax_keeps_its_accuracy_over_millions_of_elements():
+    x = np.tile(sample([1, 32]), 1 << 17)
+    y = compiled("y = Softmax(x)", {"x": (np.float32, [1, "n"])}).run({"x": x})["y"]
+    assert_matches(y * x.size, softmax(x) * x.size)
