@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 
+import numpy as np
 import onnx
 import pytest
 from numpy.testing import assert_array_equal
@@ -87,6 +88,18 @@ def test_a_model_is_not_specialised_from_a_file_that_has_changed(path):
     onnx.save(build("(float[a] x, float[b] z) => (float[] y) { y = Sub(x, z) }"), path)
     with pytest.raises((ModelError, ValueError), match="has changed"):
         model.run({"x": floats(1), "z": floats(4)})
+
+
+@pytest.mark.parametrize("is_replaced", [False, True], ids=["deleted", "replaced"])
+def test_a_model_outlives_its_file(path, is_replaced):
+    text = "(float[a] x, float[b] z, float[1] w) => (float[] y) { t = Add(x, z) y = Mul(t, w) }"
+    onnx.save(build(text, w=np.float32([2])), path)
+    model, x, z = compile_model(path), floats(1), floats(4)
+    path.unlink()
+    if is_replaced:
+        onnx.save(build(text.replace("Add", "Sub"), w=np.float32([2])), path)
+    np.testing.assert_array_equal(model.run({"x": x, "z": z})["y"], (x + z) * 2)
+    np.testing.assert_array_equal(model.run({"x": z, "z": z, "w": [3]})["y"], (z + z) * 3)
 
 
 def test_a_model_that_has_moved_is_found_with_its_external_data(path, tmp_path):

@@ -57,6 +57,22 @@ def test_submit_gives_futures_and_leaves_the_caller_its_arrays(hint):
     assert isinstance(model.submit({"x": x.T}).exception(), tw.InputError)
 
 
+def test_a_callback_does_not_inherit_the_checks_of_its_request():
+    model, has_callback, second = tw.compile(LAYER), threading.Event(), Future()
+    callers = []
+    with interrupts.checking(lambda: has_callback.wait() and callers.append(threading.current_thread())):
+        first = model.submit({"x": W})
+
+    def run_again(_):
+        callers.clear()
+        second.set_result(model.run({"x": W}, timeout=60))
+
+    first.add_done_callback(run_again)
+    has_callback.set()
+    assert_array_equal(second.result()["y"], first.result()["y"])
+    assert callers == []
+
+
 def test_a_coroutine_can_await_requests(layer):
     async def serve(x):
         return await asyncio.gather(layer.submit({"x": x}), asyncio.wrap_future(layer.submit({"x": x})))

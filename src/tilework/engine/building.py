@@ -53,19 +53,17 @@ class Builder:
         def build(fixed: Dimensions, example: Dimensions) -> Runnable:
             if not fixed and not example:
                 return general
-            if self.source.has_changed():
-                raise ModelError(f"these sizes need a plan of their own, but {self.source} has changed")
-            return replace(self, shapes=self.shapes | fixed, example=example)._load_or_build(silent)[0]
+            variant = replace(self, source=self.source.as_it_was(), shapes=self.shapes | fixed, example=example)
+            return variant._load_or_build(silent)[0]
 
         overriding = None if self.fed else functools.lru_cache(_REMEMBERED_OVERRIDES)(self._overriding)
         return Dispatcher(self.backend, build, overriding), from_cache
 
     def _overriding(self, names: frozenset[str]) -> Dispatcher | None:
-        if self.source.has_changed():
+        source = self.source.as_it_was()
+        if not names <= {each["name"] for each in declarations_of(source)["overridable"]}:
             return None
-        if not names <= {each["name"] for each in declarations_of(self.source)["overridable"]}:
-            return None
-        return replace(self, fed=tuple(sorted(names))).dispatcher(silent)[0]
+        return replace(self, source=source, fed=tuple(sorted(names))).dispatcher(silent)[0]
 
     def _load_or_build(self, progress: Progress) -> tuple[Runnable, bool]:
         if compiled := self._load(self.example):

@@ -1,10 +1,12 @@
 """What stands for a model's contents in a cache key."""
 
+import contextlib
 import functools
 import hashlib
 import os
 import stat
-from dataclasses import dataclass
+import weakref
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,12 +16,24 @@ from tilework.runtime import cache
 _ALWAYS_HASHED_UNDER = 4 << 20
 
 
+class _OpenFile:
+    """It can still be read after its path has been removed, or given to another file."""
+
+    def __init__(self, path: Path) -> None:
+        self._descriptor = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor)
+
+    def read(self) -> bytes:
+        return os.pread(self._descriptor, os.fstat(self._descriptor).st_size, 0)
+
+
 @dataclass(frozen=True)
 class Source:
     """A model in a form that the caller cannot change later, or with a digest that shows when a file has changed."""
 
     content: Path | bytes
     digest: str
+    _file: _OpenFile | None = field(default=None, compare=False)
 
     @classmethod
     def of(cls, given: Any) -> Self:
@@ -29,7 +43,7 @@ class Source:
             path = Path(given).absolute()
             try:
                 if not path.is_fifo():
-                    return cls(path, file_digest(path))
+                    return cls(path, file_digest(path), _OpenFile(path))
                 given = path.read_bytes()  # a pipe gives its bytes only once
             except (OSError, ValueError) as error:
                 raise ModelError(f"cannot read {given}: {getattr(error, 'strerror', None) or error}") from None
@@ -42,6 +56,9 @@ class Source:
         if not isinstance(given, bytes | bytearray | memoryview):
             raise InputError(f"a model is a path, bytes or an onnx.ModelProto, not {type(given).__name__}")
         return cls(content := bytes(given), hashlib.sha256(content).hexdigest())
+
+    def __reduce__(self) -> tuple[type[Self], tuple[Path | bytes, str]]:
+        return type(self), (self.content, self.digest)
 
     def __str__(self) -> str:
         return str(self.content) if isinstance(self.content, Path) else "the model"
@@ -56,6 +73,15 @@ class Source:
             return isinstance(self.content, Path) and file_digest(self.content) != self.digest
         except OSError:
             return True
+
+    def as_it_was(self) -> "Source":
+        """The same model, even if its file has since been deleted or replaced, though then with no external data."""
+        if not self.has_changed():
+            return self
+        with contextlib.suppress(OSError):
+            if self._file and (held := Source.of(self._file.read())).digest == self.digest:
+                return held
+        raise ModelError(f"that needs another plan, but {self} has changed in place since it was compiled")
 
 
 def file_digest(path: Path) -> str:

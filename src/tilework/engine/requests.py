@@ -5,6 +5,7 @@ import os
 import threading
 from collections.abc import Callable, Generator
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import Any, TypeVar
 
 Result = TypeVar("Result")
@@ -38,7 +39,8 @@ class RequestQueue:
         return self._process != os.getpid()
 
     def submit(self, work: Callable[[], Result]) -> Pending[Result]:
-        self._threads.submit(contextvars.copy_context().run, _fulfil, future := Pending[Result](), work)
+        """Only the work runs in the caller's context, or the future's callbacks would inherit its time limit."""
+        self._threads.submit(_fulfil, future := Pending[Result](), partial(contextvars.copy_context().run, work))
         return future
 
     def close(self) -> None:
