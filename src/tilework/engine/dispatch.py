@@ -4,11 +4,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 from tilework.core.errors import InputError, ModelError
+from tilework.core.forks import Lock
 from tilework.engine.feeds import UnknownInput, ordered_arrays
 from tilework.engine.signature import TensorInfo, bind_dimensions
 from tilework.engine.variants import REMEMBERED_SHAPES, Bindable, Dimensions, Variants
 from tilework.runtime.backend import Backend
-from tilework.runtime.lifetimes import Lock
 
 
 class Runnable(Bindable, Protocol):

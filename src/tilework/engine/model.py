@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from tilework.core.errors import InputError, TileworkError
+from tilework.core.forks import Lock
 from tilework.engine.dispatch import Dispatcher
 from tilework.runtime import interrupts
-from tilework.runtime.lifetimes import Lock
 
 if TYPE_CHECKING:
     from tilework.engine.requests import Pending, RequestQueue

@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 import numpy as np
 
 from tilework.core.errors import DeviceError, ErrorCode
+from tilework.core.forks import Lock
 from tilework.runtime import validation
 from tilework.runtime.adapter import Command, Copy, Launch, Parameter
 from tilework.runtime.buffers import Buffer
-from tilework.runtime.lifetimes import Lock, Resource
+from tilework.runtime.lifetimes import Resource
 from tilework.runtime.owned import Owned, expect, expect_device
 from tilework.runtime.programs import Kernel
 

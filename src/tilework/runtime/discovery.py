@@ -6,10 +6,11 @@ import re
 from collections.abc import Callable
 
 from tilework.core.errors import DeviceError, ErrorCode
+from tilework.core.forks import Lock
 from tilework.runtime import diagnostics, validation
 from tilework.runtime.adapter import Adapter, Handle, Limits
 from tilework.runtime.buffers import Buffer
-from tilework.runtime.lifetimes import Lock, Resource
+from tilework.runtime.lifetimes import Resource
 from tilework.runtime.queues import Queue
 
 GPU_KINDS = ("cuda", "hip", "level_zero", "opencl")  # as "auto" prefers them: a vendor's own driver first

@@ -3,18 +3,21 @@
 import contextlib
 import ctypes
 import itertools
-import os
-import threading
 import weakref
 from collections.abc import Callable
 
 from tilework.core.errors import DeviceError
 from tilework.runtime.adapter import Handle
 
+
+def keep_for_ever(thing: object) -> None:
+    """Even through the interpreter's shutdown, which clears every module."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
+
+
 _numbers = itertools.count()
 _held: dict[int, tuple[Handle, object]] = {}
-# A handle may have a destructor of its own, and a driver may be gone before the interpreter clears this module.
-ctypes.pythonapi.Py_IncRef(ctypes.py_object(_held))
+keep_for_ever(_held)  # a handle may have a destructor of its own, and its driver may be gone by then
 
 
 class Resource:
@@ -37,28 +40,3 @@ def _destroy(number: int, destroy: Callable[[Handle], None], usable: Callable[[]
         with contextlib.suppress(DeviceError):
             destroy(_held[number][0])
         del _held[number]
-
-
-class Lock:
-    """A reentrant lock that is free in a child of fork, where the thread that held it is gone."""
-
-    def __init__(self) -> None:
-        self._lock = threading.RLock()
-        _locks.add(self)
-
-    def __enter__(self) -> None:
-        self._lock.acquire()
-
-    def __exit__(self, *exception: object) -> None:
-        self._lock.release()
-
-
-_locks: weakref.WeakSet[Lock] = weakref.WeakSet()
-
-
-def _renew_locks() -> None:
-    for lock in _locks:
-        lock._lock = threading.RLock()
-
-
-os.register_at_fork(after_in_child=_renew_locks)

@@ -5,9 +5,10 @@ from enum import StrEnum
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 from tilework.core.errors import DeviceError, ErrorCode
+from tilework.core.forks import Lock
 from tilework.runtime import validation
 from tilework.runtime.adapter import BuildFailure, Built, Form
-from tilework.runtime.lifetimes import Lock, Resource
+from tilework.runtime.lifetimes import Resource
 from tilework.runtime.owned import Owned, expect, expect_device
 
 if TYPE_CHECKING:

@@ -7,11 +7,12 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from tilework.core.errors import DeviceError
+from tilework.core.forks import Lock
 from tilework.runtime import validation
 from tilework.runtime.adapter import Handle
 from tilework.runtime.buffers import Buffer
 from tilework.runtime.commands import Arguments, Checked, CommandList, Grid, checked_copy, checked_launch
-from tilework.runtime.lifetimes import Lock, Resource
+from tilework.runtime.lifetimes import Resource
 from tilework.runtime.owned import Owned, expect
 from tilework.runtime.programs import Kernel
 

@@ -41,3 +41,10 @@ def test_no_process_is_needed(expected, monkeypatch, executable):
     monkeypatch.setattr(sys, "executable", executable)
     shop = workshop.Workshop(host_target(), 2)
     assert (run(shop), shop._workers) == (expected, [])
+
+
+def test_what_a_site_prints_at_start_is_not_taken_for_an_answer(expected, monkeypatch, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("print('Tracing is on', flush=True)")  # to pickle, a very long string
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setattr(llvm, "object_code", None)
+    assert run(workshop.Workshop(host_target(), 1), wait=True) == expected

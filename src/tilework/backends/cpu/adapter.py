@@ -14,8 +14,8 @@ from tilework.backends.cpu import linux, programs
 from tilework.backends.cpu.pool import StepList, pool
 from tilework.backends.cpu.targets import host_target
 from tilework.core.errors import DeviceError, ErrorCode
+from tilework.core.forks import Lock
 from tilework.runtime.adapter import Adapter, Built, Command, Copy, Form, Handle, KernelInfo, Launch, Limits
-from tilework.runtime.lifetimes import Lock
 
 _MOST_GROUPS = 2**32 - 1  # the pool counts a step's programs in half a word
 _COST = 1 << 40  # nothing is known of a user's kernel, so it is always worth sharing out

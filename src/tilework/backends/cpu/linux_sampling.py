@@ -13,10 +13,9 @@ from abc import ABC, abstractmethod
 
 import numpy as np
 
-from tilework.backends.cpu import linux, llvm
-from tilework.backends.cpu.pool import keep_for_ever
-from tilework.backends.cpu.targets import host_target
-from tilework.runtime import cache
+from tilework.backends.cpu import linux
+from tilework.backends.cpu.pool import permanent_code
+from tilework.runtime.lifetimes import keep_for_ever
 
 _CALLS = {
     "x86_64": {"perf_event_open": 298, "timer_create": 222, "timer_settime": 223, "timer_delete": 226},
@@ -226,12 +225,7 @@ done:
 @functools.cache
 def _install_handler() -> int:
     """On a real-time signal that nobody uses, so that SIGPROF stays free for other profilers. It is never removed."""
-    target = host_target()
-    key = cache.key("kernel", "signal handler", target)
-    if (code := cache.load(key)) is None:
-        cache.store(key, [code := llvm.object_code(handler_module(target.triple), target)])
-    keep_for_ever(library := llvm.Library(code, "on_signal"))
-    action = _ACTION.pack(library.addresses["on_signal"], _WITH_INFO_AND_RESTART)
+    action = _ACTION.pack(permanent_code(handler_module, "on_signal")["on_signal"], _WITH_INFO_AND_RESTART)
     present, blocked = ctypes.create_string_buffer(_ACTION.size), signal.pthread_sigmask(signal.SIG_BLOCK, ())
     for number in reversed(range(signal.SIGRTMIN, signal.SIGRTMAX)):
         free = number not in blocked and _libc.sigaction(number, None, present) == 0 and not _ACTION.unpack(present)[0]

@@ -2,19 +2,18 @@
 
 import functools
 import itertools
-import os
-import threading
 from collections.abc import Callable
 from typing import Any
 
 import llvmlite.binding as binding
 
+from tilework.core import forks
 from tilework.core.target import Target
 
 _library_numbers = itertools.count()
-_lock = threading.RLock()
-# A child of fork must not start with the lock held by a thread that it does not have.
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+# llvmlite takes this around each call, also when the garbage collector frees code. It has no public name.
+_lock = binding.ffi.lib._lock
+forks.wait_for(_lock)
 
 
 @functools.cache
@@ -26,7 +25,7 @@ def _machine(target: Target) -> Any:
 
 
 def _emit(text: str, target: Target, finish: Callable[[Any, Any], Any]) -> Any:
-    with _lock, binding.create_context() as context, binding.parse_assembly(text, context) as module:
+    with binding.create_context() as context, binding.parse_assembly(text, context) as module:
         machine = _machine(target)
         module.data_layout = str(machine.target_data)
         module.verify()
@@ -61,6 +60,6 @@ class Library:
         builder = binding.JITLibraryBuilder().add_object_img(code).add_current_process()
         for name in names:
             builder.export_symbol(name)
-        with _lock:
+        with _lock:  # so that two threads do not make a JIT each
             self._tracker = builder.link(_jit(), f"tilework{next(_library_numbers)}")
         self.addresses: dict[str, int] = {name: self._tracker[name] for name in names}

@@ -1,11 +1,9 @@
 """The process's one thread pool, and lists of steps that run on it. The layouts here mirror pool.ll."""
 
 import ctypes
-import functools
 import os
-import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib import resources
 
@@ -13,11 +11,13 @@ import numpy as np
 
 from tilework.backends.cpu import linux, llvm
 from tilework.backends.cpu.targets import host_target
+from tilework.core.forks import Lock, cached_property
 from tilework.runtime import cache, interrupts
 from tilework.runtime.backend import LAUNCH_HEADER, Binding, FailedCheck, Table, Watch, hook
+from tilework.runtime.lifetimes import keep_for_ever
 
 _POOL_WORDS, _WORKER_WORDS, _PAGE = 48, 32, 4096
-_ASLEEP, _THREAD_ID = 1, 16  # among a worker's words
+_ASLEEP, _POOL, _NUMBER, _THREAD_ID = 1, 2, 3, 16  # among a worker's words
 _TIMES, _SPANS = 7, 8  # among a run's
 _RELAX = {"x86_64": "@llvm.x86.sse2.pause()", "aarch64": "@llvm.aarch64.hint(i32 1)"}
 
@@ -37,40 +37,44 @@ def pool_module(triple: str) -> str:
     return "\n".join([f'target triple = "{triple}"', body, relax, linux.thread_primitives(architecture)])
 
 
-def keep_for_ever(thing: object) -> None:
-    """The workers never exit, so their code and memory must outlive even the interpreter's shutdown."""
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
+def permanent_code(module: Callable[[str], str], *names: str) -> dict[str, int]:
+    """The addresses of functions that are never unloaded. `module` gives their LLVM IR for a triple."""
+    target = host_target()
+    key = cache.key("kernel", names, target)
+    if (code := cache.load(key)) is None:
+        code = llvm.object_code(module(target.triple), target)
+        cache.store(key, [code])
+    library = llvm.Library(code, *names)
+    keep_for_ever(library)
+    return library.addresses
 
 
 class _Pool:
     def __init__(self) -> None:
-        target = host_target()
-        key = cache.key("kernel", "pool", target)
-        if (code := cache.load(key)) is None:
-            cache.store(key, [code := llvm.object_code(pool_module(target.triple), target)])
-        self._library = llvm.Library(code, "serve", "run_steps")
+        self._code = permanent_code(pool_module, "serve", "run_steps")
         signature = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)
-        self.run_steps = signature(self._library.addresses["run_steps"])
+        self.run_steps = signature(self._code["run_steps"])
         self.size = linux.usable_cores()
         self._state = linux.allocate(8 * (_POOL_WORDS + self.size * _WORKER_WORDS)).view(np.int64)
         self.address = self._state.ctypes.data
+        self._starting = Lock()
         self._reset()
         os.register_at_fork(after_in_child=self._reset)
-        keep_for_ever(self)
+        keep_for_ever(self)  # the workers never exit
 
     def _reset(self) -> None:
         self._state[:] = 0
         self.started = 1
         self._running: list[int] = []
-        self._starting = threading.Lock()
 
     def start_workers(self, count: int) -> None:
-        """If the system refuses a thread, its share of each step is simply stolen by the others."""
+        """The share of a worker that gets no thread is simply stolen by the others."""
         with self._starting:
+            cores = linux.usable_cores()  # fewer than `size` in a forked child that has been pinned
             while self.started < count:
                 at = _POOL_WORDS + self.started * _WORKER_WORDS
-                self._state[at + 2 : at + 4] = self.address, self.started
-                if linux.start_thread(self._library.addresses["serve"], self.address + 8 * at):
+                self._state[at + _POOL], self._state[at + _NUMBER] = self.address, self.started
+                if self.started < cores and linux.start_thread(self._code["serve"], self.address + 8 * at):
                     self._running.append(self.started)
                 self.started += 1
 
@@ -141,7 +145,7 @@ class StepList:
             status[_TIMES] = status[_SPANS] = 0
             watch.finish(times, record.spans if watch.by_worker else None)
 
-    @functools.cached_property
+    @cached_property
     def _record(self) -> "_Record":
         return _Record(len(self._programs), self._pool.size)
 

@@ -39,16 +39,10 @@ def _llvm_errors() -> Iterator[None]:
         raise BuildFailure(str(error).strip()) from None
 
 
-@contextlib.contextmanager
-def _context() -> Iterator[Any]:
-    with llvm._lock, binding.create_context() as context:
-        yield context
-
-
 def bitcode(code: str | bytes, target: Target) -> bytes:
     """Verified, from text or bitcode."""
     parse = binding.parse_assembly if isinstance(code, str) else binding.parse_bitcode
-    with _llvm_errors(), _context() as context, parse(code, context) as module:
+    with _llvm_errors(), binding.create_context() as context, parse(code, context) as module:
         if module.triple.partition("-")[0] not in ("", "unknown", target.architecture):
             raise BuildFailure(f"the module is for {module.triple}, not {target.triple}")
         module.triple = target.triple
@@ -57,7 +51,7 @@ def bitcode(code: str | bytes, target: Target) -> bytes:
 
 
 def binary(objects: Sequence[bytes], target: Target) -> bytes:
-    with _llvm_errors(), _context() as context, binding.parse_bitcode(objects[0], context) as module:
+    with _llvm_errors(), binding.create_context() as context, binding.parse_bitcode(objects[0], context) as module:
         for other in objects[1:]:
             module.link_in(binding.parse_bitcode(other, context))
         kernels = dict(_signatures(module))

@@ -11,8 +11,10 @@ import subprocess
 import sys
 import threading
 from pathlib import Path
+from subprocess import DEVNULL, PIPE
 
 from tilework.backends.cpu import llvm
+from tilework.core import forks
 from tilework.core.target import Target
 
 _START = f"import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); from {__name__} import serve; serve()"
@@ -68,9 +70,12 @@ class Workshop:
             self._objects[number] = llvm.object_code(self._texts[number], self._target)
 
     def _start_worker(self) -> None:
-        # -P keeps the current folder off the path, and a session of its own keeps the terminal's Ctrl-C away.
-        command, pipe = [sys.executable, "-P", "-c", _START], subprocess.PIPE
-        process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, start_new_session=True)
+        # -P keeps the current folder off the path, and -S whatever a site would print as Python starts.
+        command = [sys.executable, "-P", "-S", "-c", _START]
+        # Popen reads a pipe to its end, which would not come while a forked child had a copy of it.
+        with forks.held_off:
+            # A session of its own keeps the terminal's Ctrl-C away.
+            process = subprocess.Popen(command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, start_new_session=True)
         thread = threading.Thread(target=self._feed, args=(process,), daemon=True)
         thread.start()
         self._workers.append((process, thread))

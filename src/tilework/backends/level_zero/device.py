@@ -1,14 +1,13 @@
 """One Level Zero device: what it can do, and its context."""
 
-import functools
 from collections.abc import Iterator
 from ctypes import c_void_p
 
 from tilework.backends.level_zero import api, ocloc
 from tilework.backends.level_zero.api import ZE
 from tilework.core.errors import DeviceError, ErrorCode
+from tilework.core.forks import Lock, cached_property
 from tilework.runtime.adapter import Limits
-from tilework.runtime.lifetimes import Lock
 
 _FEATURES = {
     ZE.DEVICE_MODULE_FLAG_FP16: "float16",
@@ -31,7 +30,7 @@ class Gpu:
         with self._lock:
             return self._only_context
 
-    @functools.cached_property
+    @cached_property
     def _only_context(self) -> int:
         return self.ze.create("zeContextCreate", self._driver, api.ze_context_desc_t())
 

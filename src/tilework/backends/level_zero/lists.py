@@ -14,8 +14,8 @@ from tilework.backends.level_zero import api
 from tilework.backends.level_zero.clock import Clock
 from tilework.backends.level_zero.device import Gpu
 from tilework.core.errors import DeviceError, ErrorCode
+from tilework.core.forks import Lock
 from tilework.runtime.adapter import Command, Copy, Launch
-from tilework.runtime.lifetimes import Lock
 
 _NO_EVENTS = (None, 0, None)
 _PAGE, _STAMPS_BYTES = 4096, 64  # a cache line each

@@ -5,7 +5,6 @@ keep the program of a failed build, which has the log.
 """
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from ctypes import byref, c_char_p, c_int, c_uint, c_void_p
 from dataclasses import dataclass, field
@@ -17,8 +16,8 @@ import pyopencl as cl
 from tilework.backends import binaries, spirv
 from tilework.backends.opencl import describe
 from tilework.core.errors import DeviceError, ErrorCode
+from tilework.core.forks import Lock, cached_property
 from tilework.runtime.adapter import Adapter, BuildFailure, Built, Command, Copy, Form, Handle, KernelInfo
-from tilework.runtime.lifetimes import Lock
 
 _CODES = {
     cl.status_code.COMPILER_NOT_AVAILABLE: ErrorCode.COMPILER_NOT_AVAILABLE,
@@ -81,7 +80,7 @@ class OpenClAdapter(Adapter):
             self.description = f"{device.name.strip()} ({device.platform.name})"
             self.limits = describe.limits(device)
 
-    @functools.cached_property
+    @cached_property
     def _only_context(self) -> Any:
         return cl.Context([self._device])
 

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from tilework.core.errors import ModelError
+from tilework.core.forks import Lock
 from tilework.engine.executable import Executable
 from tilework.engine.segments.patterns import Hint, Interest, Pattern, Sighting
 from tilework.engine.variants import REMEMBERED_SHAPES, Dimensions, Variants
@@ -23,7 +24,6 @@ from tilework.graph.nodes import DRAW
 from tilework.importer.convert import Converter, Demands
 from tilework.importer.registry import Tensors
 from tilework.importer.scopes import Operation, Scope
-from tilework.runtime.lifetimes import Lock
 
 Load = Callable[[Graph, object], Executable]  # the second argument tells the graph from all others of its model
 _REMEMBERED_SIGNATURES = 64
