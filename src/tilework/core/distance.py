@@ -11,6 +11,9 @@ def distance(result: np.ndarray, truth: np.ndarray) -> float:
     finite = np.isfinite(result) & np.isfinite(truth)
     if not np.array_equal(result[~finite], truth[~finite], equal_nan=True):
         return np.inf
-    scale = max(abs(truth[finite]).max(initial=0), np.finfo(np.float64).tiny)  # squares could overflow
-    error, size = (np.linalg.norm(x / scale) for x in (result[finite] - truth[finite], truth[finite]))
-    return float(error / size if size else abs(result[finite]).max(initial=0))
+    result, truth = result[finite], truth[finite]
+    scale = abs(truth).max(initial=0)  # squares could overflow
+    if not scale:
+        return float(abs(result).max(initial=0))
+    with np.errstate(over="ignore"):
+        return float(np.linalg.norm(result / scale - truth / scale) / np.linalg.norm(truth / scale))
