@@ -3,6 +3,7 @@
 import runpy
 import threading
 from collections import namedtuple
+from dataclasses import dataclass
 from types import ModuleType
 
 import numpy as np
@@ -134,6 +135,43 @@ def test_tuples_functions_and_annotated_scalars_as_arguments():
     assert out.tolist() == [n * (2.0**-40 + 1) + 2 for n in (3, 1, 1)]
     with pytest.raises(tw.InputError, match="'small' is declared int64"):
         kernel[(1,)](pairs, out, tl.abs, 1.0, 2.5, None)
+
+
+def test_scalars_annotated_with_the_types_that_numpy_names_otherwise_or_lacks():
+    @tw.jit
+    def kernel(out, flag: tl.int1, half: tl.bfloat16):
+        out.store([0], ~flag + half)
+
+    kernel[(1,)](out := np.zeros(1), 1, 1.001)
+    assert out == 1
+
+
+@pytest.mark.parametrize("way", ["attribute", "property", "method", "call"])
+def test_what_a_frozen_class_reads_from_elsewhere_never_goes_stale(way):
+    @dataclass(frozen=True)
+    class Frozen:
+        shared = 0
+        derived = property(lambda self: self.shared)
+
+        def get(self):
+            return self.shared
+
+    @dataclass(frozen=True)
+    class Called(Frozen):
+        __call__ = Frozen.get
+
+    @tw.jit
+    def kernel(out, WAY: tl.constexpr):
+        if WAY == "attribute":
+            out.store([0], frozen.shared)
+        else:
+            out.store([0], frozen.derived if WAY == "property" else frozen.get() if WAY == "method" else called())
+
+    frozen, called = Frozen(), Called()
+    for value in (3, 3, 3, 4):
+        Frozen.shared = value
+        kernel[(1,)](out := np.zeros(1), way)
+        assert out == value
 
 
 SCRIPT = """

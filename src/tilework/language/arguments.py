@@ -22,7 +22,7 @@ from tilework.tile import ir
 CONSTANT = "constexpr"
 _SIZE_RANGE = (0, 2**48)
 _DLPACK_GPUS = {2: "cuda", 10: "hip"}
-_ANNOTATED = {dtype.name: dtype for dtype in dtypes.SUPPORTED}
+_ANNOTATED = {dtype.name: dtype for dtype in (*dtypes.SUPPORTED, bfloat16)} | {"int1": dtypes.bool_}
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,8 @@ class ScalarKind:
     is_one: bool = False
 
     def declare(self, name: str) -> Tile:
+        if self.dtype is bfloat16:
+            return Tile(builder().scalar_parameter(dtypes.float32)).to(bfloat16)
         if self.dtype not in (dtypes.int32, dtypes.int64):
             return Tile(builder().scalar_parameter(self.dtype))
         ends = (1, 1) if self.is_one else (int(dtypes.lowest(self.dtype)), int(dtypes.highest(self.dtype)))
@@ -114,7 +116,7 @@ def scalar_value(name: str, x: Any, dtype: DType | None = None) -> np.generic:
         natural = dtypes.int32 if -(2**31) <= x < 2**31 else dtypes.int64 if x < 2**63 else dtypes.uint64
     else:
         raise InputError(f"argument '{name}' must be an array or a number that fits in 64 bits, not {x!r:.60}")
-    dtype = natural if dtype is None else dtype
+    dtype = natural if dtype is None else dtypes.float32 if dtype is bfloat16 else dtype
     if dtypes.is_integer(dtype) and (
         natural.kind == "f" or not dtypes.lowest(dtype) <= int(x) <= dtypes.highest(dtype)
     ):
@@ -203,7 +205,7 @@ class Arguments:
         value = scalar_value(name, x, dtype)
         is_index = value.dtype in (dtypes.int32, dtypes.int64)
         self.values.append(np.int64(value.item()) if is_index else value)
-        return ScalarKind(value.dtype, is_index and bool(value == 1))
+        return ScalarKind(bfloat16 if dtype is bfloat16 else value.dtype, is_index and bool(value == 1))
 
 
 def _device_among(values: tuple[Any, ...]) -> str | None:

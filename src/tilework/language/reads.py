@@ -18,6 +18,14 @@ def is_ours(module: str | None) -> bool:
     return (module or "").partition(".")[0] == "tilework"
 
 
+def may_be_rebound(owner: object, name: str) -> bool:
+    """Whether an attribute can change though its owner counts as fixed. So can a frozen class's property or method."""
+    if isinstance(owner, ModuleType):
+        return not is_ours(owner.__name__)
+    package = type(owner).__module__.partition(".")[0]
+    return package not in ("builtins", "numpy", "tilework") and name not in getattr(owner, "_fields", ())
+
+
 class Reads:
     def __init__(self) -> None:
         self.names: dict[tuple[int, str], tuple[Callable[[str], Any], Any]] = {}
@@ -45,7 +53,7 @@ def _is_fixed(value: Any) -> bool:
     if dataclasses.is_dataclass(value):
         frozen = vars(type(value)).get("__dataclass_params__")
         fields = (getattr(value, field.name) for field in dataclasses.fields(value))
-        return bool(frozen and frozen.frozen) and all(map(_is_fixed, fields))
+        return bool(frozen and frozen.frozen) and not callable(value) and all(map(_is_fixed, fields))
     if type(value).__module__ == "tilework.language.jit":  # a kernel notes what its body reads as it is inlined
         function = value.__wrapped__
         return _is_fixed((function.__defaults__, *(function.__kwdefaults__ or {}).values()))

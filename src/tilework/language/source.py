@@ -6,12 +6,11 @@ import functools
 import inspect
 import linecache
 from collections.abc import Callable, Mapping
-from types import ModuleType
 from typing import Any
 
 from tilework.core.errors import CompileError
 from tilework.core.location import Location
-from tilework.language.reads import current_reads, is_ours
+from tilework.language.reads import current_reads, is_ours, may_be_rebound
 from tilework.language.types import triton_attribute
 
 _MISSING = object()
@@ -56,7 +55,7 @@ class Source:
 
     def attribute(self, owner: Any, name: str) -> Any:
         value = triton_attribute(owner, name)
-        if isinstance(owner, ModuleType) and not is_ours(owner.__name__) and (reads := current_reads.get()):
+        if (reads := current_reads.get()) and may_be_rebound(owner, name):
             reads.note_name(owner, lambda key: getattr(owner, key, _MISSING), name, value)
         return value
 
