@@ -58,6 +58,33 @@ def test_an_address_does_not_wrap_at_32_bits():
     assert x.tolist() == list(range(0, 16, 2))
 
 
+@pytest.mark.parametrize(
+    "inside", [lambda at, n: at < n, lambda at, n: ~((at >= n) | (at == -1))], ids=["plain", "mixed"]
+)
+def test_a_mask_does_not_wrap_where_its_address_does_not(inside):
+    @tw.jit
+    def kernel(out, stride, n):
+        at = tl.program_id(0) * stride + tl.arange(0, 8)
+        tl.store(out + at - tl.program_id(0) * (stride - 8), 1, inside(at, n))
+
+    for n, written in [(2**31 + 3, 19), (2**31 - 1, 16)]:
+        kernel[(3,)](out := np.zeros(24, np.int32), 2**30, n)
+        np.testing.assert_array_equal(out, np.arange(24) < written)
+
+
+def test_a_range_that_is_added_to_itself_many_times_compiles():
+    @tw.jit
+    def kernel(x, zero):
+        at = tl.arange(0, 300)
+        a, b = at, at + 1
+        for _ in tl.static_range(45):
+            a, b = b, a + b
+        tl.store(x + at, b + tl.load(x + at + a * zero))
+
+    kernel[(1,)](x := np.ones(300, np.int32), 0)
+    np.testing.assert_array_equal(x, (1836311903 * (np.arange(300) + 1) + 1134903170 * np.arange(300) + 1).astype("i4"))
+
+
 @pytest.mark.parametrize("edge", ["remainder", "minimum", "where"])
 def test_columns_that_are_kept_inside_at_the_edge(edge):
     @tw.jit
@@ -124,6 +151,36 @@ def test_pointers_change_shape_and_type():
     kernel[(1,)](x, out, raw)
     assert out.tolist() == [0, 7000, 1000, 7000, 2000, 7000]
     assert raw.view(np.int32) == 2000
+
+
+def test_a_pointer_to_a_wider_type_must_be_aligned():
+    @tw.jit
+    def kernel(x, out, skip):
+        tl.store(out, tl.load((x + skip).to(tl.pointer_type(tl.int32))))
+
+    raw, out = np.arange(24, dtype=np.uint8), np.zeros(1, np.int32)
+    kernel[(1,)](raw.reshape(4, 6)[::-1], out, 2)  # its first element is byte 18
+    assert out == raw[20:].view(np.int32)
+    with pytest.raises(tw.InputError, match="must be aligned to 4 bytes"):
+        kernel[(1,)](raw, out, 2)
+
+
+def test_two_arrays_are_not_compared_as_python_objects():
+    @tw.jit
+    def kernel(x, y):
+        tl.store(x, x == y)
+
+    with pytest.raises(tw.CompileError, match="only pointers into one array"):
+        kernel[(1,)](x := np.zeros(1), x)
+
+
+def test_a_descriptor_stores_a_number_at_its_own_precision():
+    @tw.jit
+    def kernel(x):
+        tl.make_tensor_descriptor(x, [3], [1], [4]).store([0], 0.1)
+
+    kernel[(1,)](x := np.zeros(4))
+    assert x.tolist() == [0.1, 0.1, 0.1, 0]
 
 
 def test_descriptors_and_block_pointers_clip_at_their_own_edges():

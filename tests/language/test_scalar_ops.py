@@ -73,6 +73,19 @@ def test_promotion_and_integer_division():
     assert out.tolist() == [3 * 0.1, -3, -1, 122]
 
 
+@both_ways
+def test_integer_powers_are_exact_and_signed_shifts_keep_the_sign():
+    @tw.jit
+    def kernel(out, three, negative, count):
+        shifted = negative >> count
+        tl.static_assert(shifted.dtype == tl.uint32)
+        for at, result in enumerate([three**17, three.to(tl.int64) ** 38, shifted.to(tl.int32), ~count >> count]):
+            out.store([at], result)
+
+    kernel[(1,)](out := np.zeros(4, np.int64), 3, -8, np.uint32(1))
+    assert out.tolist() == [3**17, 3**38, -4, 2**31 - 1]
+
+
 def test_scalar_arguments_of_every_type_arrive_whole():
     @tw.jit
     def kernel(out, value):

@@ -141,7 +141,8 @@ class Array:
     def _locate(self, region: Region) -> ir.Access:
         raise CompileError("this array takes no atomics")
 
-    def _viewed_as(self, dtype: DType) -> Array:
+    def _viewed_as(self, dtype: DType) -> tuple[Array, Index]:
+        """All of the memory as another type, and how many of this array's own elements precede its first."""
         raise CompileError("this array cannot be read as another type")
 
     def _prefetch(self, indices: tuple[Tile, ...]) -> None:
@@ -214,9 +215,8 @@ class StridedArray(Array):
     def _flat(self) -> Array:
         return StridedArray(self._memory, self.dtype, [0], [1], self._offset)
 
-    def _viewed_as(self, dtype: DType) -> Array:
-        offset = as_index(self._offset) * self.dtype.itemsize // dtype.itemsize
-        return StridedArray(self._memory, dtype, [0], [1], offset)
+    def _viewed_as(self, dtype: DType) -> tuple[Array, Index]:
+        return StridedArray(self._memory, dtype, [0], [1]), self._offset
 
     def _locate(self, region: Region) -> ir.Access:
         offsets = [index * stride for index, stride in zip(region.indices, self._strides, strict=True)]

@@ -61,7 +61,7 @@ class tensor_descriptor:
         return self._array.load(offsets, self.block_shape, fill=padding(self._padding, self.dtype))
 
     def store(self, offsets: Sequence[Index], value: Operand) -> None:
-        self._array.store(offsets, expand(value, self.block_shape))
+        self._array.store(offsets, expand(as_tile(value, self.dtype), self.block_shape))
 
 
 @dataclass(frozen=True, eq=False)

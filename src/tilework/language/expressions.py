@@ -13,6 +13,7 @@ from tilework.core import dtypes
 from tilework.core.errors import CompileError, TileworkError
 from tilework.core.location import Location
 from tilework.language import builtins, debug
+from tilework.language.arrays import Array
 from tilework.language.carried import Unavailable
 from tilework.language.context import builder
 from tilework.language.source import Source
@@ -90,6 +91,8 @@ class Evaluator:
                 raise CompileError("a kernel can assign only to names; write to an array with .store or tl.store")
 
     def binary(self, op: ast.AST, left: Any, right: Any) -> Any:
+        if isinstance(left, Array) and isinstance(right, Array) and isinstance(op, ast.Eq | ast.NotEq):
+            left = left.pointer()  # Python would compare the two objects, though both may be one argument
         return _OPERATORS[type(op)](left, right)
 
     def evaluate(self, node: ast.expr) -> Any:

@@ -92,8 +92,15 @@ class Pointer:
         element = element_type(dtype.element_ty)
         if element == self.dtype:
             return self
-        wider, narrower = (max(a.itemsize // b.itemsize, 1) for a, b in ((element, self.dtype), (self.dtype, element)))
-        return Pointer(self.array._viewed_as(element), self.offset * narrower // wider)
+        array, start = self.array._viewed_as(element)
+        offset = self.offset + as_index(start)
+        if element.itemsize <= self.dtype.itemsize:
+            return Pointer(array, offset * (self.dtype.itemsize // element.itemsize))
+        from tilework.language.debug import device_assert  # which is built on this class
+
+        ratio = element.itemsize // self.dtype.itemsize
+        device_assert(offset % ratio == 0, f"a pointer to {element} must be aligned to {element.itemsize} bytes")
+        return Pointer(array, offset // ratio)
 
     def aligned(self, mask: Operand | None, *values: Tile) -> tuple[Region, tuple[int, ...], list[Tile]]:
         """The elements under the mask, the shape that everything broadcasts to, and the values at its rank."""

@@ -88,7 +88,6 @@ class Tile:
     __or__, __ror__ = _operator("or"), _operator("or", True)
     __xor__, __rxor__ = _operator("xor"), _operator("xor", True)
     __lshift__, __rlshift__ = _operator("shl"), _operator("shl", True)
-    __rshift__, __rrshift__ = _operator("shr"), _operator("shr", True)
     __lt__, __gt__ = _operator("lt"), _operator("lt", True)
     __le__, __ge__ = _operator("le"), _operator("le", True)
 
@@ -111,9 +110,17 @@ class Tile:
         return _integer_quotient(other, self)
 
     def __pow__(self, power: Operand) -> Tile:
-        if type(power) is not int or not 0 < power <= _MAX_MULTIPLIED_POWER:
-            return METHODS["pow"](self, power)  # type: ignore[no-any-return]
-        return functools.reduce(Tile.__mul__, [self] * power)
+        if type(power) is int and 0 < power <= _MAX_MULTIPLIED_POWER:
+            return functools.reduce(Tile.__mul__, [self] * power)
+        if type(power) is int and power > 0 and dtypes.is_integer(self.dtype):  # float32 would round the result
+            return (self * self) ** (power // 2) * (self if power % 2 else 1)
+        return METHODS["pow"](self, power)  # type: ignore[no-any-return]
+
+    def __rshift__(self, count: Operand) -> Tile:
+        return _shifted_right(self, count)
+
+    def __rrshift__(self, other: Operand) -> Tile:
+        return _shifted_right(other, self)
 
     def __neg__(self) -> Tile:
         return apply("neg", self)
@@ -297,3 +304,12 @@ def _integer_quotient(a: Operand, b: Operand) -> Tile:
     if dtypes.is_float(common_type([a, b])):
         raise CompileError("// takes integers; for floats use tl.floor(a / b)")
     return apply("div", a, b)
+
+
+def _shifted_right(x: Operand, count: Operand) -> Tile:
+    """As in Triton, a signed number shifts in its sign even where the count makes the result unsigned."""
+    dtype = common_type([x, count])
+    if dtype.kind != "u" or isinstance(x, Number) or not dtypes.is_signed(x.dtype):
+        return apply("shr", x, count)
+    signed: DType = np.dtype(f"i{dtype.itemsize}")
+    return apply("shr", as_tile(x, signed), as_tile(count, signed)).to(dtype)

@@ -4,12 +4,13 @@ An address is computed in 64 bits, as if its sums and products could not overflo
 consecutive int32 offsets could wrap in the middle, and every load would be a gather.
 """
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import numpy as np
 
-from tilework.core import dtypes
+from tilework.core import dtypes, scalar
 from tilework.tile import ir
 from tilework.tile.builder import Builder
 from tilework.tile.intervals import interval
@@ -96,8 +97,24 @@ def mask_bounds(builder: Builder, mask: ir.Value, depth: int = 0) -> list[ir.Bou
             low, high = interval(index if a.shape else limit)
             if -_MODERATE < low <= high < _MODERATE:
                 return [_below(builder, index, limit, op) if a.shape else _above(builder, limit, index, op)]
-    hidden = builder.value(ir.Cast(_apply(builder, "not", mask), ir.INDEX))
+    hidden = builder.value(ir.Cast(_apply(builder, "not", _compared_in_64_bits(builder, mask)), ir.INDEX))
     return [ir.Bound(hidden, builder.constant(np.int64(1)))]
+
+
+def _compared_in_64_bits(builder: Builder, mask: ir.Value) -> ir.Value:
+    """A mask in which the offsets of an address do not wrap. If they did, it would let the address run past its end."""
+
+    @functools.cache
+    def visit(value: ir.Value, depth: int) -> ir.Value:
+        match value:
+            case ir.Elementwise(op, (a, b)) if scalar.OPS[op].compares and a.dtype in _SIGNED:
+                wide = [widen(builder, x, trusting=False) for x in (a, b)]
+                return value if all(map(_fits_int32, wide)) else _apply(builder, op, *wide)
+            case ir.Broadcast() | ir.Rearrange() | ir.Elementwise("and" | "or" | "xor" | "not") if depth < _MAX_DEPTH:
+                return _rebuilt(builder, value, lambda x: visit(x, depth + 1))
+        return value
+
+    return visit(mask, 0)
 
 
 def _clamped(builder: Builder, limit: ir.Value, index: ir.Value) -> ir.Value:
@@ -117,24 +134,36 @@ def _above(builder: Builder, index: ir.Value, limit: ir.Value, op: str) -> ir.Bo
     return _below(builder, _apply(builder, "sub", 0, index), negated, op)
 
 
-def is_affine(value: ir.Value, depth: int = 0) -> bool:
-    """Whether a tile is a sum of scalars, and of ranges times scalars."""
-    match value:
-        case _ if depth > _MAX_DEPTH:
-            return False
+def _tiles_behind(value: ir.Value) -> Iterator[ir.Value]:
+    """A tile and the tiles that it is made from, each once."""
+    seen, pending = set(), [value]
+    while pending:
+        if (tile := pending.pop()).shape and tile not in seen:
+            seen.add(tile)
+            pending += tile.operands
+            yield tile
+
+
+def _keeps_affine(tile: ir.Value) -> bool:
+    match tile:
         case ir.Elementwise("mul", (a, b)) if a.shape and b.shape:
             return False
-        case ir.Broadcast() | ir.Rearrange() | ir.Elementwise("add" | "sub" | "mul") | ir.Cast() if value.shape:
-            return value.dtype in _SIGNED and all(is_affine(x, depth + 1) for x in value.operands)
-    return not value.shape or isinstance(value, ir.Iota)
+        case ir.Iota() | ir.Broadcast() | ir.Rearrange() | ir.Elementwise("add" | "sub" | "mul") | ir.Cast():
+            return tile.dtype in _SIGNED
+    return False
+
+
+def is_affine(value: ir.Value) -> bool:
+    """Whether a tile is a sum of scalars, and of ranges times scalars."""
+    return all(count < _MAX_DEPTH and _keeps_affine(tile) for count, tile in enumerate(_tiles_behind(value)))
 
 
 def is_straight(index: ir.Value, may_wrap: bool = False) -> bool:
     """Whether an index is affine and cannot wrap, so that it is least and greatest at the ends of each axis."""
     low, high = interval(index)
-    return (
-        is_affine(index) and (may_wrap or high - low < 2**63) and all(x.dtype == ir.INDEX for x in _tiles_behind(index))
-    )
+    if not is_affine(index) or not (may_wrap or high - low < 2**63):
+        return False
+    return all(tile.dtype == ir.INDEX for tile in _tiles_behind(index))
 
 
 def without_wrapping(builder: Builder, offset: ir.Value) -> tuple[ir.Value, ir.Value] | None:
@@ -144,6 +173,7 @@ def without_wrapping(builder: Builder, offset: ir.Value) -> tuple[ir.Value, ir.V
     """
     conditions: list[ir.Value] = []
 
+    @functools.cache
     def end(value: ir.Value, last: bool) -> ir.Value:
         match value:
             case ir.Iota(length):
@@ -164,6 +194,7 @@ def without_wrapping(builder: Builder, offset: ir.Value) -> tuple[ir.Value, ir.V
             conditions.append(_apply(builder, "lt", at, _INT32_END))
         return run
 
+    @functools.cache
     def visit(value: ir.Value, axis: int, depth: int) -> ir.Value:
         if not value.shape or value.shape[axis] == 1 or depth > _MAX_DEPTH:
             return value
@@ -178,15 +209,7 @@ def without_wrapping(builder: Builder, offset: ir.Value) -> tuple[ir.Value, ir.V
         return _rebuilt(builder, value, lambda x: visit(x, axis, depth + 1)) if linear else value
 
     simple = visit(offset, -1, 0)
-    if not conditions:
-        return None
-    while len(conditions) > 1:
-        conditions.append(_apply(builder, "and", conditions.pop(), conditions.pop()))
-    return simple, conditions[0]
-
-
-def _tiles_behind(value: ir.Value) -> list[ir.Value]:
-    return [value, *(inner for x in value.operands for inner in _tiles_behind(x))] if value.shape else []
+    return (simple, functools.reduce(functools.partial(_apply, builder, "and"), conditions)) if conditions else None
 
 
 def split_scalars(value: ir.Value) -> tuple[ir.Value, list[tuple[str, ir.Value]]]:
