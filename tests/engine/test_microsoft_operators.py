@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 import tilework as tw
-from fault_cases import f32, i8, i32, i64, integers, u8
+from fault_cases import f32, floats, i8, i32, i64, integers, u8
 from peer_checks import assert_agrees, make
-from small_models import sample
+from small_models import attributes, convolve, sample
 from tilework.engine.compiler import compile_model
 
 
@@ -33,6 +33,8 @@ def packed_weights(depth, width, bits, block):
         (256, 5, 4, 128, ", real"),
         (80, 33, 8, 32, ", z"),
         (64, 16, 8, 16, ""),
+        (64, 19, 2, 16, ""),
+        (150, 7, 2, 32, ', z, "", bias'),
     ],
 )
 def test_packed_matmul_for_any_number_of_rows(depth, width, bits, block, rest):
@@ -89,6 +91,37 @@ def test_fused_operators(call):
     assert_agrees(call, normal(x=(2, 3, 8), skip=(2, 3, 8)), opset=17, **constants)
 
 
+@pytest.mark.parametrize(("last", "activation", "gains"), [(1, 1, np.float32), (0, 0, np.float16)])
+def test_group_norm(last, activation, gains):
+    """ONNX Runtime has this operator and the next two only for GPUs, so the answers are from their definitions."""
+    x, (g, b) = sample((2, 6, 3, 5)), sample((2, 6), gains)
+    groups = x.reshape(2, 3, -1).astype(np.float64)
+    unit = (groups - groups.mean(2, keepdims=True)) / np.sqrt(groups.var(2, keepdims=True) + 0.25)
+    y = unit.reshape(x.shape) * g[:, None, None] + b[:, None, None]
+    y = y / (1 + np.exp(-y)) if activation else y
+    x, y = (np.moveaxis(each, 1, -1) if last else each for each in (x, y))
+    options = attributes(groups=3, epsilon=0.25, activation=activation, channels_last=last)
+    assert_agrees(f"y = com.microsoft.GroupNorm{options}(x, g, b)", {"x": x}, peer=lambda *_: [f32(y)], g=g, b=b)
+
+
+def test_bias_add():
+    x, skip, b = normal(x=(2, 3, 8), skip=(2, 3, 8), b=[8]).values()
+    assert_agrees("y = com.microsoft.BiasAdd(x, b, skip)", {"x": x, "skip": skip}, peer=lambda *_: [x + b + skip], b=b)
+
+
+def test_convolution_with_the_channels_last_in_its_weights_too():
+    x, w, b = normal(x=(2, 4, 7, 6), w=(6, 2, 3, 2), b=[6]).values()
+    geometry = {"strides": [2, 1], "dilations": [1, 2], "pads": [1, 0, 0, 1], "group": 2}
+    x, w, y = (np.moveaxis(each, 1, -1) for each in (x, w, convolve(x, w, **geometry) + b[:, None, None]))
+    body = f"y = com.microsoft.NhwcConv{attributes(**geometry)}(x, w, b)"
+    assert_agrees(body, {"x": x}, peer=lambda *_: [f32(y)], w=w, b=b)
+
+
+def test_a_fused_activation_takes_its_parameters_by_name():
+    x, body = floats(2, 2), 'y = com.microsoft.FusedGemm<activation = "HardSigmoid", activation_beta = 0.25>(x, x)'
+    assert_agrees(body, {"x": x / 4}, peer=lambda *_: [(0.2 * x @ x / 16 + 0.25).clip(0, 1)])
+
+
 def test_embeddings():
     feeds = {
         "ids": i32(integers(0, 8, 2, 5)),
@@ -119,10 +152,13 @@ MASKS = {"ends": i32([5, 3]), "spans": i32([5, 4, 1, 0]), "raw": i32([[1] * 5, [
         "y = com.microsoft.MultiHeadAttention<num_heads = 2>(x, k, k, b, raw, bias)",
         'y, y2, y3 = com.microsoft.MultiHeadAttention<num_heads = 2, unidirectional = 1>(x, k, x, "", "", "", o, o)',
         "y = com.microsoft.MultiHeadAttention<num_heads = 2>(x, o, o)",
+        "y = com.microsoft.MultiHeadAttention<num_heads = 2, unidirectional = 1>(x, o, o)",
+        "y = com.microsoft.MultiHeadAttention<num_heads = 2, unidirectional = 1>(lone, k, x)",
     ],
 )
 def test_attention(call):
-    feeds = normal(x=(2, 5, 8), k=(2, 5, 8), bias=(1, 2, 5, 5), past=(2, 2, 2, 3, 4), o=(2, 2, 3, 4)) | MASKS
+    feeds = normal(x=(2, 5, 8), k=(2, 5, 8), bias=(1, 2, 5, 5), past=(2, 2, 2, 3, 4), o=(2, 2, 3, 4), lone=(2, 1, 8))
+    feeds |= MASKS
     assert_agrees(call, feeds, wq=i8(integers(-60, 60, 8, 24)), ws=f32(0.01), wz=i8(0), **normal(w=(8, 24), b=[24]))
 
 
@@ -151,6 +187,15 @@ def test_group_query_attention(options, new, held, ends):
     assert_agrees(
         f"y, yk, yv = com.microsoft.{call}", feeds, named=named | {"last": "b"}, **normal(cos=(9, 8), sin=(9, 8))
     )
+
+
+@pytest.mark.parametrize("held", [0, 2], ids=["prompt", "more"])
+def test_group_query_attention_with_positions_bias_and_sinks(held):
+    feeds = normal(q=(1, 3, 64), k=(1, 3, 32), v=(1, 3, 32), pk=(1, 2, held, 16), pv=(1, 2, held, 16))
+    feeds |= {"last": i32([held + 2]), "total": i32(held + 3), "at": i64([[4, 1, 8]])}
+    call = "GroupQueryAttention<num_heads = 4, kv_num_heads = 2, do_rotary = 1>"
+    body = f"y, yk, yv = com.microsoft.{call}(q, k, v, pk, pv, last, total, cos, sin, at, bias, sinks)"
+    assert_agrees(body, feeds, **normal(cos=(9, 8), sin=(9, 8), bias=(1, 4, 3, held + 3), sinks=[4]))
 
 
 @pytest.mark.parametrize(
@@ -187,13 +232,16 @@ def test_quantized_lstm():
     assert_agrees(body, normal(x=(5, 2, 6)), tolerance=0.02, **weights)
 
 
-def test_an_option_that_is_not_supported_is_refused():
-    with pytest.raises(tw.ModelError, match="do_rotary=1 is not supported"):
-        tw.compile(
-            make(
-                "y = com.microsoft.Attention<num_heads = 2, do_rotary = 1>(x, w)",
-                normal(x=(1, 2, 8), w=(8, 24)),
-                {},
-                17,
-            )
-        )
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        ("Attention<num_heads = 2, do_rotary = 1>(x, w)", "do_rotary=1 is not supported"),
+        ("Attention<num_heads = 2, qkv_hidden_sizes = [8, 8, 16]>(x, w)", "has no 16 elements from position 16"),
+        ("MultiHeadAttention<num_heads = 2>(x, x, x, b)", "has no 8 elements from position 8"),
+        ('MultiHeadAttention<num_heads = 2>(x, x, x, "", "", "", x)', "must be given together"),
+        ('GroupQueryAttention<num_heads = 2, kv_num_heads = 2, do_rotary = 1>(x, x, x, "", "", n, n)', "the tables"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused(call, message):
+    with pytest.raises(tw.ModelError, match=message):
+        tw.compile(make(f"y = com.microsoft.{call}", normal(x=(1, 2, 8), w=(8, 24), b=[8]), {"n": i32([1])}, 17))

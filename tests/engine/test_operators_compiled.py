@@ -61,6 +61,12 @@ def test_resize_of_a_convolution_at_open_sizes(mode, transform, target):
     assert_agrees(body, {"x": floats(2, 2, 7, 12)}, named=named, peer=by_reference, w=floats(9, 2, 1, 1), **target)
 
 
+def test_resize_by_a_rounded_scale_at_open_sizes():
+    options = attributes(coordinate_transformation_mode='"asymmetric"', nearest_mode='"floor"')
+    feeds, scales = {"x": sample((1, 1, 30, 3000))}, f32([1, 1, 1 / 3, 0.7])
+    assert_agrees(f'y = Resize{options}(x, "", s)', feeds, named={"x": (1, 1, "h", "w")}, s=scales)
+
+
 @pytest.mark.parametrize(
     ("opset", "call"), [(7, "Upsample<scales = [1.0, 1.0, 2.5, 2.0], {}>(x)"), (10, "Resize<{}>(x, s)")]
 )

@@ -29,6 +29,14 @@ def test_inputs_keep_the_unused_and_drop_the_initialized(model):
     assert [(x.name, str(x.shape)) for x in import_model(model).inputs] == [("x", "(n, 3)"), ("idle", "(idle.0,)")]
 
 
+@pytest.mark.parametrize("name", ["?", "*", "-1", "None"])
+def test_a_placeholder_is_no_name_for_a_dimension(name):
+    model = build("(float[a,b] x) => (y) { y = Neg(x) }")
+    for size in model.graph.input[0].type.tensor_type.shape.dim:
+        size.dim_param = name
+    assert_outputs(import_model(model), {"x": X}, [-X])
+
+
 def test_shapes_and_outputs(model):
     graph = import_model(model, shapes={"n": 2, "idle.0": 0}, outputs=["p", "w"])
     assert graph.outputs["p"].shape == (2, 4)
@@ -112,6 +120,7 @@ def test_one_error_lists_every_unsupported_node():
         ("y = Add(x)", "do not fit the operator"),
         ("y = Concat<axis = 3>(x, x)", "no axis 3"),
         ("y = Transpose<perm = 1>(x)", "invalid"),
+        ("n = Size(x) y = HannWindow<period = 0>(n)", "the attribute 'period' is not supported"),
     ],
 )
 def test_invalid_graphs(body, message):
@@ -124,8 +133,25 @@ def test_nodes_may_be_unsorted_or_unneeded():
     assert_outputs(import_model(model), {"x": X}, [-abs(X)])
 
 
-def test_local_functions_are_inlined():
-    model = onnx.parser.parse_model("""<ir_version: 9, opset_import: ["" : 19, "local" : 1]>
+@pytest.mark.parametrize(
+    ("call", "slope"),
+    [("Leak", 0.5), ("Leak<slope = 0.25>", 0.25), ("Pass", 0.5), ("Pass<s = 2.0>", 2), ("Own", 3), ("Bare", 0.01)],
+)
+def test_an_attribute_that_a_call_leaves_out_has_its_default(call, slope):
+    header = '<domain: "local", opset_import: ["" : 19, "local" : 1]>'
+    model = onnx.parser.parse_model(f"""<ir_version: 9, opset_import: ["" : 19, "local" : 1]>
+        main (float[2,3] x) => (y, z) {{ y = local.{call}(x) z = local.Leak<slope = 4.0>(x) }}
+        {header} Leak <slope: float = 0.5> (a) => (b) {{ b = LeakyRelu<alpha: float = @slope>(a) }}
+        {header} Pass <s> (a) => (b) {{ b = local.Leak<slope: float = @s>(a) }}
+        {header} Own <s: float = 3.0> (a) => (b) {{ b = local.Pass<s: float = @s>(a) }}
+        {header} Bare <s> (a) => (b) {{ b = LeakyRelu<alpha: float = @s>(a) }}""")
+    content = model.SerializeToString()
+    assert_outputs(import_model(model), {"x": X}, [X.clip(0) + each * X.clip(max=0) for each in (slope, 4)])
+    assert model.SerializeToString() == content
+
+
+def test_a_function_may_use_a_domain_that_its_model_does_not():
+    model = onnx.parser.parse_model("""<ir_version: 9, opset_import: ["local" : 1]>
         main (float[2,3] x) => (float[2,3] y) { y = local.Twice(x) }
         <domain: "local", opset_import: ["" : 19]> Twice (a) => (b) { b = Add(a, a) }""")
     assert_outputs(import_model(model), {"x": X}, [2 * X])

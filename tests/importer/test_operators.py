@@ -1,13 +1,14 @@
 """Behaviour of operators that the onnx package's own cases leave out."""
 
 import numpy as np
-import onnx
-import onnxruntime
 import pytest
 
+import tilework as tw
 from fault_cases import CASES, build, f32, floats, i8, i32, i64, integers, u8
 from graph_checks import assert_outputs, checked, operations, optimized
-from tilework import InputError
+from peer_checks import by_onnxruntime, make
+from small_models import softmax
+from tilework import InputError, TileworkError
 from tilework.core import dtypes
 from tilework.graph.evaluate import evaluate
 from tilework.importer import import_model
@@ -33,6 +34,78 @@ def test_average_counts_no_tap_beyond_the_padding():
         y = AveragePool<kernel_shape = [2], strides = [2], dilations = [2], ceil_mode = 1, count_include_pad = 1>(x)
     }""")
     assert_outputs(optimized(model), {"x": f32([[[1, 2, 3, 4, 5, 6]]])}, [f32([[[2, 4, 5]]])])
+
+
+@pytest.mark.parametrize(
+    ("opset", "call"),
+    [(9, 'y, "", "", "", "" = BatchNormalization'), (6, "y = BatchNormalization<spatial = 0, is_test = 1>")],
+)
+def test_old_batch_norms_that_only_infer(opset, call):
+    x, c = floats(2, 3, 3), f32([1, 4, 9])
+    model = build(f"(float[2,3,3] x) => (y) {{ {call}(x, c, c, c, c) }}", opset, c=c)
+    each = c[:, None]
+    assert_outputs(optimized(model), {"x": x}, [(x - each) / np.sqrt(each + 1e-5) * each + each], atol=1e-4)
+
+
+def test_before_opset_24_an_attention_mask_broadcasts_along_the_keys():
+    x = floats(1, 2, 3, 4) / 4
+    model = build("(float[1,2,n,4] x) => (y) { y = Attention(x, x, x, mask) }", 23, mask=floats(1, 1))
+    assert_outputs(optimized(model), {"x": x}, [f32(softmax(x @ x.swapaxes(2, 3) / 2) @ x)])
+
+
+HALVES = np.float16(floats(2, 3) / 4)
+
+
+@pytest.mark.parametrize(
+    ("opset", "body", "x", "constants"),
+    [
+        (22, "y = Range(x, one, step)", None, {"x": f32(0), "one": f32(1), "step": f32(0.02)}),
+        (22, "y = ReduceMean(x)", i32([2e9, 2e9, 2e9 - 3]), {}),
+        (22, "y = Shrink<bias = 1.5, lambd = 1.5>(x)", u8([3, 1, 4]), {}),
+        (17, "y = SimplifiedLayerNormalization(x, g)", HALVES, {"g": f32([1, 2, 3])}),
+        (14, "t, y, y2 = LayerNormalization(x, g)", HALVES, {"g": HALVES[0]}),
+        (22, "t = Expand(x, a) y = Reshape<allowzero = 1>(t, b)", floats(1, 3), {"a": i64([0, 3]), "b": i64([0, 5])}),
+        (
+            22,
+            'y = GridSample<mode = "nearest", padding_mode = "reflection">(x, grid)',
+            f32([[[[1, 2, 3, 4]]]]),
+            {"grid": f32([[[[at / 2, 0] for at in range(-7, 8)]]])},
+        ),
+    ],
+)
+def test_corners_in_which_onnx_runtime_is_the_judge(opset, body, x, constants):
+    feeds = {} if x is None else {"x": x}
+    model = make(body, feeds, constants, opset)
+    assert_outputs(optimized(model), feeds, by_onnxruntime(model, feeds), rtol=1e-3)
+
+
+@pytest.mark.parametrize("scale", [0.7, 0.9, 1.1, 1 / 3, 33 / 17, 13 / 11])
+@pytest.mark.parametrize(("transform", "rounding"), [("asymmetric", "floor"), ("half_pixel", "round_prefer_floor")])
+def test_a_scale_that_float32_cannot_hold_resizes_as_in_onnx_runtime(scale, transform, rounding):
+    body = f'y = Resize<coordinate_transformation_mode = "{transform}", nearest_mode = "{rounding}">(x, "", s)'
+    model = make(body, {"x": f32([0])}, {"s": f32([scale])}, 19, {"x": "n"})
+    general = optimized(model)
+    for size in (10, 11, 17, 30, 33, 170):
+        feeds = {"x": f32(range(size))}
+        serves = all(each.holds({"n": size}) for each in general.assumptions)
+        for graph in [import_model(model, shapes={"n": size}), *[general] * serves]:
+            assert_outputs(graph, feeds, by_onnxruntime(model, feeds))
+
+
+@pytest.mark.parametrize("shape", ["2,3", "2,n"])
+@pytest.mark.parametrize(
+    "call", ["RoiAlign<sampling_ratio = 1>(x, short, at)", "MaxRoiPool<pooled_shape = [1, 1]>(x, short)"]
+)
+def test_an_operand_that_is_too_short_is_not_read_beyond_its_end(call, shape):
+    model = build(f"(float[1,1,4,4] x, float[{shape}] short) => (y) {{ y = {call} }}", at=i64([0, 0]))
+    with pytest.raises(TileworkError, match=r"\(2, 3\)"):
+        tw.compile(model).run({"x": floats(1, 1, 4, 4), "short": f32([[0, 1, 2]] * 2)})
+
+
+def test_a_pattern_that_python_would_misread_is_refused():
+    model = tw.compile(build('(string[1] x) => (y) { y = RegexFullMatch<pattern = "[[:alpha:]]+">(x) }'))
+    with pytest.raises(InputError, match="not supported in its pattern"):
+        model.run({"x": ["abc"]})
 
 
 def test_global_lp_pool():
@@ -90,8 +163,6 @@ def test_dynamic_quantization_of_zeros_and_of_nothing(count):
 def test_onnx_runtimes_quantized_operators(call):
     constants = {"s": f32(1 / 16), "t": f32(1 / 64), "out": f32(13 / 64), "z": u8(120), "wz": i8(0)}
     constants |= {"w": i8(integers(-20, 20, 4, 18)), "bias": i32([5, -70, 0, 300])}
-    graph = f"(uint8[1,2,3,3] x) => (uint8[] y) {{ rows = Flatten(x) y = com.microsoft.{call} }}"
-    model = build(graph, **constants)
-    model.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
     feeds = {"x": u8(integers(0, 255, 1, 2, 3, 3))}
-    assert_outputs(optimized(model), feeds, onnxruntime.InferenceSession(model.SerializeToString()).run(None, feeds))
+    model = make(f"rows = Flatten(x) y = com.microsoft.{call}", feeds, constants, 22)
+    assert_outputs(optimized(model), feeds, by_onnxruntime(model, feeds))

@@ -5,17 +5,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import tilework as tw
 from fault_cases import build, conv2d, f32, floats, i64
 from graph_checks import assert_outputs, checked, operations, optimized
 from tilework import ModelError
-from tilework.core import symbolic
 from tilework.graph.evaluate import evaluate
 from tilework.importer import import_model
 
 
 def holds(graph, **dimensions: int) -> bool:
-    values = [(symbolic.evaluate(each.value, dimensions), each.exact) for each in graph.assumptions]
-    return all(value == 0 if exact else value >= 0 for value, exact in values)
+    return all(each.holds(dimensions) for each in graph.assumptions)
 
 
 def graph_for(model, **dimensions: int):
@@ -114,6 +113,12 @@ def test_a_position_table_serves_every_length_that_it_holds():
     graph = optimized(build(f"(float[n] x) => (float[n] y) {{ {body} }}", table=floats(512), zero=i64([0])))
     assert [holds(graph, n=n) for n in (0, 1, 512, 513)] == [True, True, True, False]
     assert operations(graph) == ["Slice", "add"]
+
+
+def test_a_size_may_be_looked_up_in_a_table():
+    body = "n = Shape(x) start = Sub(n, one) size = Slice(table, start, n) y = ConstantOfShape(size)"
+    model = tw.compile(build(f"(float[n] x) => (y) {{ {body} }}", one=i64([1]), table=i64([5, 0, 7])))
+    assert [len(model.run({"x": floats(n)})["y"]) for n in (1, 2, 3)] == [5, 0, 7]
 
 
 def test_a_computed_zero_in_reshape_copies_a_size():

@@ -11,7 +11,7 @@ from tilework.core import dtypes, symbolic
 from tilework.core.dtypes import DType
 from tilework.core.symbolic import Shape, Size, Symbolic
 from tilework.graph import nodes, serial
-from tilework.graph.assumptions import assume_equal
+from tilework.graph.assumptions import assume_at_most, assume_equal
 from tilework.graph.fold import fold
 from tilework.graph.nodes import Node, require
 from tilework.graph.shape_values import sizes_node
@@ -190,9 +190,16 @@ class Tensor:
         at = self.with_rank(self.rank + 1).axis(axis)
         return self.reshape((*self.shape[:at], 1, *self.shape[at:]))
 
+    def part(self, axis: int, start: Size, size: Size) -> Tensor:
+        """A slice whose elements are assumed to exist."""
+        problem = f"axis {axis} of {self.shape} has no {size} elements from position {start}"
+        for low, high in ((0, start), (0, size), (start + size, self.shape[self.axis(axis)])):
+            assume_at_most(low, high, problem)
+        return self.slice(axis, start, size)
+
     def at(self, axis: int, index: Size) -> Tensor:
         """The part at one position of an axis, without that axis."""
-        return self.slice(axis, index, 1).squeeze([axis])
+        return self.part(axis, index, 1).squeeze([axis])
 
     def flip(self, axis: int) -> Tensor:
         return self.slice(axis, self.shape[axis] - 1, self.shape[axis], -1)

@@ -229,6 +229,10 @@ class Slice(Node):
 
     def result_type(self) -> tuple[DType, Shape]:
         require(len(self.starts) == len(self.steps) == len(self.sizes) == self.x.rank, "a slice names every axis")
+        for start, step, size, whole in zip(self.starts, self.steps, self.sizes, self.x.shape, strict=True):
+            if isinstance(start, int) and isinstance(size, int) and isinstance(whole, int) and size:
+                inside = size > 0 and 0 <= start < whole and 0 <= start + (size - 1) * step < whole
+                require(inside, f"a slice of {self.sizes} from {self.starts} leaves {self.x.shape}")
         return self.x.dtype, self.sizes
 
 

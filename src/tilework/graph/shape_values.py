@@ -12,7 +12,7 @@ from tilework.core.symbolic import Size
 from tilework.graph.assumptions import guess_at_most, guess_equal
 from tilework.graph.evaluate import rearrange
 from tilework.graph.graph import operands_first
-from tilework.graph.nodes import Cast, Const, Elementwise, Gather, Node, Reduce, Sizes
+from tilework.graph.nodes import Cast, Const, Elementwise, Gather, Node, Reduce, Sizes, Slice
 
 MAX_ELEMENTS = 256
 FLOAT32_INTEGERS = 2**24  # float32 holds every integer up to here
@@ -114,6 +114,8 @@ def _value(node: Node, operands: list[np.ndarray], guess: bool) -> np.ndarray:
                 result = np.frompyfunc(_EXACT[node.op], 2, 1).reduce(result, axis, keepdims=True)
             return result
         case Gather() if not all(isinstance(index, int) for index in operands[1].flat):
+            raise _UnknownError
+        case Slice() if not all(isinstance(start, int) for start in node.starts):
             raise _UnknownError
     moved = rearrange(node, operands, {})
     if moved is None:

@@ -9,7 +9,7 @@ from onnx.defs import OpSchema
 
 from tilework.core.dtypes import DType
 from tilework.core.errors import ModelError
-from tilework.importer.loading import domain_of
+from tilework.importer.node_names import domain_of
 
 InputTypes: TypeAlias = tuple[tuple[DType, int] | None, ...]  # each input's type and rank
 _DOMAIN = "tilework.body"

@@ -4,7 +4,7 @@ import itertools
 import re
 from collections.abc import Iterable, Iterator
 
-from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto
+from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto
 
 from tilework.core.errors import ModelError
 from tilework.core.limits import MAX_NESTING, MAX_NODES, check_tensor
@@ -33,6 +33,8 @@ class _Census:
     def __init__(self, functions: Iterable[FunctionProto]) -> None:
         self._functions = {(each.domain, each.name, each.overload): each for each in functions}
         self._known: dict[tuple[str, str, str], tuple[int, int]] = {}
+        for function in self._functions.values():
+            require(not list(_subgraphs(function.attribute_proto)), "a subgraph is not supported as a default value")
 
     def of_graph(self, graph: GraphProto, depth: int) -> tuple[int, int]:
         for info in graph.input:
@@ -52,7 +54,7 @@ class _Census:
         total = height = 0
         for node in nodes:
             _check_names([node.name, node.op_type, node.domain, *node.input, *node.output])
-            inner = [self.of_graph(graph, depth + 1) for graph in _subgraphs(node)]
+            inner = [self.of_graph(graph, depth + 1) for graph in _subgraphs(node.attribute)]
             count, levels = 1 + sum(n for n, _ in inner), max((1 + h for _, h in inner), default=0)
             if (key := (node.domain, node.op_type, node.overload)) in self._functions:
                 if key not in self._known:
@@ -65,9 +67,9 @@ class _Census:
         return total, height
 
 
-def _subgraphs(node: NodeProto) -> Iterator[GraphProto]:
+def _subgraphs(attributes: Iterable[AttributeProto]) -> Iterator[GraphProto]:
     """The attributes that are tensors are checked on the way."""
-    for each in node.attribute:
+    for each in attributes:
         _check_names([each.name])
         if each.HasField("t"):
             _check(each.t.name or each.name, each.t.dims, each.t.data_type)

@@ -1,5 +1,6 @@
 """Reads ONNX files, and the tensors and attributes in them."""
 
+import copy
 import os
 from collections.abc import Collection
 from pathlib import Path
@@ -7,22 +8,17 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
-import onnx.inliner
 from onnx import AttributeProto, ModelProto, TensorProto
 
-from tilework.core import plugins
 from tilework.core.errors import InputError, ModelError
 from tilework.graph.nodes import require
-from tilework.importer import limits
+from tilework.importer import limits, local_functions
 from tilework.importer.element_types import element_type
 from tilework.importer.external_data import ExternalData
 from tilework.importer.formats import read_model
+from tilework.importer.node_names import domain_of
 
 Source: TypeAlias = str | os.PathLike[str] | bytes | ModelProto
-
-
-def domain_of(name: str) -> str:
-    return "" if name == "ai.onnx" else name
 
 
 class ModelFile:
@@ -37,22 +33,15 @@ class ModelFile:
         except ModelError as error:
             raise ModelError(f"cannot import {self.label}: {error}") from None
         if self.model.functions:
-            self._inline_functions()
+            self._inline_functions(self.model is source)
 
     @property
     def opsets(self) -> dict[str, int]:
         return {domain_of(entry.domain): entry.version for entry in self.model.opset_import}
 
-    def _inline_functions(self) -> None:
-        """A user's operator takes the place of a function of its name."""
-        replaced = [
-            (f.domain, f.name) for f in self.model.functions if (domain_of(f.domain), f.name) in plugins.OPERATORS
-        ]
+    def _inline_functions(self, is_borrowed: bool) -> None:
         try:
-            if replaced:
-                self.model = onnx.inliner.inline_selected_functions(self.model, replaced, exclude=True)
-            else:
-                self.model = onnx.inliner.inline_local_functions(self.model, convert_version=True)
+            self.model = local_functions.inlined(copy.deepcopy(self.model) if is_borrowed else self.model)
         except Exception as error:  # the C++ inliner raises many types
             raise ModelError(f"the functions of {self.label} are invalid: {error}") from None
 

@@ -18,7 +18,7 @@ from tilework.importer.element_types import element_type
 from tilework.importer.loading import ModelFile, Source
 from tilework.importer.scopes import Scope
 
-UNNAMED = ("", "?", "-1", "None")
+UNNAMED = ("", "?", "*", "-1", "None")
 
 
 class Declaration(NamedTuple):

@@ -1,4 +1,4 @@
-"""The names by which a user picks a model's nodes."""
+"""The names of a model's nodes, those in subgraphs included."""
 
 import difflib
 from collections.abc import Iterable, Iterator
@@ -6,6 +6,10 @@ from collections.abc import Iterable, Iterator
 from onnx import AttributeProto, GraphProto, NodeProto
 
 from tilework.core.errors import InputError
+
+
+def domain_of(name: str) -> str:
+    return "" if name == "ai.onnx" else name
 
 
 def node_name(node: NodeProto) -> str:

@@ -34,9 +34,10 @@ Value: TypeAlias = Tensor | Tensors
 
 
 class Operator:
-    def __init__(self, define: Function, widens: bool = False, forwards_to: Function | None = None) -> None:
-        self.define = define
-        self.widens = widens
+    def __init__(
+        self, define: Function, widens: bool = False, forwards_to: Function | None = None, typed_by: int | None = None
+    ) -> None:
+        self.define, self.widens, self.typed_by = define, widens, typed_by
         self.signature = inspect.signature(define)
         self.context = [name for name in CONTEXT if name in self.signature.parameters]
         self.attributes = set(self.signature.parameters) - set(CONTEXT)
@@ -72,18 +73,18 @@ class Operator:
             if isinstance(x, Carried):
                 require(x.declared != dtypes.string or _takes_strings(schema, at), "it does not take strings")
                 for number, y in enumerate(results):
-                    if type(y) is Tensor and y.dtype == x.dtype and _share_type(schema, at, number):
+                    if type(y) is Tensor and y.dtype == x.dtype and self._share_type(schema, at, number):
                         results[number] = convert(y, type_of(x))
         return results
+
+    def _share_type(self, schema: onnx.defs.OpSchema | None, operand: int, result: int) -> bool:
+        if schema is None:
+            return self.typed_by is None or (operand, result) == (self.typed_by, 0)
+        return _formal(schema.inputs, operand).type_str == _formal(schema.outputs, result).type_str
 
 
 def _formal(parameters: Sequence[onnx.defs.OpSchema.FormalParameter], at: int) -> onnx.defs.OpSchema.FormalParameter:
     return parameters[min(at, len(parameters) - 1)]
-
-
-def _share_type(schema: onnx.defs.OpSchema | None, operand: int, result: int) -> bool:
-    """An operator that onnx does not describe gives floats of the type that it takes."""
-    return not schema or _formal(schema.inputs, operand).type_str == _formal(schema.outputs, result).type_str
 
 
 def _takes_strings(schema: onnx.defs.OpSchema | None, operand: int) -> bool:
@@ -101,15 +102,21 @@ VARYING_AXES: dict[tuple[str, str], tuple[int, ...]] = {}
 
 
 def operator(
-    *names: str, domain: str = "", widens: bool = False, forwards_to: Function | None = None
+    *names: str,
+    domain: str = "",
+    widens: bool = False,
+    forwards_to: Function | None = None,
+    typed_by: int | None = None,
 ) -> Callable[[Definition], Definition]:
     """Register a definition. One that `widens` computes float16 in float32, and its results are rounded back.
 
     One that `forwards_to` another function takes that function's attributes too, as keyword arguments.
+    Where onnx has no schema, an operator gives floats of the type that it takes. If it may take two types, `typed_by`
+    is the input whose type its first output has.
     """
 
     def register(define: Definition) -> Definition:
-        OPERATORS.update({(domain, name): Operator(define, widens, forwards_to) for name in names})
+        OPERATORS.update({(domain, name): Operator(define, widens, forwards_to, typed_by) for name in names})
         return define
 
     return register

@@ -17,10 +17,12 @@ from tilework.core.errors import ModelError
 from tilework.graph.nodes import require
 from tilework.importer import legacy
 from tilework.importer.function_bodies import InputTypes, function_body, has_function_body
-from tilework.importer.loading import ModelFile, domain_of
+from tilework.importer.loading import ModelFile
+from tilework.importer.node_names import domain_of, node_name
 from tilework.importer.registry import HOST_OPERATORS, OPERATORS, Operator, find_schema
 
 Initializer: TypeAlias = TensorProto | SparseTensorProto
+_VARIADIC = onnx.defs.OpSchema.FormalParameterOption.Variadic
 _AS_FLOATS = {AttributeProto.INT: AttributeProto.FLOAT, AttributeProto.INTS: AttributeProto.FLOATS}
 
 
@@ -46,7 +48,7 @@ class Operation:
         while self.inputs and not self.inputs[-1]:
             self.inputs.pop()
         self.first_output = next(filter(None, self.outputs), "")
-        self.name = self.scope.label or self.proto.name or f"{self.proto.op_type}:{self.first_output}"
+        self.name = self.scope.label or node_name(self.proto)
         self.graphs = {each.name: each.g for each in self.proto.attribute if each.type == AttributeProto.GRAPH}
         inner = [name for graph in self.graphs.values() for name in _free_names(graph)]
         self.reads = list(dict.fromkeys(filter(None, [*self.inputs, *inner])))
@@ -54,6 +56,9 @@ class Operation:
         self.compiled = Operator(plugins.OPERATORS[self.key]) if self.is_plugin else OPERATORS.get(self.key)
         self.hosted = None if self.is_plugin else HOST_OPERATORS.get(self.key)
         self.schema = None if self.is_plugin else find_schema(*self.key, self.opset)
+        if self.schema and self.schema.outputs[-1].option != _VARIADIC:
+            while self.outputs and not self.outputs[-1]:
+                self.outputs.pop()
 
     def __str__(self) -> str:
         return f"{self.proto.op_type} ({self.proto.domain or 'ai.onnx'}) {self.name!r}"
@@ -92,6 +97,7 @@ class Operation:
         schema = find_schema(*self.key, legacy.OLDEST_OPSET) if is_upgraded else self.schema
         declared: Mapping[str, Any] = schema.attributes if schema else {}
         for each in self.proto.attribute:
+            require(bool(definition) or each.name in declared, f"the attribute {each.name!r} is not supported")
             wanted = int(declared[each.name].type) if each.name in declared else each.type
             if each.ref_attr_name or not each.type or wanted not in (each.type, _AS_FLOATS.get(each.type)):
                 takes = f"; it takes {AttributeProto.AttributeType.Name(wanted).lower()}" if wanted else ""

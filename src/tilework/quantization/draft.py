@@ -11,9 +11,9 @@ import onnx.version_converter
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from tilework.core.errors import ModelError
-from tilework.importer.loading import ModelFile, Source, domain_of
+from tilework.importer.loading import ModelFile, Source
 from tilework.importer.models import import_model
-from tilework.importer.node_names import check_node_names, every_graph, node_name, subgraphs
+from tilework.importer.node_names import check_node_names, domain_of, every_graph, node_name, subgraphs
 
 _OPSET, _IR_VERSION = 13, 7  # the first with a scale per channel
 _LARGEST_MODEL = 2**31 - 1

@@ -92,4 +92,6 @@ def view_of_operand(view: View, operand: Node) -> Node | None:
             sizes += [1] * len(new)
         else:
             return None
-    return replace(view, x=operand, sizes=tuple(sizes))
+    # An empty tensor can take any empty shape, which says nothing about the axes that the operand keeps.
+    fits = operand.shape == view.x.shape or symbolic.product(sizes) == symbolic.product(operand.shape)
+    return replace(view, x=operand, sizes=tuple(sizes)) if fits else None

@@ -54,6 +54,7 @@ def concatenate(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 @host_operator("RegexFullMatch")
 def full_match(x: np.ndarray, *, pattern: str) -> np.ndarray:
+    require(not re.search(r"\[:\^?[a-z]+:\]", pattern), "classes such as [:alpha:] are not supported in its pattern")
     try:
         expression = re.compile(pattern, re.ASCII)  # as in RE2, classes such as \w hold only ASCII
     except re.error as error:

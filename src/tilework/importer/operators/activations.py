@@ -2,6 +2,7 @@
 
 import math
 
+from tilework.core import dtypes
 from tilework.graph.builder import Tensor, where
 from tilework.importer.operators.arithmetic import log1p
 from tilework.importer.registry import MICROSOFT, operator, supported
@@ -80,7 +81,8 @@ def mish(x: Tensor) -> Tensor:
 
 @operator("Shrink", widens=True)
 def shrink(x: Tensor, *, bias: float = 0.0, lambd: float = 0.5) -> Tensor:
-    return where(x < -lambd, x + bias, where(x > lambd, x - bias, 0))
+    real = x if dtypes.is_float(x.dtype) else x.cast(dtypes.float64)
+    return where(real < -lambd, real + bias, where(real > lambd, real - bias, 0)).cast(x.dtype)
 
 
 @operator("Gelu", widens=True)

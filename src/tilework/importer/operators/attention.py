@@ -7,6 +7,7 @@ from onnx import TensorProto
 
 from tilework.core import dtypes
 from tilework.core.dtypes import DType
+from tilework.core.symbolic import Size
 from tilework.graph.assumptions import assume_at_most, guess_equal
 from tilework.graph.builder import Tensor, concatenate, constant, iota, where
 from tilework.graph.nodes import require
@@ -70,6 +71,7 @@ def attention(
     scale: float | None = None,
     softcap: float = 0.0,
     softmax_precision: int = 1,
+    opset: int,
 ) -> list[Tensor]:
     supported("qk_matmul_output_mode", qk_matmul_output_mode, 0, 1, 2, 3)
     require(bool(past_key) == bool(past_value), "the past keys and values must be given together")
@@ -91,18 +93,25 @@ def attention(
         scores = scores + hiding(functools.reduce(Tensor.__and__, conditions), q.dtype)
     if mask:
         bias = (hiding(mask, q.dtype) if mask.dtype == dtypes.bool_ else mask.cast(q.dtype)).with_rank(4)
-        if not guess_equal(bias.shape[-1], k.shape[2], usually=True):  # a short mask hides the keys that it lacks
-            assume_at_most(bias.shape[-1], k.shape[2], f"the mask {mask.shape} is longer than the keys")
-            bias = bias.pad([0] * 4, [0, 0, 0, k.shape[2] - bias.shape[-1]], -math.inf)
-        scores = scores + bias.slice(-1, 0, k.shape[2])
-    weights = (
-        scores.cast(dtypes.float64 if softmax_precision == TensorProto.DOUBLE else q.dtype).softmax(-1).cast(q.dtype)
-    )
+        scores = scores + _for_every_key(bias, k.shape[2], broadcasts=opset < 24)
+    softmax_type = dtypes.float64 if softmax_precision == TensorProto.DOUBLE else q.dtype
+    weights = scores.cast(softmax_type).softmax(-1).cast(q.dtype)
     if mask or key_lengths or left_window_size >= 0:
         weights = where(weights.is_nan(), 0, weights)
     result = weighted_values(weights, v.cast(q.dtype))
     shown = [products, limited, scores, weights][qk_matmul_output_mode]
     return [result if query.rank == 4 else merge_heads(result), k, v, shown]
+
+
+def _for_every_key(bias: Tensor, keys: Size, broadcasts: bool) -> Tensor:
+    """A short mask hides the keys that it lacks, unless it has one element for all of them and `broadcasts`."""
+    length = bias.shape[-1]
+    if guess_equal(length, keys, usually=length != 1 or not broadcasts):
+        return bias.slice(-1, 0, keys)
+    if broadcasts and guess_equal(length, 1):
+        return bias.slice(-1, 0, 1)
+    assume_at_most(length, keys, f"the mask {bias.shape} is longer than the keys")
+    return bias.pad([0] * 4, [0, 0, 0, keys - length], -math.inf)
 
 
 @operator("RotaryEmbedding", widens=True)
@@ -118,7 +127,8 @@ def rotary_embedding(
 ) -> Tensor:
     heads = split_heads(x, num_heads)
     half = (rotary_embedding_dim or heads.shape[3]) // 2
-    assume_at_most(2 * half, heads.shape[3], f"cannot rotate {2 * half} elements of a head of {heads.shape[3]}")
+    for low, high in ((0, half), (2 * half, heads.shape[3])):
+        assume_at_most(low, high, f"cannot rotate {2 * half} elements of a head of {heads.shape[3]}")
     tables = (table.take(positions, 0) if positions else table for table in (cosines, sines))
     cosines, sines = (table.reshape([table.shape[0], 1, table.shape[1], half]) for table in tables)
     step = 2 if interleaved else 1

@@ -66,7 +66,9 @@ def arange(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) 
     if first and last and step and isinstance(step[0], int):
         count = symbolic.ceil_div((last[0] - first[0]) * (1 if step[0] > 0 else -1), abs(step[0]))
     elif dtypes.is_float(start.dtype):
-        (count,) = sizes(((limit - start) / delta).apply("ceil").clip(low=0).cast(dtypes.int64), "length")
+        # A quotient just above a whole number would round down to it in float32, and lose the last element.
+        steps = (limit - start).cast(dtypes.float64) / delta.cast(dtypes.float64)
+        (count,) = sizes(steps.apply("ceil").clip(low=0).cast(dtypes.int64), "length")
     else:
         span, stride = limit.cast(dtypes.int64) - start.cast(dtypes.int64), delta.cast(dtypes.int64)
         (count,) = sizes(((span + stride - stride.clip(-1, 1)) / stride).clip(low=0), "length")

@@ -36,6 +36,7 @@ def batch_norm(
     opset: int,
 ) -> list[Tensor]:
     given = [each.cast(x.dtype) for each in (scale, bias, mean, variance)]
+    spatial = spatial or scale.rank == 1  # before opset 7 there was one value for each channel in either case
     gain, shift, centre, spread = (per_channel(each, x) if spatial else each.unsqueeze(0) for each in given)
     statistics = []
     if training_mode or (opset < 14 and outputs > 1):
@@ -43,19 +44,18 @@ def batch_norm(
         centre = x.mean(axes)
         spread = _mean_square(x - centre, axes)
         own = [each.reshape(mean.shape).cast(mean.dtype) for each in (centre, spread)]
-        statistics = [
-            old * momentum + new * (1 - momentum) for old, new in zip((mean, variance), own, strict=True)
-        ] + own
+        running = [old * momentum + new * (1 - momentum) for old, new in zip((mean, variance), own, strict=True)]
+        statistics = running + own
     factor = gain / (spread + epsilon).sqrt()
     return [x * factor + (shift - centre * factor), *statistics]
 
 
-@operator("LayerNormalization", widens=True)
+@operator("LayerNormalization", widens=True, typed_by=1)
 def layer_norm(
     x: Tensor, scale: Tensor, bias: Tensor | None = None, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> list[Tensor]:
     axes, stash = range(x.axis(axis), x.rank), element_type(stash_type)
-    scaled = _stashed(x, stash_type).normalize(axes, epsilon).cast(x.dtype) * scale
+    scaled = _stashed(x, stash_type).normalize(axes, epsilon).cast(scale.dtype) * scale
     mean = x.mean(axes)
     inverse_deviation = 1 / (_mean_square(x - mean, axes) + epsilon).sqrt()
     return [scaled + bias if bias else scaled, convert(mean, stash), convert(inverse_deviation, stash)]
@@ -66,7 +66,7 @@ def _stashed(x: Tensor, stash_type: int) -> Tensor:
     return x.cast(dtypes.float64 if dtypes.float64 in (x.dtype, element_type(stash_type)) else dtypes.float32)
 
 
-@operator("RMSNormalization", "SimplifiedLayerNormalization", widens=True)
+@operator("RMSNormalization", "SimplifiedLayerNormalization", widens=True, typed_by=1)
 def rms_norm(x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1) -> Tensor:
     wide = _stashed(x, stash_type)
     unit = wide / (_mean_square(wide, range(x.axis(axis), x.rank)) + epsilon).sqrt()

@@ -87,7 +87,7 @@ def bernoulli(x: Tensor, *, dtype: int | None = None, seed: float | None = None,
 def multinomial(x: Tensor, *, dtype: int = 6, sample_size: int = 1, seed: float | None = None, draw: Tensor) -> Tensor:
     batch, classes = x.shape
     totals = x.softmax(1).scan("add", 1)
-    picks = _uniform([batch, sample_size], x.dtype, draw, seed) * totals.slice(1, classes - 1, 1)
+    picks = _uniform([batch, sample_size], x.dtype, draw, seed) * totals.part(1, classes - 1, 1)
     return (totals.unsqueeze(1) <= picks.unsqueeze(2)).cast(element_type(dtype)).sum([2]).squeeze([2])
 
 

@@ -6,7 +6,6 @@ from typing import Any, Literal
 from tilework.core import dtypes
 from tilework.core.cells import ACTIVATIONS, Activation, Cell
 from tilework.core.errors import ModelError
-from tilework.graph.assumptions import assume_at_most
 from tilework.graph.builder import Tensor, constant, iota, stack, where
 from tilework.graph.nodes import require
 from tilework.graph.serial import Recurrence
@@ -36,20 +35,21 @@ def _layer(
 ) -> list[Tensor]:
     """`weights` are those of the input and of the state, the biases, and the peepholes."""
     supported("direction", direction, "forward", "reverse", "bidirectional")
+    require(clip is None or clip > 0, f"clip={clip} is not positive")
     backward = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[direction]
     w, r, biases, peepholes = weights
-    gates, (width,), each = _GATES[kind], integers(r.shape[-1:], "hidden size"), len(_ACTIVATIONS[kind])
+    gates, per_side = _GATES[kind], len(_ACTIVATIONS[kind])
+    (width,) = integers(r.shape[-1:], "hidden size")
     require(hidden_size in (None, width), f"hidden_size={hidden_size} does not fit weights of {r.shape}")
     w, r = (matrix.expect(0, len(backward), f"weights of {matrix.shape} do not fit its direction") for matrix in (w, r))
     functions = _activations(activations or _ACTIVATIONS[kind] * len(backward), activation_alpha, activation_beta)
-    require(len(functions) >= each * len(backward), f"it needs {each} activations for each direction")
+    require(len(functions) >= per_side * len(backward), f"it needs {per_side} activations for each direction")
     x = x.move_axis(0, 1) if layout else x
     time, batch, _ = x.shape
     starts = [(state.move_axis(0, 1) if layout else state) if state else constant(0, x.dtype) for state in initial]
     first = stack([state.broadcast_to([len(backward), batch, width]) for state in starts], 1)
-    active = (iota(time).along(0, 2) < lengths.cast(dtypes.int64) if lengths else constant(True)).broadcast_to(
-        [time, batch]
-    )
+    within = iota(time).along(0, 2) < lengths.cast(dtypes.int64) if lengths else constant(True)
+    active = within.broadcast_to([time, batch])
     sequences, finals = [], []
     for side, reverse in enumerate(backward):
         shares, extra = x @ w.at(0, side).swap_last_axes(), peepholes and peepholes.at(0, side).reshape([3, width])
@@ -58,27 +58,18 @@ def _layer(
             extra = recurrent.slice(0, 2 * width, width).reshape([1, width])
             recurrent = recurrent.slice(0, 0, 2 * width).pad([0], [width])
         shares = (shares + (own + recurrent)).reshape([time, batch, gates, width])
-        cell = Cell(kind, tuple(functions[side * each : (side + 1) * each]), clip, **flags)
+        cell = Cell(kind, tuple(functions[side * per_side : (side + 1) * per_side]), clip, **flags)
         matrices = r.at(0, side).reshape([gates, width, width]).swap_last_axes()
-        operands = (
-            shares.flip(0) if reverse else shares,
-            matrices,
-            first.at(0, side),
-            active.flip(0) if reverse else active,
-        )
-        a, b, c, d = (operand.node for operand in operands)
-        states = Tensor(Recurrence(a, b, c, d, extra.node if extra else None, cell))
-        finals.append(first.at(0, side) if time == 0 else _last(states))
+        in_order, running = (each.flip(0) if reverse else each for each in (shares, active))
+        start = first.at(0, side)
+        operands = in_order.node, matrices.node, start.node, running.node, extra.node if extra else None
+        states = Tensor(Recurrence(*operands, cell))
+        finals.append(start if time == 0 else states.at(0, time - 1))
         outputs = states.at(1, 0)
         sequences.append(where(active.unsqueeze(-1), outputs.flip(0) if reverse else outputs, 0))
     final = stack(finals, 1)
     results = [stack(sequences, 1), *(final.at(0, state) for state in range(len(initial)))]
     return [result.move_axis(-2, 0) for result in results] if layout else results
-
-
-def _last(states: Tensor) -> Tensor:
-    assume_at_most(1, states.shape[0], "the sequence is empty")
-    return states.at(0, states.shape[0] - 1)
 
 
 def _bias(biases: Tensor | None, side: int, half: int, size: int, x: Tensor) -> Tensor:
@@ -119,9 +110,8 @@ def gru(
     linear_before_reset: int = 0,
     **options: Any,
 ) -> list[Tensor]:
-    return _layer(
-        "GRU", x, (w, r, biases, None), lengths, [state], {"resets_first": not linear_before_reset}, **options
-    )
+    flags = {"resets_first": not linear_before_reset}
+    return _layer("GRU", x, (w, r, biases, None), lengths, [state], flags, **options)
 
 
 @operator("LSTM", widens=True, forwards_to=_layer)
@@ -138,9 +128,8 @@ def lstm(
     input_forget: int = 0,
     **options: Any,
 ) -> list[Tensor]:
-    return _layer(
-        "LSTM", x, (w, r, biases, peepholes), lengths, [state, memory], {"coupled": bool(input_forget)}, **options
-    )
+    flags = {"coupled": bool(input_forget)}
+    return _layer("LSTM", x, (w, r, biases, peepholes), lengths, [state, memory], flags, **options)
 
 
 @operator("DynamicQuantizeLSTM", domain=MICROSOFT, forwards_to=_layer)

@@ -17,6 +17,12 @@ def _in_floats(reduction: Reduction) -> Reduction:
     return lambda x, axes: reduction(x if dtypes.is_float(x.dtype) else x.cast(dtypes.float64), axes).cast(x.dtype)
 
 
+def _mean(x: Tensor, axes: Sequence[int]) -> Tensor:
+    """Integers are summed in 64 bits, since their mean fits where their sum may not."""
+    is_narrow = dtypes.is_integer(x.dtype) and x.dtype.itemsize < 8
+    return (x.cast(dtypes.int64) if is_narrow else x).mean(axes).cast(x.dtype)
+
+
 def _log_sum_exp(x: Tensor, axes: Sequence[int]) -> Tensor:
     largest = float(np.finfo(x.dtype).max)
     peak = x.reduce("maximum", axes).clip(-largest, largest)  # an infinite peak would make NaN of x - peak
@@ -29,7 +35,7 @@ REDUCTIONS: dict[str, Reduction] = {
     "ReduceLogSum": _in_floats(lambda x, axes: x.sum(axes).log()),
     "ReduceLogSumExp": _in_floats(_log_sum_exp),
     "ReduceMax": lambda x, axes: x.reduce("maximum", axes),
-    "ReduceMean": Tensor.mean,
+    "ReduceMean": _mean,
     "ReduceMin": lambda x, axes: x.reduce("minimum", axes),
     "ReduceProd": lambda x, axes: x.reduce("mul", axes),
     "ReduceSum": Tensor.sum,

@@ -1,13 +1,19 @@
-"""Resize, one axis at a time. Coordinates are float64, so that a tie between two pixels is seen as one."""
+"""Resize, one axis at a time. Coordinates are float64, so that a tie between two pixels is seen as one.
+
+A scale such as 0.7 or 1 / 3 reaches us rounded to float32. Taken at its word it would make 30 pixels 20, or pick the
+pixel before the intended one. Rounding what is computed from it to float32 undoes that, as it does in ONNX Runtime.
+"""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
+import numpy as np
+
 from tilework.core import dtypes
 from tilework.core.symbolic import Size
-from tilework.graph.assumptions import assume_at_most
+from tilework.graph.assumptions import assume_at_most, assume_equal
 from tilework.graph.builder import Tensor, as_tensor, constant, iota, where
 from tilework.graph.nodes import require
 from tilework.importer import questions
@@ -18,6 +24,7 @@ TRANSFORMS = (
     *("align_corners", "asymmetric", "tf_crop_and_resize"),
 )
 _MOST_UNROLLED = 4
+_FINEST_EXACT = 1024  # a scale with a larger denominator is taken to have been rounded
 
 
 @dataclass(frozen=True)
@@ -28,6 +35,7 @@ class _Axis:
     new: Size
     over: Size
     under: Size
+    is_rounded: bool = False
 
     @property
     def scale(self) -> float:
@@ -43,6 +51,8 @@ class _Axis:
             spread = where(new > 1, steps * (end - start) * (old - 1) / (new - 1), (end - start) * (old - 1) / 2)
             return spread + start * (old - 1)
         scaled = (steps if transform == "asymmetric" else steps + 0.5) * self.under / self.over
+        if self.is_rounded:
+            scaled = scaled.cast(dtypes.float32).cast(dtypes.float64)
         if transform == "half_pixel_symmetric":
             scaled = scaled + (old - new * self.under / self.over) / 2
         if transform == "pytorch_half_pixel":
@@ -91,9 +101,8 @@ def resize(
         if crop:
             outside = outside | ((places < 0) | (places > each.old - 1)).along(axis, x.rank)
         if mode == "nearest":
-            result = _nearest(
-                result, axis, places, each, nearest_mode or ("ceil" if each.scale < 1 else "floor"), transform
-            )
+            rounding = nearest_mode or ("ceil" if each.scale < 1 else "floor")
+            result = _nearest(result, axis, places, each, rounding, transform)
             continue
         shrink = min(1, each.scale) if antialias else 1
         taps, weights = _filter(places, 2 if mode == "cubic" else 1, shrink, cubic_coeff_a)
@@ -118,12 +127,9 @@ def _geometry(old: list[Size], scales: Tensor | None, sizes: Tensor | None, poli
     if not sizes or sizes.size == 0:
         require(scales is not None, "it needs scales or sizes")
         factors = [Fraction(float(each)) for each in questions.array(scales or constant(1), "scales").flat]
-        require(
-            len(factors) == len(old) and min(factors, default=1) > 0,
-            f"cannot scale {old} by {list(map(float, factors))}",
-        )
-        pairs = zip(old, factors, strict=True)
-        return [_Axis(size, size * f.numerator // f.denominator, f.numerator, f.denominator) for size, f in pairs]
+        fits = len(factors) == len(old) and min(factors, default=1) > 0
+        require(fits, f"cannot scale {old} by {list(map(float, factors))}")
+        return list(map(_scaled_axis, old, factors))
     new = questions.sizes(sizes, "sizes")
     require(len(new) == len(old), f"cannot resize {old} to {new}")
     for size in new:
@@ -137,6 +143,21 @@ def _geometry(old: list[Size], scales: Tensor | None, sizes: Tensor | None, poli
     ]
 
 
+def _scaled_axis(old: Size, scale: Fraction) -> _Axis:
+    def times(factor: Fraction) -> Size:
+        return old * factor.numerator // factor.denominator
+
+    if scale.denominator <= _FINEST_EXACT:
+        return _Axis(old, times(scale), scale.numerator, scale.denominator)
+    if isinstance(old, int):
+        new: Size = int(np.float32(old) * np.float32(float(scale)))
+    else:
+        # Half a last bit is between these shares of a float32. A size for which they disagree gets a plan of its own.
+        least, most = (times(scale * (1 + Fraction(1, 2**bits))) for bits in (25, 24))
+        new = assume_equal(least, most, f"cannot scale {old} by {float(scale)}")
+    return _Axis(old, new, scale.numerator, scale.denominator, is_rounded=True)
+
+
 def _nearest(x: Tensor, axis: int, places: Tensor, each: _Axis, rounding: str, transform: str) -> Tensor:
     supported("nearest_mode", rounding, "round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
     centred = transform in ("half_pixel", "pytorch_half_pixel") and rounding.startswith("round")
@@ -144,11 +165,8 @@ def _nearest(x: Tensor, axis: int, places: Tensor, each: _Axis, rounding: str, t
         copies = each.over // each.under
         if (centred or (transform, rounding) == ("asymmetric", "floor")) and each.new == each.old * copies:
             before, after = x.shape[:axis], x.shape[axis + 1 :]
-            return (
-                x.unsqueeze(axis + 1)
-                .broadcast([*before, each.old, copies, *after])
-                .reshape([*before, each.new, *after])
-            )
+            repeated = x.unsqueeze(axis + 1).broadcast([*before, each.old, copies, *after])
+            return repeated.reshape([*before, each.new, *after])
     shift = {"round_prefer_floor": -0.5, "round_prefer_ceil": 0.5}.get(rounding, 0)
     rounded = (places + shift).apply("ceil" if rounding in ("ceil", "round_prefer_floor") else "floor")
     return x.take(rounded.cast(dtypes.int64).clip(0, each.old - 1), axis)

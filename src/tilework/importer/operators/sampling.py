@@ -58,10 +58,9 @@ def grid_sample(
     for axis in range(2, x.rank):
         size, unit = as_tensor(x.shape[axis], image.dtype), grid.at(-1, x.rank - 1 - axis) + 1
         place = unit / 2 * (size - 1) if align_corners else (unit * size - 1) / 2
-        if mode != "cubic" and padding_mode != "zeros":  # so that an infinite place has finite weights
-            place = (_reflected(place, size, align_corners) if padding_mode == "reflection" else place).clip(
-                0, size - 1
-            )
+        if mode == "linear" and padding_mode != "zeros":  # so that an infinite place has finite weights
+            place = _reflected(place, size, align_corners) if padding_mode == "reflection" else place
+            place = place.clip(0, size - 1)
         positions, weights = _neighbours(place, mode)
         if padding_mode == "reflection":
             positions = _reflected(positions, size, align_corners).apply("round")
@@ -88,11 +87,11 @@ def roi_align(
     transform = coordinate_transformation_mode or ("half_pixel" if opset >= 16 else "output_half_pixel")
     supported("coordinate_transformation_mode", transform, "half_pixel", "output_half_pixel")
     supported("mode", mode, "avg", "max")
+    boxes = boxes.expect(1, 4, f"boxes of shape {boxes.shape} do not have four coordinates")
     corners = boxes * spatial_scale - (0.5 if transform == "half_pixel" else 0)
     starts, extents = corners.slice(1, 0, 2), corners.slice(1, 2, 2) - corners.slice(1, 0, 2)
-    bins = (extents if transform == "half_pixel" else extents.clip(low=1)) / constant(
-        [output_width, output_height], x.dtype
-    )
+    extents = extents if transform == "half_pixel" else extents.clip(low=1)
+    bins = extents / constant([output_width, output_height], x.dtype)
     counts = constant([[sampling_ratio] * 2], x.dtype) if sampling_ratio > 0 else bins.apply("ceil")
     most = sizes(counts.reduce("maximum", [0]).clip(low=1).cast(dtypes.int64), "number of samples")
     axes, taken = [], constant(True)
@@ -115,7 +114,7 @@ def roi_align(
 @operator("MaxRoiPool", widens=True)
 def max_roi_pool(x: Tensor, boxes: Tensor, *, pooled_shape: Sequence[int], spatial_scale: float = 1.0) -> Tensor:
     """Points are as in `roi_align`, but the samples are whole pixels."""
-    scaled = boxes.slice(1, 1, 4) * spatial_scale
+    scaled = boxes.part(1, 1, 4) * spatial_scale
     corners = where(scaled < 0, -(0.5 - scaled).floor(), (scaled + 0.5).floor())
     axes, inside, any_inside = [], constant(True), constant(True)
     for axis, length in enumerate(pooled_shape):

@@ -126,7 +126,7 @@ def columns_to_image(
     sums = scatter(zeros, offsets.reshape([1, count]).broadcast([batch, count]), updates, "add")
     image = sums.swap_last_axes().reshape([batch, channels, *padded])
     for axis, size in enumerate(space):
-        image = image.slice(2 + axis, pads[axis], size)
+        image = image.part(2 + axis, pads[axis], size)
     return image
 
 

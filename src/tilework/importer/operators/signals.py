@@ -106,7 +106,7 @@ def mel_weights(
     low, high = ((1 + edge.cast(dtypes.float64) / 700).log() for edge in (lowest, highest))
     hertz = 700 * ((low + iota(count + 2).cast(low.dtype) * (high - low) / (count + 2)).exp() - 1)
     edges = (hertz * (length + 1) / sample_rate.cast(low.dtype)).floor()
-    left, centre, right = (edges.slice(0, start, count) for start in range(3))
+    left, centre, right = (edges.part(0, start, count) for start in range(3))
     bins = iota(length // 2 + 1).cast(low.dtype).along(0, 2)
     slopes = where(bins < centre, (bins - left) / (centre - left), (right - bins) / (right - centre))
     weights = where(bins.equal(centre), 1, where((bins > left) & (bins < right), slopes, 0))

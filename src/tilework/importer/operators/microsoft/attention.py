@@ -5,7 +5,8 @@ from typing import Any
 
 from tilework.core import dtypes
 from tilework.core.limits import unrolled
-from tilework.graph.assumptions import guess_at_most
+from tilework.core.symbolic import Size
+from tilework.graph.assumptions import guess_at_most, guess_equal
 from tilework.graph.builder import Tensor, concatenate, constant, iota, stack, where
 from tilework.graph.nodes import require
 from tilework.importer.operators import attention as standard
@@ -40,16 +41,17 @@ def _visible_keys(mask: Tensor, q: Tensor, k: Tensor) -> Tensor:
 
 
 def _attend(
-    operands: Sequence[Tensor], mask: Tensor | None, bias: Tensor | None, causal: int, scale: float, masked: float
+    operands: Sequence[Tensor], mask: Tensor | None, bias: Tensor | None, past: Size | None, scale: float, masked: float
 ) -> Tensor:
+    """If there is a `past`, the first query sees that many keys and one more, and each later query another."""
     q, k, v = operands
     scores = scaled_scores(q, k, scale or None)
     if mask:
         scores = scores + hiding(_visible_keys(mask, q, k), q.dtype, masked)
     if bias:
         scores = scores + bias
-    if causal:
-        scores = scores + hiding(iota(k.shape[2]) <= iota(q.shape[2]).along(0, 2) + (k.shape[2] - q.shape[2]), q.dtype)
+    if past is not None:
+        scores = scores + hiding(iota(k.shape[2]) <= iota(q.shape[2]).along(0, 2) + past, q.dtype)
     return merge_heads(weighted_values(scores.softmax(-1), v))
 
 
@@ -71,10 +73,11 @@ def _self_attention(
     supported("do_rotary", do_rotary, 0)
     supported("past_present_share_buffer", past_present_share_buffer, 0)
     widths = qkv_hidden_sizes or integers([projected.shape[-1] // 3], "width") * 3
-    q, k, v = (split_heads(projected.slice(-1, sum(widths[:at]), widths[at]), num_heads) for at in range(3))
+    q, k, v = (split_heads(projected.part(-1, sum(widths[:at]), widths[at]), num_heads) for at in range(3))
     if past:
         k, v = concatenate([past.at(0, 0), k], 2), concatenate([past.at(0, 1), v], 2)
-    result = _attend((q, k, v), mask, bias, unidirectional, scale, mask_filter_value)
+    earlier = k.shape[2] - q.shape[2] if unidirectional else None
+    result = _attend((q, k, v), mask, bias, earlier, scale, mask_filter_value)
     return [result, stack([k, v], 0) if k.shape == v.shape else None]
 
 
@@ -124,20 +127,27 @@ def multi_head_attention(
     scale: float = 0.0,
     unidirectional: int = 0,
 ) -> list[Tensor]:
-    parts = []
-    for x in filter(None, (query, key, value)):  # one of five axes is two or three, packed
-        count = integers(x.shape[3:4], "packing")[0] if x.rank == 5 else 0
-        parts += [
-            x.at(3, at).reshape([*x.shape[:2], x.shape[2] * x.shape[4]]) for at in unrolled(count, "packed tensors")
-        ] or [x]
+    require(bool(past_key) == bool(past_value), "the past keys and values must be given together")
+    parts = [part for x in (query, key, value) if x for part in _unpacked(x)]
     require(len(parts) == 3, "it needs a query, a key and a value")
     if shift:  # keys and values that are already split into heads have had theirs
         width = parts[0].shape[-1]
-        parts = [x + shift.slice(0, at * width, x.shape[-1]) if x.rank == 3 else x for at, x in enumerate(parts)]
+        parts = [x + shift.part(0, at * width, x.shape[-1]) if x.rank == 3 else x for at, x in enumerate(parts)]
     q, k, v = (split_heads(x, num_heads) for x in parts)
+    queries, new_keys, earlier = q.shape[2], k.shape[2], None
     if past_key and past_value:
         k, v = concatenate([past_key, k], 2), concatenate([past_value, v], 2)
-    return [_attend((q, k, v), mask, bias, unidirectional, scale, mask_filter_value), k, v]
+    if unidirectional and (guess_equal(queries, new_keys, usually=True) or not guess_equal(queries, 1)):
+        earlier = k.shape[2] - new_keys  # a lone query sees every key, however many are new
+    return [_attend((q, k, v), mask, bias, earlier, scale, mask_filter_value), k, v]
+
+
+def _unpacked(x: Tensor) -> list[Tensor]:
+    """A tensor of five axes holds two or three of the query, key and value."""
+    if x.rank != 5:
+        return [x]
+    (count,) = integers(x.shape[3:4], "packing")
+    return [x.at(3, at).reshape([*x.shape[:2], x.shape[2] * x.shape[4]]) for at in unrolled(count, "packed tensors")]
 
 
 @operator("RotaryEmbedding", domain=MICROSOFT, widens=True)
@@ -160,7 +170,7 @@ def rotary_embedding(
     heads, turned = num_heads or width // (2 * half), rotary_embedding_dim or 2 * half
     options = {"interleaved": interleaved, "num_heads": heads, "rotary_embedding_dim": turned}
     return standard.rotary_embedding(
-        x, cosines.slice(1, 0, turned // 2), sines.slice(1, 0, turned // 2), positions, **options
+        x, cosines.part(1, 0, turned // 2), sines.part(1, 0, turned // 2), positions, **options
     )
 
 
@@ -197,14 +207,14 @@ def group_query_attention(
 ) -> list[Tensor]:
     """Each row of the batch has a past of its own length, which the new keys follow directly."""
     require(not key_scale and not value_scale, "a quantized cache is not supported")
+    require(bool(query_gain) == bool(key_gain), "the gains of the queries and keys must be given together")
+    require(not do_rotary or bool(cosines and sines), "do_rotary needs the tables of cosines and sines")
     if key and value:
         q, k, v = split_heads(query, num_heads), split_heads(key, kv_num_heads), split_heads(value, kv_num_heads)
     else:
         heads = split_heads(query, num_heads + 2 * kv_num_heads)
-        q, k, v = (
-            heads.slice(1, 0, num_heads),
-            *(heads.slice(1, num_heads + at, kv_num_heads) for at in (0, kv_num_heads)),
-        )
+        q = heads.part(1, 0, num_heads)
+        k, v = (heads.part(1, num_heads + at, kv_num_heads) for at in (0, kv_num_heads))
     if query_gain and key_gain:
         q, k = rms_norm(q, query_gain, epsilon=qk_norm_epsilon), rms_norm(k, key_gain, epsilon=qk_norm_epsilon)
     batch, _, count, _ = q.shape
@@ -212,7 +222,7 @@ def group_query_attention(
     starts = (ends - count).clip(low=0)
     places = starts + iota(count).along(0, 2)
     if do_rotary and cosines and sines:
-        at = positions or places.reshape([batch, count])
+        at = _given_positions(positions, total_length, count) if positions else places.reshape([batch, count])
         q, k = (rotary_embedding(x, at, cosines, sines, interleaved=rotary_interleaved) for x in (q, k))
     (total,), held = sizes(total_length, "total length"), past_key.shape[2] if past_key else 0
     keys = iota(total if guess_at_most(held, total, usually=True) else held)
@@ -229,6 +239,12 @@ def group_query_attention(
         weights = scores.softmax(-1)
         weights = where(weights.is_nan(), 0, weights) if local_window_size >= 0 else weights
     return [merge_heads(weighted_values(weights, v)), k, v]
+
+
+def _given_positions(positions: Tensor, total_length: Tensor, count: Size) -> Tensor:
+    """In the first prompt, where every key is new, all rows count on from the very first position."""
+    first = positions.reshape([positions.size]).at(0, 0)
+    return where(total_length.reshape(()).equal(count), first + iota(count), positions.with_rank(2))
 
 
 def _appended(past: Tensor | None, new: Tensor, starts: Tensor, keys: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from tilework.importer.registry import MICROSOFT, operator, supported
 def _unpacked(packed: Tensor, bits: int, count: Size) -> Tensor:
     """The first `count` codes along the last axis, lowest bits first."""
     codes = packed.unsqueeze(-1) >> constant(range(0, 8, bits), dtypes.uint8) & (1 << bits) - 1
-    return codes.reshape([*packed.shape[:-1], packed.shape[-1] * 8 // bits]).slice(-1, 0, count)
+    return codes.reshape([*packed.shape[:-1], packed.shape[-1] * 8 // bits]).part(-1, 0, count)
 
 
 @operator("MatMulNBits", domain=MICROSOFT, widens=True)
@@ -50,12 +50,10 @@ def packed_matmul(
             whole = x.pad([0, 0], [0, blocks * block_size - K])
             result = Tensor(PackedMatMul(whole.node, codes, factors, centres, bits))
         case _:
-            owners = groups.slice(0, 0, K) if groups else iota(K) / block_size
+            owners = groups.part(0, 0, K) if groups else iota(K) / block_size
             numbers = _unpacked(packed.reshape([N, packed.size // N]), bits, K).cast(a.dtype)
-            result = (
-                x
-                @ ((numbers - (points.take(owners, 1) if zeros else points)) * scales.take(owners, 1)).swap_last_axes()
-            )
+            weights = (numbers - (points.take(owners, 1) if zeros else points)) * scales.take(owners, 1)
+            result = x @ weights.swap_last_axes()
     return (result + bias if bias else result).reshape([*a.shape[:-1], N])
 
 
@@ -77,11 +75,8 @@ def gather_blocks(
     valid = (indices >= -size) & (indices < size)
     picks = where(valid, indices, 0).cast(dtypes.int64)
     block = block_size or data.shape[across]
-    if along == across:
-        require(not is_packed, "packed data cannot be gathered along its blocks")
-        owners = where(picks < 0, picks + size, picks) / block
-    else:
-        owners = picks
+    require(not is_packed or along < across == data.rank - 1, "packed data has its blocks along its last axis only")
+    owners = where(picks < 0, picks + size, picks) / block if along == across else picks
     codes, points = data.take(picks, along), zeros and zeros.take(owners, along)
     factors = scales.take(owners if scales.shape[along] != 1 else owners * 0, along)
     if along == across:

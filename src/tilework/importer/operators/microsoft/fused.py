@@ -60,14 +60,13 @@ def fused_matmul(
     return a @ b * alpha
 
 
-def _activated(x: Tensor, name: str, parameters: Sequence[float]) -> Tensor:
+def _activated(x: Tensor, name: str, *in_order: float, **by_name: float) -> Tensor:
     if not name:
         return x
     require(("", name) in OPERATORS, f"activation={name!r} is not supported")
     definition = OPERATORS["", name]
-    result: Tensor = definition.define(
-        x, **dict(zip(list(definition.signature.parameters)[1:], parameters, strict=False))
-    )
+    parameters = list(definition.signature.parameters)[1:]
+    result: Tensor = definition.define(x, **dict(zip(parameters, in_order, strict=False)), **by_name)
     return result
 
 
@@ -83,8 +82,9 @@ def fused_gemm(
     activation_gamma: float | None = None,
     **options: Any,
 ) -> Tensor:
-    parameters = [each for each in (activation_alpha, activation_beta, activation_gamma) if each is not None]
-    return _activated(products.gemm(a, b, c, **options), activation, parameters)
+    parameters = {"alpha": activation_alpha, "beta": activation_beta, "gamma": activation_gamma}
+    given = {name: value for name, value in parameters.items() if value is not None}
+    return _activated(products.gemm(a, b, c, **options), activation, **given)
 
 
 @operator("FusedConv", domain=MICROSOFT, widens=True, forwards_to=windows.conv)
@@ -99,7 +99,7 @@ def fused_conv(
     **geometry: Any,
 ) -> Tensor:
     result = windows.conv(x, weight, bias, **geometry)
-    return _activated(result + skip if skip else result, activation, activation_params)
+    return _activated(result + skip if skip else result, activation, *activation_params)
 
 
 @operator("NhwcConv", domain=MICROSOFT, widens=True, forwards_to=windows.conv)
@@ -112,7 +112,7 @@ def channels_last_max_pool(x: Tensor, **geometry: Any) -> Tensor:
     return windows.max_pool(x.move_axis(-1, 1), **geometry)[0].move_axis(1, -1)
 
 
-@operator("GroupNorm", domain=MICROSOFT, widens=True)
+@operator("GroupNorm", domain=MICROSOFT, widens=True, typed_by=0)
 def group_norm(
     x: Tensor,
     scale: Tensor,
