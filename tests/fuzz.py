@@ -25,6 +25,7 @@ import onnx
 
 import tilework as tw
 from fault_cases import CASES, build, f32, floats, i64
+from microsoft_models import CALLS, microsoft_model
 from mutants import Mutant
 from random_graphs import NAMES, RandomGraph
 from tilework.graph.passes import optimize
@@ -52,6 +53,7 @@ def own_models():
     models += [(graph.model, graph.feeds(dict.fromkeys(NAMES, 5))) for graph in map(RandomGraph, range(16))]
     models += [(build(CONTROL, w=f32([1, 2])), {"x": floats(3, 2), "turns": i64(2)})] * 4
     models += [(onnx.parser.parse_model(FUNCTIONS), {"x": floats(2, 3)})] * 2
+    models += map(microsoft_model, CALLS)
     return [*models, (build("(float[2,3] x) => (float[2,3] y) { t = Relu(x) y = Softmax(t) }", 5), {"x": floats(2, 3)})]
 
 
@@ -154,10 +156,13 @@ def main():
     parser.add_argument("--seeds", type=int, nargs="+", help="try only these mutants")
     parser.add_argument("--show", type=int, metavar="SEED")
     parser.add_argument("--node-cases", action="store_true", help="also mutate the onnx package's node tests")
+    parser.add_argument("--domain", help="mutate only the models that use this domain")
     parser.add_argument("--import-only", action="store_true", help="stop after the graph passes")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     groups = [[each] for each in own_models()] + (node_cases() if options.node_cases else [])
+    if options.domain:
+        groups = [group for group in groups if options.domain in {entry.domain for entry in group[0][0].opset_import}]
     judge = import_outcome if options.import_only else outcome
     if options.show is not None:
         chosen = mutant(groups, options.show)

@@ -8,11 +8,15 @@ import onnx
 from google.protobuf.message import Message
 from onnx import AttributeProto, TensorProto, helper, numpy_helper
 
+from tilework.importer import registry
+from tilework.importer.registry import MICROSOFT
+
 INTEGERS = [0, 1, -1, 2, -2, 3, 4, 5, 7, 16, 33, -100, 1000, 2**16, 2**31 - 1, 2**31, -(2**31), 2**32, 2**40, 2**62]
 INTEGERS += [2**63 - 1, -(2**63)]
 FLOATS = [0.0, -0.0, -1.0, 0.5, 1e-30, 1e9, -1e9, 3e38, float("inf"), float("-inf"), float("nan")]
 NAMES = ["", " ", "n", "a*b", "1", '"\n}; @x = %y\\', "*/ #error", "</script>", "{0} %s", "é\u2028", "\0", "x" * 5000]
 OPERATORS = sorted({schema.name for schema in onnx.defs.get_all_schemas()})
+MICROSOFT_OPERATORS = {name: each for (domain, name), each in registry.OPERATORS.items() if domain == MICROSOFT}
 
 
 class Mutant:
@@ -70,22 +74,31 @@ class Mutant:
     def attribute(self) -> None:
         """Give a node an attribute that its operator has, with a strange value."""
         for node in self.some(self.of_kind(onnx.NodeProto)):
-            if not onnx.defs.has(node.op_type):
-                return
-            for name, wanted in self.some(sorted(onnx.defs.get_schema(node.op_type).attributes.items())):
+            for name, kind in self.some(self.attributes_of(node)):
                 old = next((each for each in node.attribute if each.name == name), None)
                 numbers = list(old.ints) if old and old.ints else [1] * self.random.choice([1, 2, 2, 2, 3, 4])
                 numbers[self.random.randrange(len(numbers))] = number = self.random.choice(INTEGERS)
                 real = self.random.choice(FLOATS)
                 kinds = {"INT": number, "INTS": numbers, "FLOAT": real, "FLOATS": [real] * len(numbers)}
-                value = kinds.get(AttributeProto.AttributeType.Name(int(wanted.type)), self.random.choice(NAMES))
+                value = kinds.get(AttributeProto.AttributeType.Name(kind), self.random.choice(NAMES))
                 if old:
                     node.attribute.remove(old)
                 node.attribute.append(helper.make_attribute(name, value))
 
+    def attributes_of(self, node: onnx.NodeProto) -> list[tuple[str, int]]:
+        """Their names and types. Where onnx has no schema, a type that the node does not show is a guess."""
+        if node.domain == MICROSOFT and node.op_type in MICROSOFT_OPERATORS:
+            guess = self.random.choice([AttributeProto.INT] * 3 + [AttributeProto.INTS, AttributeProto.FLOAT])
+            definition = MICROSOFT_OPERATORS[node.op_type]
+            inputs = {name for name, each in definition.signature.parameters.items() if each.kind != each.KEYWORD_ONLY}
+            kinds = dict.fromkeys(definition.attributes - inputs, guess) | {x.name: x.type for x in node.attribute}
+            return sorted(kinds.items())
+        declared = onnx.defs.get_schema(node.op_type).attributes if onnx.defs.has(node.op_type) else {}
+        return sorted((name, int(each.type)) for name, each in declared.items())
+
     def node(self) -> None:
         for node in self.some(self.of_kind(onnx.NodeProto)):
-            node.op_type = self.random.choice(OPERATORS)
+            node.op_type = self.random.choice(sorted(MICROSOFT_OPERATORS) if node.domain == MICROSOFT else OPERATORS)
             if self.random.random() < 0.7:
                 node.ClearField("attribute")
 

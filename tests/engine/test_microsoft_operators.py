@@ -6,13 +6,28 @@ import pytest
 
 import tilework as tw
 from fault_cases import f32, floats, i8, i32, i64, integers, u8
+from microsoft_models import CALLS, microsoft_model
 from peer_checks import assert_agrees, make
 from small_models import attributes, convolve, sample
 from tilework.engine.compiler import compile_model
+from tilework.graph.evaluate import evaluate
+from tilework.importer import import_model
+from tilework.importer.registry import MICROSOFT, OPERATORS
 
 
 def normal(**shapes):
     return {name: sample(shape, seed=len(name) + seed) / 2 for seed, (name, shape) in enumerate(shapes.items())}
+
+
+def test_the_fuzzer_starts_from_a_valid_model_of_every_operator():
+    models = list(map(microsoft_model, CALLS))
+    assert {(MICROSOFT, model.graph.node[0].op_type) for model, _ in models} == {x for x in OPERATORS if x[0]}
+    for model, feeds in models:
+        if model.graph.node[0].op_type == "GroupQueryAttention":  # its total length ends a segment
+            results = tw.compile(model).run(feeds)
+        else:
+            results = evaluate(import_model(model), feeds)
+        assert np.isfinite(results["y"]).all()
 
 
 def packed_weights(depth, width, bits, block):

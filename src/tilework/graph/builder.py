@@ -9,6 +9,7 @@ import numpy as np
 
 from tilework.core import dtypes, symbolic
 from tilework.core.dtypes import DType
+from tilework.core.errors import ModelError
 from tilework.core.symbolic import Shape, Size, Symbolic
 from tilework.graph import nodes, serial
 from tilework.graph.assumptions import assume_at_most, assume_equal
@@ -246,8 +247,8 @@ class Tensor:
         """`size` elements along one axis, of which those that do not exist are `fill`."""
         axis = self.axis(axis)
         before, after = symbolic.maximum(-start, 0), symbolic.maximum(start + size - self.shape[axis], 0)
-        amounts = ([amount if each == axis else 0 for each in range(self.rank)] for amount in (before, after))
-        return self.pad(next(amounts), next(amounts), fill).slice(axis, start + before, size)
+        heads, tails = ([amount if each == axis else 0 for each in range(self.rank)] for amount in (before, after))
+        return self.pad(heads, tails, fill).slice(axis, start + before, size)
 
     def pad(self, before: Sequence[Size], after: Sequence[Size], fill: Operand = 0) -> Tensor:
         if all(amount == 0 for amount in (*before, *after)):
@@ -259,7 +260,7 @@ class Tensor:
         size, known = self.shape[axis], indices.value
         if isinstance(size, int) and known is not None:
             for index in known[(known < -size) | (known >= size)][:1]:
-                require(False, f"index {index} is out of range for axis {axis} of {self.shape}")
+                raise ModelError(f"index {index} is out of range for axis {axis} of {self.shape}")
         return Tensor(nodes.Gather(self.node, indices.node, axis))
 
     # Sums and products. Reduced axes stay, with size 1.

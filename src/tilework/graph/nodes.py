@@ -17,6 +17,7 @@ import numpy as np
 from tilework.core import dtypes, scalar
 from tilework.core.dtypes import DType
 from tilework.core.errors import ModelError
+from tilework.core.forks import cached_property
 from tilework.core.symbolic import Shape, Size
 
 BYTES = (dtypes.int8, dtypes.uint8)
@@ -45,10 +46,11 @@ class Node:
     def rank(self) -> int:
         return len(self.shape)
 
-    @functools.cached_property
+    @cached_property
     def operands(self) -> list[Node]:
-        values = [getattr(self, name) for name in self._parameters()]
-        flat = [item for value in values for item in (value if isinstance(value, tuple) else (value,))]
+        flat = [
+            item for value in self.parameters().values() for item in (value if isinstance(value, tuple) else (value,))
+        ]
         return [item for item in flat if isinstance(item, Node)]
 
     def map_operands(self, change: Callable[[Node], Node]) -> Self:
@@ -59,11 +61,15 @@ class Node:
                 return tuple(map(changed, value))
             return change(value) if isinstance(value, Node) else value
 
-        return replace(self, **{name: changed(getattr(self, name)) for name in self._parameters()})
+        return replace(self, **{name: changed(value) for name, value in self.parameters().items()})
+
+    def parameters(self) -> dict[str, Any]:
+        """The fields that say what it computes, operands included."""
+        return {name: getattr(self, name) for name in self._parameter_names()}
 
     @classmethod
     @functools.cache
-    def _parameters(cls) -> list[str]:
+    def _parameter_names(cls) -> list[str]:
         return [each.name for each in fields(cls) if each.init and each.name != "origin"]
 
 

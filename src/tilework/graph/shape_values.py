@@ -80,9 +80,8 @@ def resolve(node: Node) -> list[Size] | None:
 
 
 def is_small(node: Node) -> bool:
-    return all(isinstance(size, int) for size in node.shape) and symbolic.at_most(
-        symbolic.product(node.shape), MAX_ELEMENTS
-    )
+    is_static = all(isinstance(size, int) for size in node.shape)
+    return is_static and symbolic.at_most(symbolic.product(node.shape), MAX_ELEMENTS)
 
 
 def small_sources(node: Node) -> list[Node] | None:

@@ -1,9 +1,10 @@
 """Inlines a model's own functions. onnx does the work, once it has been told what it would overlook."""
 
+import copy
 from collections.abc import Iterable, Iterator
 
 import onnx.inliner
-from onnx import AttributeProto, FunctionProto, ModelProto, NodeProto
+from onnx import FunctionProto, ModelProto, NodeProto
 
 from tilework.core import plugins
 from tilework.importer.node_names import domain_of, subgraphs
@@ -53,8 +54,8 @@ def _apply_defaults(model: ModelProto) -> None:
 
 def _settled(original: FunctionProto, given: frozenset[str]) -> FunctionProto:
     """A copy that refers only to the `given` attributes."""
-    function = FunctionProto.FromString(original.SerializeToString())
-    defaults: dict[str, AttributeProto] = {each.name: each for each in original.attribute_proto}
+    function = copy.deepcopy(original)
+    defaults = {each.name: each for each in original.attribute_proto}
     for node in _every_node(function.node):
         for attribute in [each for each in node.attribute if each.ref_attr_name and each.ref_attr_name not in given]:
             if attribute.ref_attr_name in defaults:

@@ -88,17 +88,16 @@ def declaration(info: onnx.ValueInfoProto) -> Declaration:
     is_sequence = outer.HasField("sequence_type")
     inner = outer.sequence_type.elem_type if is_sequence else outer
     require(inner.WhichOneof("value") in ("tensor_type", None), "only tensors and sequences of them are supported")
-    shape = tuple(
-        int(dim.dim_value)
-        if dim.HasField("dim_value") and dim.dim_value >= 0
-        else f"{info.name}.{axis}"
-        if dim.dim_param in UNNAMED
-        else dim.dim_param
-        for axis, dim in enumerate(inner.tensor_type.shape.dim)
-    )
+    shape = tuple(_declared_size(dim, f"{info.name}.{axis}") for axis, dim in enumerate(inner.tensor_type.shape.dim))
     dtype = element_type(inner.tensor_type.elem_type) if inner.tensor_type.elem_type else None
     declared = shape if inner.tensor_type.HasField("shape") else None
     return Declaration(info.name, dtype, declared, "sequence" if is_sequence else "tensor", optional)
+
+
+def _declared_size(dim: onnx.TensorShapeProto.Dimension, fallback: str) -> int | str:
+    if dim.HasField("dim_value") and dim.dim_value >= 0:
+        return int(dim.dim_value)
+    return fallback if dim.dim_param in UNNAMED else str(dim.dim_param)
 
 
 def _declare_inputs(scope: Scope, fixed: Mapping[str, int]) -> list[Declaration]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, TypeAlias
 
 import onnx
@@ -14,6 +13,7 @@ import tilework.importer.host
 import tilework.importer.operators  # noqa: F401 (the two fill the tables of operators)
 from tilework.core import plugins
 from tilework.core.errors import ModelError
+from tilework.core.forks import cached_property
 from tilework.graph.nodes import require
 from tilework.importer import legacy
 from tilework.importer.function_bodies import InputTypes, function_body, has_function_body

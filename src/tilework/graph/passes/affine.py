@@ -8,6 +8,7 @@ from tilework.core import dtypes
 from tilework.graph.builder import Tensor
 from tilework.graph.graph import Graph
 from tilework.graph.nodes import Cast, Const, Conv, Elementwise, MatMul, Node
+from tilework.graph.passes.patterns import is_integer_product
 from tilework.graph.rewrite import Declined, Outcome, Uses, rewrite, rule
 
 
@@ -68,10 +69,3 @@ def _weights(node: Node) -> tuple[Const, int | None] | None:
         case Elementwise("mul", (Cast(sums), Const() as weights)) if sums.dtype == dtypes.int32:
             return (weights, None) if is_integer_product(sums) else None
     return None
-
-
-def is_integer_product(node: Node) -> bool:
-    """Whether the node is the int32 result of a product, perhaps with corrections added."""
-    while isinstance(node, Elementwise) and node.op == "add":
-        node = node.arguments[0]
-    return isinstance(node, Conv | MatMul) and node.dtype == dtypes.int32

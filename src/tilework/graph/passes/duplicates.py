@@ -1,6 +1,6 @@
 """Computes each value once."""
 
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,8 +16,7 @@ def merge_duplicates(graph: Graph) -> Graph:
     first: dict[Node, Node] = {}
     classes: dict[tuple[type[Node], Any], list[Node]] = {}
     for node in graph.nodes():
-        values = tuple(getattr(node, each.name) for each in fields(node) if each.init and each.name != "origin")
-        equals = classes.setdefault((type(node), _key(values, first)), [])
+        equals = classes.setdefault((type(node), _key(tuple(node.parameters().values()), first)), [])
         equals.append(node)
         first[node] = equals[0]
 

@@ -28,8 +28,7 @@ from tilework.graph.nodes import (
     Transpose,
 )
 from tilework.graph.passes.constants import fold_known
-from tilework.graph.passes.patterns import is_single, number
-from tilework.graph.passes.quantized import summed_axes
+from tilework.graph.passes.patterns import is_single, number, summed_axes
 from tilework.graph.rewrite import Declined, Outcome, Uses, rewrite, rule
 
 

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from tilework.core import symbolic
+from tilework.core import dtypes, symbolic
 from tilework.core.symbolic import Shape, Size
-from tilework.graph.nodes import Broadcast, Const, Elementwise, Node, Reshape, Slice, Transpose
+from tilework.graph.nodes import Broadcast, Const, Conv, Elementwise, MatMul, Node, Reshape, Slice, Transpose
 
 View = Reshape | Transpose | Slice | Broadcast
 
@@ -34,6 +34,18 @@ def scaled(node: Node) -> tuple[Node, float] | None:
         case Elementwise("mul" | "div", (x, c)) if (factor := number(c)) and np.isfinite(factor):
             return x, factor if node.op == "mul" else 1 / factor
     return None
+
+
+def is_integer_product(node: Node) -> bool:
+    """Whether the node is the int32 result of a product, perhaps with corrections added."""
+    while isinstance(node, Elementwise) and node.op == "add":
+        node = node.arguments[0]
+    return isinstance(node, Conv | MatMul) and node.dtype == dtypes.int32
+
+
+def summed_axes(product: Conv | MatMul) -> tuple[int, ...]:
+    """The axes of the weights that one output sums over."""
+    return tuple(range(1, product.rank)) if isinstance(product, Conv) else (product.rank - 2,)
 
 
 def shrink(value: np.ndarray) -> np.ndarray:

@@ -21,8 +21,6 @@ from tilework.graph.graph import Graph, Refusal, operands_first
 from tilework.graph.nodes import Attention, Bitcast, Cast, Const, Conv, Elementwise, Gather, Input, MatMul, Node
 from tilework.graph.rewrite import set_origin
 
-# For each precision, the type that weights are stored in.
-_STORED = {"f32": "float32", "f16": "float16", "bf16": "bfloat16"}
 _BFLOAT16_LARGEST = float(np.uint32(0x7F7F0000).view(float32))
 _MOVES = (nodes.Reshape, nodes.Transpose, nodes.Slice, nodes.Broadcast, nodes.Pad, nodes.Concat, Gather)
 _STEPS = ("floor", "ceil", "round", "rem", "eq", "ne", "sin", "cos")  # a last bit can change their results entirely
@@ -35,7 +33,7 @@ def convert_precision(graph: Graph) -> Graph:
             _refuse_float64(graph)
         return graph
     graph = _in_float32(graph)
-    return graph if _STORED[precision.name] == "float32" else _Narrowing(graph, _STORED[precision.name]).result
+    return graph if precision.name == "f32" else _Narrowing(graph).result
 
 
 def _refuse_float64(graph: Graph) -> None:
@@ -110,8 +108,8 @@ def _retyped(node: Node, converted: dict[Node, Node]) -> Node:
 
 
 class _Narrowing:
-    def __init__(self, graph: Graph, stored: str) -> None:
-        self._bfloat, self._kept, order = stored == "bfloat16", set(graph.precision.kept), graph.nodes()
+    def __init__(self, graph: Graph) -> None:
+        self._bfloat, self._kept, order = graph.precision.name == "bf16", set(graph.precision.kept), graph.nodes()
         self._activations = graph.precision.device_multiplies_halves and not self._bfloat
         self._sensitive, self._counted = _sensitive_sources(order), _counted_with(order)
         self._narrow: dict[Node, Node] = {}

@@ -29,7 +29,7 @@ from tilework.graph.nodes import (
     Transpose,
 )
 from tilework.graph.passes.constants import fold_known
-from tilework.graph.passes.patterns import View, either_order, is_single, number, shrink, view_of_operand
+from tilework.graph.passes.patterns import View, either_order, is_single, number, shrink, summed_axes, view_of_operand
 from tilework.graph.rewrite import Declined, Outcome, Uses, rewrite, rule
 
 INT32_MAX = 2**31 - 1
@@ -125,11 +125,6 @@ def integer_bias(node: Elementwise, uses: Uses) -> Outcome:
                     return Declined("the biased sums could overflow int32")
                 return (Tensor(sums) + constant(offsets, dtypes.int32)).cast(dtypes.float32) * constant(scale)
     return None
-
-
-def summed_axes(product: Conv | MatMul) -> tuple[int, ...]:
-    """The axes of the weights that one output sums over."""
-    return tuple(range(1, product.rank)) if isinstance(product, Conv) else (product.rank - 2,)
 
 
 def _fits_int32(product: Conv | MatMul, bias: np.ndarray) -> bool:

@@ -8,8 +8,7 @@ from tilework.core import dtypes
 from tilework.graph.builder import Tensor, constant
 from tilework.graph.graph import Graph
 from tilework.graph.nodes import Cast, Const, Dequantize, Elementwise, Node, Quantize
-from tilework.graph.passes.affine import is_integer_product
-from tilework.graph.passes.patterns import number
+from tilework.graph.passes.patterns import is_integer_product, number
 from tilework.graph.rewrite import Outcome, Uses, rewrite, rule
 
 MAX_STEPS = 4  # a bias, a residual, and the two sides of a clip

@@ -94,9 +94,8 @@ def _contract(a: Tensor, b: Tensor, summed: list[int]) -> Tensor:
         return x.transpose(batch + first + second + unit).reshape([*(x.shape[axis] for axis in batch), *merged])
 
     wide = a.dtype if a.dtype.itemsize >= 4 else dtypes.int32
-    product = (matrices(a, rows, summed, columns).cast(wide) @ matrices(b, summed, columns, rows).cast(wide)).cast(
-        a.dtype
-    )
+    left, right = matrices(a, rows, summed, columns), matrices(b, summed, columns, rows)
+    product = (left.cast(wide) @ right.cast(wide)).cast(a.dtype)
     order = batch + rows + columns + summed
     shape = [*(a.shape[axis] for axis in batch + rows), *(b.shape[axis] for axis in columns), *[1] * len(summed)]
     return product.reshape(shape).transpose(map(order.index, range(a.rank)))

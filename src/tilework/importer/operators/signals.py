@@ -62,9 +62,9 @@ def fourier(
     opset: int,
 ) -> Tensor:
     """Every length gets a plan of its own, with its own factors."""
-    (at,) = (
-        integers(axis, "axis") if isinstance(axis, Tensor) else [(1 if opset < 20 else -2) if axis is None else axis]
-    )
+    if axis is None:
+        axis = 1 if opset < 20 else -2
+    (at,) = integers(axis, "axis") if isinstance(axis, Tensor) else [axis]
     require(x.axis(at) < x.rank - 1, "it cannot transform the last axis")
     signal = _complex_last(x).move_axis(at, -2)
     usual = 2 * (x.shape[at] - 1) if inverse and onesided else x.shape[at]

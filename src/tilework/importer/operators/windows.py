@@ -55,12 +55,11 @@ def sliding_window(
 
 def _peel(x: Tensor, window: Window, fill: float) -> tuple[list[Tensor], Window]:
     """For more axes than the kernels take: what each tap of the first reads, moved into the batch, and the rest."""
-    (taps, stride, dilation, before, count), rest = zip(
-        *((each[0], each[1:]) for each in vars(window).values()), strict=True
-    )
+    taps, stride, dilation, before, count = (each[0] for each in vars(window).values())
+    rest = Window(*(each[1:] for each in vars(window).values()))
     whole = x.window(2, -before, count * stride + (taps - 1) * dilation, fill)
     parts = [whole.slice(2, tap * dilation, count, stride).move_axis(2, 1) for tap in unrolled(taps, "taps")]
-    return [part.reshape([x.shape[0] * count, *part.shape[2:]]) for part in parts], Window(*rest)
+    return [part.reshape([x.shape[0] * count, *part.shape[2:]]) for part in parts], rest
 
 
 def _unpeel(op: str, parts: Sequence[Tensor], x: Tensor, window: Window) -> Tensor:
@@ -72,9 +71,8 @@ def convolve(x: Tensor, weight: Tensor, window: Window, groups: int) -> Tensor:
     if len(window.taps) <= KERNEL_AXES:
         return Tensor(Conv(x.node, weight.node, window, groups, constant(0, x.dtype).node))
     parts, rest = _peel(x, window, 0)
-    return _unpeel(
-        "add", [convolve(part, weight.at(2, tap), rest, groups) for tap, part in enumerate(parts)], x, window
-    )
+    sums = [convolve(part, weight.at(2, tap), rest, groups) for tap, part in enumerate(parts)]
+    return _unpeel("add", sums, x, window)
 
 
 def _pool(op: str, x: Tensor, window: Window) -> Tensor:
@@ -118,11 +116,10 @@ def causal_conv(
     supported("activation", activation, "none", "silu", "swish")
     channels, _, taps = integers(weight.shape, "weights' shape")
     kept = (taps - 1) * dilation
-    whole = (
-        concatenate([past.expect(2, kept, f"the state must hold {kept} steps"), x], 2)
-        if past
-        else x.pad([0, 0, kept], [0] * 3)
-    )
+    if past:
+        whole = concatenate([past.expect(2, kept, f"the state must hold {kept} steps"), x], 2)
+    else:
+        whole = x.pad([0, 0, kept], [0, 0, 0])
     result = conv(whole, weight, bias, dilations=[dilation], group=channels)
     return [result if activation == "none" else result * result.apply("sigmoid"), whole.slice(2, x.shape[2], kept)]
 

@@ -163,6 +163,7 @@ def rotary_embedding(
     rotary_embedding_dim: int = 0,
     scale: float = 1.0,
 ) -> Tensor:
+    """`is_packed_batching` only lets a row be longer than the tables, which it may always be."""
     supported("scale", scale, 1)
     if positions.rank < 2:
         positions = (positions.reshape(()) + iota(x.shape[-2])).unsqueeze(0)

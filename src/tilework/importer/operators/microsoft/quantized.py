@@ -119,9 +119,8 @@ def scaled_integer_matmul(
     bias: Tensor | None = None,
 ) -> Tensor:
     factor = a_scale.cast(dtypes.float32) * b_scale.cast(dtypes.float32)
-    real = matmul_integer(a, b, a_zero, b_zero).cast(dtypes.float32) * (
-        factor.reshape(()) if factor.size == 1 else factor
-    )
+    sums = matmul_integer(a, b, a_zero, b_zero).cast(dtypes.float32)
+    real = sums * (factor.reshape(()) if factor.size == 1 else factor)
     return (real + bias.cast(dtypes.float32) if bias else real).cast(a_scale.dtype)
 
 
