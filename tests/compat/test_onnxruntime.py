@@ -79,7 +79,7 @@ def test_a_model_is_described_alike(model):
 def test_outputs_come_as_a_list_in_the_order_asked_for(ort, tmp_path):
     (path := tmp_path / "model.onnx").write_bytes(PICK_BYTES)
     session, y, z = ort.InferenceSession(path), FEEDS["x"][1:], -FEEDS["x"]
-    for names, expected in [(None, [y, z]), ([], [y, z]), (["z", "y", "z"], [z, y, z])]:
+    for names, expected in [(None, [y, z]), ([], [y, z]), (["z", "y", "z"], [z, y, z]), ((x for x in "z"), [z])]:
         for found, wanted in zip(session.run(names, FEEDS), expected, strict=True):
             assert_array_equal(found, wanted, strict=True)
 
@@ -156,6 +156,50 @@ def test_a_provider_that_does_not_work_is_passed_over_with_a_warning(ort):
     assert session.get_providers() == ["CPUExecutionProvider"]
 
 
+@both
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    ("providers", "options"),
+    [
+        ([None], None),
+        ([("CPUExecutionProvider",)], None),
+        ([("ROCMExecutionProvider", 0)], None),
+        ([("TensorrtExecutionProvider", None)], None),
+        (["TensorrtExecutionProvider"], [None]),
+        (["TensorrtExecutionProvider"], {"device_id": 0}),
+        ([("CUDAExecutionProvider", {"device_id": -1})], None),
+    ],
+)
+def test_malformed_providers_fall_back_to_the_cpu(ort, providers, options):
+    assert ort.InferenceSession(PICK_BYTES, None, providers, options).get_providers() == ["CPUExecutionProvider"]
+
+
+@both
+def test_options_of_another_type_are_a_type_error(ort):
+    with pytest.raises(TypeError):
+        ort.InferenceSession(PICK_BYTES, ["CPUExecutionProvider"])
+    with pytest.raises(TypeError):
+        ort.InferenceSession(PICK_BYTES).run(None, FEEDS, ort.SessionOptions())
+
+
+@both
+def test_the_private_attributes_that_clients_read(ort, tmp_path):
+    (path := tmp_path / "model.onnx").write_bytes(PICK_BYTES)
+    cpu = "CPUExecutionProvider"
+    by_path, by_bytes = ort.InferenceSession(path, ort.SessionOptions()), ort.InferenceSession(PICK_BYTES)
+    assert (by_path._model_path, by_path._model_bytes) == (str(path), None)
+    assert isinstance(by_path._sess_options, ort.SessionOptions)
+    assert (by_bytes._model_path, by_bytes._model_bytes) == (None, PICK_BYTES)
+    assert (by_path._providers, by_path._provider_options) == ([cpu], {cpu: {}})
+
+
+@both
+def test_a_description_can_be_a_key_and_its_shape_is_the_callers(ort):
+    session = ort.InferenceSession(PICK_BYTES)
+    session.get_inputs()[0].shape[0] = 1
+    assert {each: each.shape for each in session.get_inputs()}[session.get_inputs()[0]] == ["n", 3]
+
+
 @pytest.mark.parametrize("needs", [None, pytest.param("OpenCLExecutionProvider", marks=pytest.mark.toolchain)])
 def test_every_available_provider_runs_a_model(needs):
     if needs:
@@ -178,6 +222,20 @@ def test_run_async_calls_back_with_outputs_or_a_message(ort):
     session.run_async(["y"], bad, lambda *given: calls.put(given), "second")
     outputs, data, error = calls.get(timeout=60)
     assert (outputs, data, "9" in error) == ([], "second", True)
+
+
+@both
+@pytest.mark.parametrize(
+    ("names", "feeds"),
+    [(["z"], FEEDS), (["other"], FEEDS), (["z"], FEEDS | {"x": i32(FEEDS["x"])})],
+    ids=["good", "name", "type"],
+)
+def test_run_async_never_calls_back_on_the_callers_thread(ort, names, feeds):
+    (options := ort.SessionOptions()).intra_op_num_threads = 2
+    session, threads = ort.InferenceSession(PICK_BYTES, options), queue.Queue()
+    for _ in range(20):
+        session.run_async(names, feeds, lambda *_: threads.put(threading.current_thread()), None)
+        assert threads.get(timeout=60) is not threading.current_thread()
 
 
 @both

@@ -1,7 +1,7 @@
 """A model's inputs, outputs and metadata, as ONNX Runtime describes them."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tilework.engine.declarations import Declarations, Declared
 from tilework.engine.signature import TensorInfo
@@ -16,7 +16,7 @@ class NodeArg:
 
     name: str
     type: str
-    shape: list[int | str | None]
+    shape: list[int | str | None] = field(hash=False)
 
 
 @dataclass(frozen=True)

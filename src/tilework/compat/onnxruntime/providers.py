@@ -56,18 +56,26 @@ def choose(providers: Providers, options: ProviderOptions) -> Provider:
     if not providers:
         return _default()
     listed = [providers] if isinstance(providers, str) else list(providers)
-    if options is not None and len(options) != len(listed):
-        warnings.warn("provider_options is ignored, since it is not as long as providers", stacklevel=4)
+    if options and (isinstance(options, Mapping) or len(options) != len(listed)):
+        warnings.warn("provider_options is ignored, since it is not a list as long as providers", stacklevel=4)
         options = None
     for at, each in enumerate(listed):
-        name, given = (each, options[at] if options else {}) if isinstance(each, str) else each
-        if name == CPU:
-            break
-        settings = {"device_id": "0"} | {str(key): str(value) for key, value in given.items()}
-        if name in _KINDS and _is_gpu(device := f"{_KINDS[name]}:{settings['device_id']}") is not None:
-            return Provider(name, device, settings)
-        warnings.warn(f"the provider {name!r} is not available, so it is passed over", stacklevel=4)
+        if provider := _working(each, options[at] if options else None):
+            return provider
+        warnings.warn(f"the provider {each!r} is not available, so it is passed over", stacklevel=4)
     return Provider(CPU, "cpu", {})
+
+
+def _working(entry: object, options: object) -> Provider | None:
+    """An entry is a name, or a name with its options. As in ONNX Runtime, a malformed one is no error."""
+    name, given = entry if isinstance(entry, tuple | list) and len(entry) == 2 else (entry, options)
+    if name == CPU:
+        return Provider(CPU, "cpu", {})
+    if not (isinstance(name, str) and name in _KINDS and isinstance(given, Mapping | None)):
+        return None
+    settings = {"device_id": "0"} | {str(key): str(value) for key, value in (given or {}).items()}
+    device = f"{_KINDS[name]}:{settings['device_id']}"
+    return None if _is_gpu(device) is None else Provider(name, device, settings)
 
 
 def _default() -> Provider:

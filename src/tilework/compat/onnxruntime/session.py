@@ -1,7 +1,8 @@
 """`InferenceSession`."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tilework.compat.onnxruntime import errors
@@ -32,6 +33,12 @@ def _counterpart(error: Exception) -> Exception:
     return next(theirs(str(error)) for ours, theirs in _COUNTERPARTS.items() if isinstance(error, ours))
 
 
+def _check_options(name: str, given: object, kind: type) -> None:
+    if given is not None and not isinstance(given, kind):
+        found = f"{type(given).__module__}.{type(given).__name__}"
+        raise TypeError(f"{name} takes a {kind.__name__} of {__package__}, not a {found}")
+
+
 class InferenceSession:
     def __init__(
         self,
@@ -43,20 +50,25 @@ class InferenceSession:
     ) -> None:
         if not isinstance(path_or_bytes, str | bytes | os.PathLike):
             raise TypeError(f"a model is a path or bytes, not {type(path_or_bytes).__name__}")
-        self._options = sess_options or SessionOptions()
+        _check_options("sess_options", sess_options, SessionOptions)
+        # ONNX Runtime has these three, and `_providers` and `_provider_options`, and clients read them.
+        self._sess_options = sess_options or SessionOptions()
+        self._model_path = None if isinstance(path_or_bytes, bytes) else os.fspath(path_or_bytes)
+        self._model_bytes = path_or_bytes if isinstance(path_or_bytes, bytes) else None
         try:
             self._source = Source.of(path_or_bytes)
             self._declared = declarations_of(self._source)
         except ModelError as error:
-            is_there = isinstance(path_or_bytes, bytes) or os.path.exists(path_or_bytes)
+            is_there = self._model_path is None or os.path.exists(self._model_path)
             raise (errors.InvalidProtobuf if is_there else errors.NoSuchFile)(str(error)) from None
-        self._load(providers or self._options._providers, provider_options)
+        self._load(providers or self._sess_options._providers, provider_options)
 
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: RunOptions | None = None
     ) -> list[Any]:
         """With no names, every output."""
-        names = self._wanted(output_names, input_feed)
+        names = self._accept(output_names, input_feed, run_options)
+        self._check_outputs(names)
         try:
             if run_options is None:
                 results = self._model.run(input_feed)
@@ -76,17 +88,28 @@ class InferenceSession:
         user_data: Any,
         run_options: RunOptions | None = None,
     ) -> None:
-        """`callback` gets the outputs, `user_data`, and an error's message or an empty string."""
-        names = self._wanted(output_names, input_feed)
+        """On another thread, `callback` gets the outputs, `user_data`, and an error's message or an empty string."""
+        names, caller = self._accept(output_names, input_feed, run_options), threading.current_thread()
 
-        def report(done: "Future[dict[str, Any]]") -> None:
-            if error := done.exception():
+        def report(request: "Future[dict[str, Any]]") -> None:
+            try:
+                self._check_outputs(names)
+                results = request.result()
+            except Exception as error:
                 callback([], user_data, str(error) or type(error).__name__)
             else:
-                callback([done.result()[name] for name in names], user_data, "")
+                callback([results[name] for name in names], user_data, "")
+
+        def when_done(request: "Future[dict[str, Any]]") -> None:
+            # A request that has already ended calls back at once, but the caller may hold a lock that `callback` takes.
+            if threading.current_thread() is caller:
+                threading.Thread(target=report, args=[request]).start()
+            else:
+                report(request)
 
         with interrupts.checking(run_options._check if run_options else None):
-            self._model.submit(input_feed).add_done_callback(report)
+            request = self._model.submit(input_feed)
+        request.add_done_callback(when_done)
 
     def get_inputs(self) -> list[NodeArg]:
         return self._arguments("inputs")
@@ -101,13 +124,13 @@ class InferenceSession:
         return metadata(self._declared)
 
     def get_providers(self) -> list[str]:
-        return list(self.get_provider_options())
+        return list(self._providers)
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
-        return {self._provider.name: dict(self._provider.options), CPU: {}}
+        return {name: dict(options) for name, options in self._provider_options.items()}
 
     def get_session_options(self) -> SessionOptions:
-        return self._options
+        return self._sess_options
 
     def set_providers(self, providers: Providers = None, provider_options: ProviderOptions = None) -> None:
         self._load(providers, provider_options)
@@ -123,19 +146,20 @@ class InferenceSession:
         return ""
 
     def _load(self, providers: Providers, provider_options: ProviderOptions) -> None:
-        threads = self._options.intra_op_num_threads
+        threads = self._sess_options.intra_op_num_threads
         try:
             provider = choose(providers, provider_options)
             model = compile(self._source, provider.device, threads if threads > 0 else None, shapes=self._overrides())
         except _TRANSLATED as error:
             raise _counterpart(error) from None
-        self._provider, self._model = provider, model
+        self._model, self._provider_options = model, {provider.name: provider.options, CPU: {}}
+        self._providers = list(self._provider_options)
         self._outputs = [each["name"] for each in self._declared["outputs"]]
         self._required = dict.fromkeys(info.name for info in model.inputs if not info.optional).keys()
 
     def _overrides(self) -> dict[str, int]:
         """An override of a dimension that the model lacks is ignored."""
-        sizes, options = {}, self._options
+        sizes, options = {}, self._sess_options
         for each in self._declared["inputs"]:
             for axis, (name, denotation) in enumerate(zip(each["shape"] or (), each["denotations"], strict=True)):
                 if not isinstance(name, int):
@@ -150,14 +174,18 @@ class InferenceSession:
         found = {info.name: info for info in getattr(self._model, side)}
         return [node_arg(each, found.get(each["name"]), names) for each in (inputs if side == "inputs" else outputs)]
 
-    def _wanted(self, output_names: Sequence[str] | None, feeds: Mapping[str, Any]) -> Sequence[str]:
+    def _accept(self, output_names: Iterable[str] | None, feeds: Mapping[str, Any], options: object) -> list[str]:
+        """Raise what ONNX Runtime raises before it starts a run, and give the names of the wanted outputs."""
         if not self._required <= feeds.keys():
             missing = [name for name in self._required if name not in feeds]
             hint = "".join(nearest_hint(name, missing) for name in feeds if name not in self._required)
             raise ValueError(f"no value was given for {', '.join(map(repr, missing))}{hint}")
         if isinstance(output_names, str):
             raise TypeError(f"output_names is a list, as in [{output_names!r}]")
-        for name in output_names or ():
+        _check_options("run_options", options, RunOptions)
+        return list(output_names or self._outputs)
+
+    def _check_outputs(self, names: Iterable[str]) -> None:
+        for name in names:
             if name not in self._outputs:
                 raise errors.InvalidArgument(f"the model has no output {name!r}{nearest_hint(name, self._outputs)}")
-        return output_names or self._outputs
