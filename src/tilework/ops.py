@@ -27,6 +27,7 @@ __all__ = [
 
 _Ints: TypeAlias = int | Sequence[int]
 _BLOCKS = (4, 8, 16)
+_NAMED_PADDINGS = {"SAME": None, "VALID": (0, 0, 0, 0)}
 _DATA_ORDER, _KERNEL_ORDER = (0, 1, 4, 2, 3), (0, 4, 1, 5, 2, 3)  # puts each block beside the axis that it is cut from
 
 
@@ -152,9 +153,8 @@ def _conv(
     before, outputs = [], []
     for axis, size in enumerate(sizes):
         span = (taps[axis] - 1) * dilation[axis] + 1
-        total = (
-            sum(padding[axis::2]) if padding else max(0, (-(-size // stride[axis]) - 1) * stride[axis] + span - size)
-        )
+        last_start = (size - 1) // stride[axis] * stride[axis]  # "SAME" has a window at every stride within the data
+        total = sum(padding[axis::2]) if padding else max(0, last_start + span - size)
         _require(span <= size + total, f"the kernel spans {span} pixels, but the padded data only {size + total}")
         before.append(padding[axis] if padding else total // 2)
         outputs.append((size + total - span) // stride[axis] + 1)
@@ -204,12 +204,13 @@ def _require(condition: bool, message: str) -> None:
 
 def _window_options(stride: _Ints, padding: _Ints | str, dilation: _Ints, groups: int, relu: bool) -> dict[str, Any]:
     """The padding is None for "SAME"."""
-    if isinstance(padding, str) and padding.upper() not in ("SAME", "VALID"):
+    if isinstance(padding, str) and padding.upper() not in _NAMED_PADDINGS:
         raise InputError(f"padding must be integers, 'VALID' or 'SAME', not {padding!r}")
-    amounts = {"SAME": None, "VALID": 0}[padding.upper()] if isinstance(padding, str) else padding
     return {
         "stride": _repeated("stride", stride, 2, 1),
-        "padding": None if isinstance(padding, str) and amounts is None else _repeated("padding", amounts, 4, 0),
+        "padding": _NAMED_PADDINGS[padding.upper()]
+        if isinstance(padding, str)
+        else _repeated("padding", padding, 4, 0),
         "dilation": _repeated("dilation", dilation, 2, 1),
         "groups": _repeated("groups", groups, 1, 1)[0],
         "relu": bool(relu),
@@ -217,6 +218,7 @@ def _window_options(stride: _Ints, padding: _Ints | str, dilation: _Ints, groups
 
 
 def _repeated(name: str, given: Any, length: int, least: int) -> tuple[int, ...]:
+    # The first two cases are only shortcuts, since this runs at every call.
     if type(given) is int and given >= least:
         return (given,) * length
     if type(given) is tuple and len(given) == length and set(map(type, given)) == {int} and min(given) >= least:

@@ -212,6 +212,28 @@ def test_bad_arguments(options, message):
         tw.quantize(product(sample([4, 4])), **options)
 
 
+@pytest.mark.parametrize(
+    "damage",
+    [
+        "k = Identity()",
+        "k = MatMul(x)",
+        "k = Gather(w, x, x)",
+        'k = Gemm<alpha = "two">(x, w)',
+        "c = Conv(x, w)  k = BatchNormalization(c, w)",
+    ],
+)
+def test_a_damaged_node_is_named(damage):
+    with pytest.raises(tw.ModelError, match=r"the node '\w+:k' of the model is invalid"):
+        tw.quantize(product(sample([4, 4]), f"{damage}  y = MatMul(x, w)"))
+
+
+def test_a_cycle_in_a_subgraph_is_no_constant():
+    body = """y = If<then_branch = a () => (float[n, 4] p) { u = Identity(v)  v = Identity(u)  p = MatMul(x, u) },
+                     else_branch = b () => (float[n, 4] q) { q = Neg(x) }>(c)"""
+    with pytest.raises(tw.ModelError, match="nothing to quantize"):
+        tw.quantize(product(sample([4, 4]), body, c=True))
+
+
 def test_a_quantized_model_has_nothing_to_quantize():
     with pytest.raises(tw.ModelError, match="nothing to quantize"):
         tw.quantize(tw.quantize(product(sample([4, 4]))))

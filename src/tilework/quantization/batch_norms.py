@@ -3,6 +3,7 @@
 from collections.abc import Container
 
 import numpy as np
+from onnx import NodeProto
 
 from tilework.importer.node_names import node_name
 from tilework.quantization.arithmetic import along
@@ -12,24 +13,32 @@ from tilework.quantization.draft import Draft, attribute, kind
 def fold_batch_norms(draft: Draft, excluded: Container[str]) -> None:
     readers, folded = draft.readers(), set()
     for conv in draft.graph.node:
-        norm, *others = readers[conv.output[0]] or [None] if kind(conv) == "Conv" else [None]
-        if others or norm is None or kind(norm) != "BatchNormalization" or len(list(filter(None, norm.output))) > 1:
+        if kind(conv) != "Conv" or node_name(conv) in excluded:
             continue
-        if node_name(conv) in excluded or node_name(norm) in excluded or attribute(norm, "training_mode", 0):
-            continue
-        constants = [draft.floats(name) for name in (conv.input[1], *norm.input[1:], *filter(None, conv.input[2:]))]
-        arrays = [x.astype(np.float64) for x in constants if x is not None]
-        if len(arrays) < len(constants) or any(x.shape != arrays[0].shape[:1] for x in arrays[1:]):
-            continue
-        weights, gain, shift, mean, variance, *bias = arrays
-        with np.errstate(all="ignore"):
-            factors = gain / np.sqrt(variance + attribute(norm, "epsilon", 1e-5))
-            results = weights * along(factors, 0, weights.ndim), (sum(bias) - mean) * factors + shift
-            weights, offsets = (x.astype(np.float32) for x in results)
-        if np.isfinite(weights).all() and np.isfinite(offsets).all():
-            conv.name, stem = node_name(conv), conv.input[1]
-            conv.input[1:] = draft.constant(f"{stem}_folded", weights), draft.constant(f"{stem}_bias", offsets)
-            conv.output[0] = norm.output[0]
-            folded.add(norm.output[0])
+        match readers[conv.output[0]]:
+            case [NodeProto() as norm] if _is_fixed_norm(norm) and node_name(norm) not in excluded:
+                if constants := _folded_constants(draft, conv, norm):
+                    conv.name, stem, (weights, bias) = node_name(conv), conv.input[1], constants
+                    conv.input[1:] = draft.constant(f"{stem}_folded", weights), draft.constant(f"{stem}_bias", bias)
+                    conv.output[0] = norm.output[0]
+                    folded.add(norm.output[0])
     kept = [node for node in draft.graph.node if kind(node) != "BatchNormalization" or node.output[0] not in folded]
     draft.replace_nodes(draft.graph, kept)
+
+
+def _is_fixed_norm(node: NodeProto) -> bool:
+    return kind(node) == "BatchNormalization" and not any(node.output[1:]) and not attribute(node, "training_mode", 0)
+
+
+def _folded_constants(draft: Draft, conv: NodeProto, norm: NodeProto) -> list[np.ndarray] | None:
+    """The weights and bias of the two together, if they are finite constants."""
+    constants = [draft.floats(name) for name in (conv.input[1], *norm.input[1:], *filter(None, conv.input[2:]))]
+    arrays = [x.astype(np.float64) for x in constants if x is not None]
+    if len(arrays) < len(constants) or any(x.shape != arrays[0].shape[:1] for x in arrays[1:]):
+        return None
+    weights, gain, shift, mean, variance, *bias = arrays
+    with np.errstate(all="ignore"):
+        factors = gain / np.sqrt(variance + attribute(norm, "epsilon", 1e-5))
+        exact = weights * along(factors, 0, weights.ndim), (sum(bias) - mean) * factors + shift
+        results = [x.astype(np.float32) for x in exact]
+    return results if all(np.isfinite(x).all() for x in results) else None

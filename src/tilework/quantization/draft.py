@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,12 @@ from tilework.importer.node_names import check_node_names, domain_of, every_grap
 
 _OPSET, _IR_VERSION = 13, 7  # the first with a scale per channel
 _LARGEST_MODEL = 2**31 - 1
+LAYERS = ("Conv", "Gemm", "MatMul", "Gather")
+ACTIVATIONS = ("Relu", "Clip")  # quantizing saturates, so an engine needs no step for these
+PICKING = ("MaxPool", "Flatten", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Identity")  # they make no new values
+_SOFTMAXES = ("Softmax", "LogSoftmax", "Hardmax")
+# The operators whose operands and attributes the quantizer reads. Others are passed on as they are, known or not.
+_READ = (*LAYERS, *ACTIVATIONS, *PICKING, *_SOFTMAXES, "BatchNormalization", "Constant")
 
 
 def kind(node: NodeProto) -> str:
@@ -44,6 +50,7 @@ class Draft:
         file = ModelFile(source)
         check_node_names(file.model.graph, named)
         self.model = _self_contained(file)
+        _check_nodes(self.model, file)
         self.external_files = list(file.external.files)
         if file.opsets.get("", _OPSET) < _OPSET:
             self.model = _upgraded(self.model, file)
@@ -73,9 +80,11 @@ class Draft:
 
     def tensor(self, name: str) -> TensorProto | None:
         """The constant of this name, if it is one."""
-        source = self._sources.get(name)
-        while isinstance(source, str):
-            source = self._sources.get(source)
+        followed = set()  # the Identity nodes of a damaged subgraph may form a cycle
+        while isinstance(source := self._sources.get(name), str):
+            if source in followed:
+                return None
+            followed.add(name := source)
         return source
 
     def floats(self, name: str) -> np.ndarray | None:
@@ -104,7 +113,8 @@ class Draft:
     def fresh(self, stem: str) -> str:
         name, count = stem, 1
         while name in self._taken:
-            name = f"{stem}_{(count := count + 1)}"
+            count += 1
+            name = f"{stem}_{count}"
         self._taken.add(name)
         return name
 
@@ -127,22 +137,26 @@ class Draft:
 
     def finished(self) -> ModelProto:
         """Without the constants that nothing reads any more."""
-        graphs, count = list(every_graph(self.graph)), None
-        while count != (count := sum(len(each.node) for each in graphs)):
-            read = {name for each in graphs for node in each.node for name in node.input}
-            read |= {output.name for each in graphs for output in each.output}
-            for each in graphs:
-                _keep(
-                    each.node,
-                    lambda node, read=read: kind(node) not in ("Constant", "Identity") or node.output[0] in read,
-                )
-                _keep(each.initializer, lambda tensor, read=read: tensor.name in read)
-                _keep(each.value_info, lambda info, read=read: info.name in read)
+        graphs = list(every_graph(self.graph))
+        while _drop_unread(graphs):
+            pass
         # A message never gives memory back, so the float weights would live on in this one.
         return onnx.load_model_from_string(self.model.SerializeToString())
 
 
-def _keep(items: Any, wanted: Any) -> None:
+def _drop_unread(graphs: Sequence[GraphProto]) -> bool:
+    """Whether a node went, which may leave more unread."""
+    read = {name for each in graphs for node in each.node for name in node.input}
+    read |= {output.name for each in graphs for output in each.output}
+    before = sum(len(each.node) for each in graphs)
+    for each in graphs:
+        _keep(each.node, lambda node: kind(node) not in ("Constant", "Identity") or node.output[0] in read)
+        _keep(each.initializer, lambda tensor: tensor.name in read)
+        _keep(each.value_info, lambda info: info.name in read)
+    return sum(len(each.node) for each in graphs) < before
+
+
+def _keep(items: Any, wanted: Callable[[Any], bool]) -> None:
     for at in reversed(range(len(items))):
         if not wanted(items[at]):
             del items[at]
@@ -191,6 +205,18 @@ def _self_contained(file: ModelFile) -> ModelProto:
     return model
 
 
+def _check_nodes(model: ModelProto, file: ModelFile) -> None:
+    context = onnx.checker.C.CheckerContext()
+    context.ir_version, context.opset_imports = model.ir_version, file.opsets
+    for node in (node for graph in every_graph(model.graph) for node in graph.node if kind(node) in _READ):
+        node.domain = ""  # the checker does not know it as "ai.onnx"
+        try:
+            onnx.checker.check_node(node, context)
+        except (onnx.checker.ValidationError, ValueError) as error:
+            problem = str(error).partition("\n")[0]
+            raise ModelError(f"the node {node_name(node)!r} of {file.label} is invalid: {problem}") from None
+
+
 def _upgraded(model: ModelProto, file: ModelFile) -> ModelProto:
     _name_last_axes(model)
     try:
@@ -201,7 +227,7 @@ def _upgraded(model: ModelProto, file: ModelFile) -> ModelProto:
 
 def _name_last_axes(model: ModelProto) -> None:
     """Where it cannot tell that an old softmax is over the last axis, the converter hides it between two reshapes."""
-    softmaxes = [node for node in model.graph.node if kind(node) in ("Softmax", "LogSoftmax", "Hardmax")]
+    softmaxes = [node for node in model.graph.node if kind(node) in _SOFTMAXES]
     with contextlib.suppress(ModelError):  # it is not one graph, so only a run shows its ranks
         tensors = import_model(model, outputs=[node.output[0] for node in softmaxes]).outputs if softmaxes else {}
         for node in softmaxes:

@@ -9,7 +9,7 @@ from onnx import NodeProto, TensorProto, helper
 from tilework.importer.node_names import node_name
 from tilework.quantization import arithmetic
 from tilework.quantization.arithmetic import Encoding
-from tilework.quantization.draft import Draft, attribute, copied, kind
+from tilework.quantization.draft import LAYERS, Draft, attribute, copied, kind
 
 _LEAST_ROW = 16  # of a table; a shorter one would gain little, once its scale is counted
 
@@ -23,7 +23,7 @@ class Weights(NamedTuple):
 def weights_of(draft: Draft, node: NodeProto, excluded: Container[str], reduce_range: bool) -> Weights | None:
     """None unless the node is a layer to quantize."""
     operator = kind(node)
-    if operator not in ("Conv", "Gemm", "MatMul", "Gather") or len(node.input) < 2 or node_name(node) in excluded:
+    if operator not in LAYERS or node_name(node) in excluded:
         return None
     data, constant = node.input[1::-1] if operator == "Gather" else node.input[:2]
     values = draft.floats(constant) if draft.tensor(data) is None else None

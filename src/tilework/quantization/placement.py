@@ -11,11 +11,9 @@ from dataclasses import dataclass, field
 from onnx import NodeProto
 
 from tilework.importer.node_names import node_name
-from tilework.quantization.draft import Draft, kind
+from tilework.quantization.draft import ACTIVATIONS, PICKING, Draft, kind
 
-_ACTIVATIONS = ("Relu", "Clip")  # quantizing saturates, so an engine needs no step for these
 _COMBINING = ("Add", "Concat", "AveragePool", "GlobalAveragePool")
-_PICKING = ("MaxPool", "Flatten", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Identity")
 _SHAPE_ONLY = ("Shape", "Size")
 
 
@@ -38,7 +36,7 @@ def place(draft: Draft, layers: Container[int], excluded: Container[str]) -> Pla
             placement.ranges.setdefault(node.input[0], node.input[0])
         if node_name(node) in excluded or len(node.output) != 1 or node.output[0] not in feeds_layer:
             continue
-        if kind(node) in _PICKING and node.input[0] in placement.everywhere:
+        if kind(node) in PICKING and node.input[0] in placement.everywhere:
             result, source = node.output[0], placement.ranges[node.input[0]]
         elif (kind(node) == "Conv" and position in layers) or (
             kind(node) in _COMBINING and placement.everywhere.issuperset(node.input)
@@ -53,6 +51,6 @@ def place(draft: Draft, layers: Container[int], excluded: Container[str]) -> Pla
 
 def _after_activation(tensor: str, readers: Mapping[str, Sequence[NodeProto | None]], excluded: Container[str]) -> str:
     match readers[tensor]:
-        case [NodeProto() as node] if kind(node) in _ACTIVATIONS and node_name(node) not in excluded:
+        case [NodeProto() as node] if kind(node) in ACTIVATIONS and node_name(node) not in excluded:
             return str(node.output[0])
     return tensor
