@@ -6,6 +6,7 @@ The names in `__all__`, and those of `tilework.language`, are public. Every othe
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from tilework.core import forks as _forks  # noqa: F401 (its hook must be in place before the first lazy import)
 from tilework.core.errors import CompileError, DeviceError, InputError, ModelError, TileworkError
 
 if TYPE_CHECKING:
