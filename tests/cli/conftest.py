@@ -14,6 +14,11 @@ MODELS = {
     }""",
     "embed.onnx": """embed (int64[batch, sequence] input_ids) => (float[batch, sequence] y)
         <float[100] table = {TABLE}> { y = Gather(table, input_ids) }""".replace("TABLE", str(list(range(100)))[1:-1]),
+    "kinds.onnx": """kinds (float[2, 3] x, optional(float[1]) o) => (seq(float[2, 3]) both, string[1] word, bool has) {
+        both = SequenceConstruct(x, x)
+        word = Constant<value = string[1] {"one"}>()
+        has = OptionalHasElement(o)
+    }""",
     "strange.onnx": "strange (float[3] x) => (float[3] y) { t = example.Frobnicate(x)\n y = example.Twiddle(t) }",
 }
 

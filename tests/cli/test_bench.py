@@ -10,8 +10,8 @@ import pytest
 from tilework import DeviceError
 from tilework.cli.bench import ROUNDS, Measurement, Report
 from tilework.cli.bench_report import print_json, print_table
-from tilework.cli.engines import distance
 from tilework.cli.worker import FEWEST_CALLS, Memory, ModelFacts, Worker
+from tilework.core.distance import distance
 
 MILLISECONDS = [n / 1000 for n in range(1, 102)]
 REPORT = Report(
@@ -85,6 +85,12 @@ def test_measures_beside_a_peer_and_then_from_the_cache(succeeds, folder, monkey
         assert 0 < figures["memory_bytes"] <= figures["peak_memory_bytes"]
     assert "(cached)" in succeeds("bench", "pair.onnx", "--threads", "1").stdout
     assert multiprocessing.active_children() == []
+
+
+def test_sequences_strings_and_optionals_are_compared_too(succeeds):
+    np.save("x.npy", np.ones((2, 3)))
+    report = json.loads(succeeds("bench", "kinds.onnx", "x=x.npy", "--against", "onnxruntime", "--json").stdout)
+    assert (report["inputs"], report["engines"]["onnxruntime"]["distance"]) == ({"x": [2, 3]}, 0)
 
 
 def test_a_peer_that_cannot_run_the_model_costs_only_its_own_column(succeeds, folder, monkeypatch):

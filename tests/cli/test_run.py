@@ -1,4 +1,5 @@
 import json
+import resource
 from pathlib import Path
 
 import numpy as np
@@ -26,6 +27,7 @@ def test_a_large_output_is_summarised():
     values[0, :2] = np.nan, np.inf
     summary = format_values(values).splitlines()[-1]
     assert summary == "min 2, mean 500.5, max 999 at [0, 999]; 2 of 1000 values are NaN or infinite"
+    assert "mean 1e+308" in format_values(np.full(200, 1e308))
 
 
 def test_saves_npy_from_float64(succeeds):
@@ -90,3 +92,28 @@ def test_a_mistake_gets_a_short_message(fails, arguments, words):
     message = fails("run", *arguments.split())
     assert [word for word in words if word not in message] == []
     assert len(message.splitlines()) <= 8
+
+
+@pytest.mark.parametrize("file", ["y.npz", "y.npy", "y.json"])
+def test_a_save_that_fails_leaves_the_earlier_file(succeeds, fails, file):
+    succeeds("run", "relu.onnx", "x.npy", "--save", file)
+    before, limits = {path: path.read_bytes() for path in Path().iterdir()}, resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, limits[1]))
+    try:
+        message = fails("run", "relu.onnx", "--dim", "batch=200000", "--save", file)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert f"error: {file}: " in message
+    assert {path: path.read_bytes() for path in Path().iterdir()} == before
+
+
+def test_a_save_keeps_a_link_and_the_permissions(succeeds):
+    Path("private.npy").touch(0o600)
+    Path("link.npy").symlink_to("private.npy")
+    succeeds("run", "relu.onnx", "x.npy", "--save", "link.npy")
+    assert Path("private.npy").stat().st_mode & 0o777 == 0o600
+    np.testing.assert_array_equal(np.load("private.npy"), np.maximum(X, 0))
+
+
+def test_an_optional_input_needs_no_file(succeeds):
+    assert "has: bool ()\nFalse\n" in succeeds("run", "kinds.onnx", "x=x.npy").stdout

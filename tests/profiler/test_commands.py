@@ -97,7 +97,7 @@ def test_a_script_leaves_its_profile_however_it_ends(ending, status):
         (["profile", "absent.onnx", "--mode", "fast"], "pcsampling"),
         (["profile", "k.py", "--runs", "3"], "for a model"),
         (["profile", "k.py", "--html", "k.py"], ".html file"),
-        (["profile", "k.py", "--name", "absent/p"], "not a folder"),
+        (["profile", "k.py", "--name", "absent/p"], "there is no folder"),
         (["view", "k.py"], "not a profile"),
         (["view", "absent.hatchet"], "No such file"),
         (["view", "a.hatchet", "-i", "("], "regular expression"),

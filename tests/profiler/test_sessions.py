@@ -216,7 +216,7 @@ def test_different_modes_cannot_share_a_back_end():
 
 
 def test_a_file_that_cannot_be_written_loses_nothing():
-    with pytest.raises(ValueError, match="not a folder"):
+    with pytest.raises(ValueError, match="there is no folder"):
         profiler.start("absent/p")
     os.mkdir("brief")
     profiler.start("brief/p"), profiler.start("q")

@@ -2,17 +2,18 @@
 
 import io
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from tilework.cli.failures import ShortErrors
 from tilework.cli.plugins import load_plugins
-from tilework.core.errors import InputError, TileworkError
+from tilework.core.errors import InputError
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app = typer.Typer(
+    cls=ShortErrors, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
+)
 
 ModelFile = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file.")]
 Inputs = Annotated[
@@ -35,11 +36,11 @@ Device = Annotated[str, typer.Option("--device", envvar="TILEWORK_DEVICE", metav
 Precision = Annotated[
     str | None, typer.Option("--precision", metavar="NAME", help="f32, f16 or bf16. Default: the model's own types.")
 ]
+Page = Annotated[Path | None, typer.Option("--html", metavar="FILE", help="Write one self-contained page.")]
 
 
 def load_plugin_files(paths: list[Path] | None) -> list[Path] | None:
-    with short_errors():
-        load_plugins(paths or [])
+    load_plugins(paths or [])
     return paths
 
 
@@ -89,8 +90,7 @@ def run(
     from tilework.cli.feeds import InputRequest
     from tilework.cli.run import run_model
 
-    with short_errors():
-        run_model(model, InputRequest.parse(inputs or [], dimensions or [], seed), save, device, threads, precision)
+    run_model(model, InputRequest.parse(inputs, dimensions, seed), save, device, threads, precision)
 
 
 @app.command()
@@ -120,10 +120,9 @@ def bench(
     from tilework.cli.engines import installed_peers
     from tilework.cli.feeds import InputRequest
 
-    with short_errors():
-        peers = installed_peers(",".join(against or []))
-        request = InputRequest.parse(inputs or [], dimensions or [], seed)
-        report = benchmark(model, request, peers, device, threads, precision, concurrency)
+    peers = installed_peers(",".join(against or []))
+    request = InputRequest.parse(inputs, dimensions, seed)
+    report = benchmark(model, request, peers, device, threads, precision, concurrency)
     (print_json if as_json else print_table)(report)
 
 
@@ -146,10 +145,7 @@ def verify(
     from tilework.cli.feeds import InputRequest
     from tilework.cli.verify import verify_model
 
-    with short_errors():
-        is_right = verify_model(
-            model, InputRequest.parse(inputs or [], dimensions or [], seed), tolerance, device, threads, precision
-        )
+    is_right = verify_model(model, InputRequest.parse(inputs, dimensions, seed), tolerance, device, threads, precision)
     raise typer.Exit(0 if is_right else 1)
 
 
@@ -168,8 +164,7 @@ def inspect(
     from tilework.cli.feeds import InputRequest
     from tilework.cli.inspection import inspect_model
 
-    with short_errors():
-        inspect_model(model, InputRequest.parse(inputs or [], dimensions or [], seed), device, as_json, precision)
+    inspect_model(model, InputRequest.parse(inputs, dimensions, seed), device, as_json, precision)
 
 
 @app.command()
@@ -197,8 +192,7 @@ def quantize(
     """Write a model with int8 weights, and report each layer's error."""
     from tilework.cli.quantize import quantize_model
 
-    with short_errors():
-        quantize_model(model, folder, save, percentile, exclude or [], reduce_range)
+    quantize_model(model, folder, save, percentile, exclude or [], reduce_range)
 
 
 @app.command()
@@ -217,13 +211,9 @@ def tune(
     from tilework.cli.feeds import InputRequest
     from tilework.cli.tune import tune_model
 
-    with short_errors():
-        request = InputRequest.parse(inputs or [], dimensions or [], seed)
-        completed = tune_model(model, request, seconds, device, threads, precision)
+    request = InputRequest.parse(inputs, dimensions, seed)
+    completed = tune_model(model, request, seconds, device, threads, precision)
     raise typer.Exit(0 if completed else 130)
-
-
-Page = Annotated[Path | None, typer.Option("--html", metavar="FILE", help="Write one self-contained page.")]
 
 
 @app.command()
@@ -260,17 +250,16 @@ def profile(
     from tilework.cli.feeds import InputRequest
     from tilework.cli.profile import Recording, default_mode, profile_model, profile_script
 
-    with short_errors():
-        mode = default_mode(device, backend, data) if mode is None else mode
-        options = {"context": context, "data": data, "backend": backend, "mode": mode, "hook": hook}
-        recording = Recording(source.stem if name is None else name, options, html)
-        if source.suffix != ".py":
-            request = InputRequest.parse(arguments or [], dimensions or [], seed)
-            profile_model(source, request, recording, runs, device, threads)
-        elif runs or dimensions or seed or threads:
-            raise InputError("--runs, --dim, --seed and --threads are for a model; a script's own options go after --")
-        else:
-            raise typer.Exit(profile_script(source, arguments or [], recording, device))
+    mode = default_mode(device, backend, data) if mode is None else mode
+    options = {"context": context, "data": data, "backend": backend, "mode": mode, "hook": hook}
+    recording = Recording(source.stem if name is None else name, options, html)
+    if source.suffix != ".py":
+        request = InputRequest.parse(arguments, dimensions, seed)
+        profile_model(source, request, recording, runs, device, threads)
+    elif runs or dimensions or seed or threads:
+        raise InputError("--runs, --dim, --seed and --threads are for a model; a script's own options go after --")
+    else:
+        raise typer.Exit(profile_script(source, arguments or [], recording, device))
 
 
 @app.command()
@@ -293,8 +282,7 @@ def view(
     """Show a profile as a tree, as annotated source or as a page, or compare two."""
     from tilework.cli.view import Filters, view_profile
 
-    with short_errors():
-        view_profile(file, Filters(include, exclude, threshold, depth), diff, source, html)
+    view_profile(file, Filters(include, exclude, threshold, depth), diff, source, html)
 
 
 @app.command()
@@ -302,8 +290,7 @@ def devices() -> None:
     """List the devices that were found, and what each missing back end needs."""
     from tilework.cli.devices import list_devices
 
-    with short_errors():
-        list_devices()
+    list_devices()
 
 
 @app.command()
@@ -311,8 +298,7 @@ def demo() -> None:
     """Read handwritten digits with a small built-in network."""
     from tilework.cli.demo import run_demo
 
-    with short_errors():
-        run_demo()
+    run_demo()
 
 
 cache_commands = typer.Typer(rich_markup_mode=None)
@@ -331,8 +317,7 @@ def show() -> None:
     """Show where the cache is and what it holds."""
     from tilework.cli.cache import show_cache
 
-    with short_errors():
-        show_cache()
+    show_cache()
 
 
 @cache_commands.command()
@@ -340,8 +325,7 @@ def clear() -> None:
     """Remove every entry."""
     from tilework.cli.cache import clear_cache
 
-    with short_errors():
-        clear_cache()
+    clear_cache()
 
 
 @cache_commands.command()
@@ -361,25 +345,7 @@ def warm(
     from tilework.cli.cache import warm_cache
     from tilework.cli.feeds import InputRequest
 
-    with short_errors():
-        warm_cache(model, InputRequest.parse(inputs or [], dimensions or [], seed), cpus or [], precision, shared)
-
-
-@contextmanager
-def short_errors() -> Iterator[None]:
-    """Turn what a user can put right into a message and exit status 2."""
-    from tilework.cli.terminal import note
-
-    try:
-        yield
-    except BrokenPipeError:
-        raise  # the reader has seen enough, and typer ends quietly
-    except (TileworkError, OSError) as error:
-        note(f"error: {error}")
-        raise typer.Exit(2) from None
-    except MemoryError as error:
-        note(f"error: out of memory. {error}".strip())
-        raise typer.Exit(2) from None
+    warm_cache(model, InputRequest.parse(inputs, dimensions, seed), cpus or [], precision, shared)
 
 
 def main() -> None:

@@ -4,13 +4,15 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from tilework.cli.engines import distance
 from tilework.cli.feeds import InputRequest
 from tilework.cli.terminal import progress_bar
 from tilework.cli.worker import Memory, ModelFacts, Worker
+from tilework.core import dtypes
+from tilework.core.distance import distance
 from tilework.core.errors import TileworkError
 
 ROUNDS = 5
@@ -50,9 +52,7 @@ def benchmark(
         with progress_bar() as progress:
             compile_seconds = {ours: ours.load(path, threads, device, progress, precision)}
         facts = ours.facts()
-        feeds = request.feeds(facts.inputs)
-        ours.run(feeds)  # Tilework checks the inputs, after which they are safe to convert
-        feeds = {info.name: np.asarray(feeds[info.name], info.dtype, order="C") for info in facts.inputs}
+        feeds = request.checked_feeds(facts.inputs)  # a peer converts nothing
         expected = ours.run(feeds)
 
         distances, failures = {}, {}
@@ -62,7 +62,7 @@ def benchmark(
                 peer = stack.enter_context(Worker(name, concurrency))
                 try:
                     seconds = peer.load(path, facts.threads)
-                    distances[peer] = max(map(distance, peer.run(feeds), expected), default=0.0)
+                    distances[peer] = _farthest(peer.run(feeds), expected)
                     compile_seconds[peer] = seconds
                 except TileworkError as error:
                     failures[name] = str(error)
@@ -74,6 +74,17 @@ def benchmark(
         ]
         shapes = {name: array.shape for name, array in feeds.items()}
         return Report(path, ours.facts(), shapes, measurements, failures, concurrency)
+
+
+def _farthest(result: Any, truth: Any) -> float:
+    """Of outputs, which may be sequences, strings or empty optionals too."""
+    if type(result) is not type(truth):
+        return np.inf
+    if isinstance(truth, list):
+        return max(map(_farthest, result, truth), default=0.0) if len(result) == len(truth) else np.inf
+    if truth is None or truth.dtype == dtypes.string:
+        return 0.0 if np.array_equal(result, truth) else np.inf
+    return distance(result, truth)
 
 
 def _take_turns(workers: list[Worker]) -> dict[Worker, list[float]]:

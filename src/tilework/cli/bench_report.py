@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from tilework.cli.bench import Measurement, Report
-from tilework.cli.terminal import format_bytes, format_seconds, format_shape, say, show_table
+from tilework.cli.terminal import format_bytes, format_seconds, say, show_table
+from tilework.engine.signature import shape_text
 
 PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99}
 
@@ -41,7 +42,7 @@ def print_table(report: Report) -> None:
     if report.concurrency > 1:
         say(f"{report.concurrency} requests at a time")
     for name, shape in report.shapes.items():
-        say(f"input {name}: {format_shape(shape)}")
+        say(f"input {name}: {shape_text(shape)}")
     say()
     show_table(row("", lambda m: m.engine), rows)
     say()

@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from tilework.core.distance import distance as distance
 from tilework.core.errors import InputError
 
 if TYPE_CHECKING:

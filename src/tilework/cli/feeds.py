@@ -15,7 +15,8 @@ from tilework.cli.seeded import choose_dimensions, seeded_inputs
 from tilework.cli.terminal import note
 from tilework.core.errors import InputError
 from tilework.core.symbolic import MAX_DIMENSION
-from tilework.engine.signature import TensorInfo, nearest_hint
+from tilework.engine.feeds import ordered_arrays
+from tilework.engine.signature import TensorInfo, bind_dimensions, nearest_hint
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,11 +52,13 @@ class InputRequest:
     seed: int
 
     @classmethod
-    def parse(cls, arguments: Sequence[str], dimensions: Sequence[str] = (), seed: int = 0) -> InputRequest:
+    def parse(
+        cls, arguments: Sequence[str] | None, dimensions: Sequence[str] | None = None, seed: int = 0
+    ) -> InputRequest:
         if arguments and dimensions:
             raise InputError("--dim sets the sizes of made-up inputs, so it cannot be used with input files")
-        files = [InputFile(name, path, read_tensors(path)) for name, path in map(_split_argument, arguments)]
-        return cls(files, dict(map(_split_dimension, dimensions)), seed)
+        files = [InputFile(name, path, read_tensors(path)) for name, path in map(_split_argument, arguments or ())]
+        return cls(files, dict(map(_split_dimension, dimensions or ())), seed)
 
     def feeds(self, inputs: Sequence[TensorInfo]) -> dict[str, np.ndarray]:
         if self.files:
@@ -65,6 +68,12 @@ class InputRequest:
             chosen = "".join(f", {name}={size}" for name, size in sizes.items())
             note(f"No input files were given, so the inputs are made up (seed {self.seed}{chosen}).")
         return seeded_inputs(inputs, sizes, self.seed)
+
+    def checked_feeds(self, inputs: Sequence[TensorInfo]) -> dict[str, np.ndarray]:
+        """With the checks and conversions that a run would make."""
+        arrays = ordered_arrays(inputs, self.feeds(inputs), lambda _: None)
+        bind_dimensions(inputs, [getattr(x, "shape", None) for x in arrays])
+        return {info.name: x for info, x in zip(inputs, arrays, strict=True) if x is not None}
 
 
 def _split_argument(argument: str) -> tuple[str | None, Path]:
@@ -96,7 +105,7 @@ def _match_files(files: list[InputFile], inputs: dict[str, TensorInfo]) -> dict[
             if name in feeds:
                 raise InputError(f"input {name!r} is given twice, the second time by {file.path}")
             feeds[name] = _as_array(tensor, inputs[name], file.path)
-    if missing := [name for name in inputs if name not in feeds]:
+    if missing := [name for name, info in inputs.items() if name not in feeds and not info.optional]:
         raise InputError(f"no file was given for {_listed(missing)}\nhint: add {missing[0]}=FILE")
     return feeds
 

@@ -21,7 +21,6 @@ def inspect_model(path: Path, request: InputRequest, device: str, as_json: bool,
         model = compile_model(
             path, device=device, precision=precision, progress=progress, plan_maker=(seen := Observer(progress))
         )
-    seen.progress = lambda *_: None
     try:
         model.run(request.feeds(model.inputs))
     except InputError as error:

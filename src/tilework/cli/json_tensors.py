@@ -40,12 +40,11 @@ class JsonTensor:
         import ml_dtypes
 
         is_float = "float" in dtype.name
-        wide, limits = (
-            self.to_array(dtypes.float32 if is_float else dtypes.int8),
-            (ml_dtypes.finfo if is_float else ml_dtypes.iinfo)(dtype),
-        )
-        for number in wide[np.isfinite(wide) & ((wide < float(limits.min)) | (wide > float(limits.max)))][:1]:
-            raise ValueError(f"{number} does not fit {dtype}")
+        wide = self.to_array(dtypes.float32 if is_float else dtypes.int8)
+        limits = (ml_dtypes.finfo if is_float else ml_dtypes.iinfo)(dtype)
+        beyond = np.isfinite(wide) & ((wide < float(limits.min)) | (wide > float(limits.max)))
+        if beyond.any():
+            raise ValueError(f"{wide[beyond][0]} does not fit {dtype}")
         return wide.astype(dtype)
 
 

@@ -16,8 +16,9 @@ from tilework.cli.profile_report import print_hottest
 from tilework.cli.terminal import note, progress_bar, say
 from tilework.cli.view import add_limits, check_page, write_page
 from tilework.core.errors import InputError
+from tilework.core.files import check_destination
 from tilework.profiler import analysis, sessions
-from tilework.profiler.frames import Profile, check_writable
+from tilework.profiler.frames import Profile
 from tilework.profiler.options import parse_options
 from tilework.profiler.paths import call_as_outermost
 
@@ -37,11 +38,11 @@ class Recording:
     def check(self, source: Path) -> None:
         """Whatever can be refused is, before anything is compiled or run."""
         parse_options(**self.options)
-        check_writable(self.path)
+        check_destination(self.path, [source])
         if self.page and self.options["data"] == "trace":
             raise InputError("--html shows a tree; open a trace in Perfetto")
         if self.page:
-            check_page(self.page, [source, self.path])
+            check_page(self.page, [source])
 
 
 def default_mode(device: str, backend: str | None, data: str) -> str | None:

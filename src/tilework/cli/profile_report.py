@@ -93,20 +93,25 @@ def print_difference(before: Summary, after: Summary, threshold: float, depth: i
     for level, name, old, new in reversed(analysis.difference(before, after)):
         metric = TIME if old[TIME] or new[TIME] else SAMPLES
         change, whole = new[metric] - old[metric], max(before.totals[metric], after.totals[metric])
-        if (depth is None or level <= depth) and (
-            level < needed or not level or 100 * abs(change) >= threshold * whole
-        ):
+        is_wanted = level < needed or not level or 100 * abs(change) >= threshold * whole
+        if is_wanted and (depth is None or level <= depth):
             needed = level
-            amounts = [
-                format_seconds(x / 1e9) if metric == TIME else f"{x} samples"
-                for x in (old[metric], new[metric], abs(change))
-            ]
-            relative = (
-                "gone" if old and not new else f"{change / old[metric]:+.1%}" if old[metric] else "new" * (not old)
-            )
-            counts = f"{old[COUNT]} > {new[COUNT]}" * (old[COUNT] != new[COUNT])
-            rows.append([*amounts[:2], "+-"[change < 0] + amounts[2], relative, counts, "  " * level + _short(name)])
+            rows.append([*_changes(old, new, metric), "  " * level + _short(name)])
     _print_rows(["before", "after", "change", "", "count", "frame"], rows[::-1])
+
+
+def _changes(old: Counter[str], new: Counter[str], metric: str) -> list[str]:
+    """A frame that one profile lacks has no totals there."""
+
+    def amount(value: int) -> str:
+        return format_seconds(value / 1e9) if metric == TIME else f"{value} samples"
+
+    change = new[metric] - old[metric]
+    relative = f"{change / old[metric]:+.1%}" if old[metric] else ""
+    if not (old and new):
+        relative = "gone" if old else "new"
+    counts = f"{old[COUNT]} > {new[COUNT]}" if old[COUNT] != new[COUNT] else ""
+    return [amount(old[metric]), amount(new[metric]), "+-"[change < 0] + amount(abs(change)), relative, counts]
 
 
 def _print_devices(profile: Profile, root: Summary) -> None:

@@ -13,9 +13,10 @@ from tilework.cli.feeds import InputFile, InputRequest
 from tilework.cli.readers import READERS, read_tensors
 from tilework.cli.terminal import OnProgress, format_bytes, printable, progress_bar, say, show_table
 from tilework.core.errors import InputError
+from tilework.core.files import check_destination, replacing
+from tilework.engine.signature import TensorInfo
 
 if TYPE_CHECKING:
-    from tilework.engine.signature import TensorInfo
     from tilework.quantization.errors import LayerError
 
 Sample = list[Path]  # the files that hold one set of inputs
@@ -30,7 +31,6 @@ def quantize_model(
     reduce_range: bool,
 ) -> None:
     samples = _find_samples(folder) if folder else []
-    from tilework.engine.signature import TensorInfo
     from tilework.importer.models import declaration
     from tilework.quantization.errors import layer_errors, output_errors
     from tilework.quantization.quantizer import Quantizer, kept_share
@@ -39,7 +39,7 @@ def quantize_model(
     quantizer = Quantizer(path, exclude, reduce_range)
     destination = destination or path.with_name(f"{path.stem}-int8.onnx")
     sources = [path, *quantizer.draft.external_files]
-    _check_destination(destination, [*sources, *(file for sample in samples for file in sample)])
+    check_destination(destination, [*sources, *(file for sample in samples for file in sample)])
     inputs = [TensorInfo(*declaration(each)) for each in quantizer.draft.graph.input]
     with progress_bar() as progress:
         if samples:
@@ -47,7 +47,8 @@ def quantize_model(
         measured = _feeds(samples, inputs, "measuring the layers", progress) if samples else None
         layers = layer_errors(quantizer, measured, progress)
         quantized = quantizer.quantized()
-        _save(destination, quantized.SerializeToString())
+        with replacing(destination) as saved:
+            saved.write(quantized.SerializeToString())
         compared = _feeds(samples, inputs, "comparing the outputs", progress)
         outputs = output_errors(path, quantized, compared, progress) if samples else {}
     _report(layers, outputs)
@@ -75,39 +76,15 @@ def _feeds(
     samples: Sequence[Sample], inputs: Sequence[TensorInfo], stage: str, progress: OnProgress
 ) -> Iterator[dict[str, np.ndarray]]:
     """Read as they are needed. A file that is called after an input is that input."""
-    from tilework.engine.feeds import ordered_arrays
-    from tilework.engine.signature import bind_dimensions
-
     names = [info.name for info in inputs]
     for done, sample in enumerate(samples):
         progress(stage, done, len(samples))
         files = [InputFile(file.stem if file.stem in names else None, file, read_tensors(file)) for file in sample]
         try:
-            arrays = ordered_arrays(inputs, InputRequest(files, {}, 0).feeds(inputs), lambda _: None)
-            bind_dimensions(inputs, [getattr(x, "shape", None) for x in arrays])
+            feeds = InputRequest(files, {}, 0).checked_feeds(inputs)
         except InputError as error:
             raise InputError(f"{os.path.commonpath(sample)}: {error}") from None
-        yield dict(zip(names, arrays, strict=True))
-
-
-def _check_destination(path: Path, protected: Sequence[Path]) -> None:
-    if path.exists() and any(map(path.samefile, protected)):
-        raise InputError(f"saving to {path} would overwrite the model or an input; choose another name")
-    if path.is_dir() or not path.parent.is_dir():
-        problem = "it is a folder" if path.is_dir() else f"there is no folder {path.parent}"
-        raise InputError(f"cannot save to {path}: {problem}")
-
-
-def _save(path: Path, contents: bytes) -> None:
-    """Whole or not at all, so that a failure leaves an earlier result as it was."""
-    unfinished = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        unfinished.write_bytes(contents)
-        unfinished.replace(path)
-    except OSError as error:
-        raise InputError(f"cannot save to {path}: {error.strerror or error}") from None
-    finally:
-        unfinished.unlink(missing_ok=True)
+        yield feeds
 
 
 def _report(layers: Sequence[LayerError], outputs: dict[str, float]) -> None:

@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 
 from tilework.cli.feeds import InputRequest
-from tilework.cli.terminal import format_shape, progress_bar, say
-from tilework.cli.writers import check_capacity, check_destination, save_outputs
+from tilework.cli.terminal import progress_bar, say
+from tilework.cli.writers import check_capacity, check_format, save_outputs
 from tilework.core import dtypes
+from tilework.core.files import check_destination
+from tilework.engine.signature import shape_text
 
 MOST_PRINTED = 100  # elements; a larger output is shown by its edges and a summary
 
@@ -19,6 +21,7 @@ def run_model(
 ) -> None:
     if destination:
         check_destination(destination, [path, *(file.path for file in request.files)])
+        check_format(destination)
     from tilework.engine.compiler import compile_model
 
     with progress_bar() as progress:
@@ -31,7 +34,7 @@ def run_model(
         # Before anything is printed, so that a closed pipe cannot lose the file.
         save_outputs(destination, {name: _portable(x) for name, x in outputs.items()})
     for name, array in outputs.items():
-        say(f"{name}: {array.dtype} {format_shape(array.shape)}")
+        say(f"{name}: {array.dtype} {shape_text(array.shape)}")
         if not destination:
             say(format_values(_portable(array)))
     if destination:
@@ -68,8 +71,8 @@ def _summary(array: np.ndarray) -> str:
     if finite.any():
         values = array[finite].astype(np.float64)
         largest = np.unravel_index(np.flatnonzero(finite)[values.argmax()], array.shape)
-        parts.append(f"min {values.min():.6g}, mean {values.mean():.6g}, max {values.max():.6g}")
-        parts[0] += f" at {[int(i) for i in largest]}"
+        mean = (values / values.size).sum()  # the plain sum could overflow
+        parts.append(f"min {values.min():.6g}, mean {mean:.6g}, max {values.max():.6g} at {[int(i) for i in largest]}")
     if not finite.all():
         parts.append(f"{np.count_nonzero(~finite)} of {array.size} values are NaN or infinite")
     return "; ".join(parts)

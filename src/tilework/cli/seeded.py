@@ -1,20 +1,14 @@
 """Made-up inputs. A model declares only names, types and shapes, so the names are the clue to what it accepts."""
 
-from __future__ import annotations
-
 import math
 import sys
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tilework.cli.terminal import format_shape
 from tilework.core import dtypes
 from tilework.core.errors import InputError
-
-if TYPE_CHECKING:
-    from tilework.engine.signature import TensorInfo
+from tilework.engine.signature import TensorInfo, shape_text
 
 # The first word found in a dimension's name gives its size.
 USUAL_SIZES = {"batch": 1, "past": 0, "seq": 128, "length": 128, "channel": 3, "height": 224, "width": 224}
@@ -47,7 +41,7 @@ def seeded_inputs(inputs: Sequence[TensorInfo], dimensions: Mapping[str, int], s
             raise InputError(f"cannot make up input {info.name!r}, which is not a tensor of a known rank")
         shape = tuple(dimensions[size] if isinstance(size, str) else size for size in info.shape)
         if math.prod(max(size, 1) for size in shape) > sys.maxsize // 8:
-            raise InputError(f"input {info.name!r} would have shape {format_shape(shape)}, which is too large")
+            raise InputError(f"input {info.name!r} would have shape {shape_text(shape)}, which is too large")
         feeds[info.name] = np.array(_values(info, shape, random), info.dtype, order="C")
     return feeds
 

@@ -24,7 +24,6 @@ def verify_model(
             progress=progress,
             plan_maker=(seen := Observer(progress)),
         )
-    seen.progress = lambda *_: None
     outputs = model.run(request.feeds(model.inputs))
     distances, not_finite, allowed = dict[str, float](), None, 0.0
     for visit in seen.visits:

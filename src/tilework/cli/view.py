@@ -8,9 +8,10 @@ from pathlib import Path
 from tilework.cli import profile_report
 from tilework.cli.terminal import say
 from tilework.core.errors import DeviceError, InputError
+from tilework.core.files import check_destination, save_text
 from tilework.profiler import analysis, page
 from tilework.profiler.analysis import PEAK_FLOPS, Summary
-from tilework.profiler.frames import BYTES, FLOPS, Profile, check_writable, write_whole
+from tilework.profiler.frames import BYTES, FLOPS, Profile
 
 
 @dataclass(frozen=True)
@@ -65,10 +66,10 @@ def add_limits(profile: Profile) -> bool:
 
 
 def check_page(path: Path, inputs: Sequence[Path]) -> None:
-    if path.suffix not in (".html", ".htm") or any(path.resolve() == each.resolve() for each in inputs):
-        raise InputError(f"--html takes the name of a new .html file, not {str(path)!r}")
-    check_writable(path.absolute())
+    if path.suffix not in (".html", ".htm"):
+        raise InputError(f"--html takes the name of a .html file, not {str(path)!r}")
+    check_destination(path, inputs)
 
 
 def write_page(path: Path, title: str, profile: Profile, shown: Summary) -> None:
-    write_whole(path.resolve(), page.render(title, profile, shown))
+    save_text(path, page.render(title, profile, shown))

@@ -2,26 +2,22 @@
 
 import json
 import zipfile
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TypeAlias
+from typing import BinaryIO, TypeAlias
 
 import numpy as np
 
 from tilework.cli.json_tensors import to_json
 from tilework.core.errors import InputError
+from tilework.core.files import replacing
 
 Outputs: TypeAlias = Mapping[str, np.ndarray]
 
 
-def check_destination(path: Path, protected: Iterable[Path]) -> None:
-    """Refuse a destination before any time is spent on the model."""
-    if path.exists() and any(source.exists() and path.samefile(source) for source in protected):
-        raise InputError(f"saving to {path} would overwrite the model or an input; choose another name")
+def check_format(path: Path) -> None:
     if path.suffix.lower() not in WRITERS:
         raise InputError(f"cannot save to {path}: the name must end in one of {', '.join(WRITERS)}")
-    if not path.parent.is_dir():
-        raise InputError(f"cannot save to {path}: there is no folder {path.parent}")
 
 
 def check_capacity(path: Path, output_names: Sequence[str]) -> None:
@@ -30,29 +26,26 @@ def check_capacity(path: Path, output_names: Sequence[str]) -> None:
 
 
 def save_outputs(path: Path, outputs: Outputs) -> None:
-    try:
-        WRITERS[path.suffix.lower()](path, outputs)
-    except OSError as error:
-        raise InputError(f"cannot save to {path}: {error.strerror or error}") from None
+    with replacing(path) as file:
+        WRITERS[path.suffix.lower()](file, outputs)
 
 
-def _write_npz(path: Path, outputs: Outputs) -> None:
+def _write_npz(file: BinaryIO, outputs: Outputs) -> None:
     # numpy.savez takes names as keywords, so it would fail on an output called "file".
-    with zipfile.ZipFile(path, "w") as archive:
+    with zipfile.ZipFile(file, "w") as archive:
         for name, array in outputs.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.save(member, array, allow_pickle=False)
 
 
-def _write_npy(path: Path, outputs: Outputs) -> None:
+def _write_npy(file: BinaryIO, outputs: Outputs) -> None:
     (array,) = outputs.values()
-    with path.open("wb") as file:
-        np.save(file, array, allow_pickle=False)
+    np.save(file, array, allow_pickle=False)
 
 
-def _write_json(path: Path, outputs: Outputs) -> None:
+def _write_json(file: BinaryIO, outputs: Outputs) -> None:
     document = {name: to_json(array) for name, array in outputs.items()}
-    path.write_text(json.dumps(document, allow_nan=False) + "\n", encoding="utf-8")
+    file.write(json.dumps(document, allow_nan=False).encode() + b"\n")
 
 
-WRITERS: dict[str, Callable[[Path, Outputs], None]] = {".npz": _write_npz, ".npy": _write_npy, ".json": _write_json}
+WRITERS: dict[str, Callable[[BinaryIO, Outputs], None]] = {".npz": _write_npz, ".npy": _write_npy, ".json": _write_json}

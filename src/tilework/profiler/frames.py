@@ -6,7 +6,6 @@ import contextlib
 import hashlib
 import json
 import math
-import os
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -14,6 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tilework.core.errors import InputError
+from tilework.core.files import save_text
 
 Metrics = dict[str, Any]
 TIME, COUNT, SAMPLES, FLOPS, BYTE_FLOPS, BYTES = "time (ns)", "count", "num_samples", "flops", "flops8", "bytes"
@@ -73,9 +73,9 @@ class Profile:
     listings: dict[str, Any] = field(default_factory=dict)
 
     def save(self, path: Path) -> None:
-        write_whole(path, text := json.dumps([_to_json(self.root), self.devices], indent=1))
+        save_text(path, text := json.dumps([_to_json(self.root), self.devices], indent=1))
         if self.listings:
-            write_whole(_listings_path(path), json.dumps(self.listings | {"profile": _digest(text.encode())}))
+            save_text(_listings_path(path), json.dumps(self.listings | {"profile": _digest(text.encode())}))
 
     @staticmethod
     def load(path: Path) -> Profile:
@@ -85,7 +85,7 @@ class Profile:
             if isinstance(content, dict) and "traceEvents" in content:
                 raise InputError(f"{path} is a trace, not a tree\nhint: open it in Perfetto")
             tree, devices = content
-            profile = Profile(Frame(tree["frame"]["name"] + ""), _checked_devices(devices))
+            profile = Profile(Frame(_name_of(tree)), _checked_devices(devices))
             _read_into(profile.root, tree, 0)
         except InputError:
             raise
@@ -95,24 +95,6 @@ class Profile:
             listings = json.loads(_listings_path(path).read_bytes())
             profile.listings = listings if listings["profile"] == _digest(data) else {}
         return profile
-
-
-def write_whole(path: Path, text: str) -> None:
-    """A write that fails leaves the earlier file."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        partial.write_text(text, encoding="utf-8", errors="backslashreplace")
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def check_writable(path: Path) -> None:
-    """So that a long recording is not made in vain."""
-    if not (path.parent.is_dir() and os.access(path.parent, os.W_OK | os.X_OK)):
-        raise InputError(f"cannot write {path.name}: {path.parent} is not a folder that can be written to")
-    if path.exists() and not path.is_file():
-        raise InputError(f"cannot write {path}: it is not a file")
 
 
 def _listings_path(path: Path) -> Path:
@@ -133,7 +115,13 @@ def _read_into(frame: Frame, node: dict[str, Any], depth: int) -> None:
         raise RecursionError
     frame.add({name: x for name, x in node["metrics"].items() if isinstance(x, str) or _is_number(x)})
     for child in node.get("children", ()):
-        _read_into(frame.at([child["frame"]["name"] + ""]), child, depth + 1)
+        _read_into(frame.at([_name_of(child)]), child, depth + 1)
+
+
+def _name_of(node: dict[str, Any]) -> str:
+    if not isinstance(name := node["frame"]["name"], str):
+        raise TypeError
+    return name
 
 
 def _is_number(value: object) -> bool:

@@ -4,8 +4,8 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from tilework.core.errors import InputError
+from tilework.runtime.discovery import KINDS
 
-BACKENDS = ("cpu", "cuda", "hip", "opencl", "level_zero")
 SAMPLING_BACKENDS = ("cpu", "cuda")
 SUFFIXES = {"tree": ".hatchet", "trace": ".chrome_trace"}
 _PROTON_BACKENDS = {"cupti": "cuda", "roctracer": "hip", "rocprofiler": "hip"}
@@ -35,7 +35,7 @@ class Options:
 
 
 def parse_options(context: object, data: object, backend: object, mode: object, hook: object) -> Options:
-    kind = None if backend is None else _one_of("backend", backend, (*BACKENDS, *_PROTON_BACKENDS))
+    kind = None if backend is None else _one_of("backend", backend, (*KINDS, *_PROTON_BACKENDS))
     options = Options(
         _one_of("context", "shadow" if context is None else context, ("shadow", "python")),
         _one_of("data", "tree" if data is None else data, SUFFIXES),

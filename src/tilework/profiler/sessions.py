@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, overload
 
 from tilework.core.errors import InputError
-from tilework.profiler.frames import check_writable
+from tilework.core.files import check_destination
 from tilework.profiler.options import SUFFIXES, Options, parse_options
 from tilework.profiler.recorder import Session, recorder
 from tilework.profiler.scopes import Function, around_calls
@@ -22,7 +22,6 @@ from tilework.profiler.tree import Tree
 
 Name = str | os.PathLike[str] | None
 DEFAULT_NAME = "tilework"
-_FORMATS = {"tree": "hatchet", "trace": "chrome_trace"}
 
 _lock = threading.RLock()
 _numbers = itertools.count()
@@ -48,7 +47,7 @@ def start(
     options = parse_options(context, data, backend, mode, hook)
     path = file_of(name, options.data)
     with _lock:
-        number = next(iter(_pinned or [number for number, each in _live.items() if each.path == path]), None)
+        number = _pinned[0] if _pinned else next((n for n, each in _live.items() if each.path == path), None)
         if number is None:
             number = _open(path, options)
         elif not _pinned and _live[number].options != options:
@@ -72,7 +71,7 @@ def _open(path: Path, options: Options) -> int:
                 f"the session of {other.path.name} has the mode {theirs}, so no other on its back end can have {ours}\n"
                 "hint: finalize that one first"
             )
-    check_writable(path)
+    check_destination(path)
     recorder.open_samplers(options)
     _live[number := next(_numbers)] = Session(path, options, Tree() if options.data == "tree" else Trace())
     return number
@@ -99,7 +98,7 @@ def finalize(session: int | None = None, output_format: str | None = None) -> No
     with _lock:
         chosen = {number: each for number, each in _chosen(session).items() if number not in _pinned}
         for each in chosen.values():
-            if output_format not in (None, "", wanted := _FORMATS[each.options.data]):
+            if output_format not in (None, "", wanted := SUFFIXES[each.options.data].removeprefix(".")):
                 raise InputError(f"a {each.options.data} is written as {wanted!r}, not as {output_format!r}")
         with contextlib.ExitStack() as endings:  # one that fails does not hold back the others
             for number in chosen:

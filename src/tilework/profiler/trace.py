@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from tilework.profiler.frames import BYTES, FLOPS, Metrics, write_whole
+from tilework.core.files import save_text
+from tilework.profiler.frames import BYTES, FLOPS, Metrics
 from tilework.profiler.paths import FramePath
 from tilework.profiler.runs import Store, Target
 from tilework.runtime.backend import Processor
@@ -49,7 +50,7 @@ class Trace(Store):
             {"name": "thread_name", "ph": "M", "pid": process, "tid": number, "args": {"name": lane}}
             for lane, number in lanes.items()
         ]
-        write_whole(path, json.dumps({"displayTimeUnit": "ns", "traceEvents": titles + events}))
+        save_text(path, json.dumps({"displayTimeUnit": "ns", "traceEvents": titles + events}))
 
     def _steps(self) -> Iterator[_Event]:
         for caller, (_, path, launches), spans, work, metrics in list(self._runs):
