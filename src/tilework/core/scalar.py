@@ -79,8 +79,13 @@ OPS: dict[str, ScalarOp] = {
     "pow": ScalarOp(2, FLOATS, np.power),
 }
 
-REDUCTIONS: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "maximum": np.maximum, "minimum": np.minimum}
-REDUCTIONS["or"] = np.bitwise_or
+REDUCTIONS: dict[str, np.ufunc] = {
+    "add": np.add,
+    "mul": np.multiply,
+    "maximum": np.maximum,
+    "minimum": np.minimum,
+    "or": np.bitwise_or,
+}
 
 
 def result_type(op: str, operands: list[DType]) -> DType:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from tilework.core import dtypes
 from tilework.core.dtypes import DType
 from tilework.core.errors import CompileError
+from tilework.core.forks import cached_property
 from tilework.language.context import builder
 from tilework.language.tiles import (
     Operand,
@@ -20,7 +20,7 @@ from tilework.language.tiles import (
     element_type,
     emit,
     expand,
-    rearrange,
+    positions,
     static_shape,
     value_of,
     with_rank,
@@ -120,7 +120,7 @@ class Array:
             raise CompileError("this array has no address; do pointer arithmetic on a whole argument")
         return Pointer(self._flat, as_tile(0, ir.INDEX))
 
-    @functools.cached_property
+    @cached_property
     def _flat(self) -> Array | None:
         """The memory from the first element on, as one axis."""
         return None
@@ -158,8 +158,7 @@ class Array:
             if size > 1 and gathered[axis] == 1:
                 if entry < 0 or indices[entry].shape:
                     raise CompileError(f"no index runs along axis {axis} of a tile of shape {sizes}")
-                run = rearrange(emit(ir.Iota(size)), [0 if other == axis else None for other in range(len(sizes))])
-                indices[entry] += run
+                indices[entry] += positions(size, axis, len(sizes))
         return Region(tuple(indices), _open_bounds(indices, self.shape, inside))
 
     def _extend(self, region: Region, index: Tile, inside: bool) -> Region:
@@ -211,7 +210,7 @@ class StridedArray(Array):
         self._memory, self._strides, self._offset = memory, strides, offset
         self._stored = dtypes.uint16 if dtype is bfloat16 else dtype
 
-    @functools.cached_property
+    @cached_property
     def _flat(self) -> Array:
         return StridedArray(self._memory, self.dtype, [0], [1], self._offset)
 

@@ -136,7 +136,8 @@ class Carried:
         outline, leaves = _take_apart(final)
         if outline != self._outline:
             return False
-        return True in list(map(_Slot.adapt, self._slots, leaves))
+        adapted = [slot.adapt(leaf) for slot, leaf in zip(self._slots, leaves, strict=True)]
+        return any(adapted)
 
     def mismatch(self, final: Any) -> Unavailable | None:
         if isinstance(final, Unavailable):

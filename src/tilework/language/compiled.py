@@ -1,12 +1,12 @@
 """A kernel, specialised on its arguments, for one device."""
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from tilework.core.forks import cached_property
 from tilework.runtime.backend import FIRST_TENSOR, LAUNCH_HEADER, NO_BASE, Backend, Binding, Context, Label, Table
 from tilework.tile import ir
 from tilework.tile.intervals import interval
@@ -30,7 +30,7 @@ class CompiledKernel:
         self._written = [at for at, memory in enumerate(memories) if memory in function.written()]
         self._idle: list[Context] = []
 
-    @functools.cached_property
+    @cached_property
     def asm(self) -> dict[str, str]:
         """The text of each stage: "tile", then "llvm" and "assembly" on a CPU, or "c" on a GPU."""
         return {"tile": to_text(self._function), **self._backend.stages(self._function)}
@@ -38,7 +38,7 @@ class CompiledKernel:
     def __repr__(self) -> str:
         return f"<kernel {self.name}, compiled for {self._backend.description}>"
 
-    @functools.cached_property
+    @cached_property
     def _table(self) -> Table:
         """A launch is a table of one step, whose inputs are the arrays."""
         binaries, launches = [self._backend.compile(self._function)], [(0, len(self._bases))]
@@ -68,12 +68,13 @@ class CompiledKernel:
 
 def program_cost(block: ir.Block) -> int:
     """Rough cycles, by which a small launch stays on the calling thread."""
-    total = 0
-    for op in block.ops:
-        turns = max(abs(a - b) for a in interval(op.start) for b in interval(op.stop)) if isinstance(op, ir.For) else 1
-        elements = math.prod(op.shape) if isinstance(op, ir.Value | ir.Store) else 1
-        work = elements * op.a.shape[1] if isinstance(op, ir.Dot) else elements
-        total += -(-work // _ELEMENTS_PER_CYCLE) + turns // abs(getattr(op, "step", 1)) * sum(
-            map(program_cost, op.blocks)
-        )
-    return total
+    return sum(map(_cost, block.ops))
+
+
+def _cost(op: ir.Op) -> int:
+    elements = math.prod(op.shape) if isinstance(op, ir.Value | ir.Store) else 1
+    work = elements * op.a.shape[1] if isinstance(op, ir.Dot) else elements
+    turns = 1
+    if isinstance(op, ir.For):
+        turns = max(abs(a - b) for a in interval(op.start) for b in interval(op.stop)) // abs(op.step)
+    return -(-work // _ELEMENTS_PER_CYCLE) + turns * sum(map(program_cost, op.blocks))

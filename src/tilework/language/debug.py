@@ -20,8 +20,7 @@ from tilework.language.builtins import reduce_with
 from tilework.language.context import builder
 from tilework.language.memory import atomic_add
 from tilework.language.pointers import as_pointer, is_pointer
-from tilework.language.shapes import positions
-from tilework.language.tiles import Operand, Tile, as_index, as_tile, emit, value_of
+from tilework.language.tiles import Operand, Tile, as_index, as_tile, emit, positions, value_of
 from tilework.language.types import bfloat16
 from tilework.tile import ir
 

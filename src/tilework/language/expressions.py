@@ -55,6 +55,14 @@ class Evaluator:
         """Build both sides of a run-time branch, and merge the named values that they give."""
         raise NotImplementedError
 
+    def either(self, condition: Tile, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+        """What the side of a run-time branch that runs gives."""
+        name = "the result"
+        value = self.branch(condition, lambda: {name: then()}, lambda: {name: otherwise()})[name]
+        if isinstance(value, Unavailable):
+            raise CompileError(value.reason)
+        return value
+
     @contextmanager
     def at(self, node: ast.stmt | ast.expr) -> Iterator[None]:
         """Mark what is built with this place, and blame it for any error that has no place yet."""
@@ -158,12 +166,7 @@ class Evaluator:
         condition = self.evaluate(node.test)
         if not isinstance(condition, Tile):
             return self.evaluate(node.body if condition else node.orelse)
-        name = "the result"
-        sides = (lambda: {name: self.evaluate(node.body)}, lambda: {name: self.evaluate(node.orelse)})
-        value = self.branch(condition, *sides)[name]
-        if isinstance(value, Unavailable):
-            raise CompileError(value.reason)
-        return value
+        return self.either(condition, lambda: self.evaluate(node.body), lambda: self.evaluate(node.orelse))
 
     def _comprehension(self, element: ast.expr, loop: ast.comprehension) -> list[Any]:
         outer, results = self.variables, []
@@ -183,8 +186,7 @@ def _logical(is_and: bool, values: Iterator[Any]) -> Any:
         if bool(result) != is_and or (following := next(values, values)) is values:
             return result
         result = following
+    combine = operator.and_ if is_and else operator.or_
     for value in values:
-        result = (operator.and_ if is_and else operator.or_)(
-            as_tile(result, dtypes.bool_), as_tile(value, dtypes.bool_)
-        )
+        result = combine(as_tile(result, dtypes.bool_), as_tile(value, dtypes.bool_))
     return result

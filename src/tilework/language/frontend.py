@@ -121,7 +121,8 @@ class _Frame(Evaluator):
                     self.assign(target, to_index(Tile(index)))
                 self.run(loop.body)
                 finals = [self.variables[each.name] for each in carried]
-                if True in list(map(Carried.adapt, carried, finals)):
+                adapted = [each.adapt(final) for each, final in zip(carried, finals, strict=True)]
+                if any(adapted):
                     continue
                 mismatches = {
                     x.name: why for x, final in zip(carried, finals, strict=True) if (why := x.mismatch(final))
@@ -154,14 +155,11 @@ class _Frame(Evaluator):
             if not tail:
                 raise CompileError("a kernel cannot return from a run-time branch inside a loop")
 
-            def returning(statements: list[ast.stmt]) -> dict[str, Any]:
+            def returning(statements: list[ast.stmt]) -> Any:
                 returned = self.run(statements, tail)
-                return {"the result": returned.value if returned else None}
+                return returned.value if returned else None
 
-            value = self.branch(condition, lambda: returning(then), lambda: returning(otherwise))["the result"]
-            if isinstance(value, Unavailable):
-                raise CompileError(value.reason)
-            return _Returned(value)
+            return _Returned(self.either(condition, lambda: returning(then), lambda: returning(otherwise)))
 
         def assigning(statements: list[ast.stmt]) -> dict[str, Any]:
             self.run(statements)
@@ -255,9 +253,8 @@ def _normalise(steps: Range) -> tuple[ir.Value, ir.Value, int, Callable[[Tile], 
     start, stop, stride = map(as_index, bounds)
     if any(bound.shape for bound in bounds):
         raise CompileError("the bounds of a loop must be scalars")
-    typed = (
-        from_index if all(bound.dtype.itemsize < 8 and bound.dtype != dtypes.uint32 for bound in bounds) else as_tile
-    )
+    fits_int32 = all(bound.dtype.itemsize < 8 and bound.dtype != dtypes.uint32 for bound in bounds)
+    typed = from_index if fits_int32 else as_tile
     if not isinstance(steps.step, Tile):
         if steps.step == 0:
             raise CompileError("a loop's step cannot be zero")

@@ -14,6 +14,7 @@ import numpy as np
 
 from tilework.core import dtypes
 from tilework.core.errors import CompileError, InputError
+from tilework.core.forks import cached_property
 from tilework.language.arguments import Arguments, ConstantKind, Kind, TupleKind, annotations
 from tilework.language.compiled import CompiledKernel
 from tilework.language.context import builder, setting
@@ -81,7 +82,7 @@ class Launcher:
         self._shortcuts: dict[Hashable, tuple[Specialisation | None, Shortcut | None]] = {}
         self._recent: list[Shortcut] = []
 
-    @functools.cached_property
+    @cached_property
     def annotations(self) -> dict[str, Any]:
         return annotations(self.source.tree)
 

@@ -11,7 +11,7 @@ from tilework.language import math
 from tilework.language.builtins import reduce_with, summed_type, where, zeros
 from tilework.language.context import elementwise, setting
 from tilework.language.jit import jit
-from tilework.language.shapes import positions, ravel, reshape, stage, take
+from tilework.language.shapes import ravel, reshape, stage, take
 from tilework.language.tiles import (
     Operand,
     Tile,
@@ -19,6 +19,7 @@ from tilework.language.tiles import (
     checked_axis,
     element_type,
     expand,
+    positions,
     rearrange,
     static_shape,
 )
@@ -46,9 +47,8 @@ def _extreme(op: str, x: Tile, axis: int | None, indices: bool, leftmost: bool, 
     along, best = checked_axis(x, axis), reduce_with(op, x, axis, True)
     places = positions(x.shape[along], along, len(x.shape)).to(dtypes.int32)
     candidates = where((x == best) | (x != x), places, x.shape[along] if leftmost else -1)
-    return reduce_with(op, best, axis, keep_dims), reduce_with(
-        "minimum" if leftmost else "maximum", candidates, axis, keep_dims
-    )
+    place = reduce_with("minimum" if leftmost else "maximum", candidates, axis, keep_dims)
+    return reduce_with(op, best, axis, keep_dims), place
 
 
 def max(

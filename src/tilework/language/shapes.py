@@ -20,18 +20,13 @@ from tilework.language.tiles import (
     as_tile,
     checked_axis,
     common_type,
-    emit,
     expand,
+    positions,
     rearrange,
     static_shape,
     with_rank,
 )
 from tilework.tile import ir
-
-
-def positions(length: int, axis: int, rank: int) -> Tile:
-    """The int64 tile that counts along one axis."""
-    return rearrange(emit(ir.Iota(length)), [0 if each == axis else None for each in range(rank)])
 
 
 def _exchange(shape: Sequence[int], dtype: DType) -> Array:

@@ -33,20 +33,21 @@ OPTIONS = (
     *("waves_per_eu", "matrix_instr_nonkdim", "kpack", "debug", "sanitize_overflow"),
 )
 _SETTINGS = (b"TILEWORK_DEVICE", b"TILEWORK_CPU", b"TILEWORK_INTERPRET")
-_ENVIRONMENT = getattr(os.environ, "_data", None)  # os.environ.get takes most of a microsecond
+# The dict of bytes behind os.environ, whose own `get` takes most of a microsecond.
+_ENVIRONMENT = getattr(os.environ, "_data", None) if os.supports_bytes_environ else None
 # An array's address is the first field of its C structure, which NumPy's ABI fixes. `x.ctypes.data` is 8 times slower.
 _ADDRESS = f"$word($id({{}}) + {object.__basicsize__}).value"
 _PROBE = np.zeros(1)
-_IS_POSSIBLE = isinstance(_ENVIRONMENT, dict) and (
-    ctypes.c_int64.from_address(id(_PROBE) + object.__basicsize__).value == _PROBE.ctypes.data
-)
+_FINDS_ADDRESSES = ctypes.c_int64.from_address(id(_PROBE) + object.__basicsize__).value == _PROBE.ctypes.data
 _CONTIGUOUS, _ALIGNED, _WRITABLE = 0x1, 0x100, 0x400  # NumPy's flags
-_SCALARS = {
+_SCALARS = {  # a word's struct format, and the test that a number is still of this kind
     (int, dtypes.int32): ("q", "-2147483648 <= {0} <= 2147483647 and {0} != 1"),
     (int, dtypes.int64): ("q", "2147483647 < {0} <= 9223372036854775807"),
     (float, dtypes.float32): ("f4x", "not 3e38 < $abs({0}) < $inf"),
     (bool, dtypes.bool_): ("?7x", "True"),
 }
+# What the generated code calls by its own name.
+_CALLED = (abs, callable, id, int, len, max, min, repr, tuple, type, np.ndarray, FailedCheck, IndexError, InputError)
 _TEMPLATE = """
 def shortcut($grid, /, {parameters}):
     {views}
@@ -76,9 +77,11 @@ def shortcut($grid, /, {parameters}):
 """
 
 
-def settings() -> list[bytes | None]:
+def settings() -> list[bytes | str | None]:
     """What in the environment decides where a launch runs."""
-    return list(map(os.environb.get if _ENVIRONMENT is None else _ENVIRONMENT.get, _SETTINGS))
+    if _ENVIRONMENT is None:
+        return [os.environ.get(name.decode()) for name in _SETTINGS]
+    return list(map(_ENVIRONMENT.get, _SETTINGS))
 
 
 def _view(x: Any) -> np.ndarray | None:
@@ -89,7 +92,7 @@ def _view(x: Any) -> np.ndarray | None:
 
 
 class _Writer:
-    """`$` starts a name of the generated code's own, which no parameter can hide."""
+    """Collects the parts of `_TEMPLATE`. `$` starts a name of the generated code's own, which no parameter can hide."""
 
     def __init__(self, launch: Launch) -> None:
         self.launch = launch
@@ -104,12 +107,24 @@ class _Writer:
         self.names[name := f"value{len(self.names)}"] = value
         return f"${name}"
 
-    def array(self, name: str, kind: ArrayKind, given: Any) -> bool:
+    def argument(self, name: str, given: Any) -> bool:
+        """Whether a shortcut can pass an argument of this kind."""
+        match kind := self.launch.arguments.kinds[name]:
+            case ArrayKind() if kind.dtype is not bfloat16:
+                self._array(name, kind, given)
+            case ScalarKind() if (type(given), kind.dtype) in _SCALARS:
+                self._scalar(name, kind, given)
+            case ConstantKind():
+                self._constant(name, kind, given)
+            case _:
+                return False
+        return True
+
+    def _array(self, name: str, kind: ArrayKind, given: Any) -> None:
         x, array = f"$array_{name}", self.launch.arguments.arrays[name]
         self.views.append(f"{x} = {name}" if isinstance(given, np.ndarray) else f"{x} = $view({name})")
-        flags = (
-            _ALIGNED | _CONTIGUOUS * array.flags.c_contiguous | _WRITABLE * (name in self.launch.specialisation.written)
-        )
+        is_written = name in self.launch.specialisation.written
+        flags = _ALIGNED | _CONTIGUOUS * array.flags.c_contiguous | _WRITABLE * is_written
         self.guards += [f"$type({x}) is $ndarray", f"{x}.dtype == {self.refer(kind.dtype)}", f"{x}.ndim == {kind.rank}"]
         self.guards.append(f"{x}.flags.num & {flags} == {flags}")
         at, size, axes = f"$at_{name}", kind.dtype.itemsize, range(kind.rank)
@@ -126,25 +141,20 @@ class _Writer:
             low, high = ("".join(f" + ${pick}({reach}, 0)" for reach in reaches) for pick in ("min", "max"))
             self.extents[name] = at + low, f"{at}{high} + {size}"
         self.words += [("q", word) for word in (at, "0", *sizes, *strides)]
-        return kind.dtype is not bfloat16
 
-    def scalar(self, name: str, kind: ScalarKind, given: Any) -> bool:
-        if (type(given), kind.dtype) not in _SCALARS:
-            return False
+    def _scalar(self, name: str, kind: ScalarKind, given: Any) -> None:
         code, condition = _SCALARS[type(given), kind.dtype]
-        self.guards += [f"$type({name}) is {self.refer(type(given))}", f"{name} == 1" if kind.is_one else condition]
-        self.guards[-1] = self.guards[-1].format(name)
+        self.guards.append(f"$type({name}) is {self.refer(type(given))}")
+        self.guards.append(f"{name} == 1" if kind.is_one else condition.format(name))
         self.words.append((code, name))
-        return True
 
-    def constant(self, name: str, kind: ConstantKind, given: Any) -> bool:
+    def _constant(self, name: str, kind: ConstantKind, given: Any) -> None:
         alike = f"$type({name}) is {self.refer(type(given))} and {name} == {self.refer(given)}"
         if type(given) in (bool, int, str):
             self.guards.append(alike)
         else:  # the spelling tells apart what compares equal, and shows whether a list has been changed
             same = f"{name} is {self.refer(given)} or " * (kind.value is given)
             self.guards.append(f"({same}{alike} and $repr({name}) == {self.refer(kind.spelling)})")
-        return True
 
     def overlaps(self) -> str:
         """Whether an array that is written now shares memory with one that the code takes to be apart."""
@@ -160,13 +170,10 @@ class _Writer:
 def make_shortcut(signature: inspect.Signature, given: dict[str, Any], launch: Launch) -> Shortcut | None:
     writer, found, compiled = _Writer(launch), launch.specialisation, launch.compiled
     parameters = signature.parameters.values()
-    if not (_IS_POSSIBLE and found.reads.all_fixed) or found.messages.log or _ENVIRONMENT is None:
+    if not (_FINDS_ADDRESSES and isinstance(_ENVIRONMENT, dict) and found.reads.all_fixed) or found.messages.log:
         return None
-    handlers: dict[type, Any] = {ArrayKind: writer.array, ScalarKind: writer.scalar, ConstantKind: writer.constant}
     for each in parameters:
-        kind = launch.arguments.kinds[each.name]
-        plain = each.kind == each.POSITIONAL_OR_KEYWORD and type(kind) in handlers
-        if not (plain and handlers[type(kind)](each.name, kind, given[each.name])):
+        if each.kind != each.POSITIONAL_OR_KEYWORD or not writer.argument(each.name, given[each.name]):
             return None
     writer.guards += [f"$setting({name!r}) == {value!r}" for name, value in zip(_SETTINGS, settings(), strict=True)]
     if launch.metadata:  # a profiler may want it, and only the long way has it
@@ -185,23 +192,7 @@ def make_shortcut(signature: inspect.Signature, given: dict[str, Any], launch: L
         given=", ".join(f"{name!r}: {name}" for name in given),
         words=", ".join(word for _, word in writer.words),
     )
-    builtins = (
-        IndexError,
-        abs,
-        callable,
-        id,
-        int,
-        len,
-        max,
-        min,
-        repr,
-        tuple,
-        type,
-        FailedCheck,
-        InputError,
-        np.ndarray,
-    )
-    names = {each.__name__: each for each in builtins} | writer.names
+    names = {each.__name__: each for each in _CALLED} | writer.names
     names |= {
         "compiled": compiled,
         "cost": compiled._cost,

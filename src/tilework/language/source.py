@@ -2,13 +2,13 @@
 
 import ast
 import builtins
-import functools
 import inspect
 import linecache
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from tilework.core.errors import CompileError
+from tilework.core.forks import cached_property
 from tilework.core.location import Location
 from tilework.language.reads import current_reads, is_ours, may_be_rebound
 from tilework.language.types import triton_attribute
@@ -25,7 +25,7 @@ class Source:
         linecache.checkcache(self.start.file)
         self._file_lines = linecache.getlines(self.start.file, function.__globals__)
 
-    @functools.cached_property
+    @cached_property
     def tree(self) -> ast.FunctionDef:
         if self._function.__code__.co_name == "<lambda>" or inspect.iscoroutinefunction(self._function):
             raise CompileError("a kernel must be written with def", self.start)

@@ -271,6 +271,11 @@ def rearrange(x: Tile, axes: Sequence[int | None]) -> Tile:
     return Tile(builder().value(ir.Rearrange(x._value, tuple(axes))), x.dtype)
 
 
+def positions(length: int, axis: int, rank: int) -> Tile:
+    """The int64 tile that counts along one axis."""
+    return rearrange(emit(ir.Iota(length)), [0 if each == axis else None for each in range(rank)])
+
+
 def with_rank(x: Tile, rank: int) -> Tile:
     """Add leading axes as NumPy's broadcasting does. A scalar broadcasts as it is."""
     missing = rank - len(x.shape)

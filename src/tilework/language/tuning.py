@@ -43,6 +43,18 @@ class Config:
         return {name: value for name, value in vars(self).items() if name in OPTIONS} | dict(self.kwargs)
 
 
+@dataclass(frozen=True)
+class _Options:
+    """The parameters of `autotune` that steer its trials."""
+
+    prune_configs_by: Mapping[str, Any]
+    reset_to_zero: Sequence[str]
+    restore_value: Sequence[str]
+    pre_hook: Hook | None
+    post_hook: Hook | None
+    do_bench: Hook
+
+
 class _Wrapper:
     def __init__(self, fn: Any) -> None:
         if not isinstance(fn, Kernel | _Wrapper):
@@ -50,8 +62,8 @@ class _Wrapper:
         self.fn, self.__doc__ = fn, fn.__doc__
         self._launcher: Launcher = fn._launcher
         kinds = inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD
-        self._positional = [name for name, each in self._launcher.signature.parameters.items() if each.kind in kinds]
         parameters = self._launcher.signature.parameters.items()
+        self._positional = [name for name, each in parameters if each.kind in kinds]
         self._defaults = {name: each.default for name, each in parameters if each.default is not each.empty}
 
     def __getitem__(self, grid: Grid) -> Callable[..., Any]:
@@ -86,13 +98,13 @@ class Heuristics(_Wrapper):
 
 
 class Autotuner(_Wrapper):
-    def __init__(self, fn: Any, configs: Sequence[Config], key: Sequence[str], options: dict[str, Any]) -> None:
+    def __init__(self, fn: Any, configs: Sequence[Config], key: Sequence[str], options: _Options) -> None:
         super().__init__(fn)
         self.configs, self._key, self._options = list(configs) or [Config({})], list(key), options
         self.best_config: Config | None = None
         self.configs_timings: dict[Config, float] = {}  # in milliseconds, from the last choice
         self.cache: dict[Hashable, Config] = {}
-        for name in (*key, *options["reset_to_zero"], *options["restore_value"]):
+        for name in (*key, *options.reset_to_zero, *options.restore_value):
             if name not in self._launcher.signature.parameters:
                 raise InputError(f"autotune names {name!r}, which is not a parameter of {self._launcher.name}")
 
@@ -115,7 +127,7 @@ class Autotuner(_Wrapper):
         return config.all_kwargs() | keywords
 
     def _candidates(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> list[Config]:
-        configs, rules = self.configs, self._options["prune_configs_by"]
+        configs, rules = self.configs, self._options.prune_configs_by
         if prune := rules.get("early_config_prune"):
             configs = list(prune(configs, dict(zip(self._positional, arguments, strict=False)), **keywords))
         if model := rules.get("perf_model"):
@@ -160,25 +172,22 @@ class Autotuner(_Wrapper):
         options = self._options
 
         def trial() -> None:
-            for name in options["reset_to_zero"]:
+            for name in options.reset_to_zero:
                 _array(launch, named, name)[...] = 0
-            for name in options["restore_value"]:
+            for name in options.restore_value:
                 restore(name)
-            for hook in filter(None, (config.pre_hook, options["pre_hook"])):
+            for hook in filter(None, (config.pre_hook, options.pre_hook)):
                 hook(named)
             launch.run()
-            if options["post_hook"]:
-                options["post_hook"](named, exception=None)
+            if options.post_hook:
+                options.post_hook(named, exception=None)
 
         # Whatever the kernel writes is put back, so that tuning never changes a result.
         written = launch.specialisation.written & launch.arguments.arrays.keys()
-        touched = {*written, *options["restore_value"], *options["reset_to_zero"]}
+        touched = {*written, *options.restore_value, *options.reset_to_zero}
         with _restoring({name: _array(launch, named, name) for name in touched}) as restore:
             launch.compiled._loaded()
-            bench = options["do_bench"] or functools.partial(
-                timing.do_bench, warmup=options["warmup"], rep=options["rep"]
-            )
-            return float(np.ravel(bench(trial, quantiles=(0.5, 0.2, 0.8)))[0])
+            return float(np.ravel(options.do_bench(trial, quantiles=(0.5, 0.2, 0.8)))[0])
 
 
 def _array(launch: Launch, named: dict[str, Any], name: str) -> Any:
@@ -225,16 +234,10 @@ def autotune(
     Each configuration's time is kept in the disk cache. The arrays that the kernel writes are put back afterwards.
     `reset_to_zero` and `restore_value` name arrays to clear or put back before every trial too.
     """
-    options = {
-        "prune_configs_by": prune_configs_by or {},
-        "reset_to_zero": reset_to_zero or (),
-        "restore_value": restore_value or (),
-        "pre_hook": pre_hook,
-        "post_hook": post_hook,
-        "warmup": 5 if warmup is None else warmup,
-        "rep": 25 if rep is None else rep,
-        "do_bench": do_bench,
-    }
+    timer = functools.partial(timing.do_bench, warmup=5 if warmup is None else warmup, rep=25 if rep is None else rep)
+    options = _Options(
+        prune_configs_by or {}, reset_to_zero or (), restore_value or (), pre_hook, post_hook, do_bench or timer
+    )
     return lambda fn: Autotuner(fn, configs, key, options)
 
 

@@ -14,6 +14,7 @@ from tilework.tile.affine import is_straight
 _MAX_DEPTH = 100  # deferred values are evaluated by recursion
 _LONG_ROW, _CHEAP = 64, 4  # in vectors, and in operations
 Consumer = ir.Op | ir.Block  # a block consumes its yields
+_NEEDS_IT_WHOLE = ir.Op()  # a consumer that is in no block, so nothing can be deferred to it
 
 
 @dataclass
@@ -50,9 +51,9 @@ def schedule(function: ir.Function, lanes: int) -> Schedule:
                 consumers[operand] |= users
             # Addresses are needed before the access, to see whether it is in bounds.
             for index in op.access.indices if isinstance(op, ir.Load | ir.Store | ir.Atomic) else ():
-                consumers[index].add(ir.Op())
+                consumers[index].add(_NEEDS_IT_WHOLE)
             if isinstance(op, ir.Rearrange) and op.axes == (1, 0) and op.shape == (lanes, lanes):
-                consumers[op.x].add(ir.Op())  # a square of registers is transposed by shuffles
+                consumers[op.x].add(_NEEDS_IT_WHOLE)  # a square of registers is transposed by shuffles
 
     visit(function.body)
     return result

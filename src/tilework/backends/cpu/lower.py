@@ -124,16 +124,21 @@ class _Lowering:
                 self._store(op)
             case ir.Prefetch(source, offset):
                 memory.prefetch(emit, tiles.pointers[source], tiles.chunk(offset))
-            case ir.Check(condition, detail):
-                failed = memory.Place("%status", ir.INDEX, 2, Index(), Index(stride=1))
-                report = [Index(1), tiles.chunk(detail)]
-                emit.branch(
-                    tiles.register(condition), list, lambda: memory.store(emit, failed, emit.from_lanes(report)), True
-                )
+            case ir.Check():
+                self._check(op)
             case ir.For():
                 self._for(op)
             case ir.If():
                 self._if(op)
+
+    def _check(self, check: ir.Check) -> None:
+        emit, report = self.emit, [Index(1), self.tiles.chunk(check.detail)]
+
+        def fail() -> None:
+            status = memory.Place("%status", ir.INDEX, len(report), Index(), Index(stride=1))
+            memory.store(emit, status, emit.from_lanes(report))
+
+        emit.branch(self.tiles.register(check.condition), lambda: None, fail, likely=True)
 
     def _store(self, store: ir.Store) -> None:
         """A small tile gets two versions: unrolled and unchecked for the interior, and a checked loop for edges."""

@@ -58,8 +58,11 @@ def load(emit: Emitter, place: Place, fill: Chunk) -> Chunk:
     def plain() -> list[Register]:
         return [emit.register(_read(emit, place.pointer, place, offsets), width)]
 
+    def at_edge() -> list[Register]:
+        return emit.branch(_any_lane(emit, place), masked, lambda: [filled()])
+
     def present() -> list[Register]:
-        return emit.branch(whole, plain, lambda: emit.branch(_any_lane(emit, place), masked, lambda: [filled()]), True)
+        return emit.branch(whole, plain, at_edge, likely=True)
 
     return _loaded(emit, emit.branch(exists, present, lambda: [filled()], likely=True)[0], place)
 

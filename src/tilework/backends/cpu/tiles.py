@@ -38,6 +38,7 @@ class InScratch:
 
 
 SCALAR = Position()
+_HELD = ir.Op()  # in a list of work, the reading of a tile that is held
 Held = InRegisters | InScratch
 Producer = Callable[[Position], Chunk]
 
@@ -96,7 +97,7 @@ class Tiles:
 
     def work(self, values: Iterable[ir.Value]) -> list[ir.Op]:
         """The tiles that evaluating these values computes or reads, leaving out the insides of held ones."""
-        return [ir.Op() if x in self.held else x for x in self.behind(values) if x.shape]
+        return [_HELD if x in self.held else x for x in self.behind(values) if x.shape]
 
     def hold(self, kind: ir.TileType, produce: Producer, reads: Iterable[ir.Value], of: ir.Value | None = None) -> Held:
         """`of` is the value that `produce` computes, if it does so element by element."""
@@ -119,7 +120,7 @@ class Tiles:
         return held
 
     def copy(self, source: Held, destination: InScratch) -> None:
-        self.roll(source.type.shape, lambda at: self.write(destination, at, self.read(source, at)), [ir.Op()])
+        self.roll(source.type.shape, lambda at: self.write(destination, at, self.read(source, at)), [_HELD])
 
     def room_for(self, value: ir.Value) -> InScratch:
         return self.destinations.get(value) or self.allocate(value.type)
