@@ -49,6 +49,25 @@ def test_carried_tiles_can_swap_rotate_and_transpose(side):
         np.testing.assert_array_equal(x, [a, b, c, d])
 
 
+@pytest.mark.parametrize("shape", [(1, 5), (1, 600), (40, 1)], ids=str)
+def test_a_carried_tile_can_be_made_from_the_new_value_of_another(shape):
+    @tw.jit
+    def kernel(x, turns, SHAPE: tl.constexpr):
+        step, speed, place = [x[i].load([0, 0], SHAPE) for i in tl.static_range(3)]
+        turned = step.T
+        for _ in range(turns):
+            speed += step
+            place += speed
+            turned += speed.T
+        for i, tile in enumerate([turned.T, speed, place]):
+            x[i].store([0, 0], tile)
+
+    x = np.random.default_rng(0).integers(0, 99, (3, *shape), np.int32)
+    step, speed, place = x.copy()
+    kernel[(1,)](x, 3, shape)
+    np.testing.assert_array_equal(x, [3 * speed + 7 * step, speed + 3 * step, place + 3 * speed + 6 * step])
+
+
 def test_a_python_number_takes_the_type_that_a_loop_gives_it():
     @tw.jit
     def kernel(x, out):

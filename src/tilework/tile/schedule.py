@@ -29,6 +29,7 @@ def schedule(function: ir.Function, lanes: int) -> Schedule:
     free, too_deep = _classify(function)
     cheap = _cheap_rows(function, free, lanes)
     consumers: dict[ir.Value, set[Consumer]] = defaultdict(set)
+    used: set[ir.Value] = set()
 
     def visit(block: ir.Block) -> None:
         sequence: list[Consumer] = [*block.ops, block]
@@ -41,12 +42,15 @@ def schedule(function: ir.Function, lanes: int) -> Schedule:
             users: set[Consumer] = {op}
             if isinstance(op, ir.Value) and op.shape and op not in too_deep:
                 own = consumers[op]
+                # Each yield is evaluated by itself, and may overwrite what it was made from: see `updates_in_place`.
+                single = (len(own) == 1 or op in cheap) and not (op in block.yields and op in used)
                 movable = op in free or isinstance(op, ir.Broadcast | ir.Rearrange)
-                if movable or ((len(own) == 1 or op in cheap) and _can_defer(op, own, block, order)):
+                if movable or (single and _can_defer(op, own, block, order)):
                     result.deferred.add(op)
                     users = own
                 if op in free and not own <= order.keys():
                     result.hoisted.add(op)
+            used.update(op.operands)
             for operand in op.operands:
                 consumers[operand] |= users
             # Addresses are needed before the access, to see whether it is in bounds.
