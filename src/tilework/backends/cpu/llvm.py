@@ -1,7 +1,6 @@
 """LLVM itself: text to an object file, and an object file into this process."""
 
 import functools
-import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +9,7 @@ import llvmlite.binding as binding
 from tilework.core import forks
 from tilework.core.target import Target
 
-_library_numbers = itertools.count()
+_LIBRARIES_PER_JIT = 32  # starting one costs as much as two links
 # llvmlite takes this around each call, also when the garbage collector frees code. It has no public name.
 _lock = binding.ffi.lib._lock
 forks.wait_for(_lock)
@@ -20,6 +19,7 @@ forks.wait_for(_lock)
 def _machine(target: Target) -> Any:
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
+    binding.initialize_native_asmparser()  # without it, inline assembly ends the process
     family = binding.Target.from_triple(target.triple)
     return family.create_target_machine(target.cpu, target.features, opt=2, reloc="pic", codemodel="small")
 
@@ -33,8 +33,13 @@ def _emit(text: str, target: Target, finish: Callable[[Any, Any], Any]) -> Any:
         options = binding.create_pipeline_tuning_options(speed_level=2)
         options.loop_vectorization = options.slp_vectorization = options.loop_interleaving = False
         options.loop_unrolling = False
-        with binding.create_pass_builder(machine, options) as passes, passes.getModulePassManager() as manager:
-            manager.run(module, passes)
+        with binding.create_pass_builder(machine, options) as passes:
+            manager = passes.getModulePassManager()
+            try:
+                manager.run(module, passes)
+            finally:
+                binding.NewPassManager._dispose(manager)  # its `close` inherits the wrong one, and leaks 50 kB
+                manager.detach()
         return finish(machine, module)
 
 
@@ -46,20 +51,32 @@ def assembly(text: str, target: Target) -> str:
     return str(_emit(text, target, lambda machine, module: machine.emit_assembly(module)))
 
 
-@functools.cache
-def _jit() -> Any:
-    binding.initialize_native_target()
-    binding.initialize_native_asmprinter()
-    return binding.create_lljit_compiler(use_jit_link=True)
+class _Linker:
+    """llvmlite frees code only with the whole JIT, which goes with its last library. So each JIT takes just a few."""
+
+    def __init__(self) -> None:
+        self._jit: Any = None
+        self._linked = 0
+
+    def link(self, builder: Any) -> Any:
+        with _lock:
+            if self._linked % _LIBRARIES_PER_JIT == 0:
+                binding.initialize_native_target()
+                binding.initialize_native_asmprinter()
+                self._jit = binding.create_lljit_compiler(use_jit_link=True)
+            self._linked += 1
+            return builder.link(self._jit, f"tilework{self._linked}")
+
+
+_linker = _Linker()
 
 
 class Library:
-    """An object file, linked into this process until this object goes."""
+    """An object file, linked into this process for at least as long as this object lives."""
 
     def __init__(self, code: bytes, *names: str) -> None:
         builder = binding.JITLibraryBuilder().add_object_img(code).add_current_process()
         for name in names:
             builder.export_symbol(name)
-        with _lock:  # so that two threads do not make a JIT each
-            self._tracker = builder.link(_jit(), f"tilework{next(_library_numbers)}")
+        self._tracker = _linker.link(builder)
         self.addresses: dict[str, int] = {name: self._tracker[name] for name in names}
