@@ -44,7 +44,7 @@ def use_level(level: str, monkeypatch) -> Target:
 
     def portable(text: str, _: Target) -> bytes:
         text = _DECLARATION.sub(_definition, text.replace(target.triple, host.triple))
-        text = re.sub(r"@llvm\.(x86|aarch64)\.(?!sse2\.pause|hint)", "@emulated.", text)
+        text = re.sub(r"@llvm\.(x86|aarch64)\.(?!sse2\.pause|isb)", "@emulated.", text)
         return object_code(text, host)
 
     chosen = backend.CpuBackend(target)

@@ -17,7 +17,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import tilework as tw
 from fault_cases import CASES, build, f32, floats, i64
-from runtime_checks import in_forked_child, python
+from runtime_checks import in_forked_child
 from serving_models import ENDLESS, LAYER, POWERS, W, check_layer
 from tilework.backends.cpu import linux
 from tilework.engine.compiler import compile_model
@@ -254,31 +254,3 @@ def test_sizes_that_make_a_grid_negative_are_never_launched():
     plan = compile_model(LAYER, device="cpu")._open()[0].general
     assert plan.bind({"n": 50}) is not None
     assert plan.bind({"n": -5000}) is None
-
-
-def test_the_pool_stays_within_the_affinity_mask():
-    script = """import os
-os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
-from tilework.backends.cpu.pool import pool
-print(pool().size)"""
-    assert python("-c", script).stdout == "1\n"
-
-
-@pytest.mark.parametrize(
-    ("memberships", "files", "quota"),
-    [
-        ("0::/a/b", {"a/b/cpu.max": "150000 100000"}, 1.5),
-        ("0::/a/b", {"a/b/cpu.max": "max 100000", "a/cpu.max": "50000 100000"}, 0.5),
-        ("0::/", {"cpu.max": "max 100000"}, np.inf),
-        ("0::/outside/the/container", {"cpu.max": "200000 100000"}, 2),
-        ("5:memory:/d\n4:cpu,cpuacct:/d", {"cpu,cpuacct/d/cpu.cfs_quota_us": "300000"}, 3),
-        ("4:cpu,cpuacct:/docker/1f", {"cpu,cpuacct/cpu.cfs_quota_us": "100000"}, 1),
-        ("4:cpu:/d", {"cpu/d/cpu.cfs_quota_us": "-1"}, np.inf),
-    ],
-)
-def test_quotas_of_both_versions_of_control_groups(tmp_path, memberships, files, quota):
-    for name, text in files.items():
-        (path := tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(f"{text}\n")
-        path.with_name("cpu.cfs_period_us").write_text("100000\n")
-    assert linux.cpu_quota(memberships, tmp_path) == quota

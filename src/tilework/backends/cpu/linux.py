@@ -1,4 +1,4 @@
-"""Every call and file that only Linux has. A port to another system replaces this module."""
+"""The calls and files that only Linux has. A port replaces this module, and `linux_sampling` for the profiler."""
 
 import contextlib
 import ctypes
@@ -7,6 +7,7 @@ import mmap
 import os
 import platform
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +19,7 @@ _THREAD_ID_CALL = {"x86_64": 186, "aarch64": 178}
 
 def _read(path: Path) -> str:
     try:
-        return path.read_text().strip()
+        return os.fsdecode(path.read_bytes()).strip()
     except OSError:
         return ""
 
@@ -26,6 +27,18 @@ def _read(path: Path) -> str:
 def processor_name() -> str:
     found = re.search(r"^model name\s*: (.+)$", _read(Path("/proc/cpuinfo")), re.MULTILINE)
     return found[1] if found else platform.machine()
+
+
+def arm_features() -> list[str]:
+    """The kernel's names for the instructions that it lets a program use."""
+    found = re.search(r"^Features\s*: (.+)$", _read(Path("/proc/cpuinfo")), re.MULTILINE)
+    return found[1].split() if found else []
+
+
+def resident_bytes() -> tuple[int, int] | None:
+    """This process's memory, now and at its peak. The peak that getrusage tells includes the parent process's."""
+    kilobytes = dict(re.findall(r"^(VmRSS|VmHWM):\s*(\d+)", _read(Path("/proc/self/status")), re.MULTILINE))
+    return (1024 * int(kilobytes["VmRSS"]), 1024 * int(kilobytes["VmHWM"])) if len(kilobytes) == 2 else None
 
 
 def cache_sizes() -> dict[int, int]:
@@ -45,22 +58,42 @@ def usable_cores() -> int:
     """
     cpus = Path("/sys/devices/system/cpu")
     cores = {_read(cpus / f"cpu{n}/topology/thread_siblings_list") or str(n) for n in os.sched_getaffinity(0)}
-    return max(1, math.ceil(min(len(cores), cpu_quota(_read(Path("/proc/self/cgroup")), Path("/sys/fs/cgroup")))))
+    quota = cpu_quota(_read(Path("/proc/self/cgroup")), _read(Path("/proc/self/mountinfo")))
+    return max(1, math.ceil(min(len(cores), quota)))
 
 
-def cpu_quota(memberships: str, root: Path) -> float:
-    """The least quota, in processors, on the control groups that /proc/self/cgroup lists and their ancestors."""
+def cpu_quota(memberships: str, mounts: str) -> float:
+    """The least quota, in processors, on this process's control groups and their ancestors.
+
+    The arguments are the text of /proc/self/cgroup and /proc/self/mountinfo.
+    """
     quota = math.inf
-    for line in memberships.splitlines():
-        _, controllers, group = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        own = Path(group.lstrip("/"))
-        for folder in (root / controllers / each for each in (own, *own.parents)):
-            names = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
-            if limit := re.fullmatch(r"(\d+) ([1-9]\d*)", " ".join(_read(folder / name) for name in names)):
-                quota = min(quota, int(limit[1]) / int(limit[2]))
+    for folder in _cpu_groups(memberships, mounts):
+        version_1 = f"{_read(folder / 'cpu.cfs_quota_us')} {_read(folder / 'cpu.cfs_period_us')}"
+        if limit := re.fullmatch(r"(\d+) ([1-9]\d*)", _read(folder / "cpu.max") or version_1):
+            quota = min(quota, int(limit[1]) / int(limit[2]))
     return quota
+
+
+def _cpu_groups(memberships: str, mounts: str) -> Iterator[Path]:
+    for controllers, group in re.findall(r"^\d+:([^:\n]*):(.*)$", memberships, re.MULTILINE):
+        if controllers and "cpu" not in controllers.split(","):  # version 2 names none
+            continue
+        for root, place in _group_mounts(mounts, version=1 if controllers else 2):
+            # A container may see only its own part of the tree, and not be told where in that part it is.
+            own = Path(group).relative_to(root) if Path(group).is_relative_to(root) else Path()
+            yield from (place / each for each in (own, *own.parents) if ".." not in each.parts)
+
+
+def _group_mounts(mounts: str, version: int) -> Iterator[tuple[Path, Path]]:
+    """For each mount of the tree that has the quotas: the group at its top, and where it is mounted."""
+    kind = r"cgroup2 .*" if version == 2 else r"cgroup \S* (?:\S*,)?cpu(?:,.*)?"
+    for root, place in re.findall(rf"^\S+ \S+ \S+ (\S+) (\S+) .* - {kind}$", mounts, re.MULTILINE):
+        yield _unescaped(root), _unescaped(place)
+
+
+def _unescaped(path: str) -> Path:
+    return Path(re.sub(r"\\([0-7]{3})", lambda octal: chr(int(octal[1], 8)), path))
 
 
 def allocate(size: int) -> np.ndarray:

@@ -19,7 +19,8 @@ from tilework.runtime.lifetimes import keep_for_ever
 _POOL_WORDS, _WORKER_WORDS, _PAGE = 48, 32, 4096
 _ASLEEP, _POOL, _NUMBER, _THREAD_ID = 1, 2, 3, 16  # among a worker's words
 _TIMES, _SPANS = 7, 8  # among a run's
-_RELAX = {"x86_64": "@llvm.x86.sse2.pause()", "aarch64": "@llvm.aarch64.hint(i32 1)"}
+# Arm's `yield` does nothing on most cores. `isb` pauses, and also lets a worker see code that has just been linked.
+_RELAX = {"x86_64": "@llvm.x86.sse2.pause()", "aarch64": "@llvm.aarch64.isb(i32 15)"}
 
 
 @dataclass(frozen=True)
@@ -101,10 +102,10 @@ class StepList:
 
     def __init__(self, launches: Sequence[tuple[NativeKernel, int]], workers: int, table: Table | None = None) -> None:
         self._pool, self._workers, self._table = pool(), workers, table
-        self._programs = [program for program, _ in launches]
+        self._kernels = [kernel for kernel, _ in launches]
         offsets = np.cumsum([0] + [LAUNCH_HEADER + count for _, count in launches])
-        self._steps = np.array([(p.entry, at) for p, at in zip(self._programs, offsets, strict=False)], np.int64)
-        each = -(-max((program.scratch_bytes for program in self._programs), default=0) // _PAGE) * _PAGE
+        self._steps = np.array([(x.entry, at) for x, at in zip(self._kernels, offsets, strict=False)], np.int64)
+        each = -(-max((kernel.scratch_bytes for kernel in self._kernels), default=0) // _PAGE) * _PAGE
         # Every worker gets scratch, since one left over from another run may steal before it sees this run's cap.
         self._scratch = linux.allocate(each * self._pool.size)
         fields = [0, 0, self._steps.ctypes.data, len(launches), self._scratch.ctypes.data, each, workers, 0, 0]
@@ -123,11 +124,11 @@ class StepList:
             self._run_watched(address, watch)
             return
         status[0] = 0
-        while step < len(self._programs):
+        while step < len(self._kernels):
             step = shared.run_steps(shared.address, self._address, address, step)
             if status[0]:
                 raise FailedCheck(step - 1, status[1])
-            if step < len(self._programs):
+            if step < len(self._kernels):
                 interrupts.check()
 
     def _run_watched(self, address: int, watch: Watch) -> None:
@@ -147,7 +148,7 @@ class StepList:
 
     @cached_property
     def _record(self) -> "_Record":
-        return _Record(len(self._programs), self._pool.size)
+        return _Record(len(self._kernels), self._pool.size)
 
 
 class _Record:

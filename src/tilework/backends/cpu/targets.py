@@ -45,6 +45,10 @@ def host_target(level: str = "") -> Target:
     if architecture not in _BASELINE:
         raise DeviceError(f"the CPU back end supports x86-64 and aarch64, not {architecture}")
     features = dict(binding.get_host_cpu_features())
+    if architecture == "aarch64":
+        # LLVM does not look for the dot product, and takes a core's name to mean SVE, which a system may turn off.
+        offered = linux.arm_features()
+        features |= {"neon": True, "dotprod": "asimddp" in offered, "sve": "sve" in offered}
     host = _describe(architecture, binding.get_host_cpu_name(), features)
     if not level:
         return host
