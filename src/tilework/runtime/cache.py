@@ -10,9 +10,9 @@ import tempfile
 import time
 import zlib
 from collections.abc import Sequence
-from importlib import metadata
 from pathlib import Path
 
+import llvmlite
 import platformdirs
 
 SIZE_LIMIT = 4 << 30
@@ -23,16 +23,24 @@ Section = bytes | memoryview
 
 
 def folder() -> Path:
-    return Path(os.environ.get("TILEWORK_CACHE") or platformdirs.user_cache_dir("tilework"))
+    if chosen := os.environ.get("TILEWORK_CACHE"):
+        return Path(chosen)
+    # For a user with no home, as in some containers, platformdirs raises or else leaves the "~" in the path.
+    with contextlib.suppress(RuntimeError):
+        if (usual := platformdirs.user_cache_path("tilework")).is_absolute():
+            return usual
+    raise FileNotFoundError("there is no home folder to keep the cache in; set TILEWORK_CACHE")
 
 
 @functools.cache
 def _compiler_version() -> bytes:
     """A digest of the package's own source, so that no edit or upgrade finds another's entries."""
-    digest = hashlib.sha256(metadata.version("llvmlite").encode())
+    digest = hashlib.sha256(llvmlite.__version__.encode())
     package = Path(__file__).parents[1]
-    for path in sorted(path for path in package.rglob("*") if path.suffix in (".py", ".ll", ".h")):
-        digest.update(path.read_bytes())
+    for path in sorted(package.rglob("*")):
+        # A deployment may keep only the bytecode, in the place of the source.
+        if path.suffix in (".py", ".pyc", ".ll", ".h") and path.parent.name != "__pycache__":
+            digest.update(path.read_bytes())
     return digest.digest()
 
 
