@@ -96,6 +96,16 @@ def test_a_consumer_keeps_its_result_from_being_used_again(gpu, add):
     assert alive() is None
 
 
+def test_a_result_is_not_used_again_while_a_consumers_work_on_it_is_queued(gpu, add):
+    a, theirs, copy = sample([5, 6]), gpu.queue(), np.empty((5, 6), np.float32)
+    consumed = consume(add.run({"a": Foreign(gpu, a), "b": a})["y"])
+    event = theirs.read(gpu.wrap(address := consumed.ctypes.data, copy.nbytes), copy)
+    del consumed
+    assert consume(add.run({"a": Foreign(gpu, -a), "b": a})["y"]).ctypes.data == address
+    event.wait()
+    assert_matches(copy, 2 * a)
+
+
 @pytest.mark.parametrize("rows", [0, 1, 4])
 def test_a_slice_of_rows(gpu, add, rows):
     a = sample([5, 6])

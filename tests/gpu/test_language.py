@@ -64,6 +64,34 @@ def test_strided_device_arrays_choose_the_device_and_are_used_in_place(gpu, monk
     np.testing.assert_array_equal(found, expected)
 
 
+def test_nvrtc_loads_again_what_another_thread_has_stored(open_gpu):
+    """The test driver runs g++'s code and not NVRTC's, so this looks at the instructions."""
+
+    @tw.jit
+    def kernel(x, out):
+        tl.store(x, tl.load(x) + 1)
+        tl.store(out + tl.arange(0, 64), tl.load(x))
+
+    open_gpu("cuda:0")
+    compiled = kernel[(1,)](np.int32([4]), out := np.zeros(64, np.int32))
+    assert out.tolist() == [5] * 64
+    assert "ld.global" in compiled.asm["assembly"].rpartition("bar.sync")[2]
+
+
+def test_a_repeated_launch_is_recorded_once(gpu, monkeypatch):
+    @tw.jit
+    def kernel(x, amount):
+        x.store([0], x.load([0], [4]) + amount)
+
+    x, driver, graphs = np.zeros(4, np.float32), gpu._adapter._driver, []
+    monkeypatch.setattr(
+        driver, "instantiate", lambda graph, call=driver.instantiate: graphs.append(graph) or call(graph)
+    )
+    for amount in (1.0, 1.0, 10.0, 1.0):
+        kernel[(1,)](x, amount)
+    assert (x.tolist(), len(graphs)) == ([13] * 4, 2)
+
+
 if __name__ == "__main__":
     print(tw.runtime.device("opencl"))
     for each in CASES:

@@ -21,7 +21,7 @@ PREAMBLE = """
 #include <type_traits>
 template <class T> constexpr int kind = sizeof(T) + 100 * std::is_floating_point_v<T> + 1000 * std::is_pointer_v<T>;
 template <class Result, class... Each>
-constexpr auto parameters(Result (*)(Each...)) { return std::array{kind<Each>...}; }
+constexpr auto parameters(Result (*)(Each...)) { return std::array<int, sizeof...(Each)>{kind<Each>...}; }
 """
 
 
@@ -50,7 +50,8 @@ def test_hip():
     facts += [f"{name} == {value}" for name, value in api.CONSTANTS.items()]
     facts += [f"{name} != hipSuccess" for name in driver.CODES]
     for name, types in (api.RUNTIME | api.COMPILER).items():
-        facts.append(f"parameters({name}) == std::array{{{', '.join(str(kind(each)) for each in types)}}}")
+        kinds = ", ".join(str(kind(each)) for each in types)
+        facts.append(f"parameters({name}) == std::array<int, {len(types)}>{{{kinds}}}")
     facts.append("std::is_same_v<decltype(__hipGetPCH), void(const char **, unsigned *)>")
     assert len(structures) == 3
     flags = "-D__HIP_PLATFORM_AMD__", "-D__HIP_DISABLE_CPP_FUNCTIONS__", "-isystem", hip.headers()

@@ -164,6 +164,10 @@ class Adapter(ABC):
     def destroy_queue(self, queue: Handle) -> None:
         return None
 
+    def synchronize(self) -> None:
+        """Wait for all of the device's work, other libraries' too. Only where memory is shared through DLPack."""
+        raise self.unsupported("wait for another library's work")
+
     def stream(self, queue: Handle) -> int | None:
         """The driver's own handle, as DLPack passes it."""
         return None

@@ -124,9 +124,7 @@ ENTRY(cuCtxPushCurrent, (CUcontext context),
       require(device < std::size(MODELS) && retained[device], "not a context", invalid_context);
       contexts.push_back(device))
 ENTRY(cuCtxPopCurrent, (CUcontext *context), *context = context_of(current_device()), contexts.pop_back())
-ENTRY(cuCtxSynchronize, (), current_device();
-      for (auto &[handle, object] : objects)
-          for (auto stream = dynamic_cast<Stream *>(object.get()); stream && !stream->pending.empty();) stream->step())
+ENTRY(cuCtxSynchronize, (), synchronize())
 ENTRY(cuCtxGetCurrent, (CUcontext *context), *context = contexts.empty() ? nullptr : context_of(contexts.back()))
 
 ENTRY(cuMemAlloc, (CUdeviceptr *address, size_t size), *address = (CUdeviceptr)allocate(size))

@@ -230,6 +230,13 @@ struct Event : Object {
 
 void submit(void *stream, Work work) { find<Stream>(stream)->pending.push_back(std::move(work)); }
 
+void synchronize() {
+    int device = current_device();
+    for (auto &[handle, object] : objects)
+        if (auto stream = dynamic_cast<Stream *>(object.get()); stream && stream->device == device)
+            while (!stream->pending.empty()) stream->step();
+}
+
 void destroy_stream(void *handle) {
     // A command lies between two events, and one that was refused leaves just the first.
     require(find<Stream>(handle)->pending.size() <= 1, "destroying a stream that has work");

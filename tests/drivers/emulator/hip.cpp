@@ -60,6 +60,7 @@ ENTRY(hipRuntimeGetVersion, (int *version), *version = HIP_VERSION)
 ENTRY(hipGetDeviceCount, (int *count), *count = std::size(MODELS))
 ENTRY(hipGetDevice, (int *device), *device = chosen)
 ENTRY(hipSetDevice, (int device), model_of(device), chosen = device)
+ENTRY(hipDeviceSynchronize, (), synchronize())
 ENTRY(hipGetDeviceProperties, (hipDeviceProp_t *properties, int device),
       const Model &model = model_of(device);
       *properties = {};

@@ -72,7 +72,10 @@ def adapters() -> list[Adapter]:
     try:
         call("cuInit", 0)
     except DeviceError as error:
-        raise _absent(f"NVIDIA's driver offers no GPU ({error}); see whether nvidia-smi lists one") from None
+        hint = "see whether nvidia-smi lists one"
+        if error.code == ErrorCode.UNINITIALIZED:
+            hint += ", and whether this process was forked from one that had used CUDA"
+        raise _absent(f"NVIDIA's driver offers no GPU ({error}); {hint}") from None
     except RuntimeError as error:
         raise _absent("libcuda.so.1 was not found; install NVIDIA's GPU driver") from error
     # A driver loads the cubins of any NVRTC of its own major version, and none of a later one.

@@ -139,6 +139,9 @@ class CudaDriver(Driver):
     def destroy_stream(self, stream: Handle) -> None:
         call("cuStreamDestroy", stream)
 
+    def synchronize(self) -> None:
+        call("cuCtxSynchronize")
+
     def upload(self, stream: Handle, destination: int, source: int, size: int) -> None:
         call("cuMemcpyHtoDAsync", destination, source, size, stream)
 

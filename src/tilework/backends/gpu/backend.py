@@ -1,4 +1,4 @@
-"""Any GPU as the compiler sees it. It uses only the public runtime, so it is the same on all four adapters."""
+"""Any GPU as the compiler sees it. It goes through the runtime, so it is the same on all four adapters."""
 
 import functools
 import json

@@ -42,7 +42,7 @@ def _tensor_in(capsule: object) -> _Tensor:
 
 
 def _place(device: Device) -> tuple[int | None, int]:
-    return DEVICE_TYPES.get(device.kind), int(device.name.rpartition(":")[2])
+    return DEVICE_TYPES.get(device.kind), device._adapter.index
 
 
 class BorrowedArray:
@@ -51,7 +51,8 @@ class BorrowedArray:
     def __init__(self, source: Any, strided: bool) -> None:
         self._source, self.strided = source, strided
         try:
-            tensor = _tensor_in(capsule := source.__dlpack__())
+            capsule = source.__dlpack__()  # `tensor` lies inside it
+            tensor = _tensor_in(capsule)
         except (BufferError, RuntimeError) as error:
             raise InputError(f"a device array cannot be shared: {error}") from None
         self.shape: tuple[int, ...] = tuple(tensor.shape[: tensor.ndim]) if tensor.ndim else ()
@@ -72,7 +73,6 @@ class BorrowedArray:
         self._lowest: int = sum(min(reach, 0) for reach in reaches)
         self.address: int = tensor.data + tensor.byte_offset + self._lowest
         self.nbytes: int = (sum(map(abs, reaches)) + self.dtype.itemsize) * all(self.shape)
-        del capsule
 
     def acquire(self, queue: Queue) -> tuple[int, object]:
         """The address, valid while the second result lives. The queue is made to wait for whatever fills the array."""

@@ -78,12 +78,13 @@ class _Lowering:
 
     def _declare_parameters(self, written: set[int]) -> None:
         function, tiles, writer = self.function, self.tiles, self.writer
-        groups = [parameter.group for parameter in function.parameters if isinstance(parameter, ir.Memory)]
         for number, parameter in enumerate([*function.grid, *function.parameters]):
             if isinstance(parameter, ir.Memory):
-                alone = parameter.group not in written or groups.count(parameter.group) == 1
                 self.parameters += [f"TW_GLOBAL u8 *buffer{number}", f"i64 offset{number}"]
-                kind = "TW_GLOBAL u8 *const" + " TW_RESTRICT" * (alone and not self.atomics)  # others write under locks
+                # With `restrict`, NVRTC keeps a value across a barrier, though another thread has written it. And where
+                # there are atomics, other programs may write to anything under a lock.
+                unchanging = parameter.group not in written and not self.atomics
+                kind = "TW_GLOBAL u8 *const" + " TW_RESTRICT" * unchanging
                 tiles.pointers[parameter] = writer.variable(kind, f"buffer{number} + offset{number}")
             else:
                 self.parameters.append(f"i64 word{number}")

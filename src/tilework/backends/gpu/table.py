@@ -45,8 +45,7 @@ class GpuTable(Table):
         self, device: Device, launches: list[tuple[LoadedKernel, int]], bases: Sequence[int], weights: np.ndarray
     ) -> None:
         self.device, self.launches, self.bases = device, launches, list(bases)
-        number = int(device.name.partition(":")[2])
-        self.processor = Processor(device.kind, number, device.description, device.limits.architecture)
+        self.processor = Processor(device.kind, device._adapter.index, device.description, device.limits.architecture)
         self.weights = device.allocate(max(len(weights), _SMALLEST_BUFFER))
         if len(weights):
             device.queue().write(self.weights, weights).wait()
@@ -67,45 +66,53 @@ class _Context(Context):
         self._status_is_clear = False
 
     def run(self, binding: Binding, inputs: Sequence[Any], written: Sequence[int] = ()) -> list[Any]:
-        queue, arena = self._queue, self._buffer("arena", binding.arena_size)
-        status, loans = self._buffer("status", self._status.nbytes), []
+        arena, status = self._buffer("arena", binding.arena_size), self._buffer("status", self._status.nbytes)
+        stays = any(isinstance(x, BorrowedArray) for x in inputs)  # the results stay on the device if an input is there
+        loans: list[object] = []
         try:
-            for offset, contents in binding.arena_contents:
-                self._copy("write", contents, (arena, offset))
-            places = self._upload({at: x for at, x in enumerate(inputs) if isinstance(x, np.ndarray)})
-            for at, x in enumerate(inputs):
-                if isinstance(x, BorrowedArray):
-                    address, loan = x.acquire(queue)
-                    # A kernel's own argument may be written, so it is never copied.
-                    places[at] = self._wrap(address, x.nbytes) if x.strided else self._aligned(at, address, x.nbytes), 0
-                    loans.append(loan)
-            # The results stay on the device if any input was there.
             sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in binding.outputs]
-            results = [self._output(at, size, bool(loans)) for at, size in enumerate(sizes)]
+            results = [self._output(at, size, stays) for at, size in enumerate(sizes)]
+            for offset, contents in binding.arena_contents:
+                self._write((arena, offset), contents)
+            places = self._place_inputs(inputs, loans)
             if not self._status_is_clear:
-                self._copy("write", np.zeros_like(self._status), (status, 0))
+                self._write((status, 0), np.zeros_like(self._status))
             self._status_is_clear = False
-            tensors = [*(places[at] for at in range(len(inputs))), *((buffer, 0) for buffer in results)]
-            bases = (self._table.weights, 0), (arena, 0), *tensors
+            bases = (self._table.weights, 0), (arena, 0), *places, *((buffer, 0) for buffer in results)
             if (listener := hook.listener) and (watch := listener.watch(self._table, binding)):
                 self._run_watched(self._launches(binding, bases, status), watch)
             else:
-                queue.submit(self._command_list(binding, bases, status))
-            outputs = [self._deliver(at, results[at], *kind, bool(loans)) for at, kind in enumerate(binding.outputs)]
+                self._queue.submit(self._command_list(binding, bases, status))
+            outputs = [self._deliver(at, results[at], *kind, stays) for at, kind in enumerate(binding.outputs)]
             for at in written:
-                self._copy("read", inputs[at], places[at])
-            self._copy("read", self._status, (status, 0))
+                self._read(places[at], inputs[at])
+            self._read((status, 0), self._status)
         finally:
-            queue.finish()
+            self._queue.finish()
         # Launches after a failed check still run, within their buffers, so the first failure is the cause.
-        for launch in self._status[:, 0].nonzero()[0]:
-            raise FailedCheck(int(launch), int(self._status[launch, 1]))
+        if len(failed := self._status[:, 0].nonzero()[0]):
+            raise FailedCheck(int(failed[0]), int(self._status[failed[0], 1]))
         self._status_is_clear = True
         return outputs
 
-    def _copy(self, direction: str, host: np.ndarray, place: Place) -> None:
+    def _write(self, place: Place, host: np.ndarray) -> None:
         if host.size:
-            (self._queue.write if direction == "write" else self._queue.read)(place[0], host, offset=place[1])
+            self._queue.write(place[0], host, place[1])
+
+    def _read(self, place: Place, host: np.ndarray) -> None:
+        if host.size:
+            self._queue.read(place[0], host, place[1])
+
+    def _place_inputs(self, inputs: Sequence[Any], loans: list[object]) -> list[Place]:
+        """`loans` gets what must live while other libraries' arrays are in use."""
+        places = self._upload({at: x for at, x in enumerate(inputs) if isinstance(x, np.ndarray)})
+        for at, x in enumerate(inputs):
+            if isinstance(x, BorrowedArray):
+                address, loan = x.acquire(self._queue)
+                loans.append(loan)
+                # A kernel's own argument may be written, so it is never copied.
+                places[at] = self._wrap(address, x.nbytes) if x.strided else self._aligned(at, address, x.nbytes), 0
+        return [places[at] for at in range(len(inputs))]
 
     def _buffer(self, purpose: Hashable, size: int) -> Buffer:
         if purpose not in self._buffers or self._buffers[purpose].size < size:
@@ -128,7 +135,7 @@ class _Context(Context):
             buffer = self._buffer(("input", min(members)), end - first)
             for at in members:
                 places[at] = buffer, arrays[at].ctypes.data - first
-                self._copy("write", arrays[at], places[at])
+                self._write(places[at], arrays[at])
         return places
 
     def _aligned(self, number: int, address: int, size: int) -> Buffer:
@@ -151,12 +158,14 @@ class _Context(Context):
         spare = self._spare.setdefault(number, [])
         while spare:
             if (buffer := spare.pop()).size >= size:
+                # A library lets go of an array as soon as it has queued its work on it, on a stream of its own.
+                self._table.device._adapter.synchronize()
                 return buffer
         return self._table.device.allocate(max(size, _SMALLEST_BUFFER))
 
     def _deliver(self, number: int, buffer: Buffer, shape: Sequence[int], dtype: np.dtype[Any], stays: bool) -> Any:
         if not stays:
-            self._copy("read", host := np.empty(shape, dtype), (buffer, 0))
+            self._read((buffer, 0), host := np.empty(shape, dtype))
             return host
         spare = self._spare[number]
 
@@ -167,12 +176,13 @@ class _Context(Context):
         return DeviceArray(buffer, tuple(shape), dtype, recycle)
 
     def _command_list(self, binding: Binding, places: tuple[Place, ...], status: Buffer) -> CommandList:
-        if (binding, places) not in self._lists:
+        key = binding.words.tobytes(), places
+        if key not in self._lists:
             commands = CommandList(self._table.device)
             for launch in self._launches(binding, places, status):
                 commands.launch(*launch)
-            self._lists[binding, places] = commands
-        return _recently_used(self._lists, (binding, places))
+            self._lists[key] = commands
+        return _recently_used(self._lists, key)
 
     def _launches(self, binding: Binding, places: tuple[Place, ...], status: Buffer) -> Iterator[Launch]:
         start = 0

@@ -1,5 +1,6 @@
 """Writes one kernel as C, with a `#line` mark wherever the Python line changes."""
 
+import os
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,7 +11,7 @@ _MAX_UNROLLED = 128
 
 
 def _quoted(path: str) -> str:
-    safe = (chr(byte) if 32 <= byte < 127 and byte not in b'"\\?' else f"\\{byte:03o}" for byte in path.encode())
+    safe = (chr(byte) if 32 <= byte < 127 and byte not in b'"\\?' else f"\\{byte:03o}" for byte in os.fsencode(path))
     return f'"{"".join(safe)}"'
 
 

@@ -67,6 +67,7 @@ RUNTIME: dict[str, tuple[Any, ...]] = {
     "hipRuntimeGetVersion": (POINTER(c_int),),
     "hipGetDevice": (POINTER(c_int),),
     "hipSetDevice": (c_int,),
+    "hipDeviceSynchronize": (),
     "hipMalloc": (_OUT, c_size_t),
     "hipFree": (c_void_p,),
     "hipMemcpyAsync": (c_void_p, c_void_p, c_size_t, c_int, c_void_p),

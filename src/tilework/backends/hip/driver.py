@@ -100,6 +100,9 @@ class HipDriver(Driver):
     def destroy_stream(self, stream: int) -> None:
         self._call("hipStreamDestroy", stream)
 
+    def synchronize(self) -> None:
+        self._call("hipDeviceSynchronize")
+
     def upload(self, stream: int, destination: int, source: int, size: int) -> None:
         self._call("hipMemcpyAsync", destination, source, size, CONSTANTS["hipMemcpyHostToDevice"], stream)
 

@@ -101,9 +101,6 @@ class StreamAdapter(Adapter):
     def binary(self, program: Module) -> bytes:
         return program.binary
 
-    def destroy_kernel(self, kernel: Handle) -> None:
-        """A function belongs to its module."""
-
     def destroy_program(self, program: Module | bytes) -> None:
         if isinstance(program, Module):
             with self._driver.current():
@@ -120,6 +117,10 @@ class StreamAdapter(Adapter):
     def destroy_queue(self, queue: Handle) -> None:
         with self._driver.current():
             self._driver.destroy_stream(queue)
+
+    def synchronize(self) -> None:
+        with self._driver.current():
+            self._driver.synchronize()
 
     def stream(self, queue: Handle) -> int:
         return int(queue)

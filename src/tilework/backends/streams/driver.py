@@ -49,6 +49,10 @@ class Driver(ABC):
     def destroy_stream(self, stream: Handle) -> None: ...
 
     @abstractmethod
+    def synchronize(self) -> None:
+        """Wait for every stream."""
+
+    @abstractmethod
     def upload(self, stream: Handle, destination: int, source: int, size: int) -> None: ...
 
     @abstractmethod
