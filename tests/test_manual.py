@@ -1,72 +1,211 @@
-"""The manual's links, and the snippets of the pages that no other test runs."""
+"""Every snippet and command of the manual runs as it is written, and its links and options are real."""
 
 import re
-import runpy
 import shutil
+from itertools import dropwhile
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import onnx
 import pytest
+import typer
 
 import tilework as tw
 import tilework.language as tl
-from small_models import model_of
+from drivers import opencl
+from graph_checks import assert_outputs, operations
+from manual import PAGES, ROOT, blocks, commands, run_command, run_python, script_of, text_of
+from profiles import counts, samples
+from runtime_checks import python
+from serving_models import LAYER
+from small_models import model_of, sample
+from tilework.cli.app import app
 from tilework.cli.demo import FILES
-from tilework.core import plugins
+from tilework.core import limits, plugins
+from tilework.graph import builder, nodes, rewrite
+from tilework.importer import import_model, registry
 
-ROOT = Path(__file__).parents[1]
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+PAGES_THAT_RUN = set()
+COMMANDS = typer.main.get_command(app)
 
 
-def run_snippets(page: str, **given) -> dict:
-    """From a file, since a kernel needs its source."""
-    Path("snippets.py").write_text("\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)))
-    return runpy.run_path(str(Path("snippets.py").absolute()), given)
+def runs(*pages):
+    """Marks the test that runs these pages' Python."""
+    PAGES_THAT_RUN.update(pages)
+    return pytest.mark.parametrize("page", pages)
 
 
 @pytest.fixture(autouse=True)
-def _folder_with_a_model(tmp_path, monkeypatch):
+def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("TILEWORK_DEVICE", raising=False)
     shutil.copy(FILES / "float32.onnx", "model.onnx")
+    return tmp_path
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES)
+def test_no_block_goes_untested(page):
+    for block in blocks(page):
+        assert block.language in ("python", "sh", "dockerfile", "text"), f"line {block.line}: no test runs this kind"
+        assert block.language != "python" or page in PAGES_THAT_RUN, f"line {block.line}: add a test with @runs"
+        assert block.language != "text" or not re.search(r"^(\$ )?tilework ", block.text, re.MULTILINE), "mark it as sh"
+
+
+@pytest.mark.parametrize("page", PAGES)
 def test_links_lead_somewhere(page):
-    prose = re.sub(r"```.*?```|`.*?`", "", page.read_text(), flags=re.DOTALL)
+    prose = re.sub(r"```.*?```|`.*?`", "", text_of(page), flags=re.DOTALL)
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
-        target = page.parent / path if path else page
+        target = (ROOT / page).parent / path if path else ROOT / page
         assert target.exists(), path
         if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], path
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/reference.md"])
+@pytest.mark.parametrize("page", PAGES)
+def test_the_files_that_a_page_names_exist(page):
+    paths = re.findall(r"(?<![\w/.])(?:benchmarks|examples|scripts|src|tests)/[\w/.*]*\w", text_of(page))
+    assert [path for path in paths if not any(ROOT.glob(path))] == []
+
+
+# Python
+
+
+@runs("README.md", "docs/reference.md")
 def test_running_a_model(page):
-    (scores,) = run_snippets(page)["results"].values()
+    (scores,) = run_python(page)["results"].values()
     assert scores.shape[1:] == (10,)
 
 
-def test_kernels():
+@runs("docs/kernels.md")
+def test_kernels(page):
     x, out = np.arange(3000, dtype=np.float32), np.zeros(3000, np.float32)
-    run_snippets("docs/kernels.md", x=x, y=x, out=out)
+    run_python(page, x=x, y=x, out=out)
     np.testing.assert_array_equal(out, 2 * x)
 
 
-def test_custom_operators():
-    before, x = dict(plugins.OPERATORS), np.linspace(-3, 3, 300, dtype=np.float32)
-    model = model_of("y = com.example.Swish<beta = 2.0>(x)", {"x": (np.float32, ["n"])})
+@runs("docs/operators.md")
+def test_custom_operators(page):
+    x, model = sample([300]), model_of("y = com.example.Swish<beta = 2.0>(x)", {"x": (np.float32, ["n"])})
     model.opset_import.append(onnx.helper.make_opsetid("com.example", 1))
-    try:
-        run_snippets("docs/operators.md", tw=tw, tl=tl)
+    with mock.patch.dict(plugins.OPERATORS):
+        run_python(page, tw=tw, tl=tl)
         np.testing.assert_allclose(tw.compile(model).run({"x": x})["y"], x / (1 + np.exp(-2 * x)), 1e-5, 1e-7)
-    finally:
-        plugins.OPERATORS.clear()
-        plugins.OPERATORS.update(before)
 
 
-def test_the_onnx_backend():
-    x = np.float32([-1, 2])
-    found = run_snippets("docs/models.md", model_proto=model_of("y = Relu(x)", {"x": (np.float32, [2])}), x=x)
+@runs("docs/models.md")
+def test_the_onnx_backend(page):
+    found = run_python(page, model_proto=model_of("y = Relu(x)", {"x": (np.float32, [2])}), x=np.float32([-1, 2]))
     np.testing.assert_array_equal(found["y"], [0, 2])
+
+
+@runs("docs/precision.md")
+def test_precision(page):
+    """The examples check their own results."""
+    assert {"halved", "coarse", "sums"} <= run_python(page).keys()
+    assert [name for name in tw.ops.__all__ if f"`{name}(" not in text_of(page)] == []
+
+
+@runs("docs/profiling.md")
+def test_profiling(page, capsys):
+    run_python(page)
+    assert set(counts("serving").values()) == {50}
+    assert samples("serving", "request") > 0
+    assert counts("kernels") == {("halve_1024",): 1}
+    assert "request" in capsys.readouterr().out
+
+
+@pytest.mark.toolchain
+@runs("docs/runtime.md")
+def test_the_runtime(page):
+    opencl.device()
+    assert run_python(page)["x"].tolist() == list(range(0, 512, 2))
+
+
+@runs("docs/serving.md")
+def test_serving(page):
+    """Each snippet is a program, since one changes what imports give and another starts processes."""
+    onnx.save(LAYER, "model.onnx")
+    for block in blocks(page, "python"):
+        assert python(script_of([block])).stderr == ""
+
+
+@runs("CONTRIBUTING.md")
+def test_contributing(page):
+    x, model = 4 * sample([9]), model_of("a = Neg(x)  b = Neg(a)  y = HardSigmoid(b)", {"x": (np.float32, [9])})
+    given = {"operator": registry.operator, "Tensor": builder.Tensor, "Elementwise": nodes.Elementwise}
+    given |= {"Outcome": rewrite.Outcome, "Uses": rewrite.Uses, "rule": rewrite.rule}
+    with mock.patch.dict(registry.OPERATORS):
+        del registry.OPERATORS["", "HardSigmoid"]
+        found = run_python(page, **given)
+        assert registry.OPERATORS["", "HardSigmoid"].define is found["hard_sigmoid"]
+        before = import_model(model)
+    after = rewrite.rewrite(before, [found["drop_double_negation"]])
+    assert (operations(before).count("neg"), operations(after).count("neg")) == (2, 0)
+    assert_outputs(after, {"x": x}, [(x / 5 + 0.5).clip(0, 1)])
+
+
+def test_the_stated_limits_are_the_real_ones():
+    stated = (
+        f"{limits.MAX_NESTING} deep",
+        f"{limits.MAX_NODES:,}",
+        limits.MAX_RANK,
+        f"{limits.MAX_TENSOR_BYTES >> 30} GiB",
+    )
+    assert [each for each in stated if f"| {each} |" not in text_of("docs/serving.md")] == []
+
+
+# Commands
+
+
+@pytest.fixture
+def named_files(folder, monkeypatch):
+    """Small stand-ins for what the commands name. They time for less long, and OpenVINO is one that refuses."""
+    x, ids, w = sample([2, 4]), np.int64([[1, 0]]), sample([4, 4])
+    model = model_of("p = MatMul(x, w)  y = Gemm(p, w)", {"x": (np.float32, ["batch", 4])}, w=w)
+    model.graph.node[1].name = "/head/Gemm"
+    text_inputs = dict.fromkeys(["input_ids", "attention_mask"], (np.int64, [1, 2]))
+    bert = model_of("y = Mul(input_ids, attention_mask)", text_inputs)
+    for name, each in {"model": model, "resnet": model, "bert": bert}.items():
+        onnx.save(each, f"{name}.onnx")
+    for name in ("samples", "test_data_set_0", "peers"):
+        Path(name).mkdir()
+    for name, array in {"photo": x, "samples/0": x, "mask": ids}.items():
+        np.save(name, array)
+    np.savez("sentence", input_ids=ids, attention_mask=ids)
+    onnx.save_tensor(onnx.numpy_helper.from_array(x, "x"), "test_data_set_0/input_0.pb")
+    Path("ids.json").write_text("[[1, 0]]")
+    Path("script.py").write_text("import sys; assert sys.argv[1:] == ['--its-own-option']")
+    Path("peers/openvino.py").write_text("raise RuntimeError('a stand-in')")
+    monkeypatch.syspath_prepend(folder / "peers")
+    monkeypatch.setattr("tilework.cli.bench.ROUNDS", 1)
+    monkeypatch.setattr("tilework.cli.profile.SECONDS", 0.1)
+
+
+@pytest.mark.usefixtures("named_files")
+@pytest.mark.parametrize("page", list(filter(commands, PAGES)))
+def test_commands(page, monkeypatch):
+    """Those of the project's own tools take too long, so only their targets are looked up."""
+    if any(words[:2] == ["tilework", "cache"] for words in commands(page)):
+        monkeypatch.setenv("TILEWORK_CACHE", "cache")
+    for words in commands(page):
+        match list(dropwhile(lambda word: re.match(r"[A-Z_]+=", word), words)):
+            case ["tilework", *_]:
+                run_command(words)
+            case ["make", target]:
+                assert f"\n{target}:" in text_of("Makefile")
+            case [program, *_]:
+                assert program in ("pip", "pytest", "python")
+
+
+def options_of(command):
+    inner = [flag for each in getattr(command, "commands", {}).values() for flag in options_of(each)]
+    return {flag for each in command.params for flag in each.opts if flag.startswith("--")}.union(inner)
+
+
+def test_the_manual_has_every_option_and_no_other():
+    manual = "\n".join(map(text_of, PAGES))
+    assert [flag for flag in options_of(COMMANDS) if not re.search(rf"{flag}\b", manual)] == []
+    for name, rest in re.findall(r"`tilework (\w+)([^`]*)`", manual):
+        assert set(re.findall(r"--[\w-]+", rest)) <= options_of(COMMANDS.commands[name]), name + rest

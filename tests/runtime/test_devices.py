@@ -10,14 +10,12 @@ import pytest
 
 import runtime_saxpy
 import tilework as tw
-from drivers import opencl
 from runtime_checks import fails_with, python
 from tilework import runtime
 from tilework.cli.devices import list_devices
 from tilework.runtime import discovery
 
 CHECKOUT = Path(__file__).parents[2]
-MANUAL = CHECKOUT / "docs" / "runtime.md"
 
 
 @pytest.fixture
@@ -132,10 +130,3 @@ def test_headers_of_other_dialects_are_errors():
 def test_the_example(device, capsys):
     runtime_saxpy.main(device)
     assert capsys.readouterr().out.startswith(f"y = [ 1.  7. 13. 19.] ... on {device.name}")
-
-
-@pytest.mark.toolchain
-def test_the_manuals_example():
-    opencl.device()
-    exec(re.search(r"```python\n(.*?)```", MANUAL.read_text(), re.DOTALL)[1], variables := {})
-    assert variables["x"].tolist() == list(range(0, 512, 2))
