@@ -91,8 +91,8 @@ class Mutant:
             guess = self.random.choice([AttributeProto.INT] * 3 + [AttributeProto.INTS, AttributeProto.FLOAT])
             definition = MICROSOFT_OPERATORS[node.op_type]
             inputs = {name for name, each in definition.signature.parameters.items() if each.kind != each.KEYWORD_ONLY}
-            kinds = dict.fromkeys(definition.attributes - inputs, guess) | {x.name: x.type for x in node.attribute}
-            return sorted(kinds.items())
+            guessed = dict.fromkeys(definition.attributes.keys() - inputs, guess)
+            return sorted((guessed | {each.name: each.type for each in node.attribute}).items())
         declared = onnx.defs.get_schema(node.op_type).attributes if onnx.defs.has(node.op_type) else {}
         return sorted((name, int(each.type)) for name, each in declared.items())
 

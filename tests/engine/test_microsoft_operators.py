@@ -252,6 +252,8 @@ def test_quantized_lstm():
     [
         ("Attention<num_heads = 2, do_rotary = 1>(x, w)", "do_rotary=1 is not supported"),
         ("Attention<num_heads = 2, qkv_hidden_sizes = [8, 8, 16]>(x, w)", "has no 16 elements from position 16"),
+        ("SkipLayerNormalization<epsilon = [1]>(x, x, b)", "'epsilon' is invalid; it takes float"),
+        ("GroupNorm<activation = 0, groups = -1>(x, b, b)", "negative size"),
         ("MultiHeadAttention<num_heads = 2>(x, x, x, b)", "has no 8 elements from position 8"),
         ('MultiHeadAttention<num_heads = 2>(x, x, x, "", "", "", x)', "must be given together"),
         ('GroupQueryAttention<num_heads = 2, kv_num_heads = 2, do_rotary = 1>(x, x, x, "", "", n, n)', "the tables"),

@@ -142,11 +142,23 @@ def test_attributes_and_operands_of_the_wrong_type(body, message):
         tw.compile(build(f"(float[2] x, bfloat16[1] half) => (y) {{ {body} }}")).run({"x": [1, 2], "half": [0]})
 
 
+@pytest.mark.parametrize("text", ["s", "0"])
+def test_a_string_is_no_axis(text):
+    model = build("(float[2] x, string[1] axes) => (y) { y = ReduceSum(x, axes) }")
+    with pytest.raises(tw.TileworkError, match="strings cannot stand where numbers are needed"):
+        tw.compile(model).run({"x": [1, 2], "axes": [text]})
+
+
 def test_an_old_attribute_without_a_type():
     model = build("(float[2] x) => (y) { y = LeakyRelu<alpha = 0.5>(x) }", 6)
     model.graph.node[0].attribute[0].ClearField("type")
     with pytest.raises(tw.ModelError, match="attributes of a LeakyRelu node are invalid"):
         tw.compile(model)
+
+
+def test_a_step_beyond_any_axis_overflows_no_stride():
+    model = build("(float[n,8] x) => (y) { y = Slice(x, zero, far, zero, far) }", zero=i64([0]), far=i64([2**62]))
+    assert_array_equal(tw.compile(model).run({"x": floats(3, 8)})["y"], floats(3, 8)[:1])
 
 
 def test_counting_ngrams_takes_a_time_that_the_data_decides():

@@ -214,7 +214,7 @@ class Tensor:
         if (start, size, step) == (0, self.shape[axis], 1):
             return self
         starts = tuple(start if each == axis and size != 0 else 0 for each in range(self.rank))
-        steps = tuple(step if each == axis and size not in (0, 1) else 1 for each in range(self.rank))
+        steps = tuple(nodes.needed_step(step, size) if each == axis else 1 for each in range(self.rank))
         return Tensor(nodes.Slice(self.node, starts, steps, (*self.shape[:axis], size, *self.shape[axis + 1 :])))
 
     def fit(self, shape: Sequence[Size]) -> Tensor:

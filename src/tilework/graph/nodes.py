@@ -18,7 +18,7 @@ from tilework.core import dtypes, scalar
 from tilework.core.dtypes import DType
 from tilework.core.errors import ModelError
 from tilework.core.forks import cached_property
-from tilework.core.symbolic import Shape, Size
+from tilework.core.symbolic import Shape, Size, at_most
 
 BYTES = (dtypes.int8, dtypes.uint8)
 # The name of a last input that the engine supplies to random operators: two uint64, some entropy and the run's number.
@@ -33,6 +33,8 @@ class Node:
 
     def __post_init__(self) -> None:
         dtype, shape = self.result_type()
+        if any(isinstance(size, int) and size < 0 for size in shape):
+            raise ModelError(f"the shape {tuple(shape)} has a negative size")
         object.__setattr__(self, "dtype", dtype)
         object.__setattr__(self, "shape", tuple(shape))
 
@@ -240,6 +242,11 @@ class Slice(Node):
                 inside = size > 0 and 0 <= start < whole and 0 <= start + (size - 1) * step < whole
                 require(inside, f"a slice of {self.sizes} from {self.starts} leaves {self.x.shape}")
         return self.x.dtype, self.sizes
+
+
+def needed_step(step: int, size: Size) -> int:
+    """A slice of at most one element takes no step. Its own might be so large that a stride would overflow."""
+    return 1 if at_most(size, 1) else step
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -93,6 +93,7 @@ def carrier(dtype: DType) -> DType:
 def from_array(array: np.ndarray) -> Tensor:
     if array.dtype in dtypes.SUPPORTED:
         return constant(array)
+    require(array.dtype != dtypes.string, "strings cannot stand where numbers are needed")
     return Carried(constant(array.astype(carrier(array.dtype))), array.dtype)
 
 

@@ -21,6 +21,13 @@ from tilework.importer.element_types import Carried, convert, type_of
 MICROSOFT = "com.microsoft"
 # The node's opset, its number of outputs, and two uint64 for random numbers: some entropy, and the run's number.
 CONTEXT = ("opset", "outputs", "draw")
+_ATTRIBUTE_TYPES: dict[Any, int] = {
+    int: onnx.AttributeProto.INT,
+    float: onnx.AttributeProto.FLOAT,
+    str: onnx.AttributeProto.STRING,
+    Sequence[int]: onnx.AttributeProto.INTS,
+    Sequence[float]: onnx.AttributeProto.FLOATS,
+}
 
 Function: TypeAlias = Callable[..., Any]
 Definition = TypeVar("Definition", bound=Function)
@@ -40,10 +47,15 @@ class Operator:
         self.define, self.widens, self.typed_by = define, widens, typed_by
         self.signature = inspect.signature(define)
         self.context = [name for name in CONTEXT if name in self.signature.parameters]
-        self.attributes = set(self.signature.parameters) - set(CONTEXT)
+        self.attributes = {name: each for name, each in self.signature.parameters.items() if name not in CONTEXT}
         if forwards_to:
-            forwarded = inspect.signature(forwards_to).parameters.values()
-            self.attributes |= {each.name for each in forwarded if each.kind == each.KEYWORD_ONLY}
+            forwarded = inspect.signature(forwards_to).parameters.items()
+            self.attributes |= {name: each for name, each in forwarded if each.kind == each.KEYWORD_ONLY}
+
+    def attribute_type(self, name: str) -> int | None:
+        """The type that a parameter's annotation asks for, if it is a plain one."""
+        annotation = self.attributes[name].annotation
+        return next((kind for plain, kind in _ATTRIBUTE_TYPES.items() if annotation in (plain, plain | None)), None)
 
     def check(self, inputs: Sequence[object], attributes: Sequence[str]) -> None:
         """Find what is wrong with a node without knowing its operands."""

@@ -93,17 +93,23 @@ class Operation:
         require(self.key[0] in self.scope.opsets, "the model does not say which opset it uses for this domain")
         if definition:
             definition.check([name or None for name in self.inputs], [each.name for each in self.proto.attribute])
-        is_upgraded = self.schema is not None and not self.key[0] and self.opset < legacy.OLDEST_OPSET
-        schema = find_schema(*self.key, legacy.OLDEST_OPSET) if is_upgraded else self.schema
-        declared: Mapping[str, Any] = schema.attributes if schema else {}
         for each in self.proto.attribute:
-            require(bool(definition) or each.name in declared, f"the attribute {each.name!r} is not supported")
-            wanted = int(declared[each.name].type) if each.name in declared else each.type
+            wanted = self._attribute_type(each.name, definition) or each.type
             if each.ref_attr_name or not each.type or wanted not in (each.type, _AS_FLOATS.get(each.type)):
                 takes = f"; it takes {AttributeProto.AttributeType.Name(wanted).lower()}" if wanted else ""
                 raise ModelError(f"the attribute {each.name!r} is invalid{takes}")
         for name in self.reads:
             require(self.scope.defines(name), f"nothing in the model defines the tensor {name!r}")
+
+    def _attribute_type(self, name: str, definition: Operator | None) -> int | None:
+        is_upgraded = self.schema is not None and not self.key[0] and self.opset < legacy.OLDEST_OPSET
+        schema = find_schema(*self.key, legacy.OLDEST_OPSET) if is_upgraded else self.schema
+        declared: Mapping[str, Any] = schema.attributes if schema else {}
+        if name in declared:
+            return int(declared[name].type)
+        if definition is None:
+            raise ModelError(f"the attribute {name!r} is not supported")
+        return None if self.is_plugin else definition.attribute_type(name)
 
     def _inner(self, graph: GraphProto, step: object, opsets: Mapping[str, int], label: str = "") -> Scope:
         path = (*self.scope.path, self.position, step)

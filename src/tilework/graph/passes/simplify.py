@@ -22,6 +22,7 @@ from tilework.graph.nodes import (
     Reshape,
     Slice,
     Transpose,
+    needed_step,
 )
 from tilework.graph.passes.constants import fold_known
 from tilework.graph.passes.patterns import View, number, reshape_groups, shrink, view_of_operand
@@ -58,7 +59,8 @@ def merge_views(node: View, uses: Uses) -> Outcome:
             return Transpose(x, tuple(inner[axis] for axis in outer))
         case Slice(Slice(x) as inner):
             starts = tuple(a + b * step for a, b, step in zip(inner.starts, node.starts, inner.steps, strict=True))
-            return Slice(x, starts, tuple(a * b for a, b in zip(inner.steps, node.steps, strict=True)), node.sizes)
+            axes = zip(inner.steps, node.steps, node.sizes, strict=True)
+            return Slice(x, starts, tuple(needed_step(a * b, size) for a, b, size in axes), node.sizes)
     return None
 
 

@@ -23,7 +23,7 @@ def slice_(
     require(len(x.axes(chosen)) == len(chosen), f"the axes {chosen} repeat")
     for axis, start, end, step in zip(chosen, firsts, lasts, strides, strict=True):
         require(step != 0, "a step is zero")
-        size = x.shape[axis]
+        size, step = x.shape[axis], max(-symbolic.MAX_DIMENSION, min(step, symbolic.MAX_DIMENSION))  # no axis is longer
         if step > 0:
             first, last = _position(start, size, 0, size), _position(end, size, 0, size)
             count = symbolic.ceil_div(last - first, step)
