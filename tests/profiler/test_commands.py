@@ -98,7 +98,7 @@ def test_a_script_leaves_its_profile_however_it_ends(ending, status):
         (["profile", "k.py", "--runs", "3"], "for a model"),
         (["profile", "k.py", "--html", "k.py"], ".html file"),
         (["profile", "k.py", "--name", "absent/p"], "there is no folder"),
-        (["view", "k.py"], "not a profile"),
+        (["view", "k.py"], "not a profile in Hatchet's format: it is not valid JSON at line 1"),
         (["view", "absent.hatchet"], "No such file"),
         (["view", "a.hatchet", "-i", "("], "regular expression"),
         (["view", "a.hatchet", "--html", "a.hatchet"], ".html file"),

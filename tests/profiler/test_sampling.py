@@ -15,7 +15,7 @@ import pytest
 
 import tilework as tw
 import tilework.language as tl
-from profiles import costly, images, launch_costly, launch_double, line_name, read, samples, spend
+from profiles import costly, counts, images, launch_costly, launch_double, line_name, read, samples, spend
 from tilework import profiler
 from tilework.backends.cpu import linux_sampling, llvm
 from tilework.backends.cpu.lower import lower
@@ -182,3 +182,16 @@ def test_each_architecture_has_a_handler_and_readable_code(level):
     kept = [at for at, each in enumerate(code.instructions) if at and code.blamed(each.offset) != at - 1]
     assert 0 < len(kept) < len(lines) / 4
     assert all(code.blamed(code.instructions[at].offset) == at for at in kept)
+
+
+def test_a_thread_for_each_request_does_not_use_up_the_descriptors(sampler, monkeypatch):
+    monkeypatch.setattr("tilework.profiler.cpu_sampling.COLLECTION_SECONDS", 600)
+    launch_double()
+    profiler.start("p", mode=f"pcsampling:sampler={sampler}:interval=1000000")
+    before = len(os.listdir("/proc/self/fd"))
+    for _ in range(100):
+        (thread := threading.Thread(target=launch_double)).start()
+        thread.join()
+    assert len(os.listdir("/proc/self/fd")) < before + 50
+    profiler.finalize()
+    assert counts("p") == {("double",): 100}

@@ -20,6 +20,7 @@ from tilework.profiler.tree import IN_POOL, Tree
 
 DEFAULT_INTERVAL = 2000  # microseconds
 COLLECTION_SECONDS = 0.3
+_MOST_ENDED = 8  # threads; each keeps a descriptor until a collection, and a server may start one for every request
 _ELSEWHERE = 2**31  # the offset of every address that cannot be traced to the kernel
 _SAMPLERS: dict[str, list[type[ThreadSampler]]] = {
     "auto": [PerfSampler, TimerSampler],
@@ -62,6 +63,8 @@ class CpuSampler:
 
     def begin(self) -> Source | None:
         """Called by a thread that is about to run a table."""
+        if not hasattr(self._own, "source") and len(self._ended_sources()) >= _MOST_ENDED:
+            self.collect()
         with self._lock:
             if self._closed.is_set():
                 return None
@@ -89,7 +92,7 @@ class CpuSampler:
             # In this order, so that a sample is dropped only if no run can still claim it.
             now, sources = time.monotonic_ns(), list(self._sources)
             horizon = min([now, *(source.began or now for source in sources)])
-            gone = [source for source in sources if source.thread and not source.thread.is_alive()]
+            gone = self._ended_sources()
             runs = [self._finished.popleft() for _ in range(len(self._finished))]
             batch = _Batch(runs) if runs else None
             for source in list(self._sources):
@@ -116,6 +119,9 @@ class CpuSampler:
     def _keep_collecting(self) -> None:
         while not self._closed.wait(min(COLLECTION_SECONDS, RING_SAMPLES * self._interval / 3e6)):
             self.collect()
+
+    def _ended_sources(self) -> list[Source]:
+        return [source for source in list(self._sources) if source.thread and not source.thread.is_alive()]
 
     def _attach_caller(self) -> Source:
         source = self._own.source = self._attach(threading.get_native_id(), 0, 0)

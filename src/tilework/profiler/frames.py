@@ -89,12 +89,25 @@ class Profile:
             _read_into(profile.root, tree, 0)
         except InputError:
             raise
-        except (AttributeError, LookupError, OverflowError, RecursionError, TypeError, ValueError):
-            raise InputError(f"{path} is not a profile in Hatchet's format") from None
+        except (AttributeError, LookupError, OverflowError, RecursionError, TypeError, ValueError) as error:
+            raise InputError(f"{path} is not a profile in Hatchet's format: {_fault(error)}") from None
         with contextlib.suppress(OSError, LookupError, TypeError, ValueError):
             listings = json.loads(_listings_path(path).read_bytes())
             profile.listings = listings if listings["profile"] == _digest(data) else {}
         return profile
+
+
+def _fault(error: Exception) -> str:
+    match error:
+        case json.JSONDecodeError():
+            return f"it is not valid JSON at line {error.lineno}, column {error.colno}"
+        case UnicodeDecodeError():
+            return "it is not text"
+        case KeyError():
+            return f"a node has no {error}"
+        case RecursionError():
+            return f"its frames are nested more than {_DEEPEST} deep"
+    return "it must be a list of a tree of named frames and a table of devices"
 
 
 def _listings_path(path: Path) -> Path:
