@@ -44,6 +44,10 @@ def tilework(installed, tmp_path):
     return lambda *arguments: call("tilework", *arguments, cwd=tmp_path, env=environment)
 
 
+def test_type_checkers_are_told_of_its_annotations(installed):
+    assert len(list(installed.parent.glob("lib/*/site-packages/tilework/py.typed"))) == 1
+
+
 def test_demo_reads_the_digits(tilework):
     accuracies = re.findall(r"([\d.]+)%", tilework("demo").partition("Hottest")[0])
     assert len(accuracies) == 2

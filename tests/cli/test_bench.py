@@ -1,5 +1,6 @@
 import json
 import multiprocessing
+import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -106,6 +107,13 @@ def test_an_engine_that_dies_is_reported(folder, monkeypatch):
     monkeypatch.syspath_prepend(folder)
     with Worker("onnxruntime") as worker, pytest.raises(DeviceError, match="ended with status 7"):
         worker.load(Path("relu.onnx"), threads=1)
+
+
+def test_an_engine_ends_with_a_command_that_is_killed():
+    Path("onnxruntime.py").write_text("import os, signal, time\nos.kill(os.getppid(), signal.SIGKILL)\ntime.sleep(600)")
+    script = "from tilework.cli.worker import Worker; Worker('onnxruntime').load('relu.onnx', 1)"
+    # The output ends only once every process that could write to it has.
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=300).returncode == -9
 
 
 def test_a_missing_peer_says_what_to_install(fails, monkeypatch):

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import multiprocessing
 import os
-import re
 import signal
 import sys
+import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from tilework.backends.cpu import linux
 from tilework.cli import plugins
 from tilework.cli.engines import PEERS, Feeds, Run, tilework_runner
 from tilework.core.errors import DeviceError, TileworkError
@@ -169,20 +170,23 @@ class _Host:
         )
 
     def memory(self) -> Memory:
-        # getrusage would not do: its peak includes that of the parent process.
-        try:
-            kilobytes = dict(re.findall(rb"(VmRSS|VmHWM):\s*(\d+)", Path("/proc/self/status").read_bytes()))
-            return Memory(1024 * int(kilobytes[b"VmRSS"]), 1024 * int(kilobytes[b"VmHWM"]))
-        except (OSError, KeyError):
-            return Memory(None, None)
+        return Memory(*(linux.resident_bytes() or (None, None)))
 
     def _report_progress(self, stage: str, done: int, total: int) -> None:
         self._pipe.send(("progress", (stage, done, total)))
 
 
+def _end_with_parent() -> None:
+    """A parent that is killed cannot end this process, which may be in the middle of an endless run."""
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
+
+
 def _serve(engine: str, concurrency: int, pipe: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which then ends this process
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # an engine's chatter must not get into the report
+    threading.Thread(target=_end_with_parent, daemon=True).start()
     host = _Host(engine, concurrency, pipe)
     # A peer may raise anything. From Tilework, anything else is a bug, and its traceback is wanted.
     expected = (Exception,) if engine in PEERS else (TileworkError, OSError, MemoryError)
