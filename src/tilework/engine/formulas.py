@@ -64,7 +64,7 @@ class Number(NamedTuple):
 
 
 class Apply(NamedTuple):
-    """One of `scalar.OPS`, "cast" or "bitcast", on earlier terms."""
+    """One of `scalar.OPS`, "cast", "bitcast" or "lookup", on earlier terms."""
 
     op: str
     dtype: DType
@@ -149,6 +149,12 @@ class Formula:
 
     def bitcast(self, dtype: DType) -> Formula:
         return replace(self, terms=(*self.terms, Apply("bitcast", dtype, (len(self.terms) - 1,))))
+
+    def looked_up(self, table: Storage, dtype: DType) -> Formula:
+        """The entries of a table at these bytes. Its leaf has no modes, so views of the formula leave it alone."""
+        index = len(self.terms) - 1
+        lookup = Leaf(table, dtype, Layout(())), Apply("lookup", dtype, (index + 1, index))
+        return replace(self, terms=(*self.terms, *lookup))
 
 
 def combine(op: str, *operands: Formula) -> Formula:

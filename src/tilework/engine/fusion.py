@@ -17,7 +17,7 @@ from tilework.graph.graph import Graph, Refusal
 from tilework.graph.nodes import Node
 
 _MAX_TERMS = 96  # bounds the code of one kernel, and keeps compile time linear in a long chain
-_POINTWISE = (nodes.Elementwise, nodes.Cast, nodes.Bitcast, nodes.Quantize, nodes.Dequantize)
+_POINTWISE = (nodes.Elementwise, nodes.Cast, nodes.Bitcast, nodes.Quantize, nodes.Dequantize, nodes.Lookup)
 
 
 def fuse(graph: Graph, target: Target) -> tuple[list[Step], list[Storage], list[Storage], list[Refusal]]:
@@ -94,6 +94,8 @@ class _Fusion:
                 return formulas.quantize(*operands)
             case nodes.Dequantize():
                 return formulas.dequantize(*operands)
+            case nodes.Lookup(_, table):
+                return operands[0].looked_up(Storage("constant", table.nbytes, table), node.dtype)
         return operands[0].cast(node.dtype)
 
     def _settle(self, node: Node, reason: str) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from tilework.core import symbolic
+from tilework.core import dtypes, symbolic
 from tilework.core.dtypes import DType
 from tilework.core.symbolic import Shape, Size, Symbolic
 from tilework.engine.formulas import Apply, Formula, Job, Leaf, Number, Storage
@@ -173,9 +173,18 @@ class _FusedArray(Array):
                     values.append(as_tile(term.value))
                 case Apply("cast" | "bitcast" as op, dtype, (operand,)):
                     values.append(values[operand].to(dtype, bitcast=op == "bitcast"))
+                case Apply("lookup", _, (table, index)):
+                    values.append(self._entries(self._operand.terms[table], values[index]))
                 case Apply(op, _, operands):
                     values.append(scalar_op(op, *(values[each] for each in operands)))
         return as_tile(values[-1])
+
+    def _entries(self, table: object, index: Tile) -> Tile:
+        assert isinstance(table, _Read)
+        assert table.pointer is not None
+        place = index.to(dtypes.uint8, bitcast=True).to(ir.INDEX)
+        access = Region((), ()).access(self._parameters.memories[table.pointer], table.dtype, 0, place)
+        return emit(ir.Load(access, value_of(0, table.dtype)))
 
     def _load(self, read: _Read, region: Region) -> Tile:
         """A leaf has no edge along an axis that it is broadcast over, so a bias loads as one row."""

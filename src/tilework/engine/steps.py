@@ -21,7 +21,7 @@ from tilework.language.jit import Kernel
 _SPAN = 4096  # the columns that one program of an element-wise kernel takes
 _VECTORS_PER_TILE = 4
 _SMALLEST_STORE = 16  # bytes
-_COSTLY_CYCLES = dict.fromkeys(("exp", "log", "tanh", "erf", "sigmoid", "gelu"), 10) | {"div": 4, "sqrt": 4}
+_COSTLY_CYCLES = dict.fromkeys(("exp", "log", "tanh", "erf", "sigmoid", "gelu", "lookup"), 10) | {"div": 4, "sqrt": 4}
 _COSTLY_CYCLES |= dict.fromkeys(("sin", "cos", "pow", "rem"), 200)
 
 

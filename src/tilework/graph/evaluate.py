@@ -91,6 +91,8 @@ def _compute(node: Node, values: list[np.ndarray], dimensions: Mapping[str, int]
             return scalar.cast(values[0], node.to)
         case nodes.Bitcast():
             return values[0].view(node.to)
+        case nodes.Lookup():
+            return np.asarray(node.table[values[0].view(np.uint8)])
         case Serial():
             return node.compute(_numbers(node.shape, dimensions), *values)
         case nodes.Custom():

@@ -204,6 +204,18 @@ class Dequantize(Node):
         return dtypes.float32, broadcast_shape(self.x.shape, self.scale.shape, self.zero.shape)
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class Lookup(Node):
+    """`table[x]`, where the bits of each byte of `x` are read as a number from 0 to 255."""
+
+    x: Node
+    table: np.ndarray
+
+    def result_type(self) -> tuple[DType, Shape]:
+        require(self.x.dtype in BYTES and self.table.shape == (256,), "a table has one entry for each byte")
+        return self.table.dtype, self.x.shape
+
+
 # Views. Whoever makes one with symbolic sizes records the assumption that keeps it inside its operand.
 
 

@@ -14,6 +14,7 @@ from tilework.graph.passes.precision import convert_precision
 from tilework.graph.passes.quantized import recognize_quantized
 from tilework.graph.passes.requantize import shorten_requantization
 from tilework.graph.passes.simplify import simplify
+from tilework.graph.passes.tables import tabulate
 
 
 def passes(activations: DType) -> list[Callable[[Graph], Graph]]:
@@ -36,6 +37,7 @@ def passes(activations: DType) -> list[Callable[[Graph], Graph]]:
         shorten_requantization,
         simplify,
         merge_duplicates,
+        tabulate,
         convert_precision,
     ]
 
