@@ -1,6 +1,7 @@
 """Gets a model's plans, from the cache or from the compiler."""
 
 import functools
+import gc
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -87,6 +88,7 @@ class Builder:
             if self.example and not all(each.holds(self.example) for each in graph.assumptions):
                 raise ModelError("these sizes break an assumption")  # so a plan for them would be compiled in vain
             return self._build(graph, self.example, progress), False
+        gc.collect()  # a model of segments is full of cycles, so one that was dropped unclosed still holds its weights
         watchers, built = [progress], []
 
         def load(graph: "Graph", part: object) -> Executable:

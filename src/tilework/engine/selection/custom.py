@@ -6,7 +6,6 @@ so takes an epilogue.
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -15,6 +14,7 @@ from weakref import WeakKeyDictionary
 from tilework.core import dtypes, symbolic
 from tilework.core.dtypes import DType
 from tilework.core.errors import ModelError
+from tilework.core.forks import cached_property
 from tilework.core.symbolic import Shape, Size, Symbolic
 from tilework.engine.formulas import Formula, Job
 from tilework.engine.steps import Step, Steps
@@ -101,7 +101,7 @@ class UserLaunch:
 
         return self._arguments(declared["sizes"], array)
 
-    @functools.cached_property
+    @cached_property
     def kernel(self) -> Any:
         return self._launcher.kernel._arranged(self.arrange)
 
@@ -133,7 +133,7 @@ class _Checked(Array):
         super().__init__(out.dtype, out.shape)
         self._out = out
 
-    @functools.cached_property
+    @cached_property
     def _flat(self) -> Array:
         return self
 
@@ -147,7 +147,7 @@ class _Addressable(Described):
         strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
         super().__init__(_Checked(out).pointer(), shape, strides)
 
-    @functools.cached_property
+    @cached_property
     def _flat(self) -> Array:
         return self._base.array
 
