@@ -7,6 +7,7 @@ reshape never changes it, and an axis may span several modes, as the columns of 
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from typing import NamedTuple
 from tilework.core import symbolic
 from tilework.core.symbolic import Shape, Size, exact_div
 
-_TYPICAL_DIMENSION = 120
+_TYPICAL_DIMENSIONS = 120, 48_000  # the second is for an input that strides cut down further, as they do a sound
 
 
 class Mode(NamedTuple):
@@ -30,7 +31,14 @@ def typical(size: Size, least: float = -math.inf) -> int:
     """A stand-in for a symbolic size, for choices that affect only speed. `least` leaves a known size as it is."""
     if isinstance(size, int):
         return size
-    return int(max(least, symbolic.evaluate(size, dict.fromkeys(symbolic.symbols(size), _TYPICAL_DIMENSION))))
+    values = (symbolic.evaluate(size, dict.fromkeys(symbolic.symbols(size), each)) for each in _TYPICAL_DIMENSIONS)
+    return int(max(least, next((value for value in values if value > 0), 1)))
+
+
+def _compare_strides(a: Size, b: Size) -> int:
+    """A multiple is the larger, whatever the sizes turn out to be."""
+    a, b = (-size if symbolic.bounds(size)[1] <= 0 else size for size in (a, b))
+    return (exact_div(a, b) is not None) - (exact_div(b, a) is not None) or typical(a) - typical(b)
 
 
 @dataclass(frozen=True)
@@ -110,9 +118,20 @@ class Layout:
         axes = self.split(shape)
         if axes is None or any(len(axis) > 1 for axis in axes):
             return None
-        strided = [at for at, axis in enumerate(axes) if axis and axis[0].stride != 0]
-        by_stride = iter(sorted(strided, key=lambda at: -abs(typical(axes[at][0].stride))))
-        return [at for at in range(len(shape)) if at not in strided] + list(by_stride)
+        strides = {at: axis[0].stride for at, axis in enumerate(axes) if axis and axis[0].stride != 0}
+        rank = functools.cmp_to_key(_compare_strides)
+        by_stride = sorted(strides, key=lambda at: rank(strides[at]), reverse=True)
+        return [at for at in range(len(shape)) if at not in strides] + by_stride
+
+    def natural_order(self, shape: Shape) -> list[int] | None:
+        """The order of axes in which a copy reads it best, or None if it is broadcast along one."""
+        if (axes := self.split(shape)) is None:
+            return None
+        strides = [{mode.stride for mode in axis} for axis in axes]
+        if any(size != 1 and own <= {0} for size, own in zip(shape, strides, strict=True)):
+            return None
+        # An enlarged image has two modes along each side, and only its channels lie together.
+        return self.memory_order(shape) or sorted(range(len(shape)), key=lambda at: 1 in strides[at])
 
     def undo(self) -> tuple[Shape, list[int]]:
         """For a layout that permutes a dense tensor: the shape and axis order of the transpose that restores it."""

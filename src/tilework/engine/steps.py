@@ -20,6 +20,7 @@ from tilework.language.jit import Kernel
 
 _SPAN = 4096  # the columns that one program of an element-wise kernel takes
 _VECTORS_PER_TILE = 4
+_SQUARES_PER_PROGRAM = 16
 _SMALLEST_STORE = 16  # bytes
 _COSTLY_CYCLES = dict.fromkeys(("exp", "log", "tanh", "erf", "sigmoid", "gelu", "lookup"), 10) | {"div": 4, "sqrt": 4}
 _COSTLY_CYCLES |= dict.fromkeys(("sin", "cos", "pow", "rem"), 200)
@@ -143,9 +144,7 @@ class Steps:
             return isinstance(leaf.source, Job), elements
 
         guide = max(formula.leaves, key=weight, default=None)
-        if guide is None or weight(guide)[1] < typical(formula.size):
-            return list(range(len(formula.shape)))
-        return guide.layout.memory_order(formula.shape) or list(range(len(formula.shape)))
+        return (guide and guide.layout.natural_order(formula.shape)) or list(range(len(formula.shape)))
 
     def temporary(self, like: Formula, layout: Layout | None = None) -> Formula:
         return Formula.of(Storage("temporary", like.size * like.dtype.itemsize), like.dtype, like.shape, layout)
@@ -267,7 +266,8 @@ class Steps:
             large = min(typical(rows.size), typical(columns.size)) >= side
             if large and source and self._fits(source, source.shape, True) and self._fits(destination, shape, True):
                 arguments = {"x": source, "out": Output(None, destination.reshape(shape)), "SIDE": side}
-                grid = ceil_div(rows.size, side), shape[0]
+                arguments["SPAN"] = span = _SQUARES_PER_PROGRAM * side
+                grid = ceil_div(rows.size, side), ceil_div(columns.size, span), shape[0]
                 self.all.append(Step(movement.transpose, arguments, grid, 4 * self.cost(formula), formula.origin))
                 return True
         return False

@@ -26,10 +26,13 @@ def copy(x: Array, out: Array, ROWS: constexpr, COLUMNS: constexpr, SPAN: conste
 
 
 @jit
-def transpose(x: Array, out: Array, SIDE: constexpr) -> None:
-    """[batch, rows, columns] to [batch, columns, rows], by squares, so that both sides are touched in whole vectors."""
-    column, batch = tl.program_id(0) * SIDE, tl.program_id(1)
-    for row in range(0, x.shape[1], SIDE):
+def transpose(x: Array, out: Array, SIDE: constexpr, SPAN: constexpr) -> None:
+    """[batch, rows, columns] to [batch, columns, rows], by squares, so that both sides are touched in whole vectors.
+
+    One program takes `SPAN` rows, which are then still in cache for the next columns.
+    """
+    column, start, batch = tl.program_id(0) * SIDE, tl.program_id(1) * SPAN, tl.program_id(2)
+    for row in range(start, tl.minimum(start + SPAN, x.shape[1]), SIDE):
         out.store([batch, column, row], tl.trans(x.load([batch, row, column], [SIDE, SIDE], fill=None)))
 
 
