@@ -130,6 +130,13 @@ def test_recurrent_layers_in_both_directions_with_ragged_lengths(kind, gates, wi
     assert_agrees(body, {"x": sample((7, 5, 6)), "lengths": i32([7, 1, 4, 7, 2])}, named=named, opset=14, **constants)
 
 
+@pytest.mark.parametrize("width", [21, 70])
+def test_a_recurrent_layer_whose_batch_turns_out_large(width):
+    w, r = sample((1, 3 * width, 6), seed=1) / 4, sample((1, 3 * width, width), seed=2) / 4
+    body, feeds = f"y, yh = GRU<hidden_size = {width}>(x, w, r)", {"x": sample((3, 11, 6))}
+    assert_agrees(body, feeds, named={"x": ("t", "n", 6)}, opset=14, w=w, r=r)
+
+
 @pytest.mark.parametrize("dtype", [np.float32, np.int64, np.uint8])
 def test_top_k_is_stable_for_any_k(dtype, forbid_compiling):
     model = tw.compile(

@@ -6,22 +6,26 @@ from tilework.language.arrays import Index
 from tilework.language.jit import jit
 from tilework.language.math import scalar_op
 
+_ROWS_AHEAD = 24
+
 
 @jit
 def product(state: Array, weights: Array, column: Index, BLOCK: constexpr) -> Tile:
     total = tl.zeros([state.shape[0], BLOCK], weights.dtype)
+    panel, place = column // weights.shape[2], 0 if weights.shape[2] == BLOCK else column % weights.shape[2]
     for k in range(state.shape[1]):
-        total += state.load([0, k], [state.shape[0], 1]) * weights.load([column // BLOCK, k, 0], [1, BLOCK])
+        if state.shape[0] > 1:
+            weights.prefetch([panel, k + _ROWS_AHEAD, place])
+        total += state.load([0, k], [state.shape[0], 1]) * weights.load([panel, k, place], [1, BLOCK])
     return total
 
 
 @jit
-def recurrence(
+def some_rows(
     x: Array, weights: Array, initial: Array, active: Array, extra: Array | None, out: Array,
-    CELL: constexpr, ROWS: constexpr, BLOCK: constexpr,
+    row: Tile, CELL: constexpr, ROWS: constexpr, BLOCK: constexpr,
 ) -> None:  # fmt: skip
-    """x is [time, gate, batch, width], and the weights are panels: [gate, panel, width, BLOCK]."""
-    row, tile = tl.program_id(0) * ROWS, [ROWS, BLOCK]
+    tile = [ROWS, BLOCK]
     gates, width, count = x.shape[1], x.shape[3], initial.shape[0]
     states = tl.scratch([2, count, ROWS, width], x.dtype)  # of even and of odd steps
     reset = tl.scratch([ROWS, width], x.dtype) if CELL.resets_first else None
@@ -47,3 +51,19 @@ def recurrence(
                 state = tl.where(changes, after[each], before[each])
                 new.store([each, 0, column], state)
                 out.store([time, each, row, column], state)
+
+
+@jit
+def recurrence(
+    x: Array, weights: Array, initial: Array, active: Array, extra: Array | None, out: Array,
+    CELL: constexpr, TILE: constexpr, TALLER: constexpr,
+) -> None:  # fmt: skip
+    """x is [time, gate, batch, width], and the weights are panels: [gate, panel, width, the columns of `TILE`].
+
+    A batch that turns out to be large goes by the `TALLER` tile, if there is one, whose rows share their weights.
+    """
+    row = tl.program_id(0) * TILE[0]
+    if TALLER is None or x.shape[2] < 2 * TALLER[0]:
+        some_rows(x, weights, initial, active, extra, out, row, CELL, *TILE)
+    elif row % TALLER[0] == 0:
+        some_rows(x, weights, initial, active, extra, out, row, CELL, *TALLER)

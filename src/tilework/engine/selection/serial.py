@@ -1,6 +1,7 @@
 """Scan, Scatter, Top and Recurrence."""
 
 from tilework.core.symbolic import ceil_div, product
+from tilework.core.target import GpuTarget
 from tilework.engine.formulas import Formula, Job
 from tilework.engine.layouts import typical
 from tilework.engine.selection.operands import laid_out, zero_padded
@@ -49,8 +50,12 @@ def select_recurrence(
     extra: Formula | None = None,
 ) -> Formula:
     (time, batch, gates, width), lanes = x.shape, steps.target.lanes
-    rows = min(batch, _RECURRENT_ROWS) if isinstance(batch, int) else 1
-    block = min(typical(width), lanes * max(1, _ACCUMULATORS * 4 // (rows * x.dtype.itemsize)))
+
+    def tile(rows: int) -> tuple[int, int]:
+        return rows, min(typical(width), lanes * max(1, _ACCUMULATORS * 4 // (rows * x.dtype.itemsize)))
+
+    rows, block = tile(min(batch, _RECURRENT_ROWS) if isinstance(batch, int) else 1)
+    may_grow = not isinstance(batch, int) and isinstance(width, int) and not isinstance(steps.target, GpuTarget)
     panels = ceil_div(width, block)
     whole = zero_padded(steps, weights, (gates, width, panels * block)).reshape((gates, width, panels, block))
     shares = steps.transpose(x, (0, 2, 1, 3))
@@ -61,7 +66,7 @@ def select_recurrence(
         "active": steps.readable(active, (time, batch, 1)),
         "extra": extra and steps.readable(extra, extra.shape),
     }
-    options = {"CELL": node.cell, "ROWS": rows, "BLOCK": block}
+    options = {"CELL": node.cell, "TILE": (rows, block), "TALLER": tile(_RECURRENT_ROWS) if may_grow else None}
     grid, cost = (ceil_div(batch, rows),), x.size * width // lanes
     job = Job(recurrent.recurrence, arguments | options, grid, node.dtype, node.shape, cost, node.origin)
     return Formula.of(job, node.dtype, node.shape)
