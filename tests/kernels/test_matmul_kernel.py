@@ -70,3 +70,11 @@ def test_an_infinity_spoils_only_its_own_row():
     a[12, 20], a[4, 0] = np.inf, np.nan
     model = compiled("y = MatMul(a, b)", {"a": (np.float32, a.shape)}, b=b)
     assert_matches(model.run({"a": a})["y"], a.astype(np.float64) @ b)
+
+
+@pytest.mark.parametrize("depth", [4, 6, 132])
+def test_an_unknown_number_of_rows_may_be_one(depth):
+    w, bias = sample([depth, 53], seed=1), sample([53], seed=2)
+    model = compiled("p = MatMul(x, w)  y = Add(p, bias)", {"x": (np.float32, ["n", depth])}, w=w, bias=bias)
+    for x in (sample([rows, depth]) for rows in (0, 1, 2, 7)):
+        assert_matches(model.run({"x": x})["y"], x.astype(np.float64) @ w + bias)

@@ -48,6 +48,15 @@ def test_floats(forced, planned, channels, filters, groups, pads):
         assert_matches(model.run({"x": x})["y"], np.maximum(convolve(x, w, **options) + bias[:, None, None], 0))
 
 
+def test_dilations_and_the_frames_of_a_video(forced, planned):
+    w, options = sample([17, 32, 1, 3, 3], seed=1), {"strides": [1] * 3, "dilations": [1, 2, 3], "pads": [0, 2, 1] * 2}
+    model = compiled(f"y = Conv{attributes(**options)}(x, w)", {"x": (np.float32, ["n", 32, "t", "h", "w"])}, w=w)
+    assert sides(planned) == forced
+    for images, *size in [(1, 1, 1, 5), (2, 3, 9, 16), (1, 2, 17, 29)]:
+        x = sample([images, 32, *size])
+        assert_matches(model.run({"x": x})["y"], convolve(x, w, **options))
+
+
 @pytest.mark.parametrize(("kind", "groups"), [("full range", 2), ("lowest", 1)])
 def test_bytes_are_exact(forced, planned, kind, groups):
     w, options = WEIGHTS[kind]([19 * groups, 64, 3, 3]), window(1, 2, 1, 0) | {"group": groups}

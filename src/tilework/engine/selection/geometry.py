@@ -8,6 +8,7 @@ from tilework.graph import nodes
 from tilework.kernels.geometry import Geometry
 
 SPACE = 3
+LEAST_SYMBOLIC_SIDE = 12  # what the side of an image counts as, however far strides have cut it down
 
 
 def geometry(node: nodes.Conv | nodes.Pool) -> Geometry:

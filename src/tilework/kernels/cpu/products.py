@@ -17,6 +17,8 @@ from tilework.language.arrays import Index
 from tilework.language.builtins import reduce_with
 from tilework.language.jit import jit
 
+SEPARATE_SUMS = 4
+
 
 @dataclass(frozen=True)
 class Tiling:
@@ -108,7 +110,20 @@ def add_run(
 
 
 @jit
-def matmul(x: Array, panels: Array, guards: Guards | None, out: Array, T: constexpr, blocks: Index) -> None:
+def one_row(x: Array, at: Sequence[Index], panel: Array, T: constexpr) -> Tile:
+    """A single row, repeated down the tile. Neighbouring terms go to separate sums, which keep the multipliers busy."""
+    sums = tl.zeros([SEPARATE_SUMS, T.columns], x.dtype)
+    for k in range(0, x.shape[2], SEPARATE_SUMS):
+        terms = tl.trans(x.load([*at, k], [1, SEPARATE_SUMS], inside=True))
+        sums += terms * panel.load([k, 0], sums.shape, inside=True)
+    row: Tile = tl.broadcast_to(tl.sum(sums, 0, keep_dims=True), [T.rows, T.columns])
+    return row
+
+
+@jit
+def matmul(
+    x: Array, panels: Array, guards: Guards | None, out: Array, blocks: Index, MAY_BE_ONE_ROW: constexpr, T: constexpr
+) -> None:
     """x [batch, rows, depth] by panels [batch, panel, depth, columns], to out [batch, rows, all columns]."""
     batch, block, panel = tl.program_id(2) // blocks, tl.program_id(2) % blocks, tl.program_id(1)
     row = (block * tl.num_programs(0) + tl.program_id(0)) * T.rows
@@ -118,17 +133,28 @@ def matmul(x: Array, panels: Array, guards: Guards | None, out: Array, T: conste
     rows = tl.minimum(row + tl.arange(0, T.rows)[:, None], x.shape[1] - 1)
     acc = tl.zeros([T.rows, T.columns], tl.int32 if T.packed else x.dtype)
     prefetch_results(out, [batch, row, panel * T.columns], 1, T)
-    acc = add_run(acc, x, [batch, rows], Run(x.shape[2], batch, panel), panels, guards, T)
+    if MAY_BE_ONE_ROW and x.shape[1] == 1:
+        acc = one_row(x, [batch, row], panels[batch][panel], T)
+    else:
+        acc = add_run(acc, x, [batch, rows], Run(x.shape[2], batch, panel), panels, guards, T)
     out.store([batch, row, panel * T.columns], acc)
 
 
 @jit
+def any_inside(places: Sequence[Tile], sizes: Sequence[Index]) -> Tile:
+    z, y, x = [(place >= 0) & (place < size) for place, size in zip(places, sizes, strict=True)]
+    return reduce_with("or", z & y & x, None, False)
+
+
+@jit
 def conv(
-    x: Array, panels: Array, guards: Guards | None, out: Array, window: Geometry, FILL: constexpr, T: constexpr
-) -> None:
+    x: Array, panels: Array, guards: Guards | None, out: Array, window: Geometry,
+    FILL: constexpr, SKIPS: constexpr, T: constexpr,
+) -> None:  # fmt: skip
     """x [image, z, y, x, channels] by panels [group, panel, taps * its channels, columns], to out [pixel, group, :].
 
     The rows of a tile are consecutive output pixels. `FILL` is what padding reads as, or None if there is none.
+    `SKIPS` leaves out a tap at which all of the tile's rows read padding.
     """
     row = (tl.program_id(2) * tl.num_programs(0) + tl.program_id(0)) * T.rows
     if row >= out.shape[0]:
@@ -146,5 +172,6 @@ def conv(
             for kw in range(width_taps):
                 tap = (kz * height_taps + ky) * width_taps + kw
                 at = [image, z + kz * window.dilations[0], y + ky * window.dilations[1], w + kw * window.dilations[2]]
-                acc = add_run(acc, x, at, Run(channels, group, panel, group, tap, FILL), panels, guards, T)
+                if not SKIPS or any_inside(at[1:], x.shape[1:4]):
+                    acc = add_run(acc, x, at, Run(channels, group, panel, group, tap, FILL), panels, guards, T)
     out.store([row + tl.arange(0, T.rows)[:, None], group, panel * T.columns], acc)

@@ -31,6 +31,7 @@ class Patches:
     depth: int
     lanes: int
     weight_bytes: int  # as in a product's `Tiling`
+    gaps: tuple[int, ...]  # the dilations; a patch takes pixels so far apart, and other patches take those between
 
     @property
     def side(self) -> int:
@@ -41,6 +42,11 @@ class Patches:
     def span(self) -> int:
         """Of a patch."""
         return self.side + 2
+
+
+def patch_counts(outputs: Sequence[Any], side: int, gaps: Sequence[int]) -> list[Any]:
+    """Down and across an image."""
+    return [tl.cdiv(size, side * gap) * gap for size, gap in zip(outputs, gaps, strict=True)]
 
 
 @jit
@@ -68,8 +74,8 @@ def backward(m: Sequence[Tile], P: constexpr) -> list[Tile]:
 @jit
 def corner(patch: Tile, images: Index, outputs: Sequence[Index], P: constexpr) -> list[Tile]:
     """The image, row and column of a patch's first output."""
-    image, y, x = unravel(patch, [images, *[tl.cdiv(size, P.side) for size in outputs]])
-    return [image, y * P.side, x * P.side]
+    image, *places = unravel(patch, [images, *patch_counts(outputs, P.side, P.gaps)])
+    return [image, *[at // gap * gap * P.side + at % gap for at, gap in zip(places, P.gaps, strict=True)]]
 
 
 @jit
@@ -82,7 +88,8 @@ def transform_patch(
     halfway = tl.scratch([P.span, P.span, depth], points.dtype)
     for column in range(P.span):
         for k in range(0, channels, P.lanes):
-            places = [[image, top + row - window.before[1], left + column - window.before[2], k] for row in span]
+            across = left + column * P.gaps[1] - window.before[2]
+            places = [[image, top + row * P.gaps[0] - window.before[1], across, k] for row in span]
             loaded = [x.load(place, [P.lanes], fill=FILL) for place in places]
             for half in tl.static_range(depth // channels):
                 part = [(word >> 8 * half & 0x00FF00FF).to(tl.int32) for word in loaded] if P.packed else loaded
@@ -144,18 +151,19 @@ def finish_block(points: Array, panels: Array, out: Array, block: Tile, number: 
     line = tl.scratch([P.side, P.columns], points.dtype)
     for slot in range(P.block):
         image, top, left = corner(block * P.block + slot, out.shape[0], out.shape[1:3], P)
-        pixels = left + tl.arange(0, P.side)[:, None]
+        pixels = left + tl.arange(0, P.side)[:, None] * P.gaps[1]
         for column in range(P.span):
             for k in range(0, P.columns, P.lanes):
                 loaded = [products.load([row * P.span + column, slot, k], [P.lanes]) for row in span]
                 for row, value in enumerate(backward(loaded, P)):
                     halfway.store([row, column, k], value)
-        for row in range(tl.minimum(P.side, out.shape[1] - top)):
+        for row in range(tl.minimum(P.side, tl.cdiv(out.shape[1] - top, P.gaps[0]))):
             for k in range(0, P.columns, P.lanes):
                 loaded = [halfway.load([row, column, k], [P.lanes]) for column in span]
                 for column, value in enumerate(backward(loaded, P)):
                     line.store([column, k], unscaled(value, P) if P.packed else value)
-            out.store([image, top + row, pixels, group, panel * P.columns], line.load([0, 0], line.shape))
+            at = [image, top + row * P.gaps[0], pixels, group, panel * P.columns]
+            out.store(at, line.load([0, 0], line.shape))
 
 
 @jit

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from tilework.core import dtypes
 from tilework.core.dtypes import DType
 from tilework.core.symbolic import product
 from tilework.engine.formulas import Formula, Job
@@ -33,6 +34,10 @@ def matmul(steps: Steps, a: Formula, b: Formula, dtype: DType, origin: tuple[str
         panels = steps.broadcast(weights.panels.reshape((*b.shape[:-2], *panel_shape)), (*result[:-2], *panel_shape))
         weights = replace(weights, panels=panels.reshape((batch, *panel_shape)))
     tiles, blocks = row_blocks(steps.target, tiling, rows, x.shape[-1] * x.dtype.itemsize)
-    arguments, grid = weights.arguments(steps, x) | {"blocks": blocks}, (tiles, panel_shape[0], blocks * batch)
+    # An unknown number of rows is often 1: a batch, or a decoder's new token.
+    in_fours = isinstance(depth, int) and depth % products.SEPARATE_SUMS == 0
+    may_be_one_row = not isinstance(rows, int) and in_fours and dtype == dtypes.float32
+    arguments = weights.arguments(steps, x) | {"blocks": blocks, "MAY_BE_ONE_ROW": may_be_one_row}
+    grid = tiles, panel_shape[0], blocks * batch
     cost = batch * (rows + 8) * x.shape[-1] * width // (2 * steps.target.lanes)
     return Formula.of(Job(products.matmul, arguments, grid, dtype, (batch, rows, width), cost, origin), dtype, result)

@@ -4,6 +4,8 @@ import functools
 import math
 from typing import Any
 
+import numpy as np
+
 from tilework.core import dtypes, scalar
 from tilework.core.symbolic import at_most, ceil_div, product
 from tilework.engine.formulas import Formula, Job, Number, combine
@@ -12,15 +14,24 @@ from tilework.engine.selection.cpu.packing import pack_weights
 from tilework.engine.selection.cpu.products import matmul
 from tilework.engine.selection.cpu.tiling import row_blocks
 from tilework.engine.selection.cpu.winograd import select_winograd
-from tilework.engine.selection.geometry import SPACE, channels_first, channels_last, geometry, is_pointwise
+from tilework.engine.selection.geometry import (
+    LEAST_SYMBOLIC_SIDE,
+    SPACE,
+    channels_first,
+    channels_last,
+    geometry,
+    is_pointwise,
+)
 from tilework.engine.selection.movement import padded
-from tilework.engine.selection.operands import as_words, constant_value, laid_out, word_type
+from tilework.engine.selection.operands import as_words, constant_value, laid_out, weight_values, word_type
 from tilework.engine.steps import Steps
 from tilework.graph import nodes
 from tilework.kernels.cpu import products, windows
 from tilework.kernels.geometry import Geometry
 
 _FEW_CHANNELS = 4  # up to here, as in an image, each channel stays a plane of its own
+_MOST_WORTH_SKIPPING = 0.8  # the share of taps inside the image, above which testing them costs more than it saves
+_SAMPLED_WINDOWS = 64
 
 
 def select_pool(steps: Steps, node: nodes.Pool, x: Formula) -> Formula:
@@ -43,13 +54,26 @@ def select_conv(steps: Steps, node: nodes.Conv, x: Formula, weight: Formula, fil
     if node.groups == 1 and is_pointwise(x, window):
         matrix = steps.transpose(weight.reshape((1, 1, 1, filters, channels)), (0, 1, 2, 4, 3))
         return channels_first(steps, node, matmul(steps, x, matrix, node.dtype, node.origin))
-    if result := select_winograd(steps, node, x, weight, window, padding):
+    share = _direct_share(x, weight, window, padding)
+    if result := select_winograd(steps, node, x, weight, window, padding, share):
         return channels_first(steps, node, result)
-    return _direct(steps, node, x, weight, window, padding, planar)
+    return _direct(steps, node, x, weight, window, padding, planar, skips=share < 1)
+
+
+def _direct_share(x: Formula, weight: Formula, window: Geometry, fill: Any) -> float:
+    """The part of its products that the direct method makes, since it can leave out those with a padding of zeros."""
+    share = 1.0
+    for axis, size in enumerate(x.shape[1:-1] if fill == 0 else ()):
+        outputs, length = (typical(each, LEAST_SYMBOLIC_SIDE) for each in (window.outputs[axis], size))
+        starts = np.linspace(0, outputs - 1, min(outputs, _SAMPLED_WINDOWS)).round() * window.strides[axis]
+        places = starts[:, None] - typical(window.before[axis]) + np.arange(window.taps[axis]) * window.dilations[axis]
+        share *= ((places >= 0) & (places < length)).mean()
+    values = weight_values(weight) if share < _MOST_WORTH_SKIPPING else None
+    return share if values is not None and np.isfinite(values).all() else 1
 
 
 def _direct(
-    steps: Steps, node: nodes.Conv, x: Formula, weight: Formula, window: Geometry, fill: Any, planar: bool
+    steps: Steps, node: nodes.Conv, x: Formula, weight: Formula, window: Geometry, fill: Any, planar: bool, skips: bool
 ) -> Formula:
     groups, taps, channels = node.groups, math.prod(window.taps), weight.shape[-1]
     width, pixels = weight.shape[0] // groups, x.shape[0] * product(window.outputs)
@@ -68,7 +92,7 @@ def _direct(
     if tiling.packed and fill is not None:
         fill = products.repeated(fill, x.dtype)
     tiles, blocks = row_blocks(steps.target, tiling, pixels, x.shape[-1] * x.dtype.itemsize * math.prod(window.strides))
-    arguments, options = weights.arguments(steps, x), {"window": window, "FILL": fill}
+    arguments, options = weights.arguments(steps, x), {"window": window, "FILL": fill, "SKIPS": skips}
     cost, shape = pixels * depth * groups * width // (2 * steps.target.lanes), (pixels, groups, width)
     job = Job(products.conv, arguments | options, (tiles, groups * count, blocks), node.dtype, shape, cost, node.origin)
     return channels_first(steps, node, Formula.of(job, node.dtype, (x.shape[0], *window.outputs, groups * width)))

@@ -1,24 +1,26 @@
 """Chooses whether a 3 x 3 convolution goes by Winograd's method, and transforms its weights."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tilework.core import dtypes
-from tilework.core.symbolic import ceil_div
+from tilework.core.dtypes import DType
+from tilework.core.symbolic import ceil_div, product
 from tilework.core.target import Target
 from tilework.engine.formulas import Formula, Job, combine
 from tilework.engine.layouts import typical
 from tilework.engine.selection.cpu.packing import as_panels
 from tilework.engine.selection.cpu.tiling import HALVES, ONE_INSTRUCTION, register_tiles, unrolling
+from tilework.engine.selection.geometry import LEAST_SYMBOLIC_SIDE
 from tilework.engine.selection.operands import WORD, as_words, weight_values
 from tilework.engine.steps import Steps
 from tilework.engine.tuning.choices import choose
 from tilework.graph import nodes
 from tilework.kernels.cpu import winograd as kernels
 from tilework.kernels.cpu.products import repeated
-from tilework.kernels.cpu.winograd import INTEGER_LAST_FACTOR, INTEGER_SCALES, Patches
+from tilework.kernels.cpu.winograd import INTEGER_LAST_FACTOR, INTEGER_SCALES, Patches, patch_counts
 from tilework.kernels.geometry import Geometry
 
 # For floats, these roots give about a third of the rounding error that 1 and 2 do.
@@ -30,66 +32,109 @@ _LEAST_GAIN = 1.15  # below this, the larger weights and rounding errors are not
 _HALF_EXPONENT = 10  # a transform is at most 16 times the largest weight
 _OFFERED_TILES = 3
 _FUSED_BLOCKS = 32
-_LEAST_SYMBOLIC_SIDE = 12
+
+
+class _Layer(NamedTuple):
+    """What the cost of a form depends on. Symbolic sizes have stand-ins."""
+
+    packed: bool
+    weight_bytes: int
+    images: int
+    outputs: list[int]
+    gaps: tuple[int, ...]
+    channels: int  # of a group
+    width: int  # the filters of a group
+
+    def patches(self, side: int) -> int:
+        return self.images * int(math.prod(patch_counts(self.outputs, side, self.gaps)))
 
 
 def select_winograd(
-    steps: Steps, node: nodes.Conv, x: Formula, weight: Formula, window: Geometry, fill: Any
+    steps: Steps, node: nodes.Conv, x: Formula, weight: Formula, window: Geometry, fill: Any, direct_share: float
 ) -> Formula | None:
-    """`x` and `weight` have their channels last. None if the method does not apply, or would not pay."""
-    target, packed = steps.target, x.dtype in nodes.BYTES
-    plain = window.taps == (1, 3, 3) and {*window.strides, *window.dilations} == {1}
-    value = weight_values(weight) if target.winograd and plain and x.shape[1] == window.outputs[0] == 1 else None
-    if value is None:
+    """`x` and `weight` have their channels last. None if the method does not apply, or would not pay.
+
+    `direct_share` is the part of its products that the direct method would make.
+    """
+    target, narrow, groups = steps.target, weight.view is None, node.groups
+    by_frames = window.before[0] == 0 and x.shape[1] == window.outputs[0]
+    plain = window.taps == (1, 3, 3) and set(window.strides) == {1} and by_frames
+    value = weight_values(weight) if target.winograd and plain else None
+    if value is None or not _is_usable(target, x.dtype, value, groups, narrow):
         return None
-    narrow = weight.view is None
-    groups, width, channels = node.groups, len(value) // node.groups, value.shape[-1]
-    if packed:
-        # A four-way dot instruction is as fast without it.
-        usable = (x.dtype, value.dtype, target.byte_dot) == (dtypes.uint8, dtypes.int8, "pairs")
-        usable &= channels % (WORD * target.lanes) == 0
-    else:
-        usable = x.dtype == dtypes.float32 and bool(np.isfinite(value).all())
-        usable &= channels % target.lanes == 0 or (groups == 1 and channels > target.lanes)
-        usable &= not narrow or target.has("f16c") or target.architecture == "aarch64"
-    # A batch of unknown size is most often 1.
-    images = x.shape[0] if isinstance(x.shape[0], int) else 1
-    outputs = [typical(size, _LEAST_SYMBOLIC_SIDE) for size in window.outputs[1:]]
-    roots = [each for each in _ROOTS[packed] if usable and (not packed or _fits_scaled(value, 2 * len(each)))]
-    stored = 2 if narrow else WORD
-    options = [_best_patches(target, each, packed, stored, images, outputs, channels, width) for each in roots]
+    layer = _Layer(
+        packed=x.dtype in nodes.BYTES,
+        weight_bytes=2 if narrow else WORD,
+        images=math.prod(size for size in x.shape[:2] if isinstance(size, int)),  # an unknown batch is most often 1
+        outputs=[typical(size, LEAST_SYMBOLIC_SIDE) for size in window.outputs[1:]],
+        gaps=tuple(window.dilations[1:]),
+        channels=value.shape[-1],
+        width=len(value) // groups,
+    )
+    if (patches := _choose_patches(target, layer, value, groups, direct_share)) is None:
+        return None
+    scales = _half_scales(value) if narrow else None
+    transformed = _transformed(value if scales is None else value / scales, groups, patches)
+    panels = steps.constant(transformed.astype(np.float16)).cast(x.dtype) if narrow else steps.constant(transformed)
+    in_one_step = layer.patches(patches.side) >= _FUSED_BLOCKS * patches.block
+    result = _convolved(steps, node, x, panels, window, fill, patches, in_one_step)
+    if scales is None:
+        return result
+    return combine("mul", result, steps.broadcast(steps.constant(scales.reshape(1, 1, 1, 1, -1)), result.shape))
+
+
+def _is_usable(target: Target, data: DType, weights: np.ndarray, groups: int, narrow: bool) -> bool:
+    channels = weights.shape[-1]
+    if data in nodes.BYTES:  # a four-way dot instruction is as fast without the method
+        by_pairs = (data, weights.dtype, target.byte_dot) == (dtypes.uint8, dtypes.int8, "pairs")
+        return by_pairs and channels % (WORD * target.lanes) == 0
+    fills_vectors = channels % target.lanes == 0 or (groups == 1 and channels > target.lanes)
+    reads_halves = not narrow or target.has("f16c") or target.architecture == "aarch64"
+    return data == dtypes.float32 and fills_vectors and reads_halves and bool(np.isfinite(weights).all())
+
+
+def _choose_patches(
+    target: Target, layer: _Layer, weights: np.ndarray, groups: int, direct_share: float
+) -> Patches | None:
+    roots = [each for each in _ROOTS[layer.packed] if not layer.packed or _fits_scaled(weights, 2 * len(each))]
+    forms = {f"Winograd F({2 * len(each)}, 3)": _best_patches(target, each, layer) for each in roots}
     # A direct product of one vector across is held up by its loads.
-    per_cycle = min(width, 2 * target.lanes) * (2 if packed else 1)
-    estimates = {"direct": images * math.prod(outputs) * value.size / per_cycle}
-    forms = {f"Winograd F({best[0].side}, 3)": (cycles, best) for cycles, best in options}
+    per_cycle = min(layer.width, 2 * target.lanes) * (2 if layer.packed else 1)
+    estimates = {"direct": direct_share * layer.images * math.prod(layer.outputs) * weights.size / per_cycle}
     estimates |= {name: groups * cycles * _LEAST_GAIN for name, (cycles, _) in forms.items()}
     if (method := choose("method", sorted(estimates, key=estimates.__getitem__))) not in forms:
         return None
     tiles = {(each.block, each.rows, each.columns): each for each in forms[method][1]}
-    patches = tiles[choose("patches and register tile", list(tiles))]
+    return tiles[choose("patches and register tile", list(tiles))]
 
-    x = as_words(steps, x) if packed else steps.in_memory(x, x.shape)
-    fill = repeated(fill or 0, x.dtype) if packed else fill or 0
-    image = {"x": x.reshape((x.shape[0], *x.shape[2:])), "window": window, "FILL": fill, "P": patches}
-    scales = _half_scales(value) if narrow else None
-    transformed = _transformed(value if scales is None else value / scales, groups, patches)
-    panels = steps.constant(transformed.astype(np.float16)).cast(x.dtype) if narrow else steps.constant(transformed)
-    _, count, points, depth, _ = panels.shape
-    across = [ceil_div(size, patches.side) for size in window.outputs[1:]]
-    blocks = ceil_div(x.shape[0] * across[0] * across[1], patches.block)
-    shape, rows = (x.shape[0], *window.outputs[1:], groups, width), blocks * groups * patches.block * points
-    cost = rows * depth * width // (2 * target.lanes)
-    if images * math.prod(outputs) >= _FUSED_BLOCKS * patches.block * patches.side**2:
+
+def _convolved(
+    steps: Steps,
+    node: nodes.Conv,
+    x: Formula,
+    panels: Formula,
+    window: Geometry,
+    fill: Any,
+    patches: Patches,
+    in_one_step: bool,
+) -> Formula:
+    """Each frame of a video counts as an image."""
+    images, lanes, width = x.shape[0] * x.shape[1], steps.target.lanes, node.shape[1] // node.groups
+    x = as_words(steps, x) if patches.packed else x
+    fill = repeated(fill or 0, x.dtype) if patches.packed else fill or 0
+    image = {"x": steps.in_memory(x, (images, *x.shape[2:])), "window": window, "FILL": fill, "P": patches}
+    groups, count, points, depth, _ = panels.shape
+    blocks = ceil_div(images * product(patch_counts(window.outputs[1:], patches.side, patches.gaps)), patches.block)
+    shape, rows = (images, *window.outputs[1:], groups, width), blocks * groups * patches.block * points
+    cost = rows * depth * width // (2 * lanes)
+    if in_one_step:
         job = Job(kernels.winograd, image | {"panels": panels}, (blocks,), node.dtype, shape, cost, node.origin)
     else:
-        spread, work = (blocks, groups, points, patches.block, depth), _TRANSFORM_CYCLES * rows * depth // target.lanes
+        spread, work = (blocks, groups, points, patches.block, depth), _TRANSFORM_CYCLES * rows * depth // lanes
         first = Job(kernels.transform_patches, image, (patches.block, blocks), node.dtype, spread, work, node.origin)
         arguments = {"points": steps.row_major(Formula.of(first, node.dtype, spread)), "panels": panels, "P": patches}
         job = Job(kernels.winograd_products, arguments, (blocks, groups * count), node.dtype, shape, cost, node.origin)
-    result = Formula.of(job, node.dtype, (x.shape[0], *window.outputs, groups * width))
-    if scales is None:
-        return result
-    return combine("mul", result, steps.broadcast(steps.constant(scales.reshape(1, 1, 1, 1, -1)), result.shape))
+    return Formula.of(job, node.dtype, (x.shape[0], *window.outputs, groups * width))
 
 
 def _half_scales(weights: np.ndarray) -> np.ndarray:
@@ -110,19 +155,10 @@ def _fits_scaled(weights: np.ndarray, side: int) -> bool:
     return bool(255 * reach * (scale & -scale) < 2**31)
 
 
-def _best_patches(
-    target: Target,
-    roots: tuple[Any, ...],
-    packed: bool,
-    stored: int,
-    images: int,
-    outputs: list[int],
-    channels: int,
-    width: int,
-) -> tuple[float, list[Patches]]:
+def _best_patches(target: Target, roots: tuple[Any, ...], layer: _Layer) -> tuple[float, list[Patches]]:
     """The cycles that these roots take at best, and the likeliest tiles, each with its best block."""
-    side, depth, lanes = 2 * len(roots), channels // 2 if packed else channels, target.lanes
-    count, points = images * math.prod(-(-size // side) for size in outputs), (side + 2) ** 2
+    side, lanes, packed, width = 2 * len(roots), target.lanes, layer.packed, layer.width
+    count, points, depth = layer.patches(side), (side + 2) ** 2, layer.channels // 2 if packed else layer.channels
     loop = HALVES if packed else ONE_INSTRUCTION
     tiles = register_tiles(target, max(count, _BLOCKS[-1]), width, depth, WORD, loop=loop, whole_vectors=True)
 
@@ -137,10 +173,10 @@ def _best_patches(
         # Where a sum takes separate additions, LLVM would reorder the unrolled ones, and run out of registers.
         unroll = 1 if packed else unrolling(target, rows, columns * WORD, depth)
         block = min(_BLOCKS, key=lambda block: cycles(block, rows, columns))
-        return Patches(roots, packed, block, rows, columns, unroll, lanes, stored)
+        return Patches(roots, packed, block, rows, columns, unroll, lanes, layer.weight_bytes, layer.gaps)
 
     best = [patches(*tile) for tile in tiles[:_OFFERED_TILES]]
-    streaming = points * depth * width * stored / _STREAMED_BYTES_PER_CYCLE
+    streaming = points * depth * width * layer.weight_bytes / _STREAMED_BYTES_PER_CYCLE
     return max(cycles(best[0].block, *tiles[0]), streaming), best
 
 
