@@ -10,6 +10,7 @@ from subprocess import PIPE, STDOUT
 from typing import NamedTuple
 
 from tilework.backends import spirv
+from tilework.core import forks
 from tilework.core.errors import DeviceError, ErrorCode
 from tilework.runtime.adapter import BuildFailure
 
@@ -63,12 +64,16 @@ def _has_integer_dot() -> bool:
 
 
 def _run(arguments: Sequence[str], folder: str | None = None) -> subprocess.CompletedProcess[str]:
+    command = ["ocloc", *arguments]
     try:
-        command = ["ocloc", *arguments]
-        return subprocess.run(command, cwd=folder, stdout=PIPE, stderr=STDOUT, encoding="utf-8", errors="replace")
+        with forks.held_off:  # its output would not end while a forked child had a copy of the pipe
+            process = subprocess.Popen(command, cwd=folder, stdout=PIPE, stderr=STDOUT)
     except OSError as error:
         raise DeviceError(
             f"Level Zero takes SPIR-V, and ocloc, which makes it from OpenCL C, cannot be run ({error.strerror}); "
             "install the package intel-ocloc, or on Debian 12 intel-opencl-icd",
             ErrorCode.COMPILER_NOT_AVAILABLE,
         ) from None
+    with process:
+        output = process.communicate()[0].decode(errors="replace")
+    return subprocess.CompletedProcess(command, process.returncode, output)
