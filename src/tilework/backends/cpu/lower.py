@@ -162,7 +162,7 @@ class _Lowering:
 
         def unrolled() -> None:
             emit.known.update(dict.fromkeys(covered))
-            for position in positions:
+            for position in tiles.side_by_side(store.value, positions):
                 write(position)
 
         emit.branch(interior, unrolled, rolled, likely=True)

@@ -22,6 +22,7 @@ from tilework.tile.intervals import interval
 from tilework.tile.schedule import Schedule
 
 MAX_UNROLLED_CHUNKS = 32
+_LONG_CHAIN, _CHAINS_AT_ONCE = 5, 6
 
 
 @dataclass(eq=False)
@@ -169,6 +170,31 @@ class Tiles:
             self.emit.known[key] = self.compute(value, position)
         chunk: Chunk = self.emit.known[key]
         return chunk
+
+    def side_by_side(self, value: ir.Value, positions: Iterable[Position]) -> Iterator[Position]:
+        """These positions, with the value's arithmetic done for a few of them at a time, operation by operation.
+
+        A processor looks only so far ahead. Given one long chain after another, it would wait out their latencies.
+        """
+        chain: dict[ir.Value, None] = {}
+
+        def follow(x: ir.Value) -> None:
+            if x not in chain and x.shape == value.shape and isinstance(x, ir.Elementwise | ir.Cast):
+                for operand in x.operands:
+                    if operand not in self.held:
+                        follow(operand)
+                chain[x] = None
+
+        if value not in self.held:
+            follow(value)
+        pending = list(positions)
+        groups = math.ceil(len(pending) / _CHAINS_AT_ONCE) if len(chain) >= _LONG_CHAIN else len(pending)
+        size = math.ceil(len(pending) / groups)
+        for start in range(0, len(pending), size):
+            group = pending[start : start + size]
+            for x, position in itertools.product(chain, group):
+                self.chunk(x, position)
+            yield from group
 
     def register(self, value: ir.Value, position: Position = SCALAR) -> Register:
         return self.emit.register(self.chunk(value, position), position.lanes)
