@@ -115,3 +115,11 @@ def test_a_reshape_across_transposed_axes_with_an_axis_of_one(shape):
     order, x = list(range(len(shape)))[::-1], sample([8, 3])
     body = f"t = Transpose(x)  r = Reshape(t, shape)  v = Transpose<perm = {order}>(r)  y = Neg(v)"
     assert_same(compiled(body, {"x": (np.float32, x.shape)}, shape=shape).run({"x": x})["y"], -x.T.reshape(shape).T)
+
+
+@pytest.mark.parametrize("inner", [4, "m"])
+def test_a_slice_with_a_huge_step_takes_one_row(inner):
+    ranges = {"starts": [0], "ends": [99], "axes": [0], "steps": [2**62]}
+    model = compiled("t = Slice(x, starts, ends, axes, steps)  y = Neg(t)", {"x": (np.float32, ["n", inner])}, **ranges)
+    x = sample([5, 4])
+    assert_matches(model.run({"x": x})["y"], -x[:1])
