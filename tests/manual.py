@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from markdown_it import MarkdownIt
-from typer.testing import CliRunner
 
-from tilework.cli.app import app
+from command_line import invoke
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted(str(path.relative_to(ROOT)) for path in (*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")))
@@ -59,5 +58,5 @@ def run_command(words: list[str]) -> None:
     """Run a `tilework` command, which must succeed. A model's absolute path is taken to be in this folder."""
     arguments = [Path(word).name if word.startswith("/") and word.endswith(".onnx") else word for word in words[1:]]
     expanded = [each for word in arguments for each in (sorted(glob.glob(word)) if "*" in word else [word])]
-    result = CliRunner().invoke(app, expanded, catch_exceptions=False)
+    result = invoke(*expanded)
     assert result.exit_code == 0, f"{shlex.join(words)}\n{result.output}"

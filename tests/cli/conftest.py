@@ -2,9 +2,8 @@ from pathlib import Path
 
 import onnx
 import pytest
-from typer.testing import CliRunner
 
-from tilework.cli.app import app
+from command_line import invoke
 
 MODELS = {
     "relu.onnx": "relu (float[batch, 3] x) => (float[batch, 3] y) { y = Relu(x) }",
@@ -39,7 +38,7 @@ def succeeds():
     """Runs the command, checks that it ends well, and gives its result."""
 
     def run(*arguments):
-        result = CliRunner().invoke(app, arguments, catch_exceptions=False)
+        result = invoke(*arguments)
         assert result.exit_code == 0, result.output
         return result
 
@@ -51,7 +50,7 @@ def fails():
     """Runs the command, checks that it ends with a message and status 2, and gives the message."""
 
     def run(*arguments):
-        result = CliRunner().invoke(app, arguments, catch_exceptions=False)
+        result = invoke(*arguments)
         assert (result.exit_code, result.stdout) == (2, "")
         return result.stderr
 

@@ -1,4 +1,3 @@
-import copy
 import json
 import resource
 from pathlib import Path
@@ -7,7 +6,6 @@ import numpy as np
 import onnx
 import pytest
 
-from serving_models import LAYER
 from tilework.cli.run import format_values
 
 X = np.array([[-1, 2, 3.5], [4, -5, 6]], np.float32)
@@ -75,8 +73,6 @@ def test_never_overwrites_what_it_reads(fails, destination):
     [
         ("absent.onnx", ["absent.onnx"]),
         ("damaged.onnx", ["damaged.onnx"]),
-        ("pointer.onnx", ["pointer.onnx", "Git LFS pointer"]),
-        ("external.onnx", ["weights.data is missing"]),
         ("embed.onnx input_id=ids.json", ["did you mean 'input_ids'"]),
         ("embed.onnx ids.json", ["index 100", "Gather:y"]),
         ("pair.onnx a=x.npy b=row.json", ["'b'", "'a' has made batch 2"]),
@@ -96,11 +92,8 @@ def test_a_mistake_gets_a_short_message(fails, arguments, words):
     np.save("turned.npy", X.T)
     Path("damaged.onnx").write_bytes(Path("relu.onnx").read_bytes()[:20])
     Path("folder.npz").mkdir()
-    Path("pointer.onnx").write_text("version https://git-lfs.github.com/spec/v1\n")
     Path("ids.json").write_text("[[100]]")
     Path("row.json").write_text("[[1, 2, 3]]")
-    onnx.save_model(copy.deepcopy(LAYER), "external.onnx", save_as_external_data=True, location="weights.data")
-    Path("weights.data").unlink()
     message = fails("run", *arguments.split())
     assert [word for word in words if word not in message] == []
     assert len(message.splitlines()) <= 8

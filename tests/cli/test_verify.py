@@ -6,10 +6,9 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from typer.testing import CliRunner
 
+from command_line import invoke
 from fault_cases import CASES, build, f32, floats, i8, integers
-from tilework.cli.app import app
 from tilework.engine import fusion
 from tilework.graph.passes import affine
 from tilework.graph.rewrite import Rule
@@ -30,7 +29,7 @@ def layers():
 
 
 def findings(*arguments):
-    result = CliRunner().invoke(app, ["verify", *arguments], catch_exceptions=False)
+    result = invoke("verify", *arguments)
     assert result.exit_code == 1, result.output
     return result.stdout
 

@@ -6,11 +6,10 @@ import ml_dtypes
 import numpy as np
 import onnx
 import pytest
-from typer.testing import CliRunner
 
 import tilework as tw
+from command_line import invoke
 from small_models import assert_matches, convolve, model_of, sample, softmax
-from tilework.cli.app import app
 from tilework.core.distance import distance
 from tilework.core.precision import Precision
 from tilework.engine.compiler import compile_model
@@ -235,7 +234,7 @@ def test_the_commands_take_a_precision_and_inspect_explains_it(cpu, tmp_path):
     onnx.save(model_of(body, {"x": (np.float32, [3, 48])}, w=W, v=1e5 * W.T), path := tmp_path / "model.onnx")
 
     def command(name, precision):
-        return CliRunner().invoke(app, [name, str(path), "--precision", precision], catch_exceptions=False)
+        return invoke(name, str(path), "--precision", precision)
 
     text = command("inspect", "f16").stdout
     assert "MatMul:p: it stays in float32: it sums exponentials" in text

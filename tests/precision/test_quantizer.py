@@ -8,12 +8,11 @@ import onnx
 import onnxruntime
 import pytest
 from onnx import helper, numpy_helper
-from typer.testing import CliRunner
 
 import tilework as tw
+from command_line import invoke
 from graph_checks import optimized
 from small_models import model_of, sample
-from tilework.cli.app import app
 from tilework.core.distance import distance
 from tilework.graph import nodes
 from tilework.quantization.calibration import Observer
@@ -251,7 +250,7 @@ def command(tmp_path, monkeypatch):
     np.savez("data/second.npz", x=sample([2, 16], seed=1))
     np.save("data/third/x.npy", sample([4, 16], seed=2))
     (tmp_path / "data" / "README.md").write_text("notes")
-    return lambda *arguments: CliRunner().invoke(app, ["quantize", "model.onnx", *arguments], catch_exceptions=False)
+    return lambda *arguments: invoke("quantize", "model.onnx", *arguments)
 
 
 def test_the_command_lists_the_worst_layer_first(command):

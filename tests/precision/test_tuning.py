@@ -6,10 +6,9 @@ import time
 import numpy as np
 import onnx
 import pytest
-from typer.testing import CliRunner
 
+from command_line import invoke
 from small_models import assert_matches, convolve, model_of, sample, softmax, trained_weights
-from tilework.cli.app import app
 from tilework.engine import assembly
 from tilework.engine.compiler import compile_model
 from tilework.engine.tuning import choices, trials
@@ -47,7 +46,7 @@ def races(monkeypatch):
 
 def command(model, *arguments):
     onnx.save(model, "model.onnx")
-    return CliRunner().invoke(app, ["tune", "model.onnx", "--seconds", "1e4", *arguments], catch_exceptions=False)
+    return invoke("tune", "model.onnx", "--seconds", "1e4", *arguments)
 
 
 def winners(**options):

@@ -7,10 +7,9 @@ from pathlib import Path
 
 import onnx
 import pytest
-from typer.testing import CliRunner
 
+from command_line import invoke
 from profiles import convolutions, counts, line_name, read, samples
-from tilework.cli.app import app
 from tilework.profiler import limits
 
 DEVICE = {"device_id": "0", "device_type": "CPU"}
@@ -18,7 +17,7 @@ DEVICES = {"CPU": {"0": {"name": "another machine", "peak flop/s": 100e9, "peak 
 
 
 def tilework(*arguments, status=0):
-    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    result = invoke(*arguments)
     assert result.exit_code == status, result.output
     return result.output
 

@@ -4,13 +4,12 @@ import re
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
-from typer.testing import CliRunner
 
 import tilework as tw
 import toolchains
+from command_line import invoke
 from profiles import convolutions, images, spend
 from tilework import profiler
-from tilework.cli.app import app
 from tilework.profiler import limits
 
 pytestmark = pytest.mark.toolchain
@@ -31,7 +30,7 @@ def opened(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(limits, "_STREAMED_BYTES", 8 << 20)
         arguments = ["view", str(folder / "p.hatchet"), "--html", str(folder / "p.html")]
-        assert CliRunner().invoke(app, arguments, catch_exceptions=False).exit_code == 0
+        assert invoke(*arguments).exit_code == 0
     with sync_playwright() as playwright, playwright.chromium.launch(executable_path=chromium, args=QUIET) as browser:
         yield browser, (folder / "p.html").as_uri()
 

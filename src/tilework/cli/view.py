@@ -51,7 +51,9 @@ def add_limits(profile: Profile) -> bool:
     from tilework.runtime.backend import find_backend
 
     totals, measured = analysis.summarize(profile).totals, False
-    for kind, devices in profile.devices.items() if totals[FLOPS] or totals[BYTES] else ():
+    if not (totals[FLOPS] or totals[BYTES]):
+        return False
+    for kind, devices in profile.devices.items():
         for number, facts in devices.items():
             if PEAK_FLOPS in facts or "name" not in facts:
                 continue

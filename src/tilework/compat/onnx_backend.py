@@ -69,12 +69,11 @@ class Backend(base.Backend):
 
 
 def _declared(name: str, value: Any) -> onnx.ValueInfoProto:
-    is_sequence = isinstance(value, list)
-    array = np.asarray(value[0] if is_sequence and value else np.float32(0) if is_sequence else value)
-    code = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
-    if is_sequence:
-        return onnx.helper.make_tensor_sequence_value_info(name, code, None)
-    return onnx.helper.make_tensor_value_info(name, code, array.shape)
+    if isinstance(value, list):
+        dtype = np.asarray(value[0]).dtype if value else np.dtype(np.float32)
+        return onnx.helper.make_tensor_sequence_value_info(name, onnx.helper.np_dtype_to_tensor_dtype(dtype), None)
+    array = np.asarray(value)
+    return onnx.helper.make_tensor_value_info(name, onnx.helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
 
 
 is_compatible, prepare, supports_device = Backend.is_compatible, Backend.prepare, Backend.supports_device

@@ -42,9 +42,8 @@ def checked_metrics(metrics: object) -> Metrics:
         raise InputError(f"metrics are a dict of values by name, not {metrics!r}")
     checked: Metrics = {}
     for name, value in metrics.items():
-        if not (
-            isinstance(name, str) and (isinstance(value, str) or (isinstance(value, Real) and math.isfinite(value)))
-        ):
+        is_value = isinstance(value, str) or (isinstance(value, Real) and math.isfinite(value))
+        if not (isinstance(name, str) and is_value):
             raise InputError(f"a metric has a name, and a finite number or a string, not {name!r}: {value!r}")
         checked[name] = value if isinstance(value, str) else int(value) if isinstance(value, Integral) else float(value)
     return checked
@@ -117,7 +116,9 @@ class Recorder(Listener):
                 continue
             own, metrics = launches, {}
             if options.hook and binding and binding.metadata:
-                metrics = dict(described := checked_metrics(binding.metadata()) if described is None else described)
+                if described is None:  # the user's function is called once, however many sessions ask
+                    described = checked_metrics(binding.metadata())
+                metrics = dict(described)
                 own = launches.renamed(str(metrics.pop("name", launches.names[0])))
             target = Target(session.store, current_path(options.context), own)
             run.targets.append((target, metrics))

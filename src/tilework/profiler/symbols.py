@@ -78,11 +78,10 @@ class KernelCode:
         return None
 
     def _chain(self, address: int) -> Iterator[_Call]:
-        call: _Call | None = self._top
-        while call := call and next(
-            (x for x in self._inside(call) if any(a <= address < b for a, b in x.ranges)), None
-        ):
-            yield call
+        """The inlined calls that hold an address, the outermost first."""
+        call = self._top
+        while holders := [each for each in self._inside(call) if any(a <= address < b for a, b in each.ranges)]:
+            yield (call := holders[0])
 
     def _inside(self, call: _Call) -> list[_Call]:
         if call.entry.offset not in self._calls:

@@ -61,9 +61,10 @@ def layer_errors(quantizer: Quantizer, samples: Iterable[Feeds] | None, progress
     draft.graph.node.extend(writer.nodes)
     distances = {at: _Distance() for at in twins}
     names = [name for pair in twins.values() for name in pair]
-    for results in each_result(draft.model, names, samples, progress) if samples is not None and twins else ():
-        for at, (twin_output, output) in twins.items():
-            distances[at].add(results.pop(twin_output), results.pop(output))
+    if samples is not None and twins:
+        for results in each_result(draft.model, names, samples, progress):
+            for at, (twin_output, output) in twins.items():
+                distances[at].add(results.pop(twin_output), results.pop(output))
     errors = [LayerError(*layer, distances[at].value if at in twins else None) for at, layer in enumerate(layers)]
     return sorted(errors, key=lambda each: -(each.weights if each.result is None else each.result))
 
