@@ -24,7 +24,8 @@ class Instruction:
 
 
 def compile_for(architecture: str, text: str) -> bytes:
-    return (cuda if dialect_of(architecture) == "cuda" else hip).load_compiler().compile_source(text, architecture)
+    driver = cuda if dialect_of(architecture) == "cuda" else hip
+    return driver.load_compiler().translate(text.encode(), architecture).code
 
 
 @functools.cache

@@ -49,7 +49,7 @@ def device() -> Device:
 
 
 def il() -> bytes:
-    return load_compiler().compile_source(SOURCE, device().limits.architecture.replace("sm", "compute"))
+    return load_compiler().translate(SOURCE.encode(), device().limits.architecture.replace("sm", "compute")).code
 
 
 def complaints() -> list[str]:

@@ -83,7 +83,7 @@ def test_hip_refuses_more_threads_than_its_hardware_counts(open_gpu):
     ],
 )
 def test_a_binary_for_another_gpu(open_gpu, name, driver, architecture, words):
-    binary = driver.load_compiler().compile_source(SOURCE, architecture)
+    binary = driver.load_compiler().translate(SOURCE.encode(), architecture).code
     with pytest.raises(DeviceError, match=words) as caught:
         Program.from_binary(open_gpu(name), binary).build()
     assert caught.value.code.name == "INVALID_BINARY"

@@ -41,7 +41,7 @@ def check_each_program_runs_once(workers, sizes):
     kernel, counters = pool.NativeKernel(library, library.addresses["kernel"], 8), np.arange(max(sizes)) * 1000
     expected = counters + sum(np.arange(len(counters)) < size for size in sizes)
     words = np.array([(size, 1, 1, 1 << 40, counters.ctypes.data) for size in sizes])
-    pool.StepList([(kernel, 1)] * len(sizes), workers).run(words)
+    pool.StepList([(kernel, 1)] * len(sizes), workers).run_at(words.ctypes.data)
     np.testing.assert_array_equal(counters, expected)
 
 

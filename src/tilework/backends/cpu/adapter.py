@@ -40,7 +40,7 @@ class _Launches:
 
     def run(self) -> None:
         with self._lock:
-            self._steps.run(self._words)
+            self._steps.run_at(self._words.ctypes.data)
 
 
 def _word(argument: np.generic | _Memory) -> int:

@@ -112,10 +112,8 @@ class StepList:
         self._run = np.array(fields, np.int64)
         self._address, self._status = self._run.ctypes.data, self._run.data
 
-    def run(self, words: np.ndarray, binding: Binding | None = None) -> None:
-        self.run_at(words.ctypes.data, binding)
-
     def run_at(self, address: int, binding: Binding | None = None, watched: bool = False) -> None:
+        """`address` is that of the launches' words."""
         shared, step, status = self._pool, 0, self._status
         if shared.started < self._workers:
             shared.start_workers(self._workers)

@@ -74,7 +74,3 @@ def _compile(source: bytes, architecture: str, flags: Sequence[str]) -> Compiled
         return Compiled(_output(program, "CUBIN"), log)
     finally:
         _call("nvrtcDestroyProgram", program)
-
-
-def compile_source(text: str, architecture: str, options: Sequence[str] = ()) -> bytes:
-    return translate(text.encode(), architecture, options).code

@@ -80,9 +80,10 @@ class GpuBackend(Backend):
 
         stages = {"c": lower(function, self.target).text}
         if self.target.dialect == "cuda":
-            from tilework.backends.cuda.compiler import compile_source
+            from tilework.backends.cuda.compiler import translate
 
-            stages["assembly"] = compile_source(stages["c"], self.target.cpu.replace("sm", "compute")).decode()
+            ptx = translate(stages["c"].encode(), self.target.cpu.replace("sm", "compute"))
+            stages["assembly"] = ptx.code.decode()
         return stages
 
     def load(

@@ -160,7 +160,7 @@ class _Lowering:
             self._assign(name, value)
         # A turn may follow the one before it, so whatever the body touches counts as touched already.
         reads, writes = _touched(loop.body)
-        before = self.shared.read, self.shared.written = self.shared.read | reads, self.shared.written | writes
+        before = self.shared.read | reads, self.shared.written | writes
         self.shared.read, self.shared.written = map(set, before)
         index = tiles.held[loop.index] = writer.fresh("i")
         narrow = all(map(scalars.is_narrow, (loop.start, loop.stop))) and _can_step(loop)

@@ -69,10 +69,6 @@ def translate(source: bytes, architecture: str, options: Sequence[str] = (), *, 
         _call("hiprtcDestroyProgram", byref(program))
 
 
-def compile_source(text: str, architecture: str, options: Sequence[str] = ()) -> bytes:
-    return translate(text.encode(), architecture, options).code
-
-
 def link(objects: Sequence[bytes]) -> Compiled:
     """Bitcode to a code object for the thread's current device."""
     state, address, size = c_void_p(), c_void_p(), c_size_t()
