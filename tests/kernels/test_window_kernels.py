@@ -107,9 +107,10 @@ def test_a_pool_far_larger_than_its_input_skips_the_taps_outside(planned, op, re
 @pytest.mark.parametrize(
     ("op", "data", "weights"), [("Conv", np.float32, np.float32), ("ConvInteger", np.uint8, np.int8)]
 )
-def test_conv_whose_taps_mostly_meet_padding(op, data, weights):
+def test_conv_whose_taps_mostly_meet_padding(planned, op, data, weights):
     w, window = sample([19, 12, 3, 3], weights, seed=1), {"strides": [1, 1], "dilations": [12, 7], "pads": [12, 7] * 2}
-    model = compiled(f"y = {op}{attributes(**window)}(x, w)", {"x": (data, ["n", 12, "h", "w_"])}, w=w)
+    model = compiled(f"y = {op}{attributes(**window)}(x, w)", {"x": (data, ["n", 12, 13, 8])}, w=w)
+    assert all(step.arguments.get("SKIPS", True) and "P" not in step.arguments for step in planned)
     wide, result = (np.float64, np.float32) if op == "Conv" else (np.int64, np.int32)
-    for x in (sample(shape, data) for shape in [(1, 12, 1, 1), (2, 12, 13, 8), (1, 12, 30, 20)]):
+    for x in (sample([images, 12, 13, 8], data) for images in (1, 3)):
         assert_matches(model.run({"x": x})["y"], convolve(x.astype(wide), w, **window), result)

@@ -30,8 +30,9 @@ from tilework.kernels.cpu import products, windows
 from tilework.kernels.geometry import Geometry
 
 _FEW_CHANNELS = 4  # up to here, as in an image, each channel stays a plane of its own
-_MOST_WORTH_SKIPPING = 0.8  # the share of taps inside the image, above which testing them costs more than it saves
-_SAMPLED_WINDOWS = 64
+_MOST_WORTH_SKIPPING = 0.85  # the share of taps that a tile needs, above which testing them costs more than it saves
+_MOST_SKIPPED_TAPS, _SAMPLED_WINDOWS = 256, 32  # they bound the work of estimating that share
+_TYPICAL_TILE_ROWS = 6
 
 
 def select_pool(steps: Steps, node: nodes.Pool, x: Formula) -> Formula:
@@ -62,12 +63,16 @@ def select_conv(steps: Steps, node: nodes.Conv, x: Formula, weight: Formula, fil
 
 def _direct_share(x: Formula, weight: Formula, window: Geometry, fill: Any) -> float:
     """The part of its products that the direct method makes, since it can leave out those with a padding of zeros."""
-    share = 1.0
-    for axis, size in enumerate(x.shape[1:-1] if fill == 0 else ()):
+    if fill != 0 or math.prod(window.taps) > _MOST_SKIPPED_TAPS:
+        return 1
+    inside = np.ones((1, 1), bool)  # by output pixel and tap
+    for axis, size in enumerate(x.shape[1:-1]):
         outputs, length = (typical(each, LEAST_SYMBOLIC_SIDE) for each in (window.outputs[axis], size))
         starts = np.linspace(0, outputs - 1, min(outputs, _SAMPLED_WINDOWS)).round() * window.strides[axis]
-        places = starts[:, None] - typical(window.before[axis]) + np.arange(window.taps[axis]) * window.dilations[axis]
-        share *= ((places >= 0) & (places < length)).mean()
+        taps = np.arange(window.taps[axis], dtype=float) * window.dilations[axis] - typical(window.before[axis])
+        places = starts[:, None] + taps
+        inside = np.kron(inside, (places >= 0) & (places < length))
+    share = float(np.logical_or.reduceat(inside, range(0, len(inside), _TYPICAL_TILE_ROWS)).mean())
     values = weight_values(weight) if share < _MOST_WORTH_SKIPPING else None
     return share if values is not None and np.isfinite(values).all() else 1
 
