@@ -24,8 +24,9 @@
   i32,  ; 1: 1 while asleep
   ptr,  ; 2: the pool
   i64,  ; 3: this worker's number
-  [12 x i64],
-  i64,  ; 5: its thread's id, for a sampler
+  i64,  ; 4: for how many nanoseconds it spins between runs
+  [11 x i64],
+  i64,  ; 6: its thread's id, for a sampler
   [15 x i64]
 }
 %Run = type {
@@ -142,7 +143,7 @@ done:
   ret void
 }
 
-; A worker's life: spin for work, and sleep after half a millisecond without any.
+; A worker's life: spin for work, and sleep after half a millisecond without any, or sooner between runs.
 define ptr @serve(ptr %worker) {
 entry:
   %asleep.at = getelementptr %Worker, ptr %worker, i64 0, i32 1
@@ -150,8 +151,10 @@ entry:
   %pool = load ptr, ptr %pool.at
   %me.at = getelementptr %Worker, ptr %worker, i64 0, i32 3
   %me = load i64, ptr %me.at
+  %patience.at = getelementptr %Worker, ptr %worker, i64 0, i32 4
+  %patience = load i64, ptr %patience.at
   %id = call i64 @thread_id()
-  %id.at = getelementptr %Worker, ptr %worker, i64 0, i32 5
+  %id.at = getelementptr %Worker, ptr %worker, i64 0, i32 6
   store atomic i64 %id, ptr %id.at release, align 8
   br label %idle
 idle:
@@ -167,7 +170,13 @@ spin:
   call void @relax()
   %now = call i64 @nanoseconds()
   %waited = sub i64 %now, %since
-  %tired = icmp sgt i64 %waited, 500000
+  %impatient = icmp sgt i64 %waited, %patience
+  br i1 %impatient, label %consider, label %look
+consider:
+  %owned = load atomic i64, ptr %pool monotonic, align 8
+  %between.runs = icmp eq i64 %owned, 0
+  %long = icmp sgt i64 %waited, 500000
+  %tired = or i1 %between.runs, %long
   br i1 %tired, label %announce, label %look
 announce:
   store atomic i32 1, ptr %asleep.at seq_cst, align 4

@@ -17,7 +17,8 @@ from tilework.runtime.backend import LAUNCH_HEADER, Binding, FailedCheck, Table,
 from tilework.runtime.lifetimes import keep_for_ever
 
 _POOL_WORDS, _WORKER_WORDS, _PAGE = 48, 32, 4096
-_ASLEEP, _POOL, _NUMBER, _THREAD_ID = 1, 2, 3, 16  # among a worker's words
+_ASLEEP, _POOL, _NUMBER, _PATIENCE, _THREAD_ID = 1, 2, 3, 4, 16  # among a worker's words
+_MOST_SPIN, _MOST_SPIN_OF_ALL = 500_000, 3_500_000  # nanoseconds after a run, for one worker and for all together
 _TIMES, _SPANS = 7, 8  # among a run's
 # Arm's `yield` does nothing on most cores. `isb` pauses, and also lets a worker see code that has just been linked.
 _RELAX = {"x86_64": "@llvm.x86.sse2.pause()", "aarch64": "@llvm.aarch64.isb(i32 15)"}
@@ -75,6 +76,7 @@ class _Pool:
             while self.started < count:
                 at = _POOL_WORDS + self.started * _WORKER_WORDS
                 self._state[at + _POOL], self._state[at + _NUMBER] = self.address, self.started
+                self._state[at + _PATIENCE] = min(_MOST_SPIN, _MOST_SPIN_OF_ALL // max(1, min(cores, self.size) - 1))
                 if self.started < cores and linux.start_thread(self._code["serve"], self.address + 8 * at):
                     self._running.append(self.started)
                 self.started += 1
