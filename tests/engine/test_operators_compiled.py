@@ -67,6 +67,12 @@ def test_resize_by_a_rounded_scale_at_open_sizes():
     assert_agrees(f'y = Resize{options}(x, "", s)', feeds, named={"x": (1, 1, "h", "w")}, s=scales)
 
 
+@pytest.mark.parametrize("scale", [1 / 300, 0.7])
+def test_resize_of_a_long_sound_by_a_rounded_scale(scale):
+    feeds = {"x": np.sin(f32(range(72_300)) / 50)[None, None]}
+    assert_agrees('y = Resize<mode = "linear">(x, "", s)', feeds, named={"x": (1, 1, "n")}, s=f32([1, 1, scale]))
+
+
 @pytest.mark.parametrize(
     ("opset", "call"), [(7, "Upsample<scales = [1.0, 1.0, 2.5, 2.0], {}>(x)"), (10, "Resize<{}>(x, s)")]
 )

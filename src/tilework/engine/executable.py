@@ -1,6 +1,7 @@
 """A plan loaded on a device: binds shapes to it, and runs it."""
 
 import itertools
+import operator
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -61,10 +62,8 @@ class Executable:
         numbers = self._evaluate([dimensions[name] for name in plan.dimensions])
         if not all(_holds(numbers[at], exact) for at, exact, _ in plan.assumptions):
             return None
-        try:
-            values = np.array(numbers, np.int64)
-        except OverflowError:
-            raise InputError(f"the sizes {dimensions} are too large for this model") from None
+        if (values := self._in_64_bits(numbers)) is None:
+            raise InputError(f"the sizes {dimensions} are too large for this model")
         words = values[self._words]
         if (grids := words[self._grids]).min(initial=0) < 0:  # the pool would count its programs down for ever
             if plan.dimensions:
@@ -82,6 +81,16 @@ class Executable:
         self.largest_arena = max(self.largest_arena, numbers[plan.arena_size])
         outputs = list(zip(shapes, self._output_types, strict=True))
         return BoundShapes(Binding(words, numbers[plan.arena_size], contents, outputs, values[self._work]), values)
+
+    def _in_64_bits(self, numbers: list[int]) -> np.ndarray | None:
+        """A step on the way to a size may overflow, as a product by a scale's numerator does. It becomes 0."""
+        try:
+            return np.array(numbers, np.int64)
+        except OverflowError:
+            fits = [-(2**63) <= number < 2**63 for number in numbers]
+        plan = self.plan
+        needed = itertools.chain(plan.words, *plan.work, *(elements for _, elements in plan.size_tensors))
+        return np.array(list(map(operator.mul, numbers, fits)), np.int64) if all(fits[at] for at in needed) else None
 
     def guessed_wrong(self, dimensions: dict[str, int]) -> bool:
         numbers = self._evaluate([dimensions[name] for name in self.plan.dimensions])
