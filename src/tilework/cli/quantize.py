@@ -11,9 +11,10 @@ import numpy as np
 
 from tilework.cli.feeds import InputFile, InputRequest
 from tilework.cli.readers import READERS, read_tensors
-from tilework.cli.terminal import OnProgress, format_bytes, printable, progress_bar, say, show_table
+from tilework.cli.terminal import format_bytes, printable, progress_bar, say, show_table
 from tilework.core.errors import InputError
 from tilework.core.files import check_destination, replacing
+from tilework.core.progress import Progress
 from tilework.engine.signature import TensorInfo
 
 if TYPE_CHECKING:
@@ -73,7 +74,7 @@ def _find_samples(folder: Path) -> list[Sample]:
 
 
 def _feeds(
-    samples: Sequence[Sample], inputs: Sequence[TensorInfo], stage: str, progress: OnProgress
+    samples: Sequence[Sample], inputs: Sequence[TensorInfo], stage: str, progress: Progress
 ) -> Iterator[dict[str, np.ndarray]]:
     """Read as they are needed. A file that is called after an input is that input."""
     names = [info.name for info in inputs]

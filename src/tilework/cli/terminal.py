@@ -1,16 +1,17 @@
 """Writing to the terminal. Results go to standard output, and everything else to standard error."""
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import TypeAlias
 
 from rich.cells import cell_len
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.progress import BarColumn, TextColumn, TimeElapsedColumn
+from rich.progress import Progress as Bars
 from rich.table import Table
 
-OnProgress: TypeAlias = Callable[[str, int, int], None]
+from tilework.core.progress import Progress
+
 QUIET_SECONDS = 0.5  # work that ends sooner shows no bar
 COLUMN_GAP = 2
 
@@ -60,7 +61,7 @@ def show_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
 
 
 @contextmanager
-def progress_bar() -> Iterator[OnProgress]:
+def progress_bar() -> Iterator[Progress]:
     """Gives a function of (stage, done, total) that draws a bar, on a terminal and once the work has proved long."""
     if not sys.stderr.isatty():
         yield lambda stage, done, total: None
@@ -76,6 +77,6 @@ def progress_bar() -> Iterator[OnProgress]:
         yield update
 
 
-class _PatientProgress(Progress):
+class _PatientProgress(Bars):
     def get_renderables(self) -> Iterator[Table]:
         yield self.make_tasks_table(task for task in self.tasks if (task.elapsed or 0) >= QUIET_SECONDS)

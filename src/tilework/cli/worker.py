@@ -24,7 +24,7 @@ from tilework.cli.engines import PEERS, Feeds, Run, tilework_runner
 from tilework.core.errors import DeviceError, TileworkError
 
 if TYPE_CHECKING:
-    from tilework.cli.terminal import OnProgress
+    from tilework.core.progress import Progress
     from tilework.engine.signature import TensorInfo
 
 ROUND_SECONDS = 0.4
@@ -76,7 +76,7 @@ class Worker:
         path: Path,
         threads: int | None,
         device: str = "cpu",
-        progress: OnProgress | None = None,
+        progress: Progress | None = None,
         precision: str | None = None,
     ) -> float:
         """Import the engine and compile the model. Gives the seconds that this took."""
@@ -99,7 +99,7 @@ class Worker:
         memory: Memory = self._call(_Host.memory)
         return memory
 
-    def _call(self, method: Callable[..., object], *arguments: object, progress: OnProgress | None = None) -> Any:
+    def _call(self, method: Callable[..., object], *arguments: object, progress: Progress | None = None) -> Any:
         try:
             self._pipe.send((method, arguments))
             kind, payload = self._pipe.recv()

@@ -61,7 +61,10 @@ class Builder:
         return Dispatcher(self.backend, build, overriding), from_cache
 
     def _overriding(self, names: frozenset[str]) -> Dispatcher | None:
-        source = self.source.as_it_was()
+        try:
+            source = self.source.as_it_was()
+        except ModelError:
+            return None  # the likelier cause is a misspelt name, which is then reported
         if not names <= {each["name"] for each in declarations_of(source)["overridable"]}:
             return None
         return replace(self, source=source, fed=tuple(sorted(names))).dispatcher(silent)[0]

@@ -17,7 +17,6 @@ from tilework.core import symbolic
 from tilework.core.symbolic import Shape, Size, exact_div
 
 _TYPICAL_DIMENSIONS = 120, 48_000  # the second is for an input that strides cut down further, as they do a sound
-_BEYOND_MEMORY = 2**47
 
 
 class Mode(NamedTuple):
@@ -111,9 +110,7 @@ class Layout:
                 if len(axis) > 1:
                     return None
                 stride = axis[0].stride if axis else 0
-                # No memory holds a second element so far away, and the distance might not fit in 64 bits.
-                is_single = abs(step * (stride if isinstance(stride, int) else 1)) > _BEYOND_MEMORY
-                axes[at], offset = (Mode(size, 0 if is_single else stride * step),), offset + start * stride
+                axes[at], offset = (Mode(size, stride * step),), offset + start * stride
         return Layout.of(axes, offset)
 
     def memory_order(self, shape: Shape) -> list[int] | None:
