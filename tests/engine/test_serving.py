@@ -119,7 +119,16 @@ def test_a_timeout_must_be_seconds(layer, timeout):
         layer.run({"x": floats(1, 64)}, timeout)
 
 
+@pytest.fixture
+def ctrl_c():
+    """A shell starts a background job with the signal ignored, and an endless run would then never end."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 @LONG_RUNS
+@pytest.mark.usefixtures("ctrl_c")
 def test_ctrl_c_stops_a_run_and_harms_nothing(source, long, short, expected):
     model = tw.compile(source, "cpu")
     model.run(short)
@@ -129,6 +138,7 @@ def test_ctrl_c_stops_a_run_and_harms_nothing(source, long, short, expected):
     assert_array_equal(list(model.run(short).values()), expected)
 
 
+@pytest.mark.usefixtures("ctrl_c")
 def test_ctrl_c_stops_a_compile_and_the_next_succeeds(tmp_path, monkeypatch):
     def press(stage, done, total):
         if stage == "compiling kernels" and done == 1:
