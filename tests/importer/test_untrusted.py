@@ -62,6 +62,12 @@ EXCESSES = {
     "strides": (lambda: build("(float[1,1,1,1] x) => (y) { y = ConvTranspose<strides = [99, 99]>(x, x) }"), "phases"),
     "parts": (lambda: build(f"(float[2] x) => (y) {{ y = Split<num_outputs = {2**30}>(x) }}"), "has 1 outputs"),
     "negative": (lambda: build("(float[1,4,2,2] x) => (y) { y = DepthToSpace<blocksize = -2>(x) }"), "negative size"),
+    "samples": (
+        lambda: build(
+            f"(float[1,1,4,4] x, float[3,4] r, int64[3] i) => (y) {{ y = RoiAlign<sampling_ratio = {2**31}>(x, r, i) }}"
+        ),
+        "it works on a tensor of shape",
+    ),
     "tiles": (lambda: build("(float[2,2] x) => (y) { y = Tile(x, s) }", s=i64([2**20] * 2)), "the limit is 16 GiB"),
 }
 

@@ -11,6 +11,7 @@ MAX_NODES = 1_000_000
 MAX_UNROLLED = 4096  # the parts that one operator is spelled out in
 MAX_RANK = 32
 MAX_TENSOR_BYTES = 16 << 30
+MAX_INNER_ELEMENTS = 2**44  # of a tensor inside an operator, which may be fused and never stored
 
 
 def unrolled(count: int, what: str) -> range:
@@ -31,3 +32,10 @@ def check_tensor(what: str, shape: Sequence[object], itemsize: int) -> None:
         raise ModelError(f"{what} has an axis of {max(sizes):,} elements, and the limit is {MAX_DIMENSION:,}")
     if (size := math.prod(sizes) * itemsize) > MAX_TENSOR_BYTES:
         raise ModelError(f"{what} takes {size / 2**30:,.1f} GiB, and the limit is {MAX_TENSOR_BYTES >> 30} GiB")
+
+
+def check_inner_tensor(shape: Sequence[object]) -> None:
+    if math.prod(size for size in shape if isinstance(size, int) and size > 0) > MAX_INNER_ELEMENTS:
+        raise ModelError(
+            f"it works on a tensor of shape {tuple(shape)}, and the limit is {MAX_INNER_ELEMENTS:,} elements"
+        )

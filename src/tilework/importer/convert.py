@@ -11,7 +11,7 @@ from onnx import TensorProto
 from tilework.core import dtypes
 from tilework.core.dtypes import DType
 from tilework.core.errors import ModelError
-from tilework.core.limits import check_tensor
+from tilework.core.limits import check_inner_tensor, check_tensor
 from tilework.core.symbolic import Shape
 from tilework.graph import nodes
 from tilework.graph.builder import Tensor, constant
@@ -154,6 +154,7 @@ class Converter:
         for x in tensors:
             check_tensor("its result", x.shape, x.dtype.itemsize)
         for made in operands_first([x.node for x in tensors], self._stamped):
+            check_inner_tensor(made.shape)
             set_origin(made, (operation.name,))
             self._stamped.add(made)
         named = {name: x for name, x in zip(operation.outputs, results, strict=False) if name and x is not None}
