@@ -97,10 +97,10 @@ def test_max_pool_of_bytes(dtype):
 
 
 @pytest.mark.parametrize(("op", "reduce"), [("MaxPool", np.max), ("AveragePool", np.mean)])
-def test_a_pool_far_larger_than_its_input_skips_the_taps_outside(planned, op, reduce):
-    x, options = sample([2, 5, 7, 6]), attributes(kernel_shape=[900, 900], strides=[900, 900], ceil_mode=1)
+def test_a_pool_far_larger_than_its_input_skips_the_taps_outside(op, reduce):
+    """Visiting them all would take days."""
+    x, options = sample([2, 5, 7, 6]), attributes(kernel_shape=[2**24] * 2, strides=[2**24] * 2, ceil_mode=1)
     model = compiled(f"y = {op}{options}(x)", {"x": (np.float32, x.shape)})
-    assert {step.arguments["window"].taps for step in planned if "window" in step.arguments} == {(1, 7, 6)}
     assert_matches(model.run({"x": x})["y"], reduce(x, (2, 3), keepdims=True))
 
 
@@ -114,3 +114,12 @@ def test_conv_whose_taps_mostly_meet_padding(planned, op, data, weights):
     wide, result = (np.float64, np.float32) if op == "Conv" else (np.int64, np.int32)
     for x in (sample([images, 12, 13, 8], data) for images in (1, 3)):
         assert_matches(model.run({"x": x})["y"], convolve(x.astype(wide), w, **window), result)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("declared", [(11, 13), ("h", "w")], ids=["fixed", "open"])
+def test_a_pool_whose_window_dwarfs_its_input(declared, axis):
+    x, taps = sample([1, 3, 11, 13]), np.roll([2**31 - 1, 1], axis).tolist()
+    window = attributes(kernel_shape=taps, auto_pad='"SAME_LOWER"')
+    model = compiled(f"y = MaxPool{window}(x)", {"x": (np.float32, [1, 3, *declared])})
+    assert_matches(model.run({"x": x})["y"], np.broadcast_to(x.max(2 + axis, keepdims=True), x.shape))

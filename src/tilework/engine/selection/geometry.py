@@ -1,7 +1,6 @@
 """Convolution and pooling kernels take three spatial axes, and the channels last. This gets a node there and back."""
 
 from tilework.core.errors import ModelError
-from tilework.core.symbolic import ceil_div
 from tilework.engine.formulas import Formula
 from tilework.engine.steps import Steps
 from tilework.graph import nodes
@@ -16,12 +15,7 @@ def geometry(node: nodes.Conv | nodes.Pool) -> Geometry:
     if missing < 0:
         raise ModelError(f"{', '.join(node.origin)}: a window over more than {SPACE} axes is not supported")
     ones, zeros = (1,) * missing, (0,) * missing
-    taps = window.taps
-    if isinstance(node, nodes.Pool):  # padding leaves a pool unchanged, so taps that never reach the input can go
-        axes = zip(taps, node.x.shape[2:], window.before, window.dilations, strict=True)
-        reach = [(count, ceil_div(size + before, gap)) for count, size, before, gap in axes]
-        taps = tuple(max(1, min(count, most)) if isinstance(most, int) else count for count, most in reach)
-    steps = ones + taps, ones + window.strides, ones + window.dilations
+    steps = ones + window.taps, ones + window.strides, ones + window.dilations
     return Geometry(*steps, (*zeros, *window.before), (*ones, *window.outputs))
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import tilework.language as tl
 from tilework.core.scalar import identity
-from tilework.kernels.geometry import Geometry
+from tilework.kernels.geometry import Geometry, taps_to_visit
 from tilework.language import Array, Tile, constexpr
 from tilework.language.arrays import Index
 from tilework.language.jit import jit
@@ -27,12 +27,13 @@ def window_tile(
 ) -> None:
     pixels = at[3] + tl.arange(0, SHAPE[0])[:, None]
     z, y, w = [place * window.strides[axis] - window.before[axis] for axis, place in enumerate([at[1], at[2], pixels])]
-    depth, height, width = window.taps
+    _, height, width = window.taps
     acc = tl.full(SHAPE, identity(OP, out.dtype), out.dtype)
-    for kz in range(depth):
-        for ky in tl.range(height, loop_unroll_factor=height if height <= 3 else 1):
+    spans = taps_to_visit(x, window, at[1:], [1, 1, SHAPE[0]], weights is None)
+    for kz in range(*spans[0]):
+        for ky in tl.range(*spans[1], loop_unroll_factor=height if height <= 3 else 1):
             # Unrolled, neighbouring taps share their loads.
-            for kw in tl.static_range(width) if width <= _MOST_UNROLLED else range(width):
+            for kw in tl.static_range(width) if width <= _MOST_UNROLLED else range(*spans[2]):
                 source = [z + kz * window.dilations[0], y + ky * window.dilations[1], w + kw * window.dilations[2]]
                 term = x.load([at[0], *source, channel], SHAPE, fill=FILL).to(out.dtype)
                 if weights is not None:
