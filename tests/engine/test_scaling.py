@@ -19,6 +19,8 @@ def calls_to_compile(kind, length):
 
 
 @pytest.mark.parametrize("kind", CHAINS)
-def test_four_times_the_nodes_take_four_times_the_work(kind):
+def test_four_times_the_nodes_take_four_times_the_work(kind, tmp_path, monkeypatch):
+    # Some writes list the whole cache, and what other tests left there would be counted.
+    monkeypatch.setenv("TILEWORK_CACHE", str(tmp_path))
     calls_to_compile(kind, 24)
     assert calls_to_compile(kind, 480) < 4.2 * calls_to_compile(kind, 120)
