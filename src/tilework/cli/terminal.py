@@ -10,7 +10,7 @@ from rich.progress import BarColumn, TextColumn, TimeElapsedColumn
 from rich.progress import Progress as Bars
 from rich.table import Table
 
-from tilework.core.progress import Progress
+from tilework.core.progress import Progress, silent
 
 QUIET_SECONDS = 0.5  # work that ends sooner shows no bar
 COLUMN_GAP = 2
@@ -64,7 +64,7 @@ def show_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
 def progress_bar() -> Iterator[Progress]:
     """Gives a function of (stage, done, total) that draws a bar, on a terminal and once the work has proved long."""
     if not sys.stderr.isatty():
-        yield lambda stage, done, total: None
+        yield silent
         return
     columns = TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn()
     with _PatientProgress(*columns, console=console(stderr=True), transient=True, refresh_per_second=4) as bar:

@@ -8,7 +8,6 @@ reshape never changes it, and an axis may span several modes, as the columns of 
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -27,12 +26,12 @@ class Mode(NamedTuple):
 Axis = tuple[Mode, ...]
 
 
-def typical(size: Size, least: float = -math.inf) -> int:
+def typical(size: Size, least: int = 1) -> int:
     """A stand-in for a symbolic size, for choices that affect only speed. `least` leaves a known size as it is."""
     if isinstance(size, int):
         return size
     values = (symbolic.evaluate(size, dict.fromkeys(symbolic.symbols(size), each)) for each in _TYPICAL_DIMENSIONS)
-    return int(max(least, next((value for value in values if value > 0), 1)))
+    return max(least, next((value for value in values if value > 0), 1))
 
 
 def _compare_strides(a: Size, b: Size) -> int:
