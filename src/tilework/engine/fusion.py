@@ -113,7 +113,7 @@ class _Fusion:
         size = formula.size * formula.dtype.itemsize
         match formula.view:
             case Leaf(Storage("temporary") as source, _, layout) if (
-                layout.is_row_major and layout.offset == 0 and source.size == size
+                layout.is_row_major(formula.shape) and layout.offset == 0 and source.size == size
             ):
                 source.kind = "output"
                 return source

@@ -42,7 +42,8 @@ def _compare_strides(a: Size, b: Size) -> int:
 
 @dataclass(frozen=True)
 class Layout:
-    # Outermost first. None has size 1, and no two neighbours could be one. With no modes, a layout fits every shape.
+    # Outermost first. None has size 1, and no two neighbours could be one. With no modes, a layout repeats one element
+    # over any shape, so only the shape tells a single element from a broadcast.
     modes: tuple[Mode, ...]
     offset: Size = 0
 
@@ -64,9 +65,9 @@ class Layout:
             strides[axis], stride = stride, stride * shape[axis]
         return Layout.of([Mode(size, strides[axis])] for axis, size in enumerate(shape))
 
-    @property
-    def is_row_major(self) -> bool:
-        return [mode.stride for mode in self.modes] in ([], [1])
+    def is_row_major(self, shape: Shape) -> bool:
+        """Whether a tensor of this shape has its elements side by side, in order, from the offset on."""
+        return self.modes == Layout.dense(shape).modes
 
     def split(self, shape: Shape) -> list[Axis] | None:
         """The modes of each axis, or None if a boundary between axes cuts a mode unevenly."""

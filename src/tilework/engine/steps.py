@@ -122,13 +122,11 @@ class Steps:
     def in_memory(self, formula: Formula, shape: Shape) -> Formula:
         """`formula` as a plain array of this shape, contiguous along its last axis."""
         plain = formula.view and self._fits(formula, shape, True) and formula.view.layout.split(shape)
-        usable = plain and [mode.stride for mode in plain[-1]] in ([], [1])
+        usable = plain and Layout(plain[-1]).is_row_major(shape[-1:])
         return (formula if usable else self.row_major(formula)).reshape(shape)
 
     def row_major(self, formula: Formula) -> Formula:
-        if formula.view and formula.view.layout == replace(
-            Layout.dense(formula.shape), offset=formula.view.layout.offset
-        ):
+        if formula.view and formula.view.layout.is_row_major(formula.shape):
             return formula
         return self._copy(formula, Layout.dense(formula.shape))
 
@@ -237,7 +235,7 @@ class Steps:
     def _store_elementwise(self, formula: Formula, destination: Formula) -> None:
         # A transpose may need a row-major copy, so making that copy must need no transpose.
         layout = destination.leaves[0].layout
-        if not layout.is_row_major and (order := layout.memory_order(destination.shape)):
+        if not layout.is_row_major(destination.shape) and (order := layout.memory_order(destination.shape)):
             formula, destination = self.transpose(formula, order), self.transpose(destination, order)
         if self._store_transposed(formula, destination):
             return

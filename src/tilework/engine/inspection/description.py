@@ -55,7 +55,7 @@ def _step(step: Step) -> StepDescription:
 def _layout(destination: Formula) -> str:
     """The sizes as the kernel walks them. Unless strides are given, the last is innermost in memory."""
     layout = destination.leaves[0].layout
-    if layout.is_row_major:
+    if layout.is_row_major(destination.shape):
         return shape_text([str(size) for size in destination.shape if size != 1])
     sizes, strides = ([str(mode[side]) for mode in layout.modes] for side in (0, 1))
     return f"{shape_text(sizes)} by strides {shape_text(strides)}"

@@ -42,7 +42,7 @@ def as_words(steps: Steps, x: Formula) -> Formula:
 def _scattered_words(x: Formula) -> Formula | None:
     """Bytes that must be moved but already lie in whole words, as blocked channels do. Words move faster."""
     leaf = x.view
-    if leaf is None or leaf.layout.is_row_major or x.size == 0:
+    if leaf is None or x.size == 0 or not leaf.layout.modes:
         return None
     *outer, last = leaf.layout.modes
     sizes = x.shape[-1], last.size, leaf.layout.offset, *(mode.stride for mode in outer)
@@ -51,7 +51,7 @@ def _scattered_words(x: Formula) -> Formula | None:
     modes = [*(Mode(mode.size, mode.stride // WORD) for mode in outer), Mode(last.size // WORD, 1)]
     layout = Layout.of([modes], leaf.layout.offset // WORD)
     words = Formula.of(leaf.source, word_type(x.dtype), (*x.shape[:-1], x.shape[-1] // WORD), layout)
-    return None if layout.is_row_major else words.with_origin(x.origin)
+    return None if layout.is_row_major(words.shape) else words.with_origin(x.origin)
 
 
 def constant_value(x: Formula) -> np.ndarray | None:
