@@ -13,6 +13,7 @@ from tilework.core.precision import Precision
 from tilework.core.progress import Progress, silent
 from tilework.core.target import GpuTarget
 from tilework.engine import plan_cache
+from tilework.engine.contexts import Trimmer
 from tilework.engine.declarations import declarations_of
 from tilework.engine.dispatch import Dispatcher, Runnable
 from tilework.engine.executable import Executable
@@ -46,6 +47,7 @@ class Builder:
     example: dict[str, int] = field(default_factory=dict)
     fed: tuple[str, ...] = ()  # initializers that are inputs instead
     made_at: int = field(default_factory=time.time_ns)
+    trimmer: Trimmer = field(default_factory=Trimmer)
 
     def dispatcher(self, progress: Progress) -> tuple[Dispatcher, bool]:
         """And whether it came from the cache."""
@@ -58,7 +60,7 @@ class Builder:
             return variant._load_or_build(silent)[0]
 
         overriding = None if self.fed else functools.lru_cache(_REMEMBERED_OVERRIDES)(self._overriding)
-        return Dispatcher(self.backend, build, overriding), from_cache
+        return Dispatcher(self.backend, self.trimmer, build, overriding), from_cache
 
     def _overriding(self, names: frozenset[str]) -> Dispatcher | None:
         try:
@@ -71,7 +73,7 @@ class Builder:
 
     def _load_or_build(self, progress: Progress) -> tuple[Runnable, bool]:
         if compiled := self._load(self.example):
-            return Executable(compiled, self.backend, self.threads), True
+            return Executable(compiled, self.backend, self.threads, self.trimmer), True
         # Imported here so that a start from the cache pays for none of them.
         from tilework.engine.segments.model import SegmentedModel
         from tilework.importer.loading import ModelFile
@@ -96,7 +98,7 @@ class Builder:
 
         def load(graph: "Graph", part: object) -> Executable:
             if not graph.uses_plugins and (compiled := self._load(part)):
-                return Executable(compiled, self.backend, self.threads)
+                return Executable(compiled, self.backend, self.threads, self.trimmer)
             built.append(True)
             return self._build(graph, part, watchers[-1])
 
@@ -140,7 +142,7 @@ class Builder:
             if self.plan_maker:
                 return self.plan_maker(graph, self.backend, self.threads)
             compiled = self._compile(graph, self.backend, self._key(part), progress)
-        return Executable(compiled, self.backend, self.threads)
+        return Executable(compiled, self.backend, self.threads, self.trimmer)
 
     def _compile(self, graph: "Graph", backend: Backend, key: str, progress: Progress) -> Compiled:
         from tilework.engine.assembly import compile_graph

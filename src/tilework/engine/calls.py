@@ -11,6 +11,7 @@ import numpy as np
 from tilework.core import dtypes
 from tilework.core.errors import InputError, ModelError
 from tilework.engine.assembly import compile_graph
+from tilework.engine.contexts import Trimmer
 from tilework.engine.executable import BoundShapes, Executable, checked_threads
 from tilework.graph.builder import Tensor, constant
 from tilework.graph.graph import Graph
@@ -23,6 +24,7 @@ Definition = Callable[..., Tensor]  # takes the operands and the options, all by
 _REMEMBERED_PLANS = 256
 _REMEMBERED_PACKINGS = 16  # each holds the weights again
 _PLANS: Plans = {}
+_TRIMMER = Trimmer()
 
 
 class Weights:
@@ -58,6 +60,7 @@ def call(
             with contextlib.suppress(KeyError, RuntimeError):  # another thread has been quicker
                 del plans[next(iter(plans))]
         plans[key] = found
+    _TRIMMER.count_request()
     return found[0].run(found[1], list(arrays.values()))[0]
 
 
@@ -86,5 +89,5 @@ def _compile(
         result = define(**tensors, **options)
     except ModelError as error:
         raise InputError(str(error)) from None
-    executable = Executable(compile_graph(Graph(inputs, {"": result.node}), backend), backend, threads)
+    executable = Executable(compile_graph(Graph(inputs, {"": result.node}), backend), backend, threads, _TRIMMER)
     return executable, executable.bound_to({})

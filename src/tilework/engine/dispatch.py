@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 from tilework.core.errors import InputError, ModelError
 from tilework.core.forks import Lock
+from tilework.engine.contexts import Trimmer
 from tilework.engine.feeds import UnknownInput, ordered_arrays
 from tilework.engine.signature import TensorInfo, bind_dimensions
 from tilework.engine.variants import REMEMBERED_SHAPES, Bindable, Dimensions, Variants
@@ -38,11 +39,13 @@ class Dispatcher:
     def __init__(
         self,
         backend: Backend,
+        trimmer: Trimmer,
         build: Callable[[Dimensions, Dimensions], Runnable],
         overriding: Callable[[frozenset[str]], "Dispatcher | None"] | None = None,
     ) -> None:
         self._resident, self._overriding, self._building = backend.resident, overriding, Lock()
         self._bindings: dict[tuple[Any, ...], tuple[Runnable, Any]] = {}
+        self._count_request = trimmer.count_request
         self.variants = Variants(build, self._bindings.clear)
         self.general = self.variants.general()
         self.inputs, self.outputs = tuple(self.general.inputs), tuple(self.general.outputs)
@@ -58,6 +61,7 @@ class Dispatcher:
         return dispatcher.accept(feeds)
 
     def run(self, arrays: Sequence[Any]) -> dict[str, Any]:
+        self._count_request()
         shapes = tuple([getattr(x, "shape", None) for x in arrays])
         executable, binding = self._bindings.get(shapes) or self._bind(shapes)
         return {info.name: x for info, x in zip(self.outputs, executable.run(binding, arrays), strict=True)}

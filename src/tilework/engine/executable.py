@@ -15,6 +15,7 @@ from tilework.core.errors import InputError, ModelError
 from tilework.core.limits import check_tensor
 from tilework.core.storage import Codes
 from tilework.engine.arithmetic import evaluator
+from tilework.engine.contexts import ContextPool, Trimmer
 from tilework.engine.plan import Compiled
 from tilework.engine.signature import TensorInfo
 from tilework.runtime.backend import LAUNCH_HEADER, Backend, Binding, FailedCheck, Label
@@ -36,7 +37,9 @@ class BoundShapes:
 
 
 class Executable:
-    def __init__(self, compiled: Compiled, backend: Backend, threads: int | None) -> None:
+    def __init__(
+        self, compiled: Compiled, backend: Backend, threads: int | None, trimmer: Trimmer | None = None
+    ) -> None:
         plan = self.plan = compiled.plan
         self.backend, self.weight_bytes, self.largest_arena = backend, len(compiled.weights), 0
         self._table = backend.load(compiled.binaries, plan.launches, plan.bases, compiled.weights, threads)
@@ -54,7 +57,9 @@ class Executable:
         self._output_types = list(map(dtypes.storage, self._declared))
         self._has_codes = any(info.dtype not in dtypes.SUPPORTED for info in self.inputs + self.outputs)
         self._runs = itertools.count()
-        self._idle = [self._table.context()]
+        self.contexts = ContextPool(self._table, backend.in_place)
+        if trimmer:
+            trimmer.add(self.contexts)
 
     def bind(self, dimensions: dict[str, int]) -> BoundShapes | None:
         """None if these sizes break an assumption that the plan was made under."""
@@ -112,11 +117,7 @@ class Executable:
 
     def run_stored(self, bound: BoundShapes, inputs: Sequence[Any]) -> list[Any]:
         try:
-            context = self._idle.pop()
-        except IndexError:
-            context = self._table.context()
-        try:
-            return context.run(bound.binding, inputs)
+            return self.contexts.run(bound.binding, inputs)
         except FailedCheck as failure:
             origin, limit = self.plan.origins[failure.launch], self.plan.index_limits[failure.launch]
             node = f" in the node {origin[0]!r}" if origin else ""
@@ -125,8 +126,6 @@ class Executable:
             raise InputError(
                 f"index {failure.detail} is out of range for an axis of size {bound.values[limit]}{node}"
             ) from None
-        finally:
-            self._idle.append(context)
 
 
 def _holds(value: int, exact: bool) -> bool:

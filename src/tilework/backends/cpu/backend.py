@@ -48,7 +48,9 @@ class _Context(Context):
     def run(self, binding: Binding, inputs: Sequence[Any], written: Sequence[int] = ()) -> list[Any]:
         if len(self._arena) < binding.arena_size:
             # Pages that are never touched cost nothing, and room to spare keeps the ones that were.
-            self._arena = linux.allocate(max(binding.arena_size, 2 * len(self._arena)))
+            size = max(binding.arena_size, 2 * len(self._arena))
+            self._arena = np.empty(0, np.uint8)  # the old one goes first, since the two may not fit together
+            self._arena = linux.allocate(size)
             self._own_addresses[ARENA] = self._arena.ctypes.data
         for offset, contents in binding.arena_contents:
             self._arena[offset : offset + contents.nbytes] = contents.view(np.uint8)
