@@ -3,18 +3,24 @@
 `python tests/compat/test_node_cases.py DEVICE` runs them all on a device, and prints what fails.
 """
 
+import contextlib
+import copy
 import random
 import sys
 import warnings
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+import ml_dtypes
+import numpy as np
 import onnx
 import pytest
 from onnx.backend.test.loader import load_model_tests
 from onnx.backend.test.runner import Runner
 
 from tilework.compat import onnx_backend
+from tilework.importer import import_model
+from tilework.importer.models import NeedsSegments
 
 SHARES = 16
 LINES = Path(__file__).with_name("known_failures.txt").read_text().splitlines()
@@ -63,6 +69,39 @@ def test_the_list_is_short_and_current(cases):
     lines = [line for case in cases if (line := listed(case))]
     assert len(lines) < 0.04 * len(cases)
     assert set(lines) == set(KNOWN)
+
+
+def retyped(case, dtype):
+    """The case's model with floats of another type, and the types that onnx infers for its outputs, if it is valid."""
+    model = copy.deepcopy(case.model)
+    for each, value in zip(list(model.graph.input), case.data_sets[0][0], strict=True):
+        if each.type.tensor_type.elem_type == onnx.TensorProto.FLOAT:
+            each.type.tensor_type.elem_type = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+        elif isinstance(value, np.ndarray) and value.dtype == np.int64:  # it may decide a shape
+            model.graph.input.remove(each)
+            model.graph.initializer.append(onnx.numpy_helper.from_array(value, each.name))
+    for each in model.graph.output:
+        each.ClearField("type")
+    try:
+        inferred = onnx.shape_inference.infer_shapes(model, check_type=True, strict_mode=True)
+    except onnx.shape_inference.InferenceError:
+        return None
+    codes = {each.name: each.type.tensor_type.elem_type for each in inferred.graph.output}
+    return model, {name: onnx.helper.tensor_dtype_to_np_dtype(code) for name, code in codes.items() if code}
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_every_operator_gives_its_declared_types_in_16_bits(cases, dtype):
+    single = {case.model.graph.node[0].op_type: case for case in cases if len(case.model.graph.node) == 1}
+    found, declared = {}, {}
+    for name, case in single.items():
+        if not listed(case) and (valid := retyped(case, dtype)):
+            with contextlib.suppress(NeedsSegments):
+                graph = import_model(valid[0])
+                found[name] = {each: graph.types.get(each, graph.outputs[each].dtype) for each in valid[1]}
+                declared[name] = valid[1]
+    assert sum(np.dtype(dtype) in types.values() for types in declared.values()) > 90
+    assert found == declared
 
 
 @pytest.mark.toolchain

@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import pytest
 
+import tasks
 import tilework as tw
 import zoo
 from race import Judge, load_onnxruntime
@@ -33,6 +34,30 @@ def test_float16_is_close_to_float32_in_half_the_memory(name, make_feeds, device
     assert np.isfinite(result).all()
     assert error < 2e-2
     assert share < 0.52
+
+
+def test_a_float16_language_model_with_spelled_out_norms_is_as_close_as_in_onnxruntime(tmp_path):
+    """Its norms square numbers that are far above 256, and before opset 17 each step of a norm is a node."""
+    import torch
+    from onnxruntime.transformers.float16 import convert_float_to_float16
+    from transformers import AutoModelForCausalLM
+
+    class Logits(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2", attn_implementation="eager")
+
+        def forward(self, ids):
+            return self.inner(ids, attention_mask=torch.ones_like(ids), use_cache=False).logits
+
+    module, ids, path = Logits().eval(), torch.tensor([tasks.PROMPT]), tmp_path / "model.onnx"
+    with torch.no_grad():
+        exact = module(ids).numpy()
+        torch.onnx.export(module, (ids,), path, input_names=["ids"], opset_version=14, dynamo=False)
+    onnx.save(convert_float_to_float16(onnx.load(path), keep_io_types=True), path)
+    feeds = {"ids": ids.numpy()}
+    (ours,) = tw.compile(path).run(feeds).values()
+    assert distance(ours, exact) < 2 * distance(load_onnxruntime(path, 2)(feeds)[0], exact) < 1e-3
 
 
 @pytest.mark.parametrize("name", ["resnet50", "minilm"])

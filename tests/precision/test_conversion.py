@@ -89,9 +89,9 @@ def test_inputs_and_outputs_keep_their_types(cpu, precision, dtype):
 
 
 def test_f32_lifts_a_float16_model_out_of_overflow(cpu):
-    model, x = model_of("s = Mul(x, x)  y = Div(s, x)", {"x": (np.float16, [2])}), np.float16([1000, 3])
-    assert run(model, None, x=x).tolist() == [np.inf, 3]
-    assert run(model, "f32", x=x).tolist() == [1000, 3]
+    model = model_of("s = Mul(x, x)  h = Cast<to = 10>(s)  y = Div(h, x)", {"x": (np.float16, [2])})
+    assert run(model, None, x=np.float16([1000, 3])).tolist() == [np.inf, 3]
+    assert run(model, "f32", x=np.float16([1000, 3])).tolist() == [1000, 3]
 
 
 @pytest.mark.parametrize(("precision", "largest"), [("f16", 65504), ("bf16", ml_dtypes.finfo(TYPES["bf16"]).max)])

@@ -46,6 +46,8 @@ class Graph:
     types: Mapping[str, DType] = field(default_factory=dict)  # of the inputs and outputs that kernels see as storage
     uses_plugins: bool = False
     precision: Precision = field(default_factory=Precision)  # what the last pass converts it to
+    # The float32 nodes that are float16 in the model. A device may round them, and the graph's meaning does not.
+    halves: frozenset[Node] = frozenset()
 
     def nodes(self) -> list[Node]:
         """Every node that an output needs, operands first."""

@@ -46,7 +46,9 @@ def rewrite(graph: Graph, rules: Sequence[Rule]) -> Graph:
     """Nodes that a rule makes are rewritten in their turn, so every rule must make progress."""
     rewriter = _Rewriter(graph, rules)
     outputs = {name: rewriter.settle(node) for name, node in graph.outputs.items()}
-    return replace(graph, outputs=outputs, refusals=tuple(dict.fromkeys([*graph.refusals, *rewriter.refusals])))
+    refusals = tuple(dict.fromkeys([*graph.refusals, *rewriter.refusals]))
+    halves = frozenset(rewriter.settled[node] for node in graph.halves if node in rewriter.settled)
+    return replace(graph, outputs=outputs, refusals=refusals, halves=halves)
 
 
 class _Rewriter:

@@ -19,7 +19,7 @@ from tilework.graph.graph import Assumption, Graph, operands_first
 from tilework.graph.nodes import Input, Node, require
 from tilework.graph.rewrite import set_origin
 from tilework.graph.shape_values import small_sources
-from tilework.importer.element_types import decode, encode, from_array, type_of
+from tilework.importer.element_types import as_result, decode, encode, from_array, is_unrounded, type_of
 from tilework.importer.legacy import aligned
 from tilework.importer.questions import NeedsDimensions, NeedsHost, NeedsValue, answering, known_sizes
 from tilework.importer.registry import Tensors, Value
@@ -66,6 +66,7 @@ class Converter:
         self._types: dict[str, DType] = {}
         self._constants: dict[tuple[int, str], Value | None] = {}
         self._stamped: set[Node] = set()
+        self._halves: set[Node] = set()
         self._draw: Input | None = None
         self._uses_plugins = False
 
@@ -74,6 +75,12 @@ class Converter:
         self._stamped.add(self.inputs[-1])
         self.values[name] = decode(Tensor(self.inputs[-1]), dtype)
         self._types[name] = dtype
+
+    def declare_unrounded(self, name: str) -> None:
+        """Take a float32 value for the float16 that an earlier segment left unrounded."""
+        if isinstance(x := self.values[name], Tensor):
+            self.values[name] = as_result(x, dtypes.float16)
+            self._halves.add(x.node)
 
     def convert(self, operations: Iterable[Operation], opaque: Collection[str] = ()) -> None:
         """`opaque` names what is at hand but is no tensor."""
@@ -115,14 +122,15 @@ class Converter:
     def graph(self, outputs: Mapping[str, Tensor], assumptions: Iterable[Assumption]) -> Graph:
         types = self._types | {name: type_of(x) for name, x in outputs.items()}
         results = {name: encode(x).node for name, x in outputs.items()}
-        draws = self._draw is not None and self._draw in operands_first(results.values())
+        needed = set(operands_first(results.values()))
         return Graph(
-            (*self.inputs, *([self._draw] if self._draw and draws else [])),
+            (*self.inputs, *([self._draw] if self._draw and self._draw in needed else [])),
             results,
             tuple(assumptions),
             tuple(self.scope.file.external.files),
             types={name: dtype for name, dtype in types.items() if dtype not in dtypes.SUPPORTED},
             uses_plugins=self._uses_plugins,
+            halves=frozenset(self._halves & needed),
         )
 
     def _demand(self, need: NeedsValue) -> bool:
@@ -153,6 +161,7 @@ class Converter:
         tensors = [x for result in results if result for x in (result if isinstance(result, Tensors) else [result])]
         for x in tensors:
             check_tensor("its result", x.shape, x.dtype.itemsize)
+        self._halves.update(x.node for x in tensors if is_unrounded(x))
         for made in operands_first([x.node for x in tensors], self._stamped):
             check_inner_tensor(made.shape)
             set_origin(made, (operation.name,))

@@ -2,6 +2,9 @@
 
 Inside a graph such a tensor is carried in a type that holds each of its values exactly, and every operator that makes
 one rounds its result. Only the graph's inputs and outputs hold the bits themselves.
+
+A float16 that an operator computes is carried too, in float32, but *unrounded*, as in ONNX Runtime. Inputs, constants
+and the results of `Cast` are true float16, and stay so while operators only move them.
 """
 
 import math
@@ -11,7 +14,7 @@ import numpy as np
 import onnx
 
 from tilework.core import dtypes
-from tilework.core.dtypes import DType, float32, int32, uint8, uint16, uint32
+from tilework.core.dtypes import DType, float16, float32, int32, uint8, uint16, uint32
 from tilework.core.errors import ModelError
 from tilework.graph.builder import Tensor, constant, where
 from tilework.graph.nodes import require
@@ -73,6 +76,26 @@ def element_type(code: int) -> DType:
 
 def type_of(x: Tensor) -> DType:
     return x.declared if isinstance(x, Carried) else x.dtype
+
+
+def is_unrounded(x: object) -> bool:
+    """Whether `x` is a float16 tensor that is carried in float32."""
+    return isinstance(x, Carried) and x.declared == float16
+
+
+def widened(x: Tensor) -> Tensor:
+    """A true float16 carried in float32. Any other tensor stays as it is."""
+    return Carried(x.cast(float32), float16) if x.dtype == float16 else x
+
+
+def narrowed(x: Tensor) -> Tensor:
+    """An unrounded tensor as true float16. Any other tensor stays as it is."""
+    return x.cast(float16) if is_unrounded(x) else x
+
+
+def as_result(x: Tensor, dtype: DType) -> Tensor:
+    """What an operator has computed, as its result of type `dtype`. Unlike `convert`, it does not round to float16."""
+    return Carried(x, dtype) if (x.dtype, dtype) == (float32, float16) else convert(x, dtype)
 
 
 def type_code(x: Tensor) -> int:
@@ -145,7 +168,7 @@ def encode(x: Tensor) -> Tensor:
     """The storage of a tensor."""
     dtype = type_of(x)
     if dtype in dtypes.SUPPORTED or dtype == dtypes.string:
-        return x
+        return narrowed(x)
     if dtype.name in INTEGER_BITS:
         return x.cast(uint8) & (1 << INTEGER_BITS[dtype.name]) - 1
     if dtype.name == BFLOAT16:

@@ -16,7 +16,7 @@ from tilework.core import dtypes
 from tilework.core.errors import ModelError
 from tilework.graph.builder import Tensor
 from tilework.graph.nodes import require
-from tilework.importer.element_types import Carried, convert, type_of
+from tilework.importer.element_types import Carried, as_result, is_unrounded, narrowed, widened
 
 MICROSOFT = "com.microsoft"
 # The node's opset, its number of outputs, and two uint64 for random numbers: some entropy, and the run's number.
@@ -42,9 +42,16 @@ Value: TypeAlias = Tensor | Tensors
 
 class Operator:
     def __init__(
-        self, define: Function, widens: bool = False, forwards_to: Function | None = None, typed_by: int | None = None
+        self,
+        define: Function,
+        widens: bool = False,
+        forwards_to: Function | None = None,
+        typed_by: int | None = None,
+        *,
+        narrows: bool = False,
     ) -> None:
-        self.define, self.widens, self.typed_by = define, widens, typed_by
+        """One that `narrows` is given true float16, as a user's kernel expects. `operator` explains the rest."""
+        self.define, self.widens, self.narrows, self.typed_by = define, widens, narrows, typed_by
         self.signature = inspect.signature(define)
         self.context = [name for name in CONTEXT if name in self.signature.parameters]
         self.attributes = {name: each for name, each in self.signature.parameters.items() if name not in CONTEXT}
@@ -73,12 +80,8 @@ class Operator:
     def apply(
         self, inputs: Sequence[Value | None], keywords: Mapping[str, Any], schema: onnx.defs.OpSchema | None
     ) -> list[Value | None]:
-        """An output whose type is an input's is rounded to that type, if it was computed in a wider one."""
-        halves = [self.widens and isinstance(x, Tensor) and x.dtype == dtypes.float16 for x in inputs]
-        operands = [
-            Carried(x.cast(dtypes.float32), x.dtype) if half and isinstance(x, Tensor) else x
-            for x, half in zip(inputs, halves, strict=True)
-        ]
+        """Build the node's results. One whose type is a carried input's is carried as that type too."""
+        operands = self._operands(inputs)
         result = self.define(*operands, **keywords)
         results: list[Value | None] = [result] if isinstance(result, Tensor | Tensors) else list(result)
         for at, x in reversed(list(enumerate(operands))):
@@ -86,8 +89,14 @@ class Operator:
                 require(x.declared != dtypes.string or _takes_strings(schema, at), "it does not take strings")
                 for number, y in enumerate(results):
                     if type(y) is Tensor and y.dtype == x.dtype and self._share_type(schema, at, number):
-                        results[number] = convert(y, type_of(x))
+                        results[number] = as_result(y, x.declared)
         return results
+
+    def _operands(self, inputs: Sequence[Value | None]) -> list[Value | None]:
+        """The inputs with every float16 in one form: all true float16, or all carried in float32."""
+        tensors = [x for each in inputs for x in (each if isinstance(each, Tensors) else [each])]
+        form = widened if not self.narrows and (self.widens or any(map(is_unrounded, tensors))) else narrowed
+        return [Tensors(map(form, x)) if isinstance(x, Tensors) else None if x is None else form(x) for x in inputs]
 
     def _share_type(self, schema: onnx.defs.OpSchema | None, operand: int, result: int) -> bool:
         if schema is None:
@@ -120,7 +129,10 @@ def operator(
     forwards_to: Function | None = None,
     typed_by: int | None = None,
 ) -> Callable[[Definition], Definition]:
-    """Register a definition. One that `widens` computes float16 in float32, and its results are rounded back.
+    """Register a definition. One that `widens` is given float16 as float32, which any that does arithmetic needs.
+
+    The others only move or compare elements. They are given true float16 where no input is unrounded, so that tables
+    stay small.
 
     One that `forwards_to` another function takes that function's attributes too, as keyword arguments.
     Where onnx has no schema, an operator gives floats of the type that it takes. If it may take two types, `typed_by`

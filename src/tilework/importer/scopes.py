@@ -53,7 +53,8 @@ class Operation:
         inner = [name for graph in self.graphs.values() for name in _free_names(graph)]
         self.reads = list(dict.fromkeys(filter(None, [*self.inputs, *inner])))
         self.is_plugin = self.key in plugins.OPERATORS
-        self.compiled = Operator(plugins.OPERATORS[self.key]) if self.is_plugin else OPERATORS.get(self.key)
+        plugin = plugins.OPERATORS.get(self.key)
+        self.compiled = Operator(plugin, narrows=True) if plugin else OPERATORS.get(self.key)
         self.hosted = None if self.is_plugin else HOST_OPERATORS.get(self.key)
         self.schema = None if self.is_plugin else find_schema(*self.key, self.opset)
         if self.schema and self.schema.outputs[-1].option != _VARIADIC:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tilework.core import dtypes
+from tilework.core import dtypes, scalar
 from tilework.core.errors import InputError, ModelError
 from tilework.engine.executable import Executable
 from tilework.engine.segments.patterns import Hint
@@ -128,9 +128,12 @@ class _Program:
                 self._run_on_host(operation, values, hints)
             if site := self.site_after(segment):
                 values = {name: x for name, x in values.items() if name in site.needed}
-        return [self._value(name, values) for name in self.scope.outputs]
+        return [self._value(name, values, hints) for name in self.scope.outputs]
 
-    def _value(self, name: str, values: Mapping[str, Any]) -> Any:
+    def _value(self, name: str, values: Mapping[str, Any], hints: Mapping[str, Hint]) -> Any:
+        """A value in the type that the model gives it."""
+        if name in values and name in hints and hints[name].unrounded:
+            return scalar.cast(values[name], dtypes.float16)
         if name in values:
             return values[name]
         if name not in self._constants:
@@ -145,7 +148,7 @@ class _Program:
         return self._constants[name]
 
     def _run_on_host(self, operation: Operation, values: dict[str, Any], hints: dict[str, Hint]) -> None:
-        inputs = [self._value(name, values) if name else None for name in operation.inputs]
+        inputs = [self._value(name, values, hints) if name else None for name in operation.inputs]
         self.hosted[operation] = None
         try:
             with host_node(operation.name, operation.hosted is None or bool(operation.subgraphs)):

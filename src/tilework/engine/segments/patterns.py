@@ -36,6 +36,7 @@ Pattern = dict[Slot, Entry]
 class Hint(NamedTuple):
     axes: tuple[Entry, ...]
     elements: tuple[Entry | None, ...] = ()  # of a small tensor of integers; None is one that only a run knows
+    unrounded: bool = False  # it is float16 in the model, and passes between segments as float32
 
     @staticmethod
     def of(x: Tensor) -> "Hint":

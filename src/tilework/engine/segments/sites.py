@@ -22,6 +22,7 @@ from tilework.graph.builder import Tensor
 from tilework.graph.graph import Graph
 from tilework.graph.nodes import DRAW
 from tilework.importer.convert import Converter, Demands
+from tilework.importer.element_types import is_unrounded
 from tilework.importer.registry import Tensors
 from tilework.importer.scopes import Operation, Scope
 
@@ -124,6 +125,7 @@ class Site:
 
     def _family(self, values: Mapping[str, Any], hints: Mapping[str, Hint]) -> tuple[Variants[Segment], Dimensions]:
         sighting = Sighting({name: values[name] for name in self._live}, self._interested(hints))
+        unrounded = [name for name in self._live if name in hints and hints[name].unrounded]
         old, variants = self._families.get(sighting.signature) or (sighting.first_pattern(hints), None)
         pattern, dimensions = sighting.widened(old)
         if variants is None or pattern != old:
@@ -131,15 +133,19 @@ class Site:
                 self._families = {}
             self._bound.clear()
             variants = Variants(
-                lambda fixed, example: self._build(sighting, pattern, fixed, example), self._bound.clear
+                lambda fixed, example: self._build(sighting, unrounded, pattern, fixed, example), self._bound.clear
             )
             self._families[sighting.signature] = pattern, variants
         return variants, dimensions
 
-    def _build(self, sighting: Sighting, pattern: Pattern, fixed: Dimensions, example: Dimensions) -> Segment:
+    def _build(
+        self, sighting: Sighting, unrounded: Sequence[str], pattern: Pattern, fixed: Dimensions, example: Dimensions
+    ) -> Segment:
         converter = Converter(self._scope)
         with collect_assumptions(example) as assumptions:
             sighting.declare(converter, pattern, fixed)
+            for name in unrounded:
+                converter.declare_unrounded(name)
             converter.convert(self._operations, sighting.opaque)
         converter.raise_problems()
         if converter.demands:
@@ -156,7 +162,9 @@ class Site:
                 results.update(zip(sequences[name], value, strict=True))
             else:
                 results[name] = value
-        graph = converter.graph(results, assumptions)
+        read_by_plans = {name for each in rest if not each.never_compiles for name in each.variables}
+        handed_on = {name: Tensor(x.node) for name, x in results.items() if is_unrounded(x) and name in read_by_plans}
+        graph = converter.graph(results | handed_on, assumptions)
         inputs = {x: x.name for x in graph.inputs}
         aliases = {name: inputs[x] for name, x in graph.outputs.items() if x in inputs and name not in graph.types}
         aliases = {name: source for name, source in aliases.items() if source not in graph.types}
@@ -169,7 +177,7 @@ class Site:
         hosted, remaining = _ready_for_host(rest, converter.hosted)
         asked = {*self._answers, *((name, each) for name, (each, _) in converter.questions.items())}
         answers = frozenset((name, each) for name, each in asked if each in remaining)
-        hints = {name: Hint.of(x) for name, x in results.items()}
+        hints = {name: Hint.of(x)._replace(unrounded=name in handed_on) for name, x in results.items()}
         if not (done or hosted or answers != self._answers):  # the answer to its question is of no use to it
             raise ModelError(f"{rest[0]} cannot take inputs of these types")
         return Segment(executable, aliases, sequences, hints, hosted, tuple(remaining), answers)

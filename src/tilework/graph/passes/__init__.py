@@ -9,6 +9,7 @@ from tilework.graph.passes.attention import recognize_attention
 from tilework.graph.passes.composites import recognize_composites
 from tilework.graph.passes.constants import fold_constants
 from tilework.graph.passes.duplicates import merge_duplicates
+from tilework.graph.passes.halves import narrow_constants, round_stored_halves
 from tilework.graph.passes.integer_products import lower_integer_products as lower_products
 from tilework.graph.passes.precision import convert_precision
 from tilework.graph.passes.quantized import recognize_quantized
@@ -28,6 +29,7 @@ def passes(activations: DType) -> list[Callable[[Graph], Graph]]:
         merge_duplicates,  # patterns ask whether two operands are the same node
         recognize_composites,
         recognize_attention,
+        round_stored_halves,  # its casts would hide the patterns above, and must keep scales out of weights below
         recognize_quantized,
         lower_integer_products,
         fold_constants,  # not earlier, since it turns the remaining quantized weights into floats
@@ -38,6 +40,7 @@ def passes(activations: DType) -> list[Callable[[Graph], Graph]]:
         simplify,
         merge_duplicates,
         tabulate,
+        narrow_constants,
         convert_precision,
     ]
 

@@ -2,6 +2,8 @@
 
 import math
 
+import numpy as np
+
 from tilework.core import dtypes, symbolic
 from tilework.graph.graph import Graph
 from tilework.graph.nodes import Cast, Elementwise, Node, Normalize, Reduce, Reshape, Sizes, Softmax
@@ -12,7 +14,7 @@ WIDE_FLOATS = (dtypes.float32, dtypes.float64)
 
 
 def recognize_composites(graph: Graph) -> Graph:
-    return rewrite(graph, [layer_norm, gelu, softmax])
+    return rewrite(graph, [layer_norm, gelu, softmax, *([gelu_in_float16] if graph.halves else [])])
 
 
 @rule(Elementwise)
@@ -39,10 +41,20 @@ def layer_norm(node: Elementwise, uses: Uses) -> Outcome:
 @rule(Elementwise)
 def gelu(node: Elementwise, uses: Uses) -> Outcome:
     """x * (1 + erf(x / sqrt(2))) * 0.5, with the factors in any order  ->  gelu(x)"""
+    return _gelu(node, math.sqrt(0.5))
+
+
+@rule(Elementwise)
+def gelu_in_float16(node: Elementwise, uses: Uses) -> Outcome:
+    """The same, with the divisor sqrt(2) or the factor sqrt(1 / 2) rounded to float16."""
+    return _gelu(node, 1 / float(np.float16(math.sqrt(2)))) or _gelu(node, float(np.float16(math.sqrt(0.5))))
+
+
+def _gelu(node: Elementwise, slope: float) -> Node | None:
     for inner, a in either_order(node, "mul"):
         for b, c in either_order(inner, "mul"):
             for x, step, half in ((a, b, c), (b, a, c), (b, c, a)):
-                if number(half) == 0.5 and _erf_step_of(step) is x:
+                if number(half) == 0.5 and _erf_step_of(step, slope) is x:
                     return Elementwise("gelu", (x,))
     return None
 
@@ -82,11 +94,11 @@ def _mean(node: Node) -> Reduce | None:
     return None
 
 
-def _erf_step_of(node: Node) -> Node | None:
-    """The x of 1 + erf(x / sqrt(2))."""
+def _erf_step_of(node: Node, slope: float) -> Node | None:
+    """The x of 1 + erf(x * slope)."""
     match node:
         case Elementwise("add", (Elementwise("erf", (argument,)), one)) if number(one) == 1:
             factor = scaled(argument)
-            if factor and math.isclose(factor[1], math.sqrt(0.5), rel_tol=1e-6):
+            if factor and math.isclose(factor[1], slope, rel_tol=1e-6):
                 return factor[0]
     return None

@@ -28,7 +28,9 @@ def merge_duplicates(graph: Graph) -> Graph:
         if len(equals) > 1:
             node = replace(node, origin=merged_origin(equals))
         merged.update(dict.fromkeys(equals, node))
-    return replace(graph, outputs={name: merged[node] for name, node in graph.outputs.items()})
+    # A value that the model also computes in float32 must not be rounded.
+    halves = frozenset(merged[equals[0]] for equals in classes.values() if graph.halves.issuperset(equals))
+    return replace(graph, outputs={name: merged[node] for name, node in graph.outputs.items()}, halves=halves)
 
 
 def _key(value: Any, first: dict[Node, Node]) -> Any:

@@ -20,6 +20,11 @@ def is_single(node: Node) -> bool:
     return all(size == 1 for size in node.shape)
 
 
+def is_matrix(node: Node) -> bool:
+    """Whether the node is a constant with several long axes. A vector takes little memory, and may be a Range."""
+    return isinstance(node, Const) and sum(size != 1 for size in node.shape) > 1
+
+
 def either_order(node: Node, op: str) -> list[tuple[Node, Node]]:
     """The two operands of a commutative `op`, both ways round. Empty if the node is something else."""
     match node:

@@ -19,6 +19,7 @@ from tilework.graph.builder import Tensor, constant
 from tilework.graph.float_bits import from_double_bits, to_double_bits
 from tilework.graph.graph import Graph, Refusal, operands_first
 from tilework.graph.nodes import Attention, Bitcast, Cast, Const, Conv, Elementwise, Gather, Input, MatMul, Node
+from tilework.graph.passes.patterns import is_matrix
 from tilework.graph.rewrite import set_origin
 
 _BFLOAT16_LARGEST = float(np.uint32(0x7F7F0000).view(float32))
@@ -129,7 +130,7 @@ class _Narrowing:
             return node
         depthwise = isinstance(node, Conv) and node.weight.shape[1] == 1 and node.groups > 1
         both = self._activations and not depthwise and not isinstance(node, Gather)
-        operands = [x for x in _factors(node) if both or (_is_matrix(x) and not isinstance(node, Attention))]
+        operands = [x for x in _factors(node) if both or (is_matrix(x) and not isinstance(node, Attention))]
         if not operands:
             return node
         if reason := self._reason_to_keep(old):
@@ -146,7 +147,7 @@ class _Narrowing:
             return "its result is counted with, or tested for zero"
         if isinstance(node, MatMul) and node.a.shape[-1] == 1:
             return "it sums nothing"
-        if any(isinstance(x, Const) and not _is_matrix(x) for x in _factors(node)):
+        if any(isinstance(x, Const) and not is_matrix(x) for x in _factors(node)):
             return "an operand is a constant vector, which may be a range"
         return next((self._sensitive[x] for x in _factors(node) if x in self._sensitive), None)
 
@@ -181,13 +182,8 @@ def _factors(node: Node) -> list[Node]:
     return node.operands[: 3 if isinstance(node, Attention) else 1 if isinstance(node, Gather) else 2]
 
 
-def _is_matrix(x: Node) -> bool:
-    """A vector takes no memory to speak of, and may be a folded Range."""
-    return isinstance(x, Const) and sum(size != 1 for size in x.shape) > 1
-
-
 def _fits_int32(x: Node) -> bool:
-    if not (isinstance(x, Const) and x.dtype == dtypes.int64 and _is_matrix(x)):
+    if not (isinstance(x, Const) and x.dtype == dtypes.int64 and is_matrix(x)):
         return False
     return bool((x.value.astype(dtypes.int32) == x.value).all())
 

@@ -13,7 +13,7 @@ def relu(x: Tensor) -> Tensor:
     return x.clip(low=0)
 
 
-@operator("Clip")
+@operator("Clip", widens=True)
 def clip(x: Tensor, min: Tensor | float | None = None, max: Tensor | float | None = None) -> Tensor:
     low, high = (bound.reshape(()) if isinstance(bound, Tensor) else bound for bound in (min, max))
     return x.clip(low, high)
@@ -24,7 +24,7 @@ def leaky_relu(x: Tensor, *, alpha: float = 0.01) -> Tensor:
     return where(x < 0, x * alpha, x)
 
 
-@operator("PRelu")
+@operator("PRelu", widens=True)
 def parametric_relu(x: Tensor, slope: Tensor) -> Tensor:
     return where(x < 0, x * slope, x)
 

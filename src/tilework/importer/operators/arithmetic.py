@@ -6,7 +6,16 @@ import math
 from tilework.core import dtypes, symbolic
 from tilework.graph.builder import Tensor, constant, where
 from tilework.graph.nodes import Sizes, require
-from tilework.importer.element_types import bit_width, convert, decode, element_type, encode, type_code, type_of
+from tilework.importer.element_types import (
+    bit_width,
+    convert,
+    decode,
+    element_type,
+    encode,
+    narrowed,
+    type_code,
+    type_of,
+)
 from tilework.importer.questions import NeedsHost
 from tilework.importer.registry import operator, supported
 
@@ -45,13 +54,13 @@ MAX_FLOAT_POWER = 8  # each multiplication adds rounding error
 
 def _register_primitive(name: str, op: str) -> None:
     if name in UNARY:
-        operator(name)(lambda x: x.apply(op))
+        operator(name, widens=True)(lambda x: x.apply(op))
     elif name in BINARY:
-        operator(name)(lambda a, b: a.apply(op, b))
+        operator(name, widens=True)(lambda a, b: a.apply(op, b))
     elif name in ROUNDING:
         operator(name)(lambda x: x.apply(op) if dtypes.is_float(x.dtype) else x)
     else:
-        operator(name)(lambda first, *rest: functools.reduce(lambda a, b: a.apply(op, b), rest, first))
+        operator(name, widens=True)(lambda first, *rest: functools.reduce(lambda a, b: a.apply(op, b), rest, first))
 
 
 for _name, _op in (UNARY | BINARY | VARIADIC | ROUNDING).items():
@@ -78,7 +87,7 @@ def mean(first: Tensor, *rest: Tensor) -> Tensor:
     return sum(rest, first) / (1 + len(rest))
 
 
-@operator("Reciprocal")
+@operator("Reciprocal", widens=True)
 def reciprocal(x: Tensor) -> Tensor:
     return 1 / x
 
@@ -89,7 +98,7 @@ def sign(x: Tensor) -> Tensor:
     return positive if x.dtype.kind == "u" else where(x < 0, -1, positive)
 
 
-@operator("Mod")
+@operator("Mod", widens=True)
 def mod(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
     rest = a.apply("rem", b)
     if fmod or a.dtype.kind == "u" or (_is_natural(a) and _is_natural(b)):
@@ -153,6 +162,7 @@ def is_nan(x: Tensor) -> Tensor:
 
 @operator("IsInf")
 def is_inf(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> Tensor:
+    x = narrowed(x)  # models ask this to find out whether float16 has overflowed
     if detect_negative and detect_positive:
         return abs(x).equal(math.inf)
     return x.equal(math.inf if detect_positive else -math.inf if detect_negative else math.nan)
@@ -178,7 +188,7 @@ def bit_cast(x: Tensor, *, to: int) -> Tensor:
     return decode(bits.cast(stored) if dtypes.bool_ in (bits.dtype, stored) else bits.bitcast(stored), dtype)
 
 
-@operator("Erf")
+@operator("Erf", widens=True)
 def erf(x: Tensor) -> Tensor:
     return x.apply("erf") if dtypes.is_float(x.dtype) else x.cast(dtypes.float64).apply("erf").cast(x.dtype)
 

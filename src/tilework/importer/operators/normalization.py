@@ -6,7 +6,7 @@ from tilework.core import dtypes
 from tilework.core.limits import unrolled
 from tilework.graph.builder import Tensor, iota, where
 from tilework.graph.nodes import require
-from tilework.importer.element_types import convert, element_type, type_of
+from tilework.importer.element_types import as_result, convert, element_type, type_of
 from tilework.importer.operators.arithmetic import log1p
 from tilework.importer.operators.layout import flatten
 from tilework.importer.operators.reductions import arg_max
@@ -70,7 +70,7 @@ def _stashed(x: Tensor, stash_type: int) -> Tensor:
 def rms_norm(x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1) -> Tensor:
     wide = _stashed(x, stash_type)
     unit = wide / (_mean_square(wide, range(x.axis(axis), x.rank)) + epsilon).sqrt()
-    return convert(unit.cast(scale.dtype) * scale, type_of(scale))
+    return as_result(unit.cast(scale.dtype) * scale, type_of(scale))
 
 
 @operator("InstanceNormalization", widens=True)

@@ -91,7 +91,7 @@ def multinomial(x: Tensor, *, dtype: int = 6, sample_size: int = 1, seed: float 
     return (totals.unsqueeze(1) <= picks.unsqueeze(2)).cast(element_type(dtype)).sum([2]).squeeze([2])
 
 
-@operator("Dropout")
+@operator("Dropout", widens=True)
 def dropout(
     x: Tensor,
     ratio: Tensor | float | None = None,

@@ -5,7 +5,7 @@ import numpy as np
 from tilework.core.limits import MAX_UNROLLED
 from tilework.graph.builder import Tensor, concatenate, constant, stack
 from tilework.graph.nodes import require
-from tilework.importer.element_types import convert, type_of
+from tilework.importer.element_types import as_result, type_of
 from tilework.importer.questions import NeedsHost
 from tilework.importer.registry import Tensors, Value, operator
 
@@ -65,7 +65,7 @@ def erase(sequence: Tensors, index: Tensor | None = None) -> Tensors:
 @operator("ConcatFromSequence")
 def join(sequence: Tensors, *, axis: int, new_axis: int = 0) -> Tensor:
     require(len(sequence) > 0, "the sequence is empty")
-    return convert((stack if new_axis else concatenate)(sequence, axis), type_of(sequence[0]))
+    return as_result((stack if new_axis else concatenate)(sequence, axis), type_of(sequence[0]))
 
 
 @operator("SplitToSequence")
@@ -78,7 +78,7 @@ def split(x: Tensor, split: Tensor | None = None, *, axis: int = 0, keepdims: in
     lengths = split_lengths(total, given)
     starts = np.cumsum([0, *lengths]).tolist()
     parts = [x.slice(axis, start, size) for start, size in zip(starts, lengths, strict=False)]
-    return Tensors(convert(part if keepdims or split else part.squeeze([axis]), type_of(x)) for part in parts)
+    return Tensors(as_result(part if keepdims or split else part.squeeze([axis]), type_of(x)) for part in parts)
 
 
 @operator("Optional")

@@ -4,7 +4,7 @@ from tilework.core import dtypes
 from tilework.core.symbolic import Size, ceil_div, product
 from tilework.graph.builder import Tensor, constant, iota, where
 from tilework.graph.nodes import Const, PackedMatMul, require
-from tilework.importer.element_types import convert, type_of
+from tilework.importer.element_types import as_result, type_of
 from tilework.importer.operators.quantization import dequantize
 from tilework.importer.questions import array, integers
 from tilework.importer.registry import MICROSOFT, operator, supported
@@ -89,4 +89,4 @@ def gather_blocks(
             points = _unpacked(points, bits, factors.shape[-1]) if points else constant(2 ** (bits - 1), dtypes.uint8)
         (length,) = integers([block], "block size")
         result = dequantize(codes, factors, points, axis=axis, block_size=length)
-    return convert(where(valid.reshape([*valid.shape, *[1] * (data.rank - along - 1)]), result, 0), result_type)
+    return as_result(where(valid.reshape([*valid.shape, *[1] * (data.rank - along - 1)]), result, 0), result_type)

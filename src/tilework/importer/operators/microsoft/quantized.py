@@ -108,7 +108,7 @@ def quantized_conv_in_any_order(x: Tensor, *rest: Tensor, channels_last: int = 0
     return result.move_axis(1, -1) if channels_last else result
 
 
-@operator("MatMulIntegerToFloat", domain=MICROSOFT)
+@operator("MatMulIntegerToFloat", domain=MICROSOFT, widens=True)
 def scaled_integer_matmul(
     a: Tensor,
     b: Tensor,

@@ -1,0 +1,168 @@
+"""Decides which tensors of a float16 model take 16 bits in memory.
+
+The imported graph computes in float32, and a CPU runs it so. A GPU is bound by memory and has matrix instructions for
+float16, so there each result that may be stored is rounded. Whatever belongs to a norm or a sum stays in float32. That
+is found from the flow of data around each reduction, so it does not depend on how the norm is spelled.
+"""
+
+from collections import defaultdict
+from dataclasses import replace
+
+import numpy as np
+
+from tilework.core import scalar
+from tilework.core.dtypes import float16, float32
+from tilework.graph import nodes
+from tilework.graph.graph import Graph
+from tilework.graph.nodes import Attention, Cast, Concat, Const, Conv, Elementwise, Gather, Input, MatMul, Node, Pad
+from tilework.graph.passes.patterns import View, is_matrix
+from tilework.graph.serial import Scatter
+
+Users = dict[Node, set[Node | None]]  # None stands for an output of the graph
+
+
+def round_stored_halves(graph: Graph) -> Graph:
+    """On a GPU, x  ->  float32(float16(x)) for each float16 result that may be stored. Fusion stores the inner cast."""
+    if not graph.halves or not graph.precision.device_multiplies_halves or graph.precision.name is not None:
+        return replace(graph, halves=frozenset())
+    order = graph.nodes()
+    halves = graph.halves | {_rearranged(node) for node in graph.halves}
+    rounded = {x for x in halves - _kept_in_float32(graph, order) if not _is_view_of(x, halves)}
+    new: dict[Node, Node] = {}
+    for old in order:
+        operands = {x: new[x] for x in old.operands}
+        if isinstance(old, Conv | MatMul | Attention):  # matrix instructions take float16 only
+            factors = old.operands[: 3 if isinstance(old, Attention) else 2]
+            operands |= {x: _widened(_narrowed(new[x])) for x in factors if _is_left_wide(x, halves, rounded)}
+        node = old if all(x is y for x, y in operands.items()) else old.map_operands(operands.__getitem__)
+        new[old] = _widened(_stored(node)) if old in rounded else node
+    return replace(graph, outputs={name: new[node] for name, node in graph.outputs.items()}, halves=frozenset())
+
+
+def narrow_constants(graph: Graph) -> Graph:
+    """Undo the folding of float32(c), for each large float16 constant that is gathered from or read element-wise."""
+    order = graph.nodes()
+    if graph.precision.name is not None or not any(node.dtype == float16 for node in order):
+        return graph
+    users, new = _users(graph, order), dict[Node, Node]()
+    for old in order:
+        node = old.map_operands(new.__getitem__) if any(new[x] is not x for x in old.operands) else old
+        if isinstance(node, Const) and node.dtype == float32 and is_matrix(node):
+            # A product's kernel chooses the form of its own weights.
+            if all(isinstance(user, Elementwise | Gather) for user in users[old]) and _fits(node.value):
+                node = _widened(_narrowed(node))
+        elif isinstance(node, Gather) and isinstance(old.operands[0], Const) and isinstance(node.x, Cast):
+            node = _widened(replace(node, x=node.x.x))
+        new[old] = node
+    return replace(graph, outputs={name: new[node] for name, node in graph.outputs.items()})
+
+
+def _users(graph: Graph, order: list[Node]) -> Users:
+    users: Users = defaultdict(set)
+    for user, operands in [*((node, node.operands) for node in order), (None, list(graph.outputs.values()))]:
+        for operand in operands:
+            users[operand].add(user)
+    return users
+
+
+def _kept_in_float32(graph: Graph, order: list[Node]) -> set[Node]:
+    """The parts of norms and sums, and the nodes that rounding would not make any smaller in memory."""
+    users = _users(graph, order)
+    statistics, terms = _statistics(order), _summed_terms(order, users)
+    kernels = _kernels_behind(order, statistics)
+    kept = statistics | terms
+    for node in order:
+        match node, list(users[node]):
+            case Input(), _:
+                kept.add(node)
+            case Const(value), _ if not is_matrix(node) or _overflows(value):
+                kept.add(node)
+            case Elementwise("add" | "sub"), readers if statistics & set(node.operands) and terms & set(readers):
+                kept.add(node)  # x - mean(x), on its way to the variance
+            case Elementwise(), [Elementwise() as user] if (user.shape, kernels[user]) == (node.shape, kernels[node]):
+                kept.add(node)  # it is fused into its one user
+    return kept
+
+
+def _statistics(order: list[Node]) -> set[Node]:
+    """The results of reductions, and what is computed from only those, constants and sizes: means and deviations."""
+    found: set[Node] = set()
+    fixed: set[Node] = set()
+    for node in order:
+        if not isinstance(node, Input) and fixed.issuperset(node.operands):
+            fixed.add(node)
+        elif isinstance(node, nodes.Reduce) or (
+            isinstance(node, Elementwise | Cast | View | Concat | Gather)
+            and all(x in found or x in fixed for x in node.operands)
+        ):
+            found.add(node)
+    return found
+
+
+def _summed_terms(order: list[Node], users: Users) -> set[Node]:
+    """The element-wise results that only reductions read, such as squares. They are computed as they are loaded."""
+    found: set[Node] = set()
+    for node in reversed(order):
+        if isinstance(node, Elementwise | View) and all(
+            isinstance(user, nodes.Reduce) or user in found for user in users[node]
+        ):
+            found.add(node)
+    return found
+
+
+def _kernels_behind(order: list[Node], statistics: set[Node]) -> dict[Node, frozenset[Node]]:
+    """The kernels whose results each node is an element-wise function of. Where two meet, one result is stored."""
+    found: dict[Node, frozenset[Node]] = {}
+    for node in order:
+        if node in statistics or not node.operands:
+            found[node] = frozenset()
+        elif isinstance(node, Elementwise | Cast | View):
+            found[node] = frozenset().union(*(found[x] for x in node.operands))
+        else:
+            found[node] = frozenset([node])
+    return found
+
+
+def _rearranged(node: Node) -> Node:
+    """The node beneath any views that show all of its elements."""
+    while isinstance(node, nodes.Reshape | nodes.Transpose | nodes.Broadcast):
+        node = node.x
+    return node
+
+
+def _is_view_of(node: Node, halves: frozenset[Node]) -> bool:
+    return isinstance(node, View) and _rearranged(node.x) in halves
+
+
+def _is_left_wide(node: Node, halves: frozenset[Node], rounded: set[Node]) -> bool:
+    """Whether a node is float16 in the model, and has not been rounded."""
+    is_half = node in halves
+    while isinstance(node, View) and node not in rounded:
+        node = node.x
+        is_half |= node in halves
+    return is_half and node not in rounded
+
+
+def _stored(node: Node) -> Node:
+    """The node in float16. One that only moves elements into a new tensor moves float16 ones."""
+    if isinstance(node, Concat | Pad | Gather) or (isinstance(node, Scatter) and node.op is None):
+        return node.map_operands(lambda x: _narrowed(x) if x.dtype == float32 else x)
+    return _narrowed(node)
+
+
+def _narrowed(node: Node) -> Node:
+    if isinstance(node, Const):
+        return replace(node, value=scalar.cast(node.value, float16))
+    return node.x if isinstance(node, Cast) and node.x.dtype == float16 else Cast(node, float16, origin=node.origin)
+
+
+def _widened(node: Node) -> Node:
+    return Cast(node, float32, origin=node.origin)
+
+
+def _fits(value: np.ndarray) -> bool:
+    return bool((scalar.cast(value, float16) == value).all())
+
+
+def _overflows(value: np.ndarray) -> bool:
+    return bool((np.isinf(scalar.cast(value, float16)) != np.isinf(value)).any())

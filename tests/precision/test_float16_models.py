@@ -1,0 +1,274 @@
+"""Models that are themselves float16: what stays in float32, what is rounded, and what is stored in 16 bits."""
+
+from dataclasses import replace
+
+import ml_dtypes
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import tilework as tw
+from fault_cases import i64
+from graph_checks import operations
+from small_models import assert_matches, model_of, sample
+from tilework.core.precision import Precision
+from tilework.engine.compiler import compile_model
+from tilework.graph import nodes
+from tilework.graph.evaluate import evaluate
+from tilework.graph.passes import optimize
+from tilework.importer import import_model
+
+f16 = np.float16
+ON_CPU, ON_GPU = Precision(), Precision(device_multiplies_halves=True)
+LARGE = f16([1000, -300, 3])
+NUMBERS = {"zero": 0, "half": 0.5, "one": 1, "two": 2, "tiny": 1e-5, "root2": 2**0.5, "root_half": 0.5**0.5}
+CONSTANTS = {name: f16(value) for name, value in NUMBERS.items()} | {"first": i64([0]), "last": i64([-1])}
+
+
+def half_model(body, shape, dtype=f16, **constants):
+    return model_of(body, {"x": (dtype, shape)}, **CONSTANTS | constants)
+
+
+def optimized_for(device, model):
+    return optimize(replace(import_model(model), precision=device), activations=np.dtype(np.uint8))
+
+
+def evaluated(graph, x):
+    return evaluate(graph, {"x": x})["y"]
+
+
+# On a CPU
+
+
+@pytest.mark.parametrize(
+    "between",
+    [
+        "t = Identity(s)",
+        "u = Unsqueeze(s, first) v = Transpose(u) t = Reshape(v, last)",
+        "u = Concat<axis = 0>(s, x, large) t = Gather(u, each)",
+        "u = Less(x, x) t = Where(u, x, s)",
+        "u = Max(s, x) v = Relu(u) t = Clip(v, zero)",
+        "t = Mul(large, large)",
+        "u = SequenceConstruct(s, x) v = ConcatFromSequence<axis = 0>(u) t = Gather(v, each)",
+        "u = SplitToSequence(s) t = ConcatFromSequence<axis = 0>(u)",
+        "t = ScatterElements(x, each, s)",
+        "u = Cast<to = 1>(s) v = Sqrt(u) w = Cast<to = 10>(v) t = Mul(w, w)",
+    ],
+)
+def test_intermediates_do_not_overflow(between):
+    model = half_model(f"s = Mul(x, x) {between} y = Div(t, x)", [3], large=LARGE, each=i64([0, 1, 2]))
+    for graph in (import_model(model), optimized_for(ON_CPU, model)):
+        assert_array_equal(evaluated(graph, LARGE), LARGE, strict=True)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "k = Cast<to = 9>(x) t = Compress(s, k) y = Div(t, x)",
+        "k = Cast<to = 9>(x) t = Compress(s, k) m = Cast<to = 9>(t) u = Compress(s, m) y = Div(u, x)",
+        """m = ReduceMax(x) k = Greater(m, zero) y = If<then_branch = a () => (p) { p = Div(s, x) },
+            else_branch = b () => (q) { q = Identity(s) }>(k)""",
+    ],
+)
+def test_intermediates_do_not_overflow_between_segments(cpu, body):
+    model = compile_model(half_model(f"s = Mul(x, x) {body}", ["n"]), outputs=["y", "s"])
+    assert not model.is_one_plan
+    y, squares = model.run({"x": LARGE}).values()
+    assert_array_equal(y, LARGE, strict=True)
+    assert_array_equal(squares, f16([np.inf, np.inf, 9]), strict=True)
+
+
+def test_a_host_operator_is_given_float16(cpu):
+    model = half_model("s = Mul(x, x) k = Cast<to = 9>(x) t = Compress(s, k) y = Unique(t)", ["n"])
+    assert_array_equal(tw.compile(model).run({"x": LARGE})["y"], f16([9, np.inf]), strict=True)
+
+
+@pytest.mark.parametrize(
+    "rounding",
+    [
+        "t = Cast<to = 10>(s)",
+        "t = CastLike(s, x)",
+        "t = CastLike(s, s)",
+        "u = Cast<to = 1>(s) t = Cast<to = 10>(u)",
+        "u = Cast<to = 10>(s) v = Cast<to = 1>(u) t = Cast<to = 10>(v)",
+        "u = BitCast<to = 4>(s) t = BitCast<to = 10>(u)",
+        "t = BitCast<to = 10>(s)",
+    ],
+)
+@pytest.mark.parametrize("device", [ON_CPU, ON_GPU])
+def test_an_explicit_cast_rounds(device, rounding):
+    model, x = half_model(f"s = Mul(x, x) {rounding} y = Sub(t, x)", [2]), f16([256, 1 + 2**-10])
+    model.opset_import[0].version = 26
+    assert_array_equal(evaluated(optimized_for(device, model), x), f16([np.inf, 2**-10]), strict=True)
+
+
+@pytest.mark.parametrize(
+    ("reader", "expected"),
+    [("IsInf(s)", [True, True, False]), ("Cast<to = 6>(s)", [10**6, 90000, 9]), ("Equal(s, t)", [True, False, False])],
+)
+def test_what_leaves_the_floats_sees_what_it_does_in_onnxruntime(reader, expected):
+    model = half_model(f"s = Mul(x, x) a = Abs(x) m = ReduceMax(a) t = Mul(m, a) y = {reader}", [3])
+    assert evaluated(optimized_for(ON_CPU, model), LARGE).tolist() == expected
+
+
+@pytest.mark.parametrize("table", ["t = Identity(w)", "t = Neg(w)", "u = Transpose(w) t = Concat<axis = 1>(u)"])
+def test_tables_and_large_constants_take_16_bits(cpu, table):
+    w, places, ids = sample([64, 64], f16), sample([64, 64], f16, 1), np.arange(64)[::-1]
+    model = model_of(f"{table} e = Gather(t, ids) y = Add(e, places)", {"ids": (np.int64, [64])}, w=w, places=places)
+    compiled = compile_model(model)
+    assert compiled.weight_bytes < 1.1 * (w.nbytes + places.nbytes)
+    rows = -w if "Neg" in table else w.T if "Transpose" in table else w
+    assert_array_equal(compiled.run({"ids": ids})["y"], rows[ids] + places, strict=True)
+
+
+# Norms
+
+CENTRED = "m = ReduceMean(x, last) c = Sub(x, m)"
+DEVIATION = "g = Add(v, tiny) d = Sqrt(g)"
+NORMS = {
+    "layer": f"{CENTRED} s = Pow(c, two) v = ReduceMean(s, last) {DEVIATION} y = Div(c, d)",
+    "layer by sums": f"""t = ReduceSum(x, last) m = Mul(t, share) c = Sub(x, m) s = Mul(c, c) u = ReduceSum(s, last)
+        v = Mul(u, share) {DEVIATION} r = Reciprocal(d) y = Mul(c, r)""",
+    "layer by moments": f"""{CENTRED} s = Mul(x, x) q = ReduceMean(s, last) p = Mul(m, m) v = Sub(q, p) {DEVIATION}
+        y = Div(c, d)""",
+    "layer as a scale and a shift": f"""{CENTRED} s = Mul(c, c) v = ReduceMean(s, last) {DEVIATION} r = Reciprocal(d)
+        a = Mul(x, r) b = Mul(m, r) y = Sub(a, b)""",
+    "layer without kept axes": f"""{CENTRED} s = Mul(c, c) t = Transpose(s) u = ReduceMean<keepdims = 0>(t, first)
+        v = Unsqueeze(u, last) {DEVIATION} y = Div(c, d)""",
+    "rms": f"s = Pow(x, two) v = ReduceMean(s, last) {DEVIATION} r = Div(one, d) y = Mul(x, r)",
+    "rms by one reduction": f"u = ReduceSumSquare(x, last) v = Mul(u, share) {DEVIATION} y = Div(x, d)",
+    "l2": """a = Abs(x) s = Pow(a, two) u = ReduceSum(s, last) n = Pow(u, half) k = Clip(n, tiny) all = Shape(x)
+        d = Expand(k, all) y = Div(x, d)""",
+}
+
+
+def with_outliers():
+    x = sample([3, 48]) * 20
+    x[:, 5] = [800, -3000, 60000]
+    return f16(x)
+
+
+def normalized(name, x):
+    wide = x.astype(np.float64)
+    centred = wide - wide.mean(-1, keepdims=True) * name.startswith("layer")
+    return centred / np.sqrt((centred**2).mean(-1, keepdims=True) * (48 if name == "l2" else 1))
+
+
+@pytest.mark.parametrize("name", NORMS)
+@pytest.mark.parametrize("device", [ON_CPU, ON_GPU])
+def test_a_spelled_out_norm_is_computed_in_float32(device, name):
+    model, x = half_model(NORMS[name], ["n", 48], share=f16(1 / 48)), with_outliers()
+    assert_matches(evaluated(optimized_for(device, model), x), normalized(name, x), f16)
+
+
+@pytest.mark.parametrize("precision", [None, "f16"])
+def test_norms_between_products(device, precision):
+    w, x = sample([48, 48], f16, 1), with_outliers()
+    body = f"x = MatMul(data, same) {NORMS['rms'].replace('y =', 'z =')} y = MatMul(z, w)"
+    model = model_of(body, {"data": (f16, [3, 48])}, w=w, same=np.eye(48, dtype=f16), **CONSTANTS)
+    assert_matches(tw.compile(model, precision=precision).run({"data": x})["y"], normalized("rms", x) @ w, f16)
+
+
+@pytest.mark.parametrize(
+    ("body", "kernel"),
+    [
+        (NORMS["layer"], "Normalize"),
+        ("d = Div(x, root2) e = Erf(d) s = Add(e, one) p = Mul(x, s) y = Mul(p, half)", "gelu"),
+        ("d = Mul(x, root_half) e = Erf(d) s = Add(e, one) p = Mul(x, half) y = Mul(p, s)", "gelu"),
+        ("m = ReduceMax(x, last) d = Sub(x, m) e = Exp(d) t = ReduceSum(e, last) y = Div(e, t)", "Softmax"),
+    ],
+)
+@pytest.mark.parametrize("device", [ON_CPU, ON_GPU])
+def test_composites_are_recognised(device, body, kernel):
+    model, x = half_model(body, ["n", 48]), sample([3, 48], f16)
+    graph = optimized_for(device, model)
+    assert operations(graph) == ["Cast", kernel, "Cast"]
+    assert_matches(evaluated(graph, x), evaluated(import_model(model), x), f16)
+
+
+# On a GPU
+
+
+def widens_float16(node):
+    while isinstance(node, nodes.Reshape | nodes.Transpose | nodes.Slice | nodes.Broadcast):
+        node = node.x
+    if isinstance(node, nodes.Const):
+        return (f16(node.value) == node.value).all()
+    return isinstance(node, nodes.Cast) and node.x.dtype == f16
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "p = MatMul(x, w) a = Mul(p, row) r = Relu(a) y = MatMul(r, w)",
+        "v = Mul(w, row) y = MatMul(x, v)",
+        "m = ReduceMean(x, first) t = Identity(m) y = MatMul(t, w)",
+        "a = Tanh(x) b = Concat<axis = 0>(a, x) y = MatMul(b, w)",
+        "q = MatMul(x, w) k = Transpose(q) r = MatMul(q, k) s = Mul(r, half) p = Softmax(s) y = MatMul(p, q)",
+    ],
+)
+def test_a_gpu_multiplies_and_joins_float16(body):
+    model = half_model(body, [4, 16], w=sample([16, 16], f16, 1) / 4, row=sample([16], f16, 2))
+    graph, x = optimized_for(ON_GPU, model), sample([4, 16], f16)
+    products = [node for node in graph.nodes() if isinstance(node, nodes.MatMul | nodes.Attention)]
+    assert products
+    assert all(widens_float16(factor) for node in products for factor in node.operands)
+    assert all(node.dtype == f16 for node in graph.nodes() if isinstance(node, nodes.Concat))
+    assert_matches(evaluated(graph, x), evaluated(import_model(model), x), f16)
+
+
+def test_a_gpu_does_not_round_what_the_model_also_computes_in_float32():
+    body = "h = Mul(x, x) k = Concat<axis = 0>(h, h) w = Cast<to = 1>(x) s = Mul(w, w) f = Cast<to = 1>(k)"
+    graph = optimized_for(ON_GPU, half_model(f"{body} y = Concat<axis = 0>(s, f)", [3]))
+    assert evaluated(graph, LARGE)[:3].tolist() == [10**6, 90000, 9]
+
+
+@pytest.mark.toolchain
+def test_a_gpu_stores_half_as_much_as_for_float32(open_device):
+    open_device("opencl")
+    body = f"x = MatMul(data, w) {NORMS['rms'].replace('y =', 'z =')} a = MatMul(z, w) b = Add(a, x) y = MatMul(b, w)"
+    arenas = []
+    for dtype in (f16, np.float32):
+        numbers = {name: x.astype(dtype) if x.dtype == f16 else x for name, x in CONSTANTS.items()}
+        model = compile_model(model_of(body, {"data": (dtype, [256, 64])}, w=np.eye(64, dtype=dtype), **numbers))
+        model.run({"data": sample([256, 64], dtype)})
+        arenas.append(model.arena_bytes)
+    assert arenas[0] < 0.55 * arenas[1]
+
+
+# Declared types
+
+CHANGE_NOTHING = [
+    'Resize<mode = "linear">(x, , , sizes)',
+    "Resize(x, , scales)",
+    "Pow(x, unit)",
+    "ReduceSum<noop_with_empty_axes = 1>(x)",
+    "ReduceMean<noop_with_empty_axes = 1>(x)",
+    "ReduceMax<noop_with_empty_axes = 1>(x)",
+    "Dropout(x)",
+    "Mean(x)",
+    "Sum(x)",
+    "Max(x)",
+    "Clip(x)",
+    "Pad(x, zeros)",
+    "Tile(x, ones)",
+    "Expand(x, sizes)",
+    "Split<num_outputs = 1>(x)",
+    'Einsum<equation = "...->...">(x)',
+    "MaxPool<kernel_shape = [1, 1]>(x)",
+    "AveragePool<kernel_shape = [1, 1]>(x)",
+    "CumSum(x, axis)",
+    "CastLike(x, x)",
+]
+
+
+@pytest.mark.parametrize("dtype", [f16, ml_dtypes.bfloat16])
+@pytest.mark.parametrize("call", CHANGE_NOTHING)
+def test_an_operator_that_changes_nothing_gives_its_declared_type(call, dtype):
+    x = sample([1, 2, 3, 4]).astype(dtype)
+    shapes = {"sizes": i64(x.shape), "scales": np.ones(4, np.float32), "zeros": i64([0] * 8), "ones": i64([1] * 4)}
+    body = f"same = {call} y = Concat<axis = 0>(same, x)"
+    model = half_model(body, x.shape, dtype, unit=dtype(1), axis=i64(0), **shapes)
+    same, joined = evaluate(import_model(model, outputs=["same", "y"]), {"x": x}).values()
+    assert_array_equal(same, x, strict=True)
+    assert_array_equal(joined, np.concatenate([x, x]), strict=True)
