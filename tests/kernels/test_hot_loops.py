@@ -1,7 +1,9 @@
-"""At every level of CPU, the inner loops hold the intended instruction and keep their sums in registers."""
+"""At every level of CPU and size of cache, the inner loops hold the intended instruction and spill no sum."""
 
 import os
 import re
+from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -13,11 +15,15 @@ from tilework.backends.cpu.backend import CpuBackend
 from tilework.backends.cpu.lower import lower
 from tilework.backends.cpu.targets import LEVELS, level_target
 from tilework.engine.assembly import activation_type, assemble
+from tilework.engine.fusion import fuse
+from tilework.engine.operands import Call
+from tilework.graph.graph import Graph
 
 pytestmark = pytest.mark.skipif(os.environ.get("TILEWORK_DEVICE", "cpu") != "cpu", reason="these are the CPU's own")
 FLOAT = r"vfmadd\d+ps|fmla"
 BYTES = {"vnni": "vpdpbusd", "sdot": "sdot", "pairs": "vpmaddubsw"}
 SPILL = r"%[xyz]mm\d+, -?\d*\(%r[sb]p\)$|\bst[rp]\s+q\d+,.*\[sp"
+CACHES = [(32, 256), (32, 512), (48, 1280), (48, 2048)]  # the first two levels, in KB
 IMAGE, PADS = [1, 64, 28, 28], "pads = [1, 1, 1, 1]"
 MODELS = {
     "matmul": ("y = MatMul(x, w)", np.float32, ["n", 512], sample([512, 768])),
@@ -42,9 +48,25 @@ class Listing(CpuBackend):
         return [b""] * count
 
 
+def listings(graph: Graph, level: str) -> Iterator[str]:
+    """The assembly of an optimized graph, for each of `CACHES` that gives it other kernels."""
+    targets = {}
+    for first, second in CACHES:
+        target = replace(level_target(level), l1_bytes=first << 10, l2_bytes=second << 10)
+        steps = fuse(graph, target)[0]
+        targets[tuple((step.kernel, Call(step.arguments).key, step.grid) for step in steps)] = target
+    for target in targets.values():
+        assemble(graph, listing := Listing(target))
+        yield listing.text
+
+
+def spills(blocks: list[str]) -> list[str]:
+    return [line for block in blocks for line in block.splitlines() if re.search(SPILL, line)]
+
+
 def hot_blocks(assembly: str, instruction: str) -> list[str]:
     """The runs of straight code that are mostly products."""
-    code = re.sub(r"^(\s+\..*|\.Ltmp.*)\n", "", assembly, flags=re.MULTILINE)
+    code = re.sub(r"^(\s+[.#/].*|\.Ltmp.*)\n", "", assembly, flags=re.MULTILINE)
     blocks = re.split(r"^\.LBB.*|^\s+(?:j\w+|b|b\.\w+|cbn?z)\s.*", code, flags=re.MULTILINE)
     # The way that widens bytes is rare, and may spill.
     return [x for x in blocks if (count := len(re.findall(instruction, x))) >= 6 and 4 * count > x.count("\n")]
@@ -60,8 +82,7 @@ CASES = [
 def test_inner_loops_do_not_spill(level, name):
     (body, dtype, shape, w), target = MODELS[name], level_target(level)
     instruction = FLOAT if dtype == np.float32 else BYTES[target.byte_dot]
-    listing = Listing(target)
-    assemble(optimized(model_of(body, {"x": (dtype, shape)}, w=w), activation_type(target)), listing)
-    blocks = hot_blocks(listing.text, instruction)
-    assert blocks
-    assert [line for block in blocks for line in block.splitlines() if re.search(SPILL, line)] == []
+    for assembly in listings(optimized(model_of(body, {"x": (dtype, shape)}, w=w), activation_type(target)), level):
+        blocks = hot_blocks(assembly, instruction)
+        assert blocks
+        assert spills(blocks) == []

@@ -52,6 +52,8 @@ def _register_tile(
     ]
 
     span = dot.pairs_fit if _adds_pairs(emit, dot) else 1
+    across = -(-columns // tiles.lanes)
+    crowded = 0 <= emit.target.registers - (len(positions) + across + 1) <= 1  # one spare register at most
 
     def step(k: Index, totals: Sequence[Register]) -> list[Register]:
         # A row of b, then one element of a at a time: the order that needs the fewest registers.
@@ -61,6 +63,9 @@ def _register_tile(
         for at, total in zip(positions, totals, strict=True):
             a = [emit.register(tiles.chunk(dot.a, Position((at.at[0], each))), at.lanes) for each in depths]
             following.append(_multiply_add(emit, dot, a, b_chunks[at.at[1]], total))
+            if crowded and len(following) % across == 0:
+                # LLVM's scheduler would load the next operands while these are in use, and spill a sum for them.
+                emit.finish(following[-across:])
         return following
 
     totals = [tiles.register(dot.acc, position) for position in positions]

@@ -52,6 +52,12 @@ class Emitter:
     def call(self, name: str, arguments: Sequence[Register], dtype: DType, lanes: int) -> Register:
         return Register(self.pure(self.call_text(llvm_type(dtype, lanes), name, arguments)), dtype, lanes)
 
+    def finish(self, registers: Sequence[Register]) -> None:
+        """A scheduling barrier: these are computed before any later load. It makes no instruction."""
+        self.globals.setdefault("llvm.fake.use", "declare void @llvm.fake.use(...)")
+        for register in registers:
+            self.do(f"call void (...) @llvm.fake.use({register})")
+
     def reserve_scratch(self, size: int) -> str:
         offset = self.scratch_bytes
         self.scratch_bytes += -(-size // CACHE_LINE) * CACHE_LINE
