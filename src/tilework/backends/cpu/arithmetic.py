@@ -11,11 +11,10 @@ from tilework.core import dtypes
 from tilework.core.dtypes import DType
 from tilework.core.errors import CompileError
 
-# `contract` allows a fused multiply-add and nothing else.
-_FLOAT = {"add": "fadd contract", "sub": "fsub contract", "mul": "fmul contract", "div": "fdiv", "rem": "frem"}
-_FLOAT["rounded_mul"] = "fmul"
+_FLOAT = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "rem": "frem"}
 _FLOAT_COMPARISONS = {"eq": "oeq", "ne": "une", "lt": "olt", "le": "ole"}
 _INTRINSICS = {"abs": "fabs", "round": "roundeven", "floor": "floor", "ceil": "ceil", "sqrt": "sqrt"}
+_INTRINSICS["multiply_add"] = "fmuladd"
 _LIBRARY = ("exp", "log", "sin", "cos", "tanh", "erf", "pow")
 _AFFINE_LIMIT = 2**56  # a run of indices is checked at its two ends, which is sound only if it cannot wrap between them
 
@@ -103,7 +102,7 @@ def _float(emit: Emitter, op: str, *operands: Register) -> Register:
     if op in _FLOAT_COMPARISONS:
         return binary(emit, f"fcmp {_FLOAT_COMPARISONS[op]}", *operands)
     if op in _INTRINSICS:
-        return _intrinsic(emit, _INTRINSICS[op], x)
+        return _intrinsic(emit, _INTRINSICS[op], *operands)
     if op in _LIBRARY:
         name = op + "f" * (x.dtype == dtypes.float32)
         lanes = [[emit.register(emit.lane(operand, lane)) for operand in operands] for lane in range(x.lanes)]

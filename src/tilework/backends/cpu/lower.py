@@ -25,7 +25,7 @@ from tilework.core.errors import CompileError
 from tilework.core.target import Target
 from tilework.runtime.backend import LAUNCH_HEADER
 from tilework.tile import ir
-from tilework.tile.schedule import schedule, updates_in_place
+from tilework.tile.schedule import updates_in_place
 
 _MOST_SCRATCH_BYTES = 1 << 30
 
@@ -60,7 +60,7 @@ def lower(function: ir.Function, target: Target) -> Module:
 class _Lowering:
     def __init__(self, emit: Emitter, function: ir.Function) -> None:
         self.emit, self.function = emit, function
-        self.tiles = Tiles(emit, schedule(function, emit.target.lanes))
+        self.tiles = Tiles(emit, function)
 
     def programs(self) -> None:
         emit, function = self.emit, self.function

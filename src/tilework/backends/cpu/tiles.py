@@ -14,12 +14,12 @@ from dataclasses import dataclass
 from tilework.backends.cpu import memory
 from tilework.backends.cpu.arithmetic import add_indices, cast, elementwise, scale_index
 from tilework.backends.cpu.chunks import TRUE, Chunk, Index, Position, Register, constant, is_uniform
+from tilework.backends.cpu.contraction import multiply_adds
 from tilework.backends.cpu.emitter import CACHE_LINE, Emitter, as_chunk
 from tilework.backends.cpu.streams import Stream
-from tilework.core import dtypes
 from tilework.tile import ir
 from tilework.tile.intervals import interval
-from tilework.tile.schedule import Schedule
+from tilework.tile.schedule import schedule
 
 MAX_UNROLLED_CHUNKS = 32
 _LONG_CHAIN, _CHAINS_AT_ONCE = 5, 6
@@ -45,8 +45,10 @@ Producer = Callable[[Position], Chunk]
 
 
 class Tiles:
-    def __init__(self, emit: Emitter, schedule: Schedule) -> None:
-        self.emit, self.schedule, self.lanes = emit, schedule, emit.target.lanes
+    def __init__(self, emit: Emitter, function: ir.Function) -> None:
+        self.emit, self.lanes = emit, emit.target.lanes
+        self.schedule = schedule(function, self.lanes)
+        self._multiply_adds = multiply_adds(function, self.schedule.deferred)
         self.held: dict[ir.Value, Held] = {}
         self.pointers: dict[ir.Memory, str] = {}
         self.destinations: dict[ir.Value, InScratch] = {}  # where a large tile must end up, if it can be made there
@@ -221,10 +223,14 @@ class Tiles:
                 chunk = self.chunk(x, position)
                 source = emit.register(chunk, 1 if is_uniform(chunk) else position.lanes)
                 result = as_chunk(emit.bitcast(source, to) if bitwise else cast(emit, source, to))
+            case ir.Elementwise() if value in self._multiply_adds:
+                operands, negated = self._multiply_adds[value]
+                chunks = [self.chunk(x, position) for x in operands]
+                if negated is not None:
+                    chunks[negated] = elementwise(emit, "neg", [chunks[negated]], position.lanes)
+                result = elementwise(emit, "multiply_add", chunks, position.lanes)
             case ir.Elementwise(op, arguments):
                 natural = op in ("div", "rem") and all(interval(x)[0] >= 0 for x in arguments)
-                # A dequantized value is rounded by itself, so that requantization gives the same bits on every CPU.
-                op = "rounded_mul" if op == "mul" and any(map(_is_converted_integer, arguments)) else op
                 result = elementwise(emit, op, [self.chunk(x, position) for x in arguments], position.lanes, natural)
             case ir.Load(access, fill):
                 result = memory.load(emit, self.place(access, position), self.chunk(fill))
@@ -277,12 +283,3 @@ class Tiles:
             index = index._replace(stride=int(axis == position.axis))
             offset = add_indices(self.emit, scale_index(self.emit, offset, size), index)
         return memory.Place(held.pointer, held.type.dtype, position.lanes, Index(), offset)
-
-
-def _is_converted_integer(value: ir.Value) -> bool:
-    match value:
-        case ir.Broadcast(x) | ir.Rearrange(x):
-            return _is_converted_integer(x)
-        case ir.Cast(x, to, False):
-            return dtypes.is_integer(x.dtype) and dtypes.is_float(to)
-    return False
