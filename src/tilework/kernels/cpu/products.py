@@ -17,8 +17,6 @@ from tilework.language.arrays import Index
 from tilework.language.builtins import reduce_with
 from tilework.language.jit import jit
 
-SEPARATE_SUMS = 4
-
 
 @dataclass(frozen=True)
 class Tiling:
@@ -110,33 +108,43 @@ def add_run(
 
 
 @jit
-def one_row(x: Array, at: Sequence[Index], panel: Array, T: constexpr) -> Tile:
-    """A single row, repeated down the tile. Neighbouring terms go to separate sums, which keep the multipliers busy."""
-    sums = tl.zeros([SEPARATE_SUMS, T.columns], x.dtype)
-    for k in range(0, x.shape[2], SEPARATE_SUMS):
-        terms = tl.trans(x.load([*at, k], [1, SEPARATE_SUMS], inside=True))
-        sums += terms * panel.load([k, 0], sums.shape, inside=True)
-    row: Tile = tl.broadcast_to(tl.sum(sums, 0, keep_dims=True), [T.rows, T.columns])
-    return row
+def one_row(x: Array, panels: Array, out: Array, first: Tile, PANELS: constexpr, T: constexpr) -> None:
+    """A single row by several panels at once, so that there are sums enough to keep the multipliers busy.
+
+    Each sum takes its terms in order, as in a register tile, and so has the same bits.
+    """
+    places = tl.arange(0, PANELS * T.columns)[None, :]
+    panel, column = tl.minimum(first + places // T.columns, panels.shape[0] - 1), places % T.columns
+    acc = tl.zeros(places.shape, x.dtype)
+    for k in range(x.shape[1]):
+        acc = tl.dot(x.load([0, k], [1, 1], inside=True), panels.load([panel, k, column], inside=True), acc)
+    sums = tl.scratch(places.shape, x.dtype)  # so that a loop can store them, with one copy of the epilogue
+    sums.store([0, 0], acc)
+    for start in range(0, PANELS * T.columns, T.columns):
+        out.store([0, first * T.columns + start], sums.load([0, start], [1, T.columns], inside=True))
 
 
 @jit
 def matmul(
-    x: Array, panels: Array, guards: Guards | None, out: Array, blocks: Index, MAY_BE_ONE_ROW: constexpr, T: constexpr
+    x: Array, panels: Array, guards: Guards | None, out: Array, blocks: Index, ONE_ROW_PANELS: constexpr, T: constexpr
 ) -> None:
-    """x [batch, rows, depth] by panels [batch, panel, depth, columns], to out [batch, rows, all columns]."""
+    """x [batch, rows, depth] by panels [batch, panel, depth, columns], to out [batch, rows, all columns].
+
+    If `x` turns out to have one row, a program takes `ONE_ROW_PANELS` panels, unless that is 0.
+    """
     batch, block, panel = tl.program_id(2) // blocks, tl.program_id(2) % blocks, tl.program_id(1)
     row = (block * tl.num_programs(0) + tl.program_id(0)) * T.rows
     if row >= x.shape[1]:
+        return
+    if ONE_ROW_PANELS and x.shape[1] == 1:
+        if panel % ONE_ROW_PANELS == 0:
+            one_row(x[batch], panels[batch], out[batch], panel, ONE_ROW_PANELS, T)
         return
     # Rows past the end repeat the last one, so that the loop needs no mask. The store leaves them out.
     rows = tl.minimum(row + tl.arange(0, T.rows)[:, None], x.shape[1] - 1)
     acc = tl.zeros([T.rows, T.columns], tl.int32 if T.packed else x.dtype)
     prefetch_results(out, [batch, row, panel * T.columns], 1, T)
-    if MAY_BE_ONE_ROW and x.shape[1] == 1:
-        acc = one_row(x, [batch, row], panels[batch][panel], T)
-    else:
-        acc = add_run(acc, x, [batch, rows], Run(x.shape[2], batch, panel), panels, guards, T)
+    acc = add_run(acc, x, [batch, rows], Run(x.shape[2], batch, panel), panels, guards, T)
     out.store([batch, row, panel * T.columns], acc)
 
 

@@ -7,7 +7,7 @@ from tilework.core.dtypes import DType
 from tilework.core.symbolic import product
 from tilework.engine.formulas import Formula, Job
 from tilework.engine.selection.cpu.packing import pack_weights
-from tilework.engine.selection.cpu.tiling import row_blocks
+from tilework.engine.selection.cpu.tiling import one_row_panels, row_blocks
 from tilework.engine.selection.operands import as_words
 from tilework.engine.steps import Steps
 from tilework.graph import nodes
@@ -35,9 +35,9 @@ def matmul(steps: Steps, a: Formula, b: Formula, dtype: DType, origin: tuple[str
         weights = replace(weights, panels=panels.reshape((batch, *panel_shape)))
     tiles, blocks = row_blocks(steps.target, tiling, rows, x.shape[-1] * x.dtype.itemsize)
     # An unknown number of rows is often 1: a batch, or a decoder's new token.
-    in_fours = isinstance(depth, int) and depth % products.SEPARATE_SUMS == 0
-    may_be_one_row = not isinstance(rows, int) and in_fours and dtype == dtypes.float32
-    arguments = weights.arguments(steps, x) | {"blocks": blocks, "MAY_BE_ONE_ROW": may_be_one_row}
+    may_be_one_row = not isinstance(rows, int) and dtype == dtypes.float32
+    together = one_row_panels(steps.target, tiling, panel_shape[0]) if may_be_one_row else 0
+    arguments = weights.arguments(steps, x) | {"blocks": blocks, "ONE_ROW_PANELS": together}
     grid = tiles, panel_shape[0], blocks * batch
     cost = batch * (rows + 8) * x.shape[-1] * width // (2 * steps.target.lanes)
     return Formula.of(Job(products.matmul, arguments, grid, dtype, (batch, rows, width), cost, origin), dtype, result)

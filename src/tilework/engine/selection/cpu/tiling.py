@@ -12,6 +12,7 @@ from tilework.kernels.cpu.products import Tiling
 _LEAST_SYMBOLIC = 120  # a symbolic size is taken to be long, even after strides have cut it down, as in a sound
 _MAX_ROWS = 10  # each row takes a general register for its address
 _PRODUCTS_IN_FLIGHT = 10  # two multipliers, each with a latency of four or five cycles
+_ONE_ROW_BYTES = 192  # what the second-level cache delivers within the latency of one multiply-add
 _OFFERED_TILES = 5
 _MIN_BLOCK_TILES = 32  # so many tiles repay reading a panel from beyond the second-level cache
 
@@ -93,6 +94,12 @@ def product_tiling(
     lines, tiles = -(-unroll * columns * stored // 64), max(1, typical(rows, _LEAST_SYMBOLIC) // height)
     prefetches = min(-(-lines // tiles), max(1, lines // 2)) if streamed else 0
     return Tiling(height, columns, unroll, prefetches, packed, stored)
+
+
+def one_row_panels(target: Target, tiling: Tiling, count: Size) -> int:
+    """How many of `count` panels a single row takes at once. More would only leave fewer programs to share out."""
+    enough = -(-_ONE_ROW_BYTES // (tiling.columns * tiling.weight_bytes))
+    return max(1, min(enough, _PRODUCTS_IN_FLIGHT * target.lanes // tiling.columns, typical(count)))
 
 
 def row_blocks(target: Target, tiling: Tiling, rows: Size, row_bytes: Size) -> tuple[Size, Size]:
