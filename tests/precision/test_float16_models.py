@@ -9,10 +9,13 @@ from numpy.testing import assert_array_equal
 
 import tilework as tw
 from fault_cases import i64
+from gpu_code import target_for
 from graph_checks import operations
 from small_models import assert_matches, model_of, sample
 from tilework.core.precision import Precision
 from tilework.engine.compiler import compile_model
+from tilework.engine.fusion import fuse
+from tilework.engine.operands import Call
 from tilework.graph import nodes
 from tilework.graph.evaluate import evaluate
 from tilework.graph.passes import optimize
@@ -127,6 +130,8 @@ CENTRED = "m = ReduceMean(x, last) c = Sub(x, m)"
 DEVIATION = "g = Add(v, tiny) d = Sqrt(g)"
 NORMS = {
     "layer": f"{CENTRED} s = Pow(c, two) v = ReduceMean(s, last) {DEVIATION} y = Div(c, d)",
+    "layer as torch exports it": f"""{CENTRED} w = Cast<to = 11>(c) s = Pow(w, two) v = ReduceMean(s, last)
+        e = Cast<to = 11>(tiny) g = Add(v, e) d = Sqrt(g) q = Div(w, d) y = Cast<to = 10>(q)""",
     "layer by sums": f"""t = ReduceSum(x, last) m = Mul(t, share) c = Sub(x, m) s = Mul(c, c) u = ReduceSum(s, last)
         v = Mul(u, share) {DEVIATION} r = Reciprocal(d) y = Mul(c, r)""",
     "layer by moments": f"""{CENTRED} s = Mul(x, x) q = ReduceMean(s, last) p = Mul(m, m) v = Sub(q, p) {DEVIATION}
@@ -137,6 +142,10 @@ NORMS = {
         v = Unsqueeze(u, last) {DEVIATION} y = Div(c, d)""",
     "rms": f"s = Pow(x, two) v = ReduceMean(s, last) {DEVIATION} r = Div(one, d) y = Mul(x, r)",
     "rms by one reduction": f"u = ReduceSumSquare(x, last) v = Mul(u, share) {DEVIATION} y = Div(x, d)",
+    "rms by a pool": f"""s = Mul(x, x) t = Unsqueeze(s, first) u = AveragePool<kernel_shape = [48]>(t)
+        v = Squeeze(u, first) {DEVIATION} y = Div(x, d)""",
+    "rms by a dot product": f"""t = Einsum<equation = "nd,nd->n">(x, x) u = Unsqueeze(t, last) v = Mul(u, share)
+        {DEVIATION} y = Div(x, d)""",
     "l2": """a = Abs(x) s = Pow(a, two) u = ReduceSum(s, last) n = Pow(u, half) k = Clip(n, tiny) all = Shape(x)
         d = Expand(k, all) y = Div(x, d)""",
 }
@@ -173,6 +182,7 @@ def test_norms_between_products(device, precision):
     ("body", "kernel"),
     [
         (NORMS["layer"], "Normalize"),
+        (NORMS["layer as torch exports it"], "Normalize"),
         ("d = Div(x, root2) e = Erf(d) s = Add(e, one) p = Mul(x, s) y = Mul(p, half)", "gelu"),
         ("d = Mul(x, root_half) e = Erf(d) s = Add(e, one) p = Mul(x, half) y = Mul(p, s)", "gelu"),
         ("m = ReduceMax(x, last) d = Sub(x, m) e = Exp(d) t = ReduceSum(e, last) y = Div(e, t)", "Softmax"),
@@ -223,17 +233,23 @@ def test_a_gpu_does_not_round_what_the_model_also_computes_in_float32():
     assert evaluated(graph, LARGE)[:3].tolist() == [10**6, 90000, 9]
 
 
-@pytest.mark.toolchain
-def test_a_gpu_stores_half_as_much_as_for_float32(open_device):
-    open_device("opencl")
-    body = f"x = MatMul(data, w) {NORMS['rms'].replace('y =', 'z =')} a = MatMul(z, w) b = Add(a, x) y = MatMul(b, w)"
-    arenas = []
-    for dtype in (f16, np.float32):
+@pytest.mark.parametrize(
+    "body",
+    [
+        f"x = MatMul(data, w) {NORMS['rms'].replace('y =', 'z =')} a = MatMul(z, w) b = Add(a, x) y = MatMul(b, w)",
+        "p = MatMul(data, w) t = Transpose(p) a, b = Split<num_outputs = 2>(t) c = Transpose(b) y = MatMul(a, c)",
+        "p = MatMul(data, w) g = Relu(p) t = Neg(w) u = MatMul(data, t) h = Mul(g, u) y = MatMul(h, w)",
+    ],
+)
+def test_a_gpu_stores_half_as_much_as_for_float32(body):
+    def stored(dtype):
         numbers = {name: x.astype(dtype) if x.dtype == f16 else x for name, x in CONSTANTS.items()}
-        model = compile_model(model_of(body, {"data": (dtype, [256, 64])}, w=np.eye(64, dtype=dtype), **numbers))
-        model.run({"data": sample([256, 64], dtype)})
-        arenas.append(model.arena_bytes)
-    assert arenas[0] < 0.55 * arenas[1]
+        model = model_of(body, {"data": (dtype, [256, 64])}, w=sample([64, 64], dtype), **numbers)
+        steps = fuse(optimized_for(ON_GPU, model), target_for("cuda", "sm_80", 32))[0]
+        uses = {storage for step in steps for storage, _ in Call(step.arguments).pointers}
+        return sum(storage.size for storage in uses if storage.kind == "temporary")
+
+    assert stored(f16) < 0.52 * stored(np.float32)
 
 
 # Declared types

@@ -14,17 +14,34 @@ WIDE_FLOATS = (dtypes.float32, dtypes.float64)
 
 
 def recognize_composites(graph: Graph) -> Graph:
-    return rewrite(graph, [layer_norm, gelu, softmax, *([gelu_in_float16] if graph.halves else [])])
+    return rewrite(
+        graph, [layer_norm, layer_norm_through_float64, gelu, softmax, *([gelu_in_float16] if graph.halves else [])]
+    )
 
 
 @rule(Elementwise)
 def layer_norm(node: Elementwise, uses: Uses) -> Outcome:
     """(x - mean(x)) / sqrt(mean((x - mean(x))^2) + epsilon)  ->  normalize(x)"""
     match _quotient(node):
-        case (
-            Elementwise("sub", (x, centre)) as centred,
-            Elementwise("sqrt", (Elementwise("add", (variance, guard)),)),
-        ) if node.dtype in WIDE_FLOATS:
+        case (centred, deviation) if node.dtype in WIDE_FLOATS:
+            return _normalized(centred, centred, deviation)
+    return None
+
+
+@rule(Cast)
+def layer_norm_through_float64(node: Cast, uses: Uses) -> Outcome:
+    """torch exports a float16 layer norm with its variance in float64, whose digits the result cannot hold."""
+    match _quotient(node.x) if isinstance(node.x, Elementwise) and node.dtype == dtypes.float16 else ():
+        case (Cast(difference) as centred, deviation) if difference.dtype == dtypes.float32:
+            found = _normalized(difference, centred, deviation)
+            return Cast(found, node.dtype) if isinstance(found, Node) else found
+    return None
+
+
+def _normalized(difference: Node, centred: Node, deviation: Node) -> Node | Declined | None:
+    """`centred / deviation` as a norm. `centred` is `difference`, perhaps in a wider type."""
+    match difference, deviation:
+        case Elementwise("sub", (x, centre)), Elementwise("sqrt", (Elementwise("add", (variance, guard)),)):
             total, squares, epsilon = _mean(centre), _mean(variance), number(guard)
             if total is None or squares is None or epsilon is None:
                 return Declined("the statistics are not means that keep their axes, or epsilon is not one number")

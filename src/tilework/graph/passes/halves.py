@@ -35,7 +35,10 @@ def round_stored_halves(graph: Graph) -> Graph:
             factors = old.operands[: 3 if isinstance(old, Attention) else 2]
             operands |= {x: _widened(_narrowed(new[x])) for x in factors if _is_left_wide(x, halves, rounded)}
         node = old if all(x is y for x, y in operands.items()) else old.map_operands(operands.__getitem__)
-        new[old] = _widened(_stored(node)) if old in rounded else node
+        if isinstance(node, View) and _is_widened(node.x):  # so that what fusion stores for a view is float16 too
+            new[old] = _widened(node.map_operands(_narrowed))
+        else:
+            new[old] = _widened(_stored(node)) if old in rounded else node
     return replace(graph, outputs={name: new[node] for name, node in graph.outputs.items()}, halves=frozenset())
 
 
@@ -84,16 +87,26 @@ def _kept_in_float32(graph: Graph, order: list[Node]) -> set[Node]:
     return kept
 
 
+def _is_reduction(node: Node | None) -> bool:
+    """Some converters write a mean as a pool over the whole image."""
+    return isinstance(node, nodes.Reduce) or (isinstance(node, nodes.Pool) and set(node.shape[2:]) == {1})
+
+
 def _statistics(order: list[Node]) -> set[Node]:
     """The results of reductions, and what is computed from only those, constants and sizes: means and deviations."""
     found: set[Node] = set()
     fixed: set[Node] = set()
     for node in order:
+        is_dot_product = isinstance(node, MatMul) and node.shape[-2:] == (1, 1)
         if not isinstance(node, Input) and fixed.issuperset(node.operands):
             fixed.add(node)
-        elif isinstance(node, nodes.Reduce) or (
-            isinstance(node, Elementwise | Cast | View | Concat | Gather)
-            and all(x in found or x in fixed for x in node.operands)
+        elif (
+            _is_reduction(node)
+            or is_dot_product
+            or (
+                isinstance(node, Elementwise | Cast | View | Concat | Gather)
+                and all(x in found or x in fixed for x in node.operands)
+            )
         ):
             found.add(node)
     return found
@@ -103,9 +116,7 @@ def _summed_terms(order: list[Node], users: Users) -> set[Node]:
     """The element-wise results that only reductions read, such as squares. They are computed as they are loaded."""
     found: set[Node] = set()
     for node in reversed(order):
-        if isinstance(node, Elementwise | View) and all(
-            isinstance(user, nodes.Reduce) or user in found for user in users[node]
-        ):
+        if isinstance(node, Elementwise | View) and all(_is_reduction(user) or user in found for user in users[node]):
             found.add(node)
     return found
 
@@ -153,7 +164,11 @@ def _stored(node: Node) -> Node:
 def _narrowed(node: Node) -> Node:
     if isinstance(node, Const):
         return replace(node, value=scalar.cast(node.value, float16))
-    return node.x if isinstance(node, Cast) and node.x.dtype == float16 else Cast(node, float16, origin=node.origin)
+    return node.operands[0] if _is_widened(node) else Cast(node, float16, origin=node.origin)
+
+
+def _is_widened(node: Node) -> bool:
+    return isinstance(node, Cast) and (node.x.dtype, node.dtype) == (float16, float32)
 
 
 def _widened(node: Node) -> Node:
