@@ -85,6 +85,8 @@ def test_gather_of_blocks(dtype, bits, zeros):
         "y = com.microsoft.BiasGelu(x, b) y2 = com.microsoft.FastGelu(x, b) y3 = com.microsoft.QuickGelu(x)",
         'y, "", "", y2 = com.microsoft.SkipLayerNormalization<epsilon = 0.01>(x, skip, g, b, g)',
         'y, "", "", y2 = com.microsoft.SkipSimplifiedLayerNormalization<epsilon = 0.01>(x, skip, g, b)',
+        "y, y2, y3 = com.microsoft.SkipLayerNormalization<epsilon = 0.01>(x, skip, g)",
+        "y, y2, y3, y4 = com.microsoft.SkipSimplifiedLayerNormalization<epsilon = 0.01>(x, skip, g, b)",
         "y = SimplifiedLayerNormalization<epsilon = 0.01>(x, g)",
         "y = com.microsoft.FusedMatMul<transB = 1, alpha = 0.5, transBatchA = 1, transBatchB = 1>(x, skip)",
         'y = com.microsoft.FusedGemm<activation = "LeakyRelu", activation_alpha = 0.3>(w, w, b)',
@@ -104,6 +106,13 @@ def test_fused_operators(call):
         "places": integers(0, 8, 2, 3),
     }
     assert_agrees(call, normal(x=(2, 3, 8), skip=(2, 3, 8)), opset=17, **constants)
+
+
+@pytest.mark.parametrize("name", ["SkipLayerNormalization", "SkipSimplifiedLayerNormalization"])
+def test_the_statistics_of_a_float16_skip_norm_are_float32(name):
+    feeds = {"x": sample((2, 3, 8), np.float16), "skip": sample((2, 3, 8), np.float16, 1)}
+    body = f"y, y2, y3, y4 = com.microsoft.{name}(x, skip, g)"
+    assert_agrees(body, feeds, opset=17, tolerance=2e-3, g=sample([8], np.float16))
 
 
 @pytest.mark.parametrize(("last", "activation", "gains"), [(1, 1, np.float32), (0, 0, np.float16)])
@@ -154,6 +163,7 @@ def test_embeddings():
     assert_agrees(f"y, y2 = com.microsoft.{call}", feeds, s=f32(0.01), z=u8(120), **codes)
 
 
+HEADS = "num_heads = 2, kv_num_heads = 2"
 MASKS = {"ends": i32([5, 3]), "spans": i32([5, 4, 1, 0]), "raw": i32([[1] * 5, [0, 1, 1, 0, 1]])}
 
 
@@ -177,9 +187,31 @@ def test_attention(call):
     assert_agrees(call, feeds, wq=i8(integers(-60, 60, 8, 24)), ws=f32(0.01), wz=i8(0), **normal(w=(8, 24), b=[24]))
 
 
+@pytest.mark.parametrize("causal", [0, 1])
+@pytest.mark.parametrize(
+    "mask", [[[1], [0]], [[0]], [[0] * 5, [0, 0, 1, 0, 1]]], ids=["one for each row", "one for all", "none left"]
+)
+def test_attention_whose_mask_hides_no_key_or_all(mask, causal):
+    """Adding -10000 to every score of a row rounds them to a thousandth."""
+    feeds, named = {"x": sample((2, 5, 8)) / 2, "mask": i32(mask)}, {"x": ("b", "n", 8), "mask": ("rows", "keys")}
+    body = f"y = com.microsoft.Attention<num_heads = 2, unidirectional = {causal}>(x, w, b, mask)"
+    assert_agrees(body, feeds, named=named, tolerance=2e-5 if len(mask[0]) == 1 else 1e-3, **normal(w=(8, 24), b=[24]))
+
+
+@pytest.mark.parametrize("mask", [MASKS["raw"], MASKS["spans"]], ids=["raw", "spans"])
+def test_a_nan_under_the_padding_mask_changes_nothing(mask):
+    feeds = normal(q=(2, 3, 8), k=(2, 5, 8), v=(2, 5, 8)) | {"mask": mask}
+    model = tw.compile(make('y = com.microsoft.MultiHeadAttention<num_heads = 2>(q, k, v, "", mask)', feeds, {}, 17))
+    clean, padding = model.run(feeds)["y"], (1, 0) if mask.ndim == 2 else (1, 4)
+    feeds["k"][padding] = feeds["v"][padding] = np.nan
+    np.testing.assert_array_equal(model.run(feeds)["y"], clean)
+
+
 @pytest.mark.parametrize(
     "options",
     [
+        'k_quant_type = "NONE", v_quant_type = "NONE", sliding_window_cache = 0, kv_cache_bit_width = 0',
+        "smooth_softmax = 2",
         "do_rotary = 1",
         "do_rotary = 1, rotary_interleaved = 1, local_window_size = 3",
         "softcap = 0.5, smooth_softmax = 1",
@@ -202,6 +234,20 @@ def test_group_query_attention(options, new, held, ends):
     assert_agrees(
         f"y, yk, yv = com.microsoft.{call}", feeds, named=named | {"last": "b"}, **normal(cos=(9, 8), sin=(9, 8))
     )
+
+
+@pytest.mark.parametrize("options", ["scale = 0.3", "do_rotary = 1, local_window_size = 3"])
+@pytest.mark.parametrize(
+    ("new", "held", "ends"), [(4, 4, [4, 3]), (1, 7, [7, 4]), (3, 7, [5])], ids=["prompt", "token", "more"]
+)
+def test_group_query_attention_on_the_cache_of_another_layer(options, new, held, ends):
+    batch = len(ends)
+    feeds = normal(q=(batch, new, 64), k=(batch, 0, 32), pk=(batch, 2, held, 16), pv=(batch, 2, held, 16))
+    feeds |= {"last": i32(ends) - 1, "total": i32(max(ends))}
+    named = {"q": ("b", "n", 64), "k": ("b", "m", 32), "last": "b"} | dict.fromkeys(("pk", "pv"), ("b", 2, "p", 16))
+    tables = ", cos, sin" * ("rotary" in options)
+    call = f"GroupQueryAttention<num_heads = 4, kv_num_heads = 2, {options}>(q, k, k, pk, pv, last, total{tables})"
+    assert_agrees(f"y, yk, yv = com.microsoft.{call}", feeds, named=named, **normal(cos=(9, 8), sin=(9, 8)))
 
 
 @pytest.mark.parametrize("held", [0, 2], ids=["prompt", "more"])
@@ -257,6 +303,8 @@ def test_quantized_lstm():
         ("MultiHeadAttention<num_heads = 2>(x, x, x, b)", "has no 8 elements from position 8"),
         ('MultiHeadAttention<num_heads = 2>(x, x, x, "", "", "", x)', "must be given together"),
         ('GroupQueryAttention<num_heads = 2, kv_num_heads = 2, do_rotary = 1>(x, x, x, "", "", n, n)', "the tables"),
+        (f'GroupQueryAttention<{HEADS}, k_quant_type = "PER_TENSOR">(x, x, x, "", "", n, n)', "k_quant_type="),
+        (f'GroupQueryAttention<{HEADS}, sliding_window_cache = 1>(x, x, x, "", "", n, n)', "sliding_window_cache=1"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused(call, message):

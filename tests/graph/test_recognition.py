@@ -112,7 +112,7 @@ def test_attention_keeps_the_guard_for_rows_with_no_key():
     guard = "bad = IsNaN(p) safe = Where(bad, zero, p) y = MatMul(safe, v)"
     node = attend(f"{KEYS} r = MatMul(q, kt) s = Where(live, r, hidden) p = Softmax(s) {guard}").outputs["y"]
     assert isinstance(node, Attention)
-    assert node.empty_rows_are_zero
+    assert node.nan_guard
 
 
 @pytest.mark.parametrize(

@@ -130,11 +130,7 @@ def _compute(node: Node, values: list[np.ndarray], dimensions: Mapping[str, int]
             centred = wide - wide.sum(node.axes, keepdims=True) / count
             return np.asarray(centred / np.sqrt((centred**2).sum(node.axes, keepdims=True) / count + node.epsilon))
         case nodes.Attention():
-            query, key, value, *bias = values
-            weights = _softmax(sum(bias, query @ key.swapaxes(-1, -2) * node.scale), -1)
-            if node.empty_rows_are_zero:
-                weights[np.isnan(weights)] = 0
-            return _matmul(weights, value)
+            return _attention(node, node.by_field(values))
     moved = rearrange(node, values, dimensions)
     if moved is None:
         raise TypeError(f"{node} has no value of its own")
@@ -203,3 +199,40 @@ def _conv(node: nodes.Conv, values: list[np.ndarray], dimensions: Mapping[str, i
 def _softmax(x: np.ndarray, axis: int) -> np.ndarray:
     powers = np.exp(x - x.max(axis, keepdims=True, initial=-np.inf))
     return np.asarray(powers / powers.sum(axis, keepdims=True))
+
+
+def _attention(node: nodes.Attention, given: Mapping[str, np.ndarray]) -> np.ndarray:
+    key, value = (given[name].repeat(node.group, -3) if node.group > 1 else given[name] for name in ("key", "value"))
+    scores = given["query"] @ key.swapaxes(-1, -2) * node.scale
+    if node.soft_cap > 0:
+        scores = np.tanh(scores / node.soft_cap) * node.soft_cap
+    if node.masked_score is None:
+        visible = _visible_keys(node, given, scores.shape)
+    else:
+        visible, scores = np.ones(scores.shape, bool), np.where(given.get("mask", True), scores, node.masked_score)
+    scores = np.where(visible, scores + given.get("bias", 0), -np.inf)
+    sinks = np.broadcast_to(given.get("sinks", np.array(-np.inf, node.dtype)), (*scores.shape[:-1], 1))
+    weights = np.where(visible, _softmax(np.concatenate([scores, sinks], -1), -1)[..., :-1], 0)
+    if node.nan_guard:
+        weights[np.isnan(weights)] = 0
+    # A hidden value is left out, since 0 times NaN or infinity is NaN.
+    finite = np.isfinite(value)
+    result = _matmul(weights, np.where(finite, value, 0))
+    for at in np.unique(np.nonzero(~finite)[-2]):
+        taken = visible[..., at, None] & ~finite[..., at, None, :]
+        result += np.where(taken, weights[..., at, None] * value[..., at, None, :], 0)
+    return result
+
+
+def _visible_keys(node: nodes.Attention, given: Mapping[str, np.ndarray], shape: tuple[int, ...]) -> np.ndarray:
+    keys, (before, after) = np.arange(shape[-1]), node.window
+    ahead = keys - (np.arange(shape[-2])[:, None] + given.get("offset", 0))
+    visible = np.ones(shape, bool) & given.get("mask", True) & (given.get("bias", 0) != -np.inf)
+    visible &= keys < given.get("key_lengths", shape[-1])
+    if node.causal:
+        visible &= ahead <= 0
+    if before is not None:
+        visible &= ahead >= -before
+    if after is not None:
+        visible &= ahead <= after
+    return np.asarray(visible)

@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields, replace
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from tilework.core.errors import ModelError
 from tilework.core.forks import cached_property
 from tilework.core.symbolic import Shape, Size, at_most
 
+T = TypeVar("T")
 BYTES = (dtypes.int8, dtypes.uint8)
 # The name of a last input that the engine supplies to random operators: two uint64, some entropy and the run's number.
 DRAW = "tilework:draw"
@@ -68,6 +69,11 @@ class Node:
     def parameters(self) -> dict[str, Any]:
         """The fields that say what it computes, operands included."""
         return {name: getattr(self, name) for name in self._parameter_names()}
+
+    def by_field(self, values: Sequence[T]) -> dict[str, T]:
+        """One value for each operand, under the name of its field. For a node that has no tuple of operands."""
+        names = [name for name, value in self.parameters().items() if isinstance(value, Node)]
+        return dict(zip(names, values, strict=True))
 
     @classmethod
     @functools.cache
@@ -453,26 +459,65 @@ class Normalize(Node):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Attention(Node):
-    """`softmax(scale * query @ key^T + bias) @ value`, with the softmax over the keys.
+    """`softmax(cap(scale * query @ key^T) + bias) @ value`, with the softmax over the keys that each query sees.
 
     The shapes are [*batch, queries, depth], [*batch, keys, depth] and [*batch, keys, width], with static depth and
-    width. The bias, if there is one, broadcasts to [*batch, queries, keys].
+    width. The last axis of the batch may be shorter for the keys and values: neighbouring heads then share them.
+    `bias` and `mask` broadcast to [*batch, queries, keys], and `offset`, `key_lengths` and `sinks` to [*batch, 1, 1].
+
+    A key is hidden by `mask`, `causal`, `window`, `key_lengths`, or a bias of minus infinity. It then takes no part,
+    whatever it and its value hold, and a query that sees no key gives zeros.
+
+    A model that spells attention out means something else, and says so with `masked_score`. That number replaces the
+    product where `mask` is false, and nothing is hidden: every value is multiplied by its weight, even by 0, and a
+    row whose scores are all minus infinity is NaN.
     """
 
     query: Node
     key: Node
     value: Node
-    bias: Node | None
     scale: float
-    empty_rows_are_zero: bool = False  # NaN probabilities, as in a row whose bias is all minus infinity, become 0
+    bias: Node | None = None
+    mask: Node | None = None  # true where a query sees a key
+    offset: Node | None = None  # the first query's position among the keys, by default 0
+    causal: bool = False  # a query sees no key after its own position
+    window: tuple[int | None, int | None] = (None, None)  # how many keys it sees before and after that position
+    key_lengths: Node | None = None
+    soft_cap: float = 0.0  # if positive, cap(x) is soft_cap * tanh(x / soft_cap)
+    sinks: Node | None = None  # one more score in each softmax, whose value is zero
+    masked_score: float | None = None
+    nan_guard: bool = False  # weights that are NaN become 0
 
     def result_type(self) -> tuple[DType, Shape]:
         q, k, v = self.query.shape, self.key.shape, self.value.shape
-        fits = len(q) == len(k) >= 2 and q[:-2] == k[:-2] and k[:-1] == v[:-1] and q[-1] == k[-1]
+        fits = len(q) == len(k) >= 2 and q[:-3] == k[:-3] and k[:-1] == v[:-1] and q[-1] == k[-1]
+        fits = fits and (len(q) == 2 or q[-3] == self.group * k[-3])
         require(fits and isinstance(q[-1], int) and isinstance(v[-1], int), f"cannot attend with {q}, {k} and {v}")
-        scores = (*q[:-1], k[-2])
-        require(self.bias is None or broadcast_shape(self.bias.shape, scores) == scores, "the bias widens the scores")
-        return wide_float(*self.operands), (*q[:-1], v[-1])
+        dtype, scores, heads = wide_float(self.query, self.key, self.value), (*q[:-1], k[-2]), (*q[:-2], 1, 1)
+        for x, element, shape in (
+            (self.bias, dtype, scores),
+            (self.mask, dtypes.bool_, scores),
+            (self.offset, dtypes.int64, heads),
+            (self.key_lengths, dtypes.int64, heads),
+            (self.sinks, dtype, heads),
+        ):
+            fits = x is None or (x.dtype == element and broadcast_shape(x.shape, shape) == shape)
+            require(fits, f"{x} does not broadcast to {element}{list(shape)}")
+        require(self.masked_score is None or not self.limits_positions, "a masked score goes only with a mask")
+        return dtype, (*q[:-1], v[-1])
+
+    @property
+    def group(self) -> int:
+        """How many heads of queries share one of keys and values."""
+        match self.query.shape[-3:-2], self.key.shape[-3:-2]:
+            case (int(heads),), (int(shared),) if heads and shared:
+                return heads // shared
+        return 1
+
+    @property
+    def limits_positions(self) -> bool:
+        """Whether it hides keys for their positions alone."""
+        return self.causal or self.window != (None, None) or self.key_lengths is not None
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -78,6 +78,12 @@ def _exp_of_negative(x: Tile) -> Tile:
 
 
 @jit
+def _exp_with_cutoff(x: Tile, cutoff: float) -> Tile:
+    factor, field = _split_exp(where(x < cutoff, -88.0, x))  # at -88 the power of two is exactly 0
+    return factor * _from_exponent_field(field)
+
+
+@jit
 def _log(x: Tile, base_two: bool = False) -> Tile:
     subnormal = x < 2.0**-126
     # Split into a mantissa in [sqrt(1/2), sqrt(2)) and an exponent.
@@ -146,6 +152,11 @@ def exp(x: Operand) -> Tile:
 def exp_of_negative(x: Operand) -> Tile:
     """A quicker `exp` for x <= 0, as in a softmax. float32 results below about 1e-38 become 0."""
     return _by_type(_exp_of_negative, _library("exp"), x)
+
+
+def exp_with_cutoff(x: Operand, cutoff: float) -> Tile:
+    """`exp_of_negative`, but in float32 exactly 0 for x < `cutoff`. No step is subnormal if `cutoff` is above -87."""
+    return _by_type(lambda single: _exp_with_cutoff(single, cutoff), _library("exp"), x)
 
 
 def log(x: Operand) -> Tile:

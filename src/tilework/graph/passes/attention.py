@@ -1,5 +1,6 @@
 """Recognises attention, so that the scores need never be stored."""
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -7,35 +8,52 @@ import numpy as np
 from tilework.core import dtypes
 from tilework.graph.builder import Tensor, constant, where
 from tilework.graph.graph import Graph
-from tilework.graph.nodes import Attention, Broadcast, Cast, Const, Elementwise, MatMul, Node, Slice, Softmax, Transpose
+from tilework.graph.nodes import Attention, Cast, Elementwise, MatMul, Node, Slice, Softmax, Transpose
 from tilework.graph.passes.patterns import either_order, number, scaled
 from tilework.graph.rewrite import Declined, Outcome, Uses, rewrite, rule
 
 MAX_STEPS = 6  # between the product and the softmax: scales, masks and position biases
-ABSORBING = -1e30  # adding a score to anything below this leaves it as it is
 
 
 @dataclass(frozen=True)
 class _Scores:
-    """`product * scale + bias`"""
+    """`where(mask, product * scale, masked_score) + bias`"""
 
     product: MatMul
     scale: float = 1.0
     bias: Tensor | None = None
+    mask: Tensor | None = None
+    masked_score: float = -math.inf
 
     def plus(self, term: Tensor) -> "_Scores":
         term = term.cast(self.product.dtype)
         return replace(self, bias=term if self.bias is None else self.bias + term)
 
+    def times(self, factor: float) -> "_Scores":
+        with np.errstate(over="ignore"):
+            masked = float(self.product.dtype.type(self.masked_score * factor))
+        return replace(self, scale=self.scale * factor, bias=self.bias and self.bias * factor, masked_score=masked)
+
+    def masked(self, kept: Tensor, score: float) -> "_Scores":
+        """`where(kept, self, score)`"""
+        if self.mask is None or self.masked_score == score:
+            bias = self.bias and where(kept, self.bias, 0)
+            return replace(self, bias=bias, mask=self.mask & kept if self.mask else kept, masked_score=score)
+        # There is one masked score, so two that differ both go into the bias.
+        earlier = self.plus(where(self.mask, 0, constant(self.masked_score, self.product.dtype))).bias
+        return replace(self, bias=earlier and where(kept, earlier, score), mask=self.mask & kept, masked_score=0.0)
+
     def sliced(self, view: Slice) -> "_Scores":
         """Scores are sliced where the mask has other names for their sizes."""
-        a, b, bias = Tensor(self.product.a), Tensor(self.product.b), self.bias and self.bias.with_rank(view.rank)
-        for axis, picked in enumerate(zip(view.starts, view.sizes, view.steps, strict=True)):
-            size = view.x.shape[axis]
-            a = a.slice(axis, *picked) if axis != view.rank - 1 and a.shape[axis] == size else a
-            b = b.slice(axis, *picked) if axis != view.rank - 2 and b.shape[axis] == size else b
-            bias = bias.slice(axis, *picked) if bias and bias.shape[axis] == size else bias
-        return _Scores(MatMul(a.node, b.node), self.scale, bias)
+
+        def part(x: Tensor, summed: int | None = None) -> Tensor:
+            for axis, picked in enumerate(zip(view.starts, view.sizes, view.steps, strict=True)):
+                x = x.slice(axis, *picked) if axis != summed and x.shape[axis] == view.x.shape[axis] else x
+            return x
+
+        a, b = part(Tensor(self.product.a), view.rank - 1), part(Tensor(self.product.b), view.rank - 2)
+        bias, mask = (x and part(x) for x in (self.bias, self.mask))
+        return replace(self, product=MatMul(a.node, b.node), bias=bias, mask=mask)
 
 
 def recognize_attention(graph: Graph) -> Graph:
@@ -44,7 +62,7 @@ def recognize_attention(graph: Graph) -> Graph:
 
 @rule(MatMul)
 def attention(node: MatMul, uses: Uses) -> Outcome:
-    """softmax(q @ k * scale + bias) @ v  ->  attention(q, k^T, v, bias, scale)"""
+    """softmax(where(mask, q @ k * scale, c) + bias) @ v  ->  attention(q, k^T, v)"""
     weights = _unrounded(node.a, uses)
     match weights:
         case Softmax() as softmax:
@@ -76,8 +94,8 @@ def attention(node: MatMul, uses: Uses) -> Outcome:
         return Declined("the scale is not an ordinary positive number")
     operands = (Tensor(query), Tensor(key).swap_last_axes(), Tensor(node.b))
     query, key, value = (x.broadcast((*node.shape[:-2], 1, 1)).node for x in operands)
-    bias = scores.bias.node if scores.bias else None
-    return Attention(query, key, value, bias, scale, guarded and bias is not None and not _is_finite(bias))
+    bias, mask = (x.node if x else None for x in (scores.bias, scores.mask))
+    return Attention(query, key, value, scale, bias, mask, masked_score=scores.masked_score, nan_guard=guarded)
 
 
 def _scores(node: Node, uses: Uses, steps: int) -> _Scores | None:
@@ -89,17 +107,15 @@ def _scores(node: Node, uses: Uses, steps: int) -> _Scores | None:
     if isinstance(node, Slice) and (inner := _scores(node.x, uses, steps - 1)):
         return inner.sliced(node) if inner.product.shape == node.x.shape else None
     if (factor := scaled(node)) and (inner := _scores(factor[0], uses, steps - 1)):
-        return _Scores(inner.product, inner.scale * factor[1], inner.bias * factor[1] if inner.bias else None)
+        return inner.times(factor[1])
     for x, term in either_order(node, "add"):
         if inner := _scores(x, uses, steps - 1):
             return inner.plus(Tensor(term))
     if isinstance(node, Elementwise) and node.op == "where":
         condition, a, b = node.arguments
         for x, fill in ((a, b), (b, a)):
-            if (number(fill) or 0) < ABSORBING and (inner := _scores(x, uses, steps - 1)):
-                kept, hidden = inner.bias or constant(0, inner.product.dtype), Tensor(fill).cast(inner.product.dtype)
-                choices = (kept, hidden) if x is a else (hidden, kept)
-                return replace(inner, bias=where(Tensor(condition), *choices))
+            if (score := number(fill) or 0) < 0 and (inner := _scores(x, uses, steps - 1)):
+                return inner.masked(Tensor(condition) if x is a else ~Tensor(condition), score)
     return None
 
 
@@ -114,13 +130,3 @@ def _unscaled(node: Node) -> tuple[Node, float]:
     if isinstance(node, Transpose | Slice) and (factor := scaled(node.x)):
         return replace(node, x=factor[0]), factor[1]
     return scaled(node) or (node, 1.0)
-
-
-def _is_finite(node: Node) -> bool:
-    """Whether a bias is sure to leave every row some key."""
-    match node.x if isinstance(node, Broadcast) else node:
-        case Const(value):
-            return bool(np.isfinite(value).all())
-        case Elementwise("where", (_, Const(a), Const(b))):
-            return bool(np.isfinite(a).all() and np.isfinite(b).all())
-    return False

@@ -104,14 +104,20 @@ def broadcast_after_arithmetic(node: Node, uses: Uses) -> Outcome:
 
 @rule(Attention)
 def shrink_attention_bias(node: Attention, uses: Uses) -> Outcome:
-    match node.bias:
-        case Broadcast(small):
-            return replace(node, bias=small)
-        case Const(value) if not value.any():
-            return replace(node, bias=None)
-        case Const(value) if (least := shrink(value)).shape != value.shape:
-            return replace(node, bias=Const(least))
-    return None
+    """Leave the broadcasting of a bias or mask to the kernel, and drop one that changes nothing."""
+
+    def shrunk(x: Node | None, neutral: int) -> Node | None:
+        match x:
+            case Broadcast(small):
+                return small
+            case Const(value) if (value == neutral).all():
+                return None
+            case Const(value) if (least := shrink(value)).shape != value.shape:
+                return Const(least)
+        return x
+
+    bias, mask = shrunk(node.bias, 0), shrunk(node.mask, 1)
+    return None if bias is node.bias and mask is node.mask else replace(node, bias=bias, mask=mask)
 
 
 @rule(Elementwise)

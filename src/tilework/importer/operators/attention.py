@@ -1,7 +1,7 @@
-"""Attention and rotary embeddings, spelled out as exporters do. A pass finds the attention again."""
+"""Attention and rotary embeddings."""
 
-import functools
 import math
+from typing import Any
 
 from onnx import TensorProto
 
@@ -9,8 +9,8 @@ from tilework.core import dtypes
 from tilework.core.dtypes import DType
 from tilework.core.symbolic import Size
 from tilework.graph.assumptions import assume_at_most, guess_equal
-from tilework.graph.builder import Tensor, concatenate, constant, iota, where
-from tilework.graph.nodes import require
+from tilework.graph.builder import Tensor, common_shape, concatenate, constant, from_sizes, iota, where
+from tilework.graph.nodes import Attention, require
 from tilework.importer.questions import integers
 from tilework.importer.registry import operator, supported
 
@@ -28,28 +28,30 @@ def merge_heads(x: Tensor) -> Tensor:
     return x.transpose([0, 2, 1, 3]).reshape([batch, length, heads * depth])
 
 
-def _share_heads(x: Tensor, heads: int) -> Tensor:
-    batch, shared, *rest = x.shape
-    copies = x.reshape([batch, shared, 1, *rest]).broadcast([batch, shared, heads // shared, *rest])
-    return x if shared == heads else copies.reshape([batch, heads, *rest])
+def attend(q: Tensor, k: Tensor, v: Tensor, scale: float | None, **fields: Any) -> Tensor:
+    """An `Attention` node on operands of [batch, heads, length, depth]. Its other operands need only broadcast."""
+    heads, shared, depth, width = integers([q.shape[1], k.shape[1], q.shape[3], v.shape[3]], "number and size of heads")
+    problem = f"cannot attend with queries {q.shape}, keys {k.shape} and values {v.shape}"
+    scale = 1 / math.sqrt(depth) if scale is None else scale
+    (batch,), keys = common_shape(q.shape[:1], k.shape[:1], v.shape[:1]), k.shape[2]
+    k, v = k.expect(3, depth, problem), v.cast(q.dtype).expect(2, keys, problem)
+    if depth == 0:  # the kernels sum at least one product
+        q, k = (x.window(3, 0, 1) for x in (q, k))
+    q, k = q.broadcast_to([batch, heads, *q.shape[2:]]), k.broadcast_to([batch, shared, *k.shape[2:]])
+    v = v.broadcast_to([batch, shared, keys, width])
+    for name, x in fields.items():
+        if isinstance(x, Tensor):
+            x = x.with_rank(4)
+            for axis, size in enumerate([*q.shape[:3], keys]):
+                if x.shape[axis] != 1:
+                    x = x.expect(axis, size, f"the {name} {x.shape} does not fit queries {q.shape} and keys {k.shape}")
+            fields[name] = x.node
+    return Tensor(Attention(q.node, k.node, v.node, scale, **fields))
 
 
 def hiding(visible: Tensor, dtype: DType, amount: float = -math.inf) -> Tensor:
     """A bias for the scores."""
     return where(visible, 0, constant(amount, dtype))
-
-
-def scaled_scores(q: Tensor, k: Tensor, scale: float | None) -> Tensor:
-    heads, depth = integers([q.shape[1], q.shape[3]], "number and size of heads")
-    return q @ _share_heads(k, heads).swap_last_axes() * (1 / math.sqrt(depth) if scale is None else scale)
-
-
-def capped(scores: Tensor, softcap: float) -> Tensor:
-    return (scores / softcap).apply("tanh") * softcap if softcap > 0 else scores
-
-
-def weighted_values(weights: Tensor, v: Tensor) -> Tensor:
-    return weights @ _share_heads(v, *integers([weights.shape[1]], "number of heads"))
 
 
 @operator("Attention", widens=True)
@@ -72,46 +74,75 @@ def attention(
     softcap: float = 0.0,
     softmax_precision: int = 1,
     opset: int,
+    outputs: int,
 ) -> list[Tensor]:
     supported("qk_matmul_output_mode", qk_matmul_output_mode, 0, 1, 2, 3)
     require(bool(past_key) == bool(past_value), "the past keys and values must be given together")
     q, k, v = split_heads(query, q_num_heads), split_heads(key, kv_num_heads), split_heads(value, kv_num_heads)
     if past_key and past_value:
         k, v = concatenate([past_key, k], 2), concatenate([past_value, v], 2)
-    keys, places = iota(k.shape[2]), iota(q.shape[2]).along(0, 2) + (past_key.shape[2] if past_key else 0)
-    conditions = []
-    if key_lengths:
-        places = places + (key_lengths.along(0, 4) - q.shape[2])
-        conditions.append(keys < key_lengths.along(0, 4))
-    if is_causal or right_window_size >= 0:
-        conditions.append(keys <= places + (0 if is_causal else right_window_size))
-    if left_window_size >= 0:
-        conditions.append(keys >= places - left_window_size)
-    products = scaled_scores(q, k, scale)
-    scores = limited = capped(products, softcap)
-    if conditions:
-        scores = scores + hiding(functools.reduce(Tensor.__and__, conditions), q.dtype)
+    lengths = key_lengths and key_lengths.cast(dtypes.int64).along(0, 4)
+    earlier = past_key and from_sizes(past_key.shape[2])
+    fields: dict[str, Any] = {
+        "offset": lengths - q.shape[2] + (earlier or 0) if lengths else earlier,
+        "causal": bool(is_causal),
+        "window": tuple(size if size >= 0 else None for size in (left_window_size, right_window_size)),
+        "key_lengths": lengths,
+        "soft_cap": softcap,
+    }
+    wide = dtypes.float64 if softmax_precision == TensorProto.DOUBLE else q.dtype
     if mask:
-        bias = (hiding(mask, q.dtype) if mask.dtype == dtypes.bool_ else mask.cast(q.dtype)).with_rank(4)
-        scores = scores + _for_every_key(bias, k.shape[2], broadcasts=opset < 24)
-    softmax_type = dtypes.float64 if softmax_precision == TensorProto.DOUBLE else q.dtype
-    weights = scores.cast(softmax_type).softmax(-1).cast(q.dtype)
-    if mask or key_lengths or left_window_size >= 0:
-        weights = where(weights.is_nan(), 0, weights)
-    result = weighted_values(weights, v.cast(q.dtype))
-    shown = [products, limited, scores, weights][qk_matmul_output_mode]
-    return [result if query.rank == 4 else merge_heads(result), k, v, shown]
+        mask = _for_every_key(mask.with_rank(4), k.shape[2], broadcasts=opset < 24)
+        fields |= {"mask": mask} if mask.dtype == dtypes.bool_ else {"bias": mask.cast(wide)}
+    result = attend(q.cast(wide), k.cast(wide), v, scale, **fields)
+    results = [(result if query.rank == 4 else merge_heads(result)).cast(q.dtype), k, v]
+    if outputs < 4:
+        return results
+    stages = _score_stages(q.cast(wide), k.cast(wide), scale, **fields)
+    return [*results, stages[qk_matmul_output_mode].cast(q.dtype)]
 
 
-def _for_every_key(bias: Tensor, keys: Size, broadcasts: bool) -> Tensor:
+def _score_stages(
+    q: Tensor,
+    k: Tensor,
+    scale: float | None,
+    offset: Tensor | None,
+    causal: bool,
+    window: tuple[int | None, int | None],
+    key_lengths: Tensor | None,
+    soft_cap: float,
+    mask: Tensor | None = None,
+    bias: Tensor | None = None,
+) -> list[Tensor]:
+    """What an `Attention` node never stores: the products, then with the cap, then with the masks, and the weights."""
+    (batch, shared, *rest), (heads, depth) = k.shape, integers([q.shape[1], q.shape[3]], "number and size of heads")
+    k = k.unsqueeze(2).broadcast([batch, shared, heads // shared, *rest]).reshape([batch, heads, *rest])
+    products = q @ k.swap_last_axes() * (1 / math.sqrt(depth) if scale is None else scale)
+    capped = (products / soft_cap).apply("tanh") * soft_cap if soft_cap > 0 else products
+    keys, (before, after) = iota(k.shape[2]), window
+    ahead = keys - (iota(q.shape[2]).along(0, 2) + (offset or 0))
+    visible = keys < (key_lengths or k.shape[2])
+    for condition in (
+        mask,
+        bias and bias.apply("ne", -math.inf),
+        causal and ahead <= 0,
+        before is not None and ahead >= -before,
+        after is not None and ahead <= after,
+    ):
+        visible = visible & condition if condition else visible
+    scores = where(visible, capped + bias if bias else capped, -math.inf)
+    return [products, capped, scores, where(visible, scores.softmax(-1), 0)]
+
+
+def _for_every_key(mask: Tensor, keys: Size, broadcasts: bool) -> Tensor:
     """A short mask hides the keys that it lacks, unless it has one element for all of them and `broadcasts`."""
-    length = bias.shape[-1]
+    length = mask.shape[-1]
     if guess_equal(length, keys, usually=length != 1 or not broadcasts):
-        return bias.slice(-1, 0, keys)
+        return mask.slice(-1, 0, keys)
     if broadcasts and guess_equal(length, 1):
-        return bias.slice(-1, 0, 1)
-    assume_at_most(length, keys, f"the mask {bias.shape} is longer than the keys")
-    return bias.pad([0] * 4, [0, 0, 0, keys - length], -math.inf)
+        return mask.slice(-1, 0, 1)
+    assume_at_most(length, keys, f"the mask {mask.shape} is longer than the keys")
+    return mask.pad([0] * 4, [0, 0, 0, keys - length], 0 if mask.dtype == dtypes.bool_ else -math.inf)
 
 
 @operator("RotaryEmbedding", widens=True)

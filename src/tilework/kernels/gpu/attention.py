@@ -3,9 +3,10 @@
 import math
 
 import tilework.language as tl
+from tilework.kernels.scores import Masks, guarded, hides_keys, key_spans, row_scale, scored, visible, weight
 from tilework.language import Array, Tile, constexpr
+from tilework.language.arrays import Index
 from tilework.language.jit import jit
-from tilework.language.math import exp_of_negative
 
 
 @jit
@@ -18,40 +19,86 @@ def add_values(weights: Tile, values: Tile, acc: Tile) -> Tile:
 
 
 @jit
+def is_finite(x: Tile) -> Tile:
+    return tl.abs(x) < math.inf
+
+
+@jit
+def has_nan_or_infinity(value: Array, start: Index, KEYS: constexpr) -> Tile:
+    return tl.max(~is_finite(value.load([start, 0], [KEYS, value.shape[1]])))
+
+
+@jit
 def attention(
     query: Array,
     key: Array,
     value: Array,
-    bias: Array | None,
+    masks: Masks,
+    sinks: Array | None,
     out: Array,
-    SCALE: constexpr,
-    ZERO_EMPTY_ROWS: constexpr,
+    S: constexpr,
     QUERIES: constexpr,
     KEYS: constexpr,
 ) -> None:
     """Every array is [head, row, column]. One program takes some queries of one head."""
     first, head = tl.program_id(0) * QUERIES, tl.program_id(1)
+    own_keys, own_values = key[head // S.group], value[head // S.group]
     keys, depth, width, dtype = key.shape[1], key.shape[2], value.shape[2], out.dtype
-    halves, own = query.dtype == tl.float16, query.load([head, first, 0], [QUERIES, depth])
+    halves = query.dtype == tl.float16  # they are read again for each block, which spares registers
     if not halves:
         queries = tl.scratch([depth, QUERIES], dtype)
-        queries.store([0, 0], tl.trans(own * SCALE))
+        queries.store([0, 0], tl.trans(query.load([head, first, 0], [QUERIES, depth]) * S.scale))
     peak, acc = tl.full([QUERIES, 1], -math.inf, dtype), tl.zeros([QUERIES, width], dtype)
-    # Summed across threads only at the end. The first block scales it by 0; with no keys at all, the result is 0.
-    totals = tl.full([QUERIES, KEYS], 1.0, dtype)
-    for start in range(0, keys, KEYS):
-        block = key.load([head, start, 0], [KEYS, depth])
-        if halves:
-            scores = tl.dot(own, tl.trans(block)) * SCALE
-        else:
-            scores = tl.dot(tl.trans(queries.load([0, 0], [depth, QUERIES])), tl.trans(block))
-        if bias is not None:
-            scores += bias.load([head, first, start], [QUERIES, KEYS], fill=None)
-        scores = tl.where(start + tl.arange(0, KEYS)[None, :] < keys, scores, -math.inf)
-        highest = tl.maximum(peak, tl.max(scores, 1, keep_dims=True))
-        shift = tl.where(highest == -math.inf, 0.0, highest)  # a later block may still hold a key that is not masked
-        weights, decay, peak = exp_of_negative(scores - shift), exp_of_negative(peak - shift), highest
-        totals = totals * decay + weights
-        acc = add_values(weights, value.load([head, start, 0], [KEYS, width]), acc * decay)
-    total = tl.sum(totals, 1, keep_dims=True)
-    out.store([head, first, 0], tl.where(total > 0.0, acc / total, 0.0) if ZERO_EMPTY_ROWS else acc / total)
+    totals = tl.zeros([QUERIES, KEYS], dtype)  # summed across threads only at the end
+    if sinks is not None:
+        peak = tl.zeros([QUERIES, 1], dtype) + sinks.load([head])
+        totals += (tl.arange(0, KEYS)[None, :] == 0).to(dtype)
+    rows = first + tl.arange(0, QUERIES)[:, None]
+    spans, begin, end = key_spans(masks, [head, rows], [QUERIES, 1], keys, KEYS)
+    leaves_out = S.masked_score is None and hides_keys(masks, S)
+    has_key, spoiled = tl.zeros([QUERIES, 1], tl.int1) if leaves_out else keys > 0, tl.full([], False, tl.int1)
+
+    # Runs of blocks that are needed are found first, since a branch in the inner loop costs many registers.
+    run = tl.cast(begin, tl.int64)
+    while run < end:
+        stop = tl.cast(end, tl.int64)
+        if hides_keys(masks, S):
+            stop, needed = run, tl.full([], True, tl.int1)
+            while needed & (stop < end):
+                columns = stop + tl.arange(0, KEYS)[None, :]
+                seen = visible(masks, spans, [head, first, stop], [QUERIES, KEYS], columns, S)
+                seen = tl.max(seen & (columns < keys), 1, keep_dims=True) & (rows < query.shape[1])
+                needed = tl.max(seen)
+                if leaves_out:
+                    has_key |= seen
+                    if needed:
+                        spoiled |= has_nan_or_infinity(own_values, stop, KEYS)
+                elif not needed:
+                    needed = has_nan_or_infinity(own_values, stop, KEYS)
+                stop += tl.where(needed, KEYS, 0)
+
+        for start in range(run, stop, KEYS):
+            block, columns = own_keys.load([start, 0], [KEYS, depth]), start + tl.arange(0, KEYS)[None, :]
+            if halves:
+                products = tl.dot(query.load([head, first, 0], [QUERIES, depth]), tl.trans(block)) * S.scale
+            else:
+                products = tl.dot(tl.trans(queries.load([0, 0], [depth, QUERIES])), tl.trans(block))
+            scores = tl.where(
+                columns < keys, scored(products, masks, spans, [head, first, start], columns, S), -math.inf
+            )
+            highest = tl.maximum(peak, tl.max(scores, 1, keep_dims=True))
+            shift = tl.where(highest == -math.inf, 0.0, highest)  # a later block may still hold a key that is seen
+            weights, decay, peak = weight(scores - shift), weight(peak - shift), highest
+            totals = totals * decay + weights
+            values = own_values.load([start, 0], [KEYS, width])
+            if leaves_out:  # even a weight of 0 would pass a NaN or infinity on, so those are added afterwards
+                values = tl.where(is_finite(values), values, 0.0)
+            acc = add_values(guarded(weights, S), values, acc * guarded(decay, S))
+        run = stop + KEYS
+
+    if spoiled:
+        for row in range(begin, end):
+            values = own_values.load([row, 0], [1, width]).to(dtype)
+            taken = visible(masks, spans, [head, first, row], [QUERIES, 1], row, S) & ~is_finite(values)
+            acc += tl.where(taken, values, 0.0)
+    out.store([head, first, 0], acc * row_scale(tl.sum(totals, 1, keep_dims=True), has_key, S))

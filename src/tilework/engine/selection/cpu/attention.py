@@ -3,16 +3,16 @@
 from tilework.core.symbolic import Shape, ceil_div, product
 from tilework.engine.formulas import Formula, Job
 from tilework.engine.selection.cpu.tiling import register_tiles
+from tilework.engine.selection.scores import score_arguments
 from tilework.engine.steps import Steps
 from tilework.engine.tuning.choices import choose
 from tilework.graph import nodes
 from tilework.kernels.cpu.attention import AttentionTiling, attention
 
 
-def select_attention(
-    steps: Steps, node: nodes.Attention, query: Formula, key: Formula, value: Formula, bias: Formula | None = None
-) -> Formula:
-    target, heads = steps.target, product(node.shape[:-2])
+def select_attention(steps: Steps, node: nodes.Attention, *operands: Formula) -> Formula:
+    query, key, value = operands[:3]
+    target, heads, key_heads = steps.target, product(node.shape[:-2]), product(key.shape[:-2])
     (queries, depth), (keys, width) = query.shape[-2:], value.shape[-2:]
     assert isinstance(depth, int)
     assert isinstance(width, int)
@@ -23,11 +23,9 @@ def select_attention(
     value_rows, _ = register_tiles(target, width, block, keys, node.dtype.itemsize, columns=block)[0]
     arguments = {
         "query": steps.in_memory(query, (heads, queries, depth)),
-        "key": steps.in_memory(key, (heads, keys, depth)),
-        "value": steps.in_memory(value, (heads, keys, width)),
-        "bias": bias and _bias(steps, bias, (*node.shape[:-1], keys)),
-        "SCALE": node.scale,
-        "ZERO_EMPTY_ROWS": node.empty_rows_are_zero,
+        "key": steps.in_memory(key, (key_heads, keys, depth)),
+        "value": steps.in_memory(value, (key_heads, keys, width)),
+        **score_arguments(steps, node, operands, lambda x: _by_key(steps, x, (*node.shape[:-1], keys))),
         "T": AttentionTiling(block, key_block, rows, value_rows, target.lanes),
     }
     cost = heads * queries * keys * (depth + width) // target.lanes
@@ -37,9 +35,9 @@ def select_attention(
     return Formula.of(job, node.dtype, node.shape)
 
 
-def _bias(steps: Steps, bias: Formula, scores: Shape) -> Formula:
-    """As [head, key, query], since the kernel's vectors run along the queries."""
+def _by_key(steps: Steps, x: Formula, scores: Shape) -> Formula:
+    """A bias or mask as [head, key, query], since the kernel's vectors run along the queries."""
     *batch, queries, keys = scores
-    swapped = steps.transpose(bias, [*range(len(batch)), len(batch) + 1, len(batch)])
+    swapped = steps.transpose(x, [*range(len(batch)), len(batch) + 1, len(batch)])
     stored = steps.row_major(swapped)
     return steps.readable(steps.broadcast(stored, (*batch, keys, queries)), (product(batch), keys, queries))

@@ -7,17 +7,10 @@ from tilework.core import dtypes
 from tilework.core.limits import unrolled
 from tilework.core.symbolic import Size
 from tilework.graph.assumptions import guess_at_most, guess_equal
-from tilework.graph.builder import Tensor, concatenate, constant, iota, stack, where
+from tilework.graph.builder import Tensor, concatenate, constant, from_sizes, iota, stack, where
 from tilework.graph.nodes import require
 from tilework.importer.operators import attention as standard
-from tilework.importer.operators.attention import (
-    capped,
-    hiding,
-    merge_heads,
-    scaled_scores,
-    split_heads,
-    weighted_values,
-)
+from tilework.importer.operators.attention import attend, hiding, merge_heads, split_heads
 from tilework.importer.operators.microsoft.quantized import scaled_integer_matmul
 from tilework.importer.operators.normalization import rms_norm
 from tilework.importer.operators.scatter import scatter
@@ -27,7 +20,7 @@ from tilework.importer.registry import MICROSOFT, operator, supported
 _MASKED = -10000.0
 
 
-def _visible_keys(mask: Tensor, q: Tensor, k: Tensor) -> Tensor:
+def _unmasked_keys(mask: Tensor, q: Tensor, k: Tensor) -> Tensor:
     """A mask of one axis gives the end of each row's keys, and perhaps then their starts."""
     batch, queries, keys = q.shape[0], q.shape[2], k.shape[2]
     if mask.rank > 1:
@@ -45,14 +38,17 @@ def _attend(
 ) -> Tensor:
     """If there is a `past`, the first query sees that many keys and one more, and each later query another."""
     q, k, v = operands
-    scores = scaled_scores(q, k, scale or None)
-    if mask:
-        scores = scores + hiding(_visible_keys(mask, q, k), q.dtype, masked)
-    if bias:
-        scores = scores + bias
-    if past is not None:
-        scores = scores + hiding(iota(k.shape[2]) <= iota(q.shape[2]).along(0, 2) + past, q.dtype)
-    return merge_heads(weighted_values(scores.softmax(-1), v))
+    kept = None
+    if mask and not (mask.rank == 2 and mask.shape[1] == 1):  # one element for all of a row's keys masks none of them
+        unmasked = _unmasked_keys(mask, q, k)
+        added = hiding(unmasked, q.dtype, masked)
+        bias = bias + added if bias else added
+        # The mask is added to the scores, so a query whose keys are all masked still attends to them.
+        if masked <= _MASKED:
+            first = where(unmasked, iota(k.shape[2]), k.shape[2]).reduce("minimum", [-1])
+            kept = unmasked | (first >= (k.shape[2] if past is None else iota(q.shape[2]).along(0, 2) + past + 1))
+    offset = None if past is None else from_sizes(past)
+    return merge_heads(attend(q, k, v, scale or None, bias=bias, mask=kept, causal=past is not None, offset=offset))
 
 
 def _self_attention(
@@ -196,17 +192,30 @@ def group_query_attention(
     *,
     causal: int = 1,
     do_rotary: int = 0,
+    k_norm_epsilon: float | None = None,
+    k_quant_type: str = "NONE",
+    kv_cache_bit_width: int = 0,
     kv_num_heads: int,
     local_window_size: int = -1,
     num_heads: int,
+    q_norm_epsilon: float | None = None,
     qk_norm_epsilon: float = 1e-6,
     qk_output: int = 0,
     rotary_interleaved: int = 0,
     scale: float = 0.0,
+    sliding_window_cache: int = 0,
     smooth_softmax: int = -1,
     softcap: float = 0.0,
+    v_quant_type: str = "NONE",
 ) -> list[Tensor]:
-    """Each row of the batch has a past of its own length, which the new keys follow directly."""
+    """Each row of the batch has a past of its own length, which the new keys follow directly.
+
+    A layer that shares another's cache brings no new keys. Its queries' own keys are then the last of the past.
+    """
+    supported("k_quant_type", k_quant_type.upper(), "NONE")
+    supported("v_quant_type", v_quant_type.upper(), "NONE")
+    supported("kv_cache_bit_width", kv_cache_bit_width, 0)
+    supported("sliding_window_cache", sliding_window_cache, 0)
     require(not key_scale and not value_scale, "a quantized cache is not supported")
     require(bool(query_gain) == bool(key_gain), "the gains of the queries and keys must be given together")
     require(not do_rotary or bool(cosines and sines), "do_rotary needs the tables of cosines and sines")
@@ -217,29 +226,36 @@ def group_query_attention(
         q = heads.part(1, 0, num_heads)
         k, v = (heads.part(1, num_heads + at, kv_num_heads) for at in (0, kv_num_heads))
     if query_gain and key_gain:
-        q, k = rms_norm(q, query_gain, epsilon=qk_norm_epsilon), rms_norm(k, key_gain, epsilon=qk_norm_epsilon)
+        q = rms_norm(q, query_gain, epsilon=q_norm_epsilon or qk_norm_epsilon)
+        k = rms_norm(k, key_gain, epsilon=k_norm_epsilon or qk_norm_epsilon)
     batch, _, count, _ = q.shape
+    borrows = not guess_equal(k.shape[2], count, usually=k.shape[2] != 0)
+    problem = f"queries of {query.shape} need as many new keys and values, or none and a past"
+    require(bool(past_key and past_value) or not borrows, problem)
+    k, v = (x.expect(2, 0 if borrows else count, problem) for x in (k, v))
     ends = last_keys.cast(dtypes.int64).reshape([batch, 1, 1, 1]) + 1
     starts = (ends - count).clip(low=0)
-    places = starts + iota(count).along(0, 2)
     if do_rotary and cosines and sines:
-        at = _given_positions(positions, total_length, count) if positions else places.reshape([batch, count])
-        q, k = (rotary_embedding(x, at, cosines, sines, interleaved=rotary_interleaved) for x in (q, k))
+        at = _given_positions(positions, total_length, count) if positions else starts.reshape([batch, 1]) + iota(count)
+        q = rotary_embedding(q, at, cosines, sines, interleaved=rotary_interleaved)
+        k = k if borrows else rotary_embedding(k, at, cosines, sines, interleaved=rotary_interleaved)
     (total,), held = sizes(total_length, "total length"), past_key.shape[2] if past_key else 0
     keys = iota(total if guess_at_most(held, total, usually=True) else held)
-    k, v = (_appended(past, new, starts, keys) for past, new in ((past_key, k), (past_value, v)))
-    visible = (keys < ends) & (keys <= places) if causal else keys < ends
-    if local_window_size >= 0:
-        visible = visible & (keys > places - local_window_size)
-    scores = capped(scaled_scores(q, k, scale or None), softcap)
-    scores = (scores + bias.window(-1, 0, keys.size) if bias else scores) + hiding(visible, q.dtype)
-    if sinks or smooth_softmax > 0:  # one more score, whose value is zero
-        sink = (sinks.along(1, 4) if sinks else constant(0, q.dtype)).broadcast_to([*scores.shape[:3], 1])
-        weights = concatenate([scores, sink], 3).softmax(-1).slice(3, 0, keys.size)
-    else:
-        weights = scores.softmax(-1)
-        weights = where(weights.is_nan(), 0, weights) if local_window_size >= 0 else weights
-    return [merge_heads(weighted_values(weights, v)), k, v]
+    k, v = (_appended(past, new, ends if borrows else starts, keys) for past, new in ((past_key, k), (past_value, v)))
+    result = attend(
+        q,
+        k,
+        v,
+        scale or None,
+        bias=bias and bias.window(-1, 0, keys.size),
+        offset=starts,
+        causal=bool(causal),
+        window=(local_window_size - 1 if local_window_size >= 0 else None, None),
+        key_lengths=ends,
+        soft_cap=softcap,
+        sinks=sinks.along(1, 4) if sinks else constant(0, q.dtype) if smooth_softmax == 1 else None,
+    )
+    return [merge_heads(result), k, v]
 
 
 def _given_positions(positions: Tensor, total_length: Tensor, count: Size) -> Tensor:

@@ -6,6 +6,7 @@ from typing import Any
 from tilework.core import dtypes
 from tilework.graph.builder import Tensor, constant, iota
 from tilework.graph.nodes import require
+from tilework.importer.element_types import convert, type_of
 from tilework.importer.operators import activations, normalization, products, windows
 from tilework.importer.operators.quantization import dequantize
 from tilework.importer.registry import MICROSOFT, OPERATORS, operator
@@ -129,7 +130,7 @@ def group_norm(
     return result.move_axis(1, -1) if channels_last else result
 
 
-@operator("SkipLayerNormalization", domain=MICROSOFT, widens=True)
+@operator("SkipLayerNormalization", domain=MICROSOFT, widens=True, typed_by=0)
 def skip_layer_norm(
     x: Tensor,
     skip: Tensor,
@@ -138,18 +139,21 @@ def skip_layer_norm(
     bias: Tensor | None = None,
     *,
     epsilon: float = _EPSILON,
-) -> list[Tensor | None]:
-    """The two outputs in the middle are for training."""
+) -> list[Tensor]:
+    """Gives the result, each row's mean and inverse deviation in float32, and the sum that was normalized."""
     total = (x + bias if bias else x) + skip
-    return [normalization.layer_norm(total, scale, shift, epsilon=epsilon)[0], None, None, total]
+    return [*normalization.layer_norm(total, scale, shift, epsilon=epsilon), convert(total, type_of(x))]
 
 
-@operator("SkipSimplifiedLayerNormalization", domain=MICROSOFT, widens=True)
+@operator("SkipSimplifiedLayerNormalization", domain=MICROSOFT, widens=True, typed_by=0)
 def skip_rms_norm(
     x: Tensor, skip: Tensor, scale: Tensor, bias: Tensor | None = None, *, epsilon: float = _EPSILON
-) -> list[Tensor | None]:
+) -> list[Tensor]:
+    """As `skip_layer_norm`, about a mean of 0."""
     total = (x + bias if bias else x) + skip
-    return [normalization.rms_norm(total, scale, epsilon=epsilon), None, None, total]
+    inverse = (1 / ((total * total).mean([-1]) + epsilon).sqrt()).cast(dtypes.float32)
+    mean = constant(0, dtypes.float32).broadcast(inverse.shape)
+    return [normalization.rms_norm(total, scale, epsilon=epsilon), mean, inverse, convert(total, type_of(x))]
 
 
 @operator("EmbedLayerNormalization", domain=MICROSOFT, widens=True)
