@@ -75,7 +75,7 @@ def test_never_overwrites_what_it_reads(fails, destination):
         ("damaged.onnx", ["damaged.onnx"]),
         ("embed.onnx input_id=ids.json", ["did you mean 'input_ids'"]),
         ("embed.onnx ids.json", ["index 100", "Gather:y"]),
-        ("pair.onnx a=x.npy b=row.json", ["'b'", "'a' has made batch 2"]),
+        ("pair.onnx a=x.npy b=rows.json", ["'b'", "'a' has made batch 2"]),
         ("strange.onnx", ["Frobnicate", "Twiddle"]),
         ("relu.onnx absent.npy", ["no input file"]),
         ("relu.onnx turned.npy", ["'x'", "(3, 2)", "(batch, 3)"]),
@@ -93,7 +93,7 @@ def test_a_mistake_gets_a_short_message(fails, arguments, words):
     Path("damaged.onnx").write_bytes(Path("relu.onnx").read_bytes()[:20])
     Path("folder.npz").mkdir()
     Path("ids.json").write_text("[[100]]")
-    Path("row.json").write_text("[[1, 2, 3]]")
+    Path("rows.json").write_text(str([[1, 2, 3]] * 3))
     message = fails("run", *arguments.split())
     assert [word for word in words if word not in message] == []
     assert len(message.splitlines()) <= 8

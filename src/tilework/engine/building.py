@@ -1,9 +1,10 @@
 """Gets a model's plans, from the cache or from the compiler."""
 
+import contextlib
 import functools
 import gc
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
@@ -15,10 +16,11 @@ from tilework.core.target import GpuTarget
 from tilework.engine import plan_cache
 from tilework.engine.contexts import Trimmer
 from tilework.engine.declarations import declarations_of
-from tilework.engine.dispatch import Dispatcher, Runnable
+from tilework.engine.dispatch import Build, Dispatcher, Runnable
 from tilework.engine.executable import Executable
 from tilework.engine.identity import Source
 from tilework.engine.plan import Compiled
+from tilework.engine.signature import TensorInfo, redeclared
 from tilework.engine.tuning import choices
 from tilework.engine.variants import Dimensions
 from tilework.runtime import cache, dump
@@ -46,21 +48,49 @@ class Builder:
     warm: tuple[str, ...]
     example: dict[str, int] = field(default_factory=dict)
     fed: tuple[str, ...] = ()  # initializers that are inputs instead
+    declared: dict[str, tuple[int | str, ...] | None] = field(default_factory=dict)  # in place of the file's shapes
     made_at: int = field(default_factory=time.time_ns)
     trimmer: Trimmer = field(default_factory=Trimmer)
 
     def dispatcher(self, progress: Progress) -> tuple[Dispatcher, bool]:
         """And whether it came from the cache."""
-        general, from_cache = self._load_or_build(progress)
+        builder = self
+        try:
+            general, from_cache = self._load_or_build(progress)
+        except ModelError as error:
+            # The graph may need two axes of one name to differ, as when a mask is one longer than a cache.
+            try:
+                builder = self._with_distinct_names()
+                if builder is self:
+                    raise
+                general, from_cache = builder._load_or_build(progress)
+            except ModelError:
+                raise error from None
+        overriding = None if self.fed else functools.lru_cache(_REMEMBERED_OVERRIDES)(self._overriding)
+        build = builder._variants_of(general)
+        return Dispatcher(self.backend, self.trimmer, build, builder._redeclaring, overriding), from_cache
 
+    def _variants_of(self, general: Runnable) -> Build:
         def build(fixed: Dimensions, example: Dimensions) -> Runnable:
             if not fixed and not example:
                 return general
             variant = replace(self, source=self.source.as_it_was(), shapes=self.shapes | fixed, example=example)
             return variant._load_or_build(silent)[0]
 
-        overriding = None if self.fed else functools.lru_cache(_REMEMBERED_OVERRIDES)(self._overriding)
-        return Dispatcher(self.backend, self.trimmer, build, overriding), from_cache
+        return build
+
+    def _with_distinct_names(self) -> "Builder":
+        """The same model with a name of its own for every axis. This very builder, if that is so already."""
+        from tilework.importer.models import declared_inputs
+
+        inputs = tuple(TensorInfo(*each) for each in declared_inputs(self.source.content, self.shapes, self.fed))
+        distinct = redeclared(inputs)
+        return self if distinct == inputs else replace(self, declared={x.name: x.shape for x in distinct})
+
+    def _redeclaring(self, inputs: Sequence[TensorInfo], sizes: Dimensions) -> Build:
+        builder = replace(self, source=self.source.as_it_was(), declared={x.name: x.shape for x in inputs})
+        general = builder._load_or_build(silent, must_serve=sizes)[0]
+        return replace(builder, source=self.source)._variants_of(general)
 
     def _overriding(self, names: frozenset[str]) -> Dispatcher | None:
         try:
@@ -71,7 +101,8 @@ class Builder:
             return None
         return replace(self, source=source, fed=tuple(sorted(names))).dispatcher(silent)[0]
 
-    def _load_or_build(self, progress: Progress) -> tuple[Runnable, bool]:
+    def _load_or_build(self, progress: Progress, must_serve: Dimensions | None = None) -> tuple[Runnable, bool]:
+        """If the graph cannot take the sizes `must_serve`, that is reported before anything is compiled."""
         if compiled := self._load(self.example):
             return Executable(compiled, self.backend, self.threads, self.trimmer), True
         # Imported here so that a start from the cache pays for none of them.
@@ -83,10 +114,14 @@ class Builder:
         progress("reading the model", 0, 1)
         if self.precision.kept:
             check_node_names(ModelFile(self.source.content).model.graph, self.precision.kept)
+        read = functools.partial(
+            import_model, self.source.content, outputs=self.outputs, fed=self.fed, declared=self.declared
+        )
+        if must_serve:
+            with contextlib.suppress(NeedsSegments):
+                read(shapes=self.shapes | must_serve)
         try:
-            graph = import_model(
-                self.source.content, shapes=self.shapes, outputs=self.outputs, example=self.example, fed=self.fed
-            )
+            graph = read(shapes=self.shapes, example=self.example)
         except NeedsSegments as needs:
             scope, inputs = needs.scope, needs.inputs
         else:
@@ -109,7 +144,7 @@ class Builder:
 
     def _key(self, part: object, level: str | None = None) -> str:
         """A level's key leaves out the cache sizes and the tuning of the machine that it was warmed on."""
-        options = self.shapes, self.outputs, self.precision, self.fed, sorted(plugins.OPERATORS)
+        options = self.shapes, self.outputs, self.precision, self.fed, self.declared, sorted(plugins.OPERATORS)
         target = self.backend.target
         machine = (level, target.winograd) if level else (target, self.winners)
         return cache.key("plan", self.source.digest, options, part, machine)

@@ -1,15 +1,19 @@
 """Takes a request to the plan that serves its shapes."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Protocol
 
 from tilework.core.errors import InputError, ModelError
 from tilework.core.forks import Lock
 from tilework.engine.contexts import Trimmer
+from tilework.engine.executable import Executable
 from tilework.engine.feeds import UnknownInput, ordered_arrays
-from tilework.engine.signature import TensorInfo, bind_dimensions
+from tilework.engine.signature import Shapes, TensorInfo, bind_dimensions, disagreement, redeclared
 from tilework.engine.variants import REMEMBERED_SHAPES, Bindable, Dimensions, Variants
 from tilework.runtime.backend import Backend
+
+_REMEMBERED_DECLARATIONS = 4
 
 
 class Runnable(Bindable, Protocol):
@@ -30,9 +34,13 @@ class Runnable(Bindable, Protocol):
     def run(self, bound: Any, inputs: Sequence[Any]) -> list[Any]: ...
 
 
+Build = Callable[[Dimensions, Dimensions], Runnable]  # as `Variants` takes it
+
+
 class Dispatcher:
     """It holds all of a model's memory.
 
+    `redeclaring` builds the same model with other declarations of its inputs, which must serve the given sizes.
     `overriding` gives the dispatcher of the same model with some initializers as inputs, or None if it has no such.
     """
 
@@ -40,12 +48,15 @@ class Dispatcher:
         self,
         backend: Backend,
         trimmer: Trimmer,
-        build: Callable[[Dimensions, Dimensions], Runnable],
+        build: Build,
+        redeclaring: Callable[[Sequence[TensorInfo], Dimensions], Build],
         overriding: Callable[[frozenset[str]], "Dispatcher | None"] | None = None,
     ) -> None:
         self._resident, self._overriding, self._building = backend.resident, overriding, Lock()
         self._bindings: dict[tuple[Any, ...], tuple[Runnable, Any]] = {}
         self._count_request = trimmer.count_request
+        self._redeclaring = redeclaring
+        self._redeclared: dict[tuple[TensorInfo, ...], Variants[Runnable]] = {}
         self.variants = Variants(build, self._bindings.clear)
         self.general = self.variants.general()
         self.inputs, self.outputs = tuple(self.general.inputs), tuple(self.general.outputs)
@@ -67,15 +78,42 @@ class Dispatcher:
         return {info.name: x for info, x in zip(self.outputs, executable.run(binding, arrays), strict=True)}
 
     def _bind(self, shapes: tuple[Any, ...]) -> tuple[Runnable, Any]:
-        dimensions = bind_dimensions(self.inputs, shapes)
         try:
             with self._building:  # so that threads that need the same new plan make it once
-                bound = self.variants.bind(dimensions)
+                bound = self._find_plan(shapes)
         except ModelError as error:
             pairs = zip(self.inputs, shapes, strict=True)
             given = ", ".join(f"{info.name!r} of shape {shape}" for info, shape in pairs)
-            raise InputError(f"the model cannot take {given}: {error}") from None
+            hint = f"\nhint: {difference}" if (difference := disagreement(self.inputs, shapes)) else ""
+            raise InputError(f"the model cannot take {given}: {error}{hint}") from None
         if len(self._bindings) >= REMEMBERED_SHAPES:
             self._bindings.clear()
         self._bindings[shapes] = bound
         return bound
+
+    def _find_plan(self, shapes: Shapes) -> tuple[Runnable, Any]:
+        dimensions = bind_dimensions(self.inputs, shapes)
+        # Segments are fitted to the values that they meet, so only a single plan relies on the declarations.
+        if not isinstance(self.general, Executable) or not disagreement(self.inputs, shapes):
+            return self.variants.bind(dimensions)
+        try:
+            return self._bind_redeclared(shapes)
+        except ModelError:
+            scalars = tuple(() if info.shape == () else shape for info, shape in zip(self.inputs, shapes, strict=True))
+            if scalars == shapes:
+                raise
+        return self._find_plan(scalars)  # the graph has no use for the axes that a scalar was given
+
+    def _bind_redeclared(self, shapes: Shapes) -> tuple[Runnable, Any]:
+        """Bind shapes that disagree with the declared ones, to a plan whose declarations they fit."""
+        inputs = next((each for each in self._redeclared if not disagreement(each, shapes)), None)
+        if inputs is None:
+            # Names that have been told apart stay apart, so that sizes which happen to be equal add no plans.
+            latest = zip(self.inputs, next(reversed(self._redeclared), self.inputs), strict=True)
+            inputs = redeclared([replace(new, shape=old.shape and new.shape) for old, new in latest], shapes)
+            variants = Variants(self._redeclaring(inputs, bind_dimensions(inputs, shapes)), self._bindings.clear)
+            if len(self._redeclared) >= _REMEMBERED_DECLARATIONS:
+                self._redeclared.clear()
+                self._bindings.clear()
+            self._redeclared[inputs] = variants
+        return self._redeclared[inputs].bind(bind_dimensions(inputs, shapes))

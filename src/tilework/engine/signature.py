@@ -2,11 +2,13 @@
 
 import difflib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from tilework.core.errors import InputError
 from tilework.core.symbolic import MAX_DIMENSION
+
+Shapes = Sequence[tuple[int, ...] | None]  # of a request's inputs; None for one that is no tensor
 
 
 @dataclass(frozen=True)
@@ -34,24 +36,68 @@ def shape_text(shape: Sequence[int | str] | None) -> str:
     return "(...)" if shape is None else f"({', '.join(map(str, shape))}{',' * (len(shape) == 1)})"
 
 
-def bind_dimensions(inputs: Sequence[TensorInfo], shapes: Sequence[tuple[int, ...] | None]) -> dict[str, int]:
+def bind_dimensions(inputs: Sequence[TensorInfo], shapes: Shapes) -> dict[str, int]:
+    """The size of each named dimension, from the first axis that has its name."""
     values: dict[str, int] = {}
-    sources: dict[str, str] = {}
     for info, shape in zip(inputs, shapes, strict=True):
-        if shape is None or info.shape is None:
+        if shape is None or info.shape is None or (info.shape == () and set(shape) == {1}):
             continue
         if not _fits(info, shape):
             problem = f"input {info.name!r} has shape {shape}, but the model takes {shape_text(info.shape)}"
             raise InputError(problem + _shape_hint(info, shape))
         for name, size in zip(info.shape, shape, strict=True):
             if isinstance(name, str):
-                first = sources.setdefault(name, info.name)
-                if values.setdefault(name, size) != size:
-                    raise InputError(
-                        f"input {info.name!r} has shape {shape}, but the model takes {shape_text(info.shape)}, "
-                        f"and input {first!r} has made {name} {values[name]}"
-                    )
+                values.setdefault(name, size)
     return values
+
+
+def disagreement(inputs: Sequence[TensorInfo], shapes: Shapes) -> str | None:
+    """How shapes that `bind_dimensions` accepts depart from the declared ones, if they do.
+
+    ONNX Runtime lets axes of one name differ in size, and a scalar have axes. Exporters and callers rely on both.
+    """
+    first: dict[str, tuple[str, int]] = {}
+    for info, shape in zip(inputs, shapes, strict=True):
+        if shape is None or info.shape is None:
+            continue
+        if len(shape) != len(info.shape):
+            return f"input {info.name!r} is declared as {shape_text(info.shape)}"
+        for name, size in zip(info.shape, shape, strict=True):
+            if isinstance(name, str) and first.setdefault(name, (info.name, size))[1] != size:
+                source, made = first[name]
+                declared = shape_text(info.shape)
+                return f"input {info.name!r} is declared as {declared}, and input {source!r} has made {name} {made}"
+    return None
+
+
+def redeclared(inputs: Sequence[TensorInfo], shapes: Shapes | None = None) -> tuple[TensorInfo, ...]:
+    """Declarations that agree with `shapes`: axes share a name only if they also share a size.
+
+    Without `shapes`, no two axes share a name. A new name is the old one with primes.
+    """
+    taken = {size for info in inputs for size in info.shape or ()}
+    names: dict[str, dict[object, str]] = {}
+
+    def renamed(name: int | str, size: object) -> int | str:
+        if isinstance(name, int):
+            return name
+        if size not in (by_size := names.setdefault(name, {})):
+            while by_size and name in taken:
+                name += "'"
+            by_size[size] = name
+            taken.add(name)
+        return by_size[size]
+
+    result = []
+    for at, info in enumerate(inputs):
+        given = None if shapes is None else shapes[at]
+        if info.shape:
+            sizes: Sequence[object] = given or [(at, axis) for axis in range(len(info.shape))]
+            info = replace(info, shape=tuple(map(renamed, info.shape, sizes)))
+        elif info.shape == () and given:
+            info = replace(info, shape=given)
+        result.append(info)
+    return tuple(result)
 
 
 def _fits(info: TensorInfo, shape: tuple[int, ...]) -> bool:

@@ -50,16 +50,17 @@ def import_model(
     outputs: Sequence[str] | None = None,
     example: Mapping[str, int] | None = None,
     fed: Collection[str] = (),
+    declared: Mapping[str, tuple[int | str, ...] | None] | None = None,
 ) -> Graph:
     """The graph that computes `outputs`, which are the model's own by default.
 
     `shapes` fixes named dimensions, and the graph's guesses about the others will hold for `example`. `fed` names
-    initializers that are to be inputs instead.
+    initializers that are to be inputs instead. `declared` replaces the declared shapes of inputs.
     """
     file = ModelFile(source)
     file.feed(fed)
     scope = Scope(file, file.model.graph, [outputs] if isinstance(outputs, str) else outputs)
-    inputs = _declare_inputs(scope, shapes or {})
+    inputs = _declare_inputs(scope, shapes or {}, declared or {})
     if not scope.outputs:
         raise InputError("outputs must name at least one tensor")
     for name in scope.outputs:
@@ -81,6 +82,13 @@ def import_model(
     return converter.graph(results, assumptions)
 
 
+def declared_inputs(source: Source, shapes: Mapping[str, int], fed: Collection[str]) -> list[Declaration]:
+    """The inputs that `import_model` would declare, without importing any node."""
+    file = ModelFile(source)
+    file.feed(fed)
+    return _declare_inputs(Scope(file, file.model.graph), shapes, {})
+
+
 def declaration(info: onnx.ValueInfoProto) -> Declaration:
     """An unnamed dimension is called after its tensor and axis."""
     optional = info.type.HasField("optional_type")
@@ -100,7 +108,9 @@ def _declared_size(dim: onnx.TensorShapeProto.Dimension, fallback: str) -> int |
     return fallback if dim.dim_param in UNNAMED else str(dim.dim_param)
 
 
-def _declare_inputs(scope: Scope, fixed: Mapping[str, int]) -> list[Declaration]:
+def _declare_inputs(
+    scope: Scope, fixed: Mapping[str, int], replaced: Mapping[str, tuple[int | str, ...] | None]
+) -> list[Declaration]:
     for name, size in fixed.items():
         if not isinstance(size, Integral) or not 0 <= size <= symbolic.MAX_DIMENSION:
             raise InputError(f"the dimension {name!r} cannot be {size!r}")
@@ -116,9 +126,10 @@ def _declare_inputs(scope: Scope, fixed: Mapping[str, int]) -> list[Declaration]
         for axis, dim in enumerate(info.type.tensor_type.shape.dim):
             while dim.dim_param in UNNAMED and shape[axis] in taken:
                 shape[axis] = f"{shape[axis]}'"
-        names.update((size, None) for size in shape if isinstance(size, str))
-        sizes = tuple(int(fixed[size]) if isinstance(size, str) and size in fixed else size for size in shape)
-        inputs.append(declared._replace(shape=declared.shape and sizes))
+        final = replaced.get(info.name) or shape
+        names.update((size, None) for size in (*shape, *final) if isinstance(size, str))
+        sizes = tuple(int(fixed[size]) if isinstance(size, str) and size in fixed else size for size in final)
+        inputs.append(declared._replace(shape=None if declared.shape is None else sizes))
     for name in fixed:
         if name not in names:
             raise InputError(f"the model has no dimension named {name!r}; it has {', '.join(names) or 'none'}")
