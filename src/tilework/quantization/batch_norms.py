@@ -5,6 +5,7 @@ from collections.abc import Container
 import numpy as np
 from onnx import NodeProto
 
+from tilework.graph.scaling import leaves_range
 from tilework.importer.node_names import node_name
 from tilework.quantization.arithmetic import along
 from tilework.quantization.draft import Draft, attribute, kind
@@ -31,7 +32,7 @@ def _is_fixed_norm(node: NodeProto) -> bool:
 
 
 def _folded_constants(draft: Draft, conv: NodeProto, norm: NodeProto) -> list[np.ndarray] | None:
-    """The weights and bias of the two together, if they are finite constants."""
+    """The weights and bias of the two together, if they are constants that neither overflow nor underflow."""
     constants = [draft.floats(name) for name in (conv.input[1], *norm.input[1:], *filter(None, conv.input[2:]))]
     arrays = [x.astype(np.float64) for x in constants if x is not None]
     if len(arrays) < len(constants) or any(x.shape != arrays[0].shape[:1] for x in arrays[1:]):
@@ -39,6 +40,7 @@ def _folded_constants(draft: Draft, conv: NodeProto, norm: NodeProto) -> list[np
     weights, gain, shift, mean, variance, *bias = arrays
     with np.errstate(all="ignore"):
         factors = gain / np.sqrt(variance + attribute(norm, "epsilon", 1e-5))
-        exact = weights * along(factors, 0, weights.ndim), (sum(bias) - mean) * factors + shift
+        by_filter = along(factors, 0, weights.ndim)
+        exact = weights * by_filter, (sum(bias) - mean) * factors + shift
         results = [x.astype(np.float32) for x in exact]
-    return results if all(np.isfinite(x).all() for x in results) else None
+    return None if leaves_range(weights, by_filter, results[0]) or not np.isfinite(results[1]).all() else results

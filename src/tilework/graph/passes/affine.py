@@ -8,16 +8,27 @@ from tilework.core import dtypes
 from tilework.graph.builder import Tensor
 from tilework.graph.graph import Graph
 from tilework.graph.nodes import Cast, Const, Conv, Elementwise, MatMul, Node
-from tilework.graph.passes.patterns import is_integer_product
+from tilework.graph.passes.patterns import is_integer_product, summed_axes
 from tilework.graph.rewrite import Declined, Outcome, Uses, rewrite, rule
+from tilework.graph.scaling import fold_leaves_range
 
 
 def fold_affine(graph: Graph) -> Graph:
-    return rewrite(graph, [fold_scale, merge_biases])
+    return rewrite(graph, [fold_scale_into_halves if graph.precision.name == "f16" else fold_scale, merge_biases])
 
 
 @rule(Elementwise)
 def fold_scale(node: Elementwise, uses: Uses) -> Outcome:
+    return _fold_scale(node, uses, as_halves=False)
+
+
+@rule(Elementwise)
+def fold_scale_into_halves(node: Elementwise, uses: Uses) -> Outcome:
+    """`fold_scale`, for weights that a later pass will round to float16."""
+    return _fold_scale(node, uses, as_halves=True)
+
+
+def _fold_scale(node: Elementwise, uses: Uses, as_halves: bool) -> Outcome:
     """(product(x, w) + b) * s  ->  product(x, w * s) + b * s, for one s per channel. Likewise for a division."""
     bias: Const | None
     match node:
@@ -37,8 +48,13 @@ def fold_scale(node: Elementwise, uses: Uses) -> Outcome:
         return Declined("the scale is not one value per channel")
     factors = Tensor(scale).along(0, node.rank) if isinstance(product, Conv) else Tensor(scale)
     folded = Tensor(weights).apply(node.op, factors)
-    if folded.value is None or not np.isfinite(folded.value).all():
-        return Declined("the scaled weights are not finite")
+    if folded.value is None or fold_leaves_range(Tensor(weights), factors, folded):
+        return Declined("the scaled weights would overflow or underflow")
+    if as_halves and isinstance(product, Conv | MatMul) and _leaves_float16(product, weights.value, folded.value):
+        return Declined("the scaled weights would overflow or underflow in float16")
+    shift = None if bias is None else Tensor(bias).apply(node.op, Tensor(scale))
+    if bias and shift and fold_leaves_range(Tensor(bias), Tensor(scale), shift):
+        return Declined("the scaled bias would overflow or underflow")
     match product:
         case Conv():
             result: Node = replace(product, weight=folded.node)
@@ -46,7 +62,14 @@ def fold_scale(node: Elementwise, uses: Uses) -> Outcome:
             result = replace(product, b=folded.node)
         case _:
             result = Elementwise("mul", (product.operands[0], folded.node))
-    return result if bias is None else Tensor(result) + Tensor(bias).apply(node.op, Tensor(scale))
+    return result if shift is None else Tensor(result) + shift
+
+
+def _leaves_float16(product: Conv | MatMul, weights: np.ndarray, scaled: np.ndarray) -> bool:
+    """Whether a channel's largest weight moves out of float16's normal range. Small ones often lie below it."""
+    before, after = (abs(x).max(summed_axes(product), initial=0) for x in (weights, scaled))
+    half = np.finfo(np.float16)
+    return bool(((after > 0) & (after < np.minimum(before, half.tiny)) | (after > np.maximum(before, half.max))).any())
 
 
 @rule(Elementwise)
@@ -55,6 +78,8 @@ def merge_biases(node: Elementwise, uses: Uses) -> Outcome:
     match node:
         case Elementwise("add", (Elementwise("add", (product, Const() as a)) as inner, Const() as b)):
             if _weights(product) and uses[inner] == 1 and (bias := Tensor(a) + Tensor(b)).value is not None:
+                if (np.isinf(bias.value) & np.isfinite(a.value) & np.isfinite(b.value)).any():
+                    return Declined("the sum of the biases would overflow")
                 return Tensor(product) + bias
     return None
 

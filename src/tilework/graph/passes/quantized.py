@@ -31,6 +31,7 @@ from tilework.graph.nodes import (
 from tilework.graph.passes.constants import fold_known
 from tilework.graph.passes.patterns import View, either_order, is_single, number, shrink, summed_axes, view_of_operand
 from tilework.graph.rewrite import Declined, Outcome, Uses, rewrite, rule
+from tilework.graph.scaling import times_scales
 
 INT32_MAX = 2**31 - 1
 
@@ -106,7 +107,7 @@ def integer_product(node: Conv | MatMul, uses: Uses) -> Outcome:
         return Declined("the padding is not zero")
     if not _fits_int32(product, np.array(0)):
         return Declined("the sums could overflow int32")
-    return Tensor(product).cast(dtypes.float32) * (Tensor(x.scale) * weight_scale)
+    return times_scales(Tensor(product).cast(dtypes.float32), Tensor(x.scale), weight_scale)
 
 
 @rule(Elementwise)

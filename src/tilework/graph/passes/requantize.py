@@ -10,6 +10,7 @@ from tilework.graph.graph import Graph
 from tilework.graph.nodes import Cast, Const, Dequantize, Elementwise, Node, Quantize
 from tilework.graph.passes.patterns import is_integer_product, number
 from tilework.graph.rewrite import Outcome, Uses, rewrite, rule
+from tilework.graph.scaling import fold_leaves_range
 
 MAX_STEPS = 4  # a bias, a residual, and the two sides of a clip
 
@@ -40,17 +41,26 @@ def fold_division(node: Quantize, uses: Uses) -> Outcome:
     return None if divided is None else replace(node, x=divided, scale=Const(np.ones((1,) * node.rank, np.float32)))
 
 
+def _quotient(value: Const, scale: float) -> Node | None:
+    """`value / scale`, unless that overflows or underflows."""
+    dividend, divisor = Tensor(value), constant(scale, value.dtype)
+    return None if fold_leaves_range(dividend, divisor, result := dividend / divisor) else result.node
+
+
 def _divided(node: Node, scale: float, uses: Uses, steps: int) -> Node | None:
     """`node / scale`, if changing constants is all that it takes."""
     match node:
         case Const():
-            return (Tensor(node) / constant(scale, node.dtype)).node
+            return _quotient(node, scale)
         case Dequantize(_, Const() as factor):
-            return replace(node, scale=(Tensor(factor) / scale).node)
+            return (divided := _quotient(factor, scale)) and replace(node, scale=divided)
         case _ if uses[node] > 1:
             return None
         case Elementwise("mul", (Cast(sums) as x, Const() as factor)) if is_integer_product(sums):
-            return replace(node, arguments=(x, (Tensor(factor) / scale).node))
+            return (divided := _quotient(factor, scale)) and replace(node, arguments=(x, divided))
+        case Elementwise("maximum" | "minimum", (x, Const() as bound)) if steps:  # an infinite bound is as good
+            inner = _divided(x, scale, uses, steps - 1)
+            return inner and replace(node, arguments=(inner, (Tensor(bound) / scale).node))
         case Elementwise("add" | "sub" | "maximum" | "minimum", arguments) if steps:
             a, b = (_divided(argument, scale, uses, steps - 1) for argument in arguments)
             return None if a is None or b is None else replace(node, arguments=(a, b))

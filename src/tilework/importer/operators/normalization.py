@@ -6,6 +6,7 @@ from tilework.core import dtypes
 from tilework.core.limits import unrolled
 from tilework.graph.builder import Tensor, iota, where
 from tilework.graph.nodes import require
+from tilework.graph.scaling import fold_leaves_range
 from tilework.importer.element_types import as_result, convert, element_type, type_of
 from tilework.importer.operators.arithmetic import log1p
 from tilework.importer.operators.layout import flatten
@@ -46,8 +47,12 @@ def batch_norm(
         own = [each.reshape(mean.shape).cast(mean.dtype) for each in (centre, spread)]
         running = [old * momentum + new * (1 - momentum) for old, new in zip((mean, variance), own, strict=True)]
         statistics = running + own
-    factor = gain / (spread + epsilon).sqrt()
-    return [x * factor + (shift - centre * factor), *statistics]
+    deviation = (spread + epsilon).sqrt()
+    factor = gain / deviation
+    offset = centre * factor
+    if fold_leaves_range(gain, deviation, factor) or fold_leaves_range(centre, factor, offset):
+        return [(x - centre) / deviation * gain + shift, *statistics]
+    return [x * factor + (shift - offset), *statistics]
 
 
 @operator("LayerNormalization", widens=True, typed_by=1)

@@ -8,6 +8,7 @@ from typing import Any
 from tilework.core import dtypes, symbolic
 from tilework.graph.builder import Tensor, as_matrices, constant, iota, where
 from tilework.graph.nodes import BYTES, require
+from tilework.graph.scaling import times_scales
 from tilework.importer.element_types import Carried, bit_width, carrier, convert, element_type, type_of
 from tilework.importer.operators import normalization, windows
 from tilework.importer.registry import MICROSOFT, operator
@@ -105,7 +106,7 @@ def quantized_matmul(
     a: Tensor, a_scale: Tensor, a_zero: Tensor, b: Tensor, b_scale: Tensor, b_zero: Tensor, scale: Tensor, zero: Tensor
 ) -> Tensor:
     a, b, added = as_matrices(a, b)
-    factor = per_row(a_scale.cast(dtypes.float32), a, -2) * per_row(b_scale.cast(dtypes.float32), b, -1)
+    scales = per_row(a_scale.cast(dtypes.float32), a, -2), per_row(b_scale.cast(dtypes.float32), b, -1)
     if a.dtype in BYTES and b.dtype in BYTES:
         sums = matmul_integer(a, b, a_zero, b_zero).cast(dtypes.float32)
     else:
@@ -114,7 +115,7 @@ def quantized_matmul(
             for x, point, axis in ((a, a_zero, -2), (b, b_zero, -1))
         )
         sums = left @ right
-    return quantize(sums * factor, scale, zero, axis=-2).squeeze(added)
+    return quantize(times_scales(sums, *scales), scale, zero, axis=-2).squeeze(added)
 
 
 @operator("ConvInteger", forwards_to=windows.conv)
@@ -140,4 +141,5 @@ def quantized_conv(
     sums = conv_integer(x, weight, x_zero, weight_zero, **geometry)
     if bias:
         sums = sums + normalization.per_channel(bias, sums)
-    return quantize(sums.cast(dtypes.float32) * (x_scale.reshape(()) * _spread(weight_scale, sums, 1)), scale, zero)
+    real = times_scales(sums.cast(dtypes.float32), x_scale.reshape(()), _spread(weight_scale, sums, 1))
+    return quantize(real, scale, zero)

@@ -5,6 +5,7 @@ from typing import Any
 
 from tilework.core import dtypes
 from tilework.graph.builder import Tensor, concatenate, constant, where
+from tilework.graph.scaling import times_scales
 from tilework.importer.operators import activations, normalization, products, windows
 from tilework.importer.operators.quantization import (
     centred,
@@ -39,7 +40,7 @@ def quantized_gemm(
 ) -> Tensor:
     a, b = a.swap_last_axes() if transA else a, b.swap_last_axes() if transB else b
     sums = products.gemm(centred(a, a_zero, 0), centred(b, b_zero, 1), bias)
-    real = sums.cast(dtypes.float32) * (a_scale * b_scale * alpha)
+    real = times_scales(sums.cast(dtypes.float32), a_scale, b_scale, constant(alpha, dtypes.float32))
     return _requantize(real, scale, zero, a) if scale else real
 
 
@@ -118,9 +119,9 @@ def scaled_integer_matmul(
     b_zero: Tensor | None = None,
     bias: Tensor | None = None,
 ) -> Tensor:
-    factor = a_scale.cast(dtypes.float32) * b_scale.cast(dtypes.float32)
+    scales = [(each.reshape(()) if each.size == 1 else each).cast(dtypes.float32) for each in (a_scale, b_scale)]
     sums = matmul_integer(a, b, a_zero, b_zero).cast(dtypes.float32)
-    real = sums * (factor.reshape(()) if factor.size == 1 else factor)
+    real = times_scales(sums, *scales)
     return (real + bias.cast(dtypes.float32) if bias else real).cast(a_scale.dtype)
 
 
