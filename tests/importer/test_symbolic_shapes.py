@@ -31,8 +31,9 @@ def test_slice(size, start, end, step):
     constants = {"a": i64([start]), "b": i64([end]), "axes": i64([0]), "c": i64([step])}
     model = build("(float[n] x) => (float[?] y) { y = Slice(x, a, b, axes, c) }", **constants)
     x = f32(range(size))
-    # Unlike Python, ONNX clamps a backward slice's start to the first element.
-    assert_outputs(graph_for(model, n=size), {"x": x}, [x[max(start, -size) : end : step]])
+    # Unlike Python, ONNX clamps a backward slice's start to the first element. To ONNX Runtime, INT_MAX is no end.
+    stop = None if end in (2**31 - 1, 2**63 - 1) else end
+    assert_outputs(graph_for(model, n=size), {"x": x}, [x[max(start, -size) : stop : step]])
 
 
 @given(st.integers(5, 20), st.integers(1, 3), st.integers(1, 3), st.integers(1, 2), st.integers(0, 2))

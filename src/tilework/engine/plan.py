@@ -25,6 +25,7 @@ class Plan:
     kernels: list[str]  # for each launch, its kernel's name
     work: list[list[int]]  # as in `Binding`
     index_limits: list[int | None]  # for each launch, the length of the axis whose indices it checks
+    length_checks: list[str]  # the ONNX nodes whose checked indices are sequence lengths
     words: list[int]  # as in `Binding`
     bases: list[int]
 

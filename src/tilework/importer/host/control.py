@@ -93,6 +93,7 @@ def _scan_batches(
     rows = []
     for row in range(batch):
         length = longest if lengths is None else int(lengths[row])
+        require(0 <= length <= longest, f"the sequence length {length} is not between 0 and {longest}")
         finals, stacks = _scan([x[row, ...] for x in states], [x[row, :length] for x in sources], directions, body)
         rows.append([*finals, *(np.pad(x, [(0, longest - length)] + [(0, 0)] * (x.ndim - 1)) for x in stacks)])
     return tuple(map(np.stack, zip(*rows, strict=True)))

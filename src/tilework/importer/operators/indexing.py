@@ -2,15 +2,16 @@
 
 from tilework.core import dtypes, symbolic
 from tilework.core.symbolic import Size
-from tilework.graph.assumptions import assume_at_most, guess_at_most
+from tilework.graph.assumptions import assume_at_most, guess_at_most, guess_equal
 from tilework.graph.builder import Tensor, constant, iota, where
-from tilework.graph.nodes import require
+from tilework.graph.nodes import Gather, require
 from tilework.importer.questions import Integers, integers, sizes
 from tilework.importer.registry import MICROSOFT, operator, supported
 
 # A bound this near an end is assumed to lie inside the axis, which keeps x[:1] and x[-1:] of size 1. One further
 # away is clamped, so that x[:512] serves every length.
 NEAR = 16
+_INT32_MAX, _INT64_MAX = 2**31 - 1, 2**63 - 1
 
 
 @operator("Slice")
@@ -29,12 +30,18 @@ def slice_(
             count = symbolic.ceil_div(last - first, step)
         else:
             assume_at_most(0 if size == 0 else 1, size, "the axis is empty")
-            first, last = _position(start, size, 0, size - 1), _position(end, size, -1, size - 1)
+            first = _position(start, size, 0, size - 1)
+            last = -1 if _is_open_end(end) else _position(end, size, -1, size - 1)
             count = symbolic.ceil_div(first - last, -step)
         if size == 0 or symbolic.at_most(count, 0) or not guess_at_most(0, count, usually=True):
             count = 0
         x = x.slice(axis, first, count, step)
     return x
+
+
+def _is_open_end(end: Size) -> bool:
+    """Whether a slice's end is INT_MAX, which ONNX Runtime takes to mean "all the way" in either direction."""
+    return guess_at_most(_INT32_MAX, end, usually=False) and (guess_equal(end, _INT32_MAX) or end == _INT64_MAX)
 
 
 def _position(index: Size, size: Size, low: Size, high: Size) -> Size:
@@ -59,6 +66,19 @@ def gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
 def _checked(indices: Tensor, size: Size) -> Tensor:
     """Indices in [0, size). Negative ones count from the end, and one out of range fails the run."""
     return iota(size).take(indices, 0)
+
+
+def checked_lengths(lengths: Tensor, steps: Size) -> Tensor:
+    """Sequence lengths as int64. One outside [0, steps] fails the run."""
+    lengths = lengths.cast(dtypes.int64)
+    if lengths.value is not None:
+        for length in (lengths.value.min(initial=0).item(), lengths.value.max(initial=0).item()):
+            for low, high in ((0, length), (length, steps)):
+                assume_at_most(low, high, f"the sequence length {length} is not between 0 and {steps}")
+        return lengths
+    # A gather would count a negative length from the end, so it is moved beyond the start.
+    indices = where(lengths < 0, lengths - (steps + 1), lengths)
+    return Tensor(Gather(iota(steps + 1).node, indices.node, 0, checks_lengths=True))
 
 
 def element_offsets(x: Tensor, indices: Tensor, axis: int) -> Tensor:

@@ -9,7 +9,7 @@ from tilework.graph.assumptions import assume_at_most
 from tilework.graph.builder import Tensor, iota, where
 from tilework.graph.nodes import require
 from tilework.graph.serial import Top
-from tilework.importer.operators.indexing import gather_elements
+from tilework.importer.operators.indexing import checked_lengths, gather_elements
 from tilework.importer.questions import integers, sizes
 from tilework.importer.registry import operator
 
@@ -56,7 +56,7 @@ def reverse_sequence(x: Tensor, lengths: Tensor, *, batch_axis: int = 1, time_ax
     require({batch_axis, time_axis} == {0, 1}, "the batch and the time must be the first two axes")
     batch, time = x.shape[batch_axis], x.shape[time_axis]
     ends = lengths.expect(0, batch, f"expected {batch} lengths, not {lengths.shape}")
-    ends, steps = iota(time + 1).take(ends, 0).along(batch_axis, 2), iota(time).along(time_axis, 2)
+    ends, steps = checked_lengths(ends, time).along(batch_axis, 2), iota(time).along(time_axis, 2)
     sources, rows = where(steps < ends, ends - 1 - steps, steps), iota(batch).along(batch_axis, 2)
     offsets = rows * time + sources if time_axis else sources * batch + rows
     return x.reshape([batch * time, *x.shape[2:]]).take(offsets, 0)

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from tilework.core import dtypes
 from tilework.core.cells import ACTIVATIONS, Activation, Cell
 from tilework.core.errors import ModelError
 from tilework.graph.builder import Tensor, constant, iota, stack, where
 from tilework.graph.nodes import require
 from tilework.graph.serial import Recurrence
+from tilework.importer.operators.indexing import checked_lengths
 from tilework.importer.questions import integers
 from tilework.importer.registry import MICROSOFT, operator, supported
 
@@ -48,7 +48,7 @@ def _layer(
     time, batch, _ = x.shape
     starts = [(state.move_axis(0, 1) if layout else state) if state else constant(0, x.dtype) for state in initial]
     first = stack([state.broadcast_to([len(backward), batch, width]) for state in starts], 1)
-    within = iota(time).along(0, 2) < lengths.cast(dtypes.int64) if lengths else constant(True)
+    within = iota(time).along(0, 2) < checked_lengths(lengths, time) if lengths else constant(True)
     active = within.broadcast_to([time, batch])
     sequences, finals = [], []
     for side, reverse in enumerate(backward):

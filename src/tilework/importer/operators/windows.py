@@ -3,10 +3,12 @@
 import functools
 from collections.abc import Sequence
 
+import numpy as np
+
 from tilework.core import dtypes, scalar, symbolic
 from tilework.core.limits import unrolled
 from tilework.core.symbolic import Shape, Size
-from tilework.graph.assumptions import assume_at_most
+from tilework.graph.assumptions import assume_at_most, guess_at_most
 from tilework.graph.builder import Tensor, concatenate, constant, iota, where
 from tilework.graph.nodes import Conv, Pool, Window, require
 from tilework.importer.operators.normalization import per_channel
@@ -18,9 +20,9 @@ KERNEL_AXES = 3
 
 
 def sliding_window(
-    x: Tensor, taps: Ints, auto_pad: str, pads: Ints, strides: Ints, dilations: Ints, ceil_mode: int = 0
+    x: Tensor, taps: Ints, auto_pad: str, pads: Ints, strides: Ints, dilations: Ints, ceil_mode: int | None = None
 ) -> tuple[Window, Shape]:
-    """The window, and the padding that the model asks for after each axis."""
+    """The window, and the padding that the model asks for after each axis. Only a pool has a `ceil_mode`."""
     supported("auto_pad", auto_pad, "NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER")
     rank = len(taps)
     pads = pads if pads and auto_pad != "VALID" else [0] * 2 * rank
@@ -40,6 +42,11 @@ def sliding_window(
             total = total if span >= stride else symbolic.maximum(total, 0)
             before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
             after = total - before
+        elif ceil_mode is not None and _is_too_short(size, span - before - after):
+            # ONNX Runtime rounds the negative quotient toward zero, so a window may overhang by less than a stride.
+            overhang = span - before - after - size
+            assume_at_most(overhang, 2 * stride - 1, problem)
+            count = int(guess_at_most(overhang, stride - 1))
         elif ceil_mode and auto_pad != "VALID":
             count = symbolic.ceil_div(size + before + after - span, stride) + 1
             if pads[rank + axis] + stride > span:  # the last window could start in the padding, and is then dropped
@@ -51,6 +58,19 @@ def sliding_window(
         geometry.append((before, after, count))
     befores, afters, counts = zip(*geometry, strict=True)
     return Window(tuple(taps), tuple(strides), tuple(dilations), befores, counts), afters
+
+
+def _is_too_short(size: Size, needed: Size) -> bool:
+    """Whether an axis has elements, but too few for one window."""
+    if symbolic.at_most(needed, 1):
+        return False
+    return not guess_at_most(needed, size, usually=True) and guess_at_most(1, size, usually=True)
+
+
+def _may_miss_input(x: Tensor, window: Window) -> bool:
+    """Whether an axis can lie between two taps. ONNX Runtime's maximum is then the lowest float, and its mean zero."""
+    axes = zip(x.shape[2:], window.before, window.dilations, strict=True)
+    return any(before != 0 and _is_too_short(size, dilation) for size, before, dilation in axes)
 
 
 def _peel(x: Tensor, window: Window, fill: float) -> tuple[list[Tensor], Window]:
@@ -139,6 +159,8 @@ def max_pool(
 ) -> list[Tensor]:
     window, _ = sliding_window(x, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
     peaks = _pool("maximum", x, window)
+    if _may_miss_input(x, window):
+        peaks = peaks.clip(low=np.finfo(x.dtype).min.item() if dtypes.is_float(x.dtype) else None)
     return [peaks, _peak_positions(x, peaks, window, storage_order)] if outputs > 1 else [peaks]
 
 
@@ -172,19 +194,27 @@ def average_pool(
     dilations: Ints = (),
     pads: Ints = (),
     strides: Ints = (),
+    opset: int | None = None,
 ) -> Tensor:
+    """ONNX Runtime counts a window's overhang as padding before opset 19, unless `ceil_mode` is set.
+
+    It always does for QLinearAveragePool, which passes no `opset`.
+    """
+    counts_overhang = count_include_pad and (opset is None or (opset < 19 and not ceil_mode))
     window, after = sliding_window(x, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
     counts = constant(1, x.dtype)
     for axis, size in enumerate(x.shape[2:]):
         before, taps = window.before[axis], window.taps[axis]
-        if not ceil_mode and (count_include_pad or (before, after[axis]) == (0, 0)):
+        span = (taps - 1) * window.dilations[axis] + 1
+        overhangs = ceil_mode or (not auto_pad.startswith("SAME") and _is_too_short(size, span - before - after[axis]))
+        if counts_overhang or (not overhangs and (count_include_pad or (before, after[axis]) == (0, 0))):
             counts = counts * taps
             continue
         starts = iota(window.outputs[axis]).along(0, 2) * window.strides[axis] - before
         positions = starts + iota(taps) * window.dilations[axis]
         counted = positions < size + after[axis] if count_include_pad else (positions >= 0) & (positions < size)
         counts = counts * counted.cast(x.dtype).sum([1]).along(2 + axis, x.rank)
-    return _pool("add", x, window) * (1 / counts)
+    return _pool("add", x, window) * (1 / (counts.clip(low=1) if _may_miss_input(x, window) else counts))
 
 
 @operator("LpPool", widens=True)
