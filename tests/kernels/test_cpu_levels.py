@@ -58,9 +58,9 @@ def test_requantization_is_the_same_to_the_bit(target):
 
 def test_winograd(target, planned):
     w, x = sample([40, 48, 3, 3], seed=1), sample([1, 48, 26, 23])
-    model = compiled("y = Conv(x, w)", {"x": (np.float32, x.shape)}, w=w)
+    model = compiled("t = Tanh(x)  y = Conv(t, w)", {"x": (np.float32, x.shape)}, w=w)
     assert any("P" in step.arguments for step in planned)
-    assert_matches(model.run({"x": x})["y"], convolve(x, w, [1, 1], [1, 1], [0] * 4))
+    assert_matches(model.run({"x": x})["y"], convolve(np.tanh(x), w, [1, 1], [1, 1], [0] * 4))
 
 
 def test_attention(target):

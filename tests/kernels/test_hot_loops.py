@@ -28,7 +28,7 @@ IMAGE, PADS = [1, 64, 28, 28], "pads = [1, 1, 1, 1]"
 MODELS = {
     "matmul": ("y = MatMul(x, w)", np.float32, ["n", 512], sample([512, 768])),
     "conv": (f"y = Conv<{PADS}, strides = [2, 2]>(x, w)", np.float32, IMAGE, sample([128, 64, 3, 3])),
-    "winograd": (f"y = Conv<{PADS}>(x, w)", np.float32, IMAGE, sample([128, 64, 3, 3])),
+    "winograd": (f"t = Sigmoid(x)  y = Conv<{PADS}>(t, w)", np.float32, IMAGE, sample([128, 64, 3, 3])),
     "attention": ("y = Attention(x, x, x)", np.float32, [1, 4, "n", 64], 0),
     "int8 matmul": ("y = MatMulInteger(x, w)", np.uint8, ["n", 512], trained_weights([512, 768], 30)),
     "int8 conv": (

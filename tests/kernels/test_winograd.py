@@ -1,13 +1,14 @@
-"""Winograd's method, which only the CPU uses."""
+"""Winograd's method, which only the CPU uses. A Tanh stands for the layers before, since it never reads an input."""
 
 import os
+import pickle
 
 import numpy as np
 import pytest
 
 import tilework as tw
 from integer_cases import WEIGHTS, activations
-from small_models import assert_matches, attributes, compiled, convolve, sample
+from small_models import assert_matches, attributes, compiled, convolve, model_of, sample
 from tilework.engine.selection.cpu import winograd
 from tilework.runtime.backend import find_backend
 
@@ -40,21 +41,23 @@ def forced(request, monkeypatch, planned):
 def test_floats(forced, planned, channels, filters, groups, pads):
     w, bias = sample([filters, channels // groups, 3, 3], seed=1), sample([filters], seed=2)
     options = window(*pads) | {"group": groups}
-    body = f"sums = Conv{attributes(**options)}(x, w, bias)  y = Relu(sums)"
+    body = f"t = Tanh(x)  sums = Conv{attributes(**options)}(t, w, bias)  y = Relu(sums)"
     model = compiled(body, {"x": (np.float32, ["n", channels, "height", "width"])}, w=w, bias=bias)
     assert sides(planned) == forced
     for images, *size in SHAPES:
         x = sample([images, channels, *size])
-        assert_matches(model.run({"x": x})["y"], np.maximum(convolve(x, w, **options) + bias[:, None, None], 0))
+        expected = np.maximum(convolve(np.tanh(x), w, **options) + bias[:, None, None], 0)
+        assert_matches(model.run({"x": x})["y"], expected)
 
 
 def test_dilations_and_the_frames_of_a_video(forced, planned):
     w, options = sample([17, 32, 1, 3, 3], seed=1), {"strides": [1] * 3, "dilations": [1, 2, 3], "pads": [0, 2, 1] * 2}
-    model = compiled(f"y = Conv{attributes(**options)}(x, w)", {"x": (np.float32, ["n", 32, "t", "h", "w"])}, w=w)
+    body = f"t = Tanh(x)  y = Conv{attributes(**options)}(t, w)"
+    model = compiled(body, {"x": (np.float32, ["n", 32, "t", "h", "w"])}, w=w)
     assert sides(planned) == forced
     for images, *size in [(1, 1, 1, 5), (2, 3, 9, 16), (1, 2, 17, 29)]:
         x = sample([images, 32, *size])
-        assert_matches(model.run({"x": x})["y"], convolve(x, w, **options))
+        assert_matches(model.run({"x": x})["y"], convolve(np.tanh(x), w, **options))
 
 
 @pytest.mark.parametrize(("kind", "groups"), [("full range", 2), ("lowest", 1)])
@@ -84,18 +87,27 @@ def test_sums_too_large_for_the_scale_take_the_smaller_square(planned):
 def test_it_is_chosen_where_it_pays(planned, shape, filters, stride, chosen):
     w, x, options = sample([filters, shape[1], 3, 3], seed=1), sample(shape), window(0, 0, 0, 0)
     options["strides"] = [stride] * 2
-    model = compiled(f"y = Conv{attributes(**options)}(x, w)", {"x": (np.float32, shape)}, w=w)
+    model = compiled(f"t = Tanh(x)  y = Conv{attributes(**options)}(t, w)", {"x": (np.float32, shape)}, w=w)
     assert bool(sides(planned)) == chosen
-    assert_matches(model.run({"x": x})["y"], convolve(x, w, **options))
+    assert_matches(model.run({"x": x})["y"], convolve(np.tanh(x), w, **options))
 
 
-def test_with_the_switch_off_an_infinity_reaches_only_its_own_windows(monkeypatch, planned):
-    monkeypatch.setenv("TILEWORK_WINOGRAD", "0")
+def test_with_the_switch_off_a_nan_reaches_only_its_own_windows(monkeypatch, planned):
     w, x = sample([64, 64, 3, 3], seed=1), sample([1, 64, 40, 40])
-    x[0, 5, 20, 20] = np.inf
-    model = compiled("y = Conv(x, w)", {"x": (np.float32, x.shape)}, w=w)
+    x[0, 5, 20, 20] = np.nan
+    source = model_of("t = Tanh(x)  y = Conv(t, w)", {"x": (np.float32, x.shape)}, w=w)
+    expected = convolve(np.tanh(x), w, **window(0, 0, 0, 0))
+    direct = tw.compile(source, winograd=False)
+    assert planned
     assert not sides(planned)
-    assert_matches(model.run({"x": x})["y"], convolve(x, w, **window(0, 0, 0, 0)))
+    assert np.isnan(tw.compile(source).run({"x": x})["y"]).sum() > np.isnan(expected).sum()
+    assert sides(planned)  # so neither setting took the other's plan from the cache
+    copy = pickle.loads(pickle.dumps(direct))
+    monkeypatch.setenv("TILEWORK_WINOGRAD", "0")
+    for model in (direct, copy, tw.compile(source)):
+        assert_matches(model.run({"x": x})["y"], expected)
+    with pytest.raises(tw.InputError, match="winograd must be True or False, not 'no'"):
+        tw.compile(source, winograd="no")
     monkeypatch.setenv("TILEWORK_WINOGRAD", "off")
     with pytest.raises(tw.DeviceError, match="must be 0 or 1, not 'off'"):
         compiled("y = Relu(x)", {"x": (np.float32, [1])})

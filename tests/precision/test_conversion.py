@@ -71,10 +71,11 @@ def test_weights_take_half_the_memory_and_no_float32_copy_is_made(device, precis
 def test_winograd_keeps_its_accuracy_in_filters_of_any_size(cpu, precision, spread):
     x, sizes = sample([1, 32, 24, 24]), np.float32(10) ** np.linspace(-spread, spread, 32, dtype=np.float32)
     w = sample([32, 32, 3, 3], seed=1) * sizes[:, None, None, None]
-    source = model_of("y = Conv<pads = [1, 1, 1, 1]>(x, w)", {"x": (np.float32, x.shape)}, w=w)
+    source = model_of("t = Tanh(x)  y = Conv<pads = [1, 1, 1, 1]>(t, w)", {"x": (np.float32, x.shape)}, w=w)
     wide, narrow = (compile_model(source, precision=each) for each in (None, precision))
     assert w.nbytes < wide.weight_bytes > 1.9 * narrow.weight_bytes
-    found, expected = narrow.run({"x": x})["y"], convolve(x, rounded(w, precision), [1, 1], [1, 1], [1] * 4)
+    found = narrow.run({"x": x})["y"]
+    expected = convolve(np.tanh(x), rounded(w, precision), [1, 1], [1, 1], [1] * 4)
     assert max(distance(found[0, at], expected[0, at]) for at in range(32)) < 3e-3
 
 

@@ -15,7 +15,7 @@ from tilework.engine.tuning import choices, trials
 from tilework.engine.tuning import search as tuning
 
 X, W = sample([1, 32, 12, 12]), sample([16, 32, 3, 3], seed=1)
-CONV = model_of("r = Relu(x)  y = Conv<pads = [1, 1, 1, 1]>(r, w)", {"x": (np.float32, ["n", 32, 12, 12])}, w=W)
+CONV = model_of("r = Tanh(x)  y = Conv<pads = [1, 1, 1, 1]>(r, w)", {"x": (np.float32, ["n", 32, 12, 12])}, w=W)
 A, B = sample([40, 24]), sample([24, 48], seed=1)
 PRODUCT = model_of("y = MatMul(x, w)", {"x": (np.float32, ["n", 24])}, w=B)
 
@@ -69,7 +69,7 @@ def test_a_later_compile_loads_the_tuned_plan(cpu, races, monkeypatch):
     model = compile_model("model.onnx", threads=1)
     assert model.from_cache
     assert untuned.weight_bytes > model.weight_bytes == W.nbytes
-    assert_matches(model.run({"x": X})["y"], convolve(X.clip(0), W, [1, 1], [1, 1], [1] * 4))
+    assert_matches(model.run({"x": X})["y"], convolve(np.tanh(X), W, [1, 1], [1, 1], [1] * 4))
 
 
 def test_an_interruption_keeps_the_winners(cpu, races):

@@ -33,7 +33,13 @@ def test_nodes_that_share_a_kernel_have_their_own_frames_and_work(model):
 @pytest.mark.parametrize(
     ("body", "inputs", "constants", "flops", "on_bytes"),
     [
-        ("y = Conv<pads=[1,1,1,1]>(x, w)", (1, 32, 16, 16), {"w": sample((32, 32, 3, 3))}, 2 * 32 * 256 * 288, False),
+        (
+            "t = Tanh(x)  y = Conv<pads=[1,1,1,1]>(t, w)",
+            (1, 32, 16, 16),
+            {"w": sample((32, 32, 3, 3))},
+            32 * 256 * (1 + 2 * 288),
+            False,
+        ),
         ("y = MatMulInteger(x, w)", (5, 16), {"w": sample((16, 8), np.int8)}, 2 * 5 * 16 * 8, True),
     ],
     ids=["winograd", "int8"],

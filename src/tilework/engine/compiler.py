@@ -1,18 +1,20 @@
 """`tilework.compile`: from a model's source to a `Model`, through the cache."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Literal
 
 from tilework.core.errors import InputError, ModelError
 from tilework.core.precision import Precision
 from tilework.core.progress import Progress, silent
+from tilework.core.target import GpuTarget
 from tilework.engine.building import Builder, PlanMaker
 from tilework.engine.executable import Executable, checked_threads
 from tilework.engine.identity import Source
 from tilework.engine.model import Model, Recipe
 from tilework.engine.tuning import choices
 from tilework.runtime import cache
-from tilework.runtime.backend import find_backend
+from tilework.runtime.backend import Backend, find_backend
 
 _GPU_LANES = 2  # one request's copies overlap another's kernels
 
@@ -27,13 +29,15 @@ def compile(
     outputs: Sequence[str] | None = None,
     *,
     keep_float32: Sequence[str] = (),
+    winograd: bool = True,
 ) -> Model:
     """Compile an ONNX model, given as a path, as bytes or as a `ModelProto`.
 
     `device` is "cpu" unless TILEWORK_DEVICE names another. `threads` caps the workers. With the `hint` "latency" they
     share each request, and with "throughput" each takes a request of its own. `shapes` fixes named dimensions.
     `outputs` picks any of the model's tensors, by name, in place of its own outputs. `precision` is "f32", "f16" or
-    "bf16", and None keeps the model's types. `keep_float32` names nodes that it must leave alone.
+    "bf16", and None keeps the model's types. `keep_float32` names nodes that it must leave alone. With `winograd`
+    false, no convolution goes by Winograd's method.
     """
     return compile_model(
         source,
@@ -44,6 +48,7 @@ def compile(
         shapes=shapes,
         outputs=outputs,
         keep_float32=keep_float32,
+        winograd=winograd,
     )
 
 
@@ -88,6 +93,7 @@ def compile_model(
     shapes: Mapping[str, int] | None = None,
     outputs: Sequence[str] | None = None,
     keep_float32: Sequence[str] = (),
+    winograd: bool = True,
     progress: Progress | None = None,
     plan_maker: PlanMaker | None = None,
     warm: Sequence[str] = (),
@@ -103,7 +109,9 @@ def compile_model(
         raise InputError(f"shapes must be a dict of sizes by dimension name, not {shapes!r}")
     if isinstance(outputs, str):
         raise InputError(f"outputs must be a list of names, as in [{outputs!r}]")
-    backend = find_backend(device)
+    if winograd not in (True, False):
+        raise InputError(f"winograd must be True or False, not {winograd!r}")
+    backend = find_backend(device) if winograd else _without_winograd(find_backend(device))
     sizes, names = dict(shapes or {}), None if outputs is None else list(outputs)
     workers = backend.workers(cap)
     lanes, each = (workers if backend.in_place else _GPU_LANES, 1) if hint == "throughput" else (1, cap)
@@ -115,7 +123,7 @@ def compile_model(
     def recipe() -> Recipe:
         if source.has_changed():
             raise ModelError(f"cannot pickle the model, since {source} has changed or gone")
-        return _compile_again, (source, floats.kept, device, threads, precision, hint, sizes, names)
+        return _compile_again, (source, floats.kept, winograd, device, threads, precision, hint, sizes, names)
 
     dispatcher, from_cache = builder.dispatcher(progress or silent)
     model = ReportingModel(dispatcher, lanes, recipe)
@@ -124,7 +132,16 @@ def compile_model(
     return model
 
 
-def _compile_again(source: Source, kept: Sequence[str], *options: Any) -> Model:
+def _without_winograd(backend: Backend) -> Backend:
+    """The switch is part of the target, and so of every cache key."""
+    if isinstance(backend.target, GpuTarget):
+        return backend
+    from tilework.backends.cpu.backend import CpuBackend
+
+    return CpuBackend(replace(backend.target, winograd=False))
+
+
+def _compile_again(source: Source, kept: Sequence[str], winograd: bool, *options: Any) -> Model:
     if source.has_changed():
         raise ModelError(f"cannot unpickle the model, since {source} is missing or is not the file that was compiled")
-    return compile(source, *options, keep_float32=kept)
+    return compile(source, *options, keep_float32=kept, winograd=winograd)

@@ -45,6 +45,7 @@ class Graph:
     refusals: tuple[Refusal, ...] = ()
     types: Mapping[str, DType] = field(default_factory=dict)  # of the inputs and outputs that kernels see as storage
     uses_plugins: bool = False
+    passed_on: frozenset[str] = frozenset()  # the outputs that the rest of a segmented model goes on to use
     precision: Precision = field(default_factory=Precision)  # what the last pass converts it to
     # The float32 nodes that are float16 in the model. A device may round them, and the graph's meaning does not.
     halves: frozenset[Node] = frozenset()

@@ -405,6 +405,7 @@ class Conv(Node):
     window: Window
     groups: int
     fill: Node
+    direct_because: str | None = None  # why each window must be summed by itself, and not by Winograd's method
 
     def result_type(self) -> tuple[DType, Shape]:
         x, weight = self.x.shape, self.weight.shape

@@ -28,6 +28,7 @@ class PlanDescription:
     steps: list[StepDescription]
     not_fused: list[Refusal]
     not_int8: list[Refusal]
+    not_winograd: list[Refusal]
     precision: list[Refusal]  # what a 16-bit precision kept in float32, or saturated
 
 
@@ -37,8 +38,9 @@ def describe(optimized: Graph, target: Target, winners: Winners) -> PlanDescript
     refusals = [each for each in dict.fromkeys([*optimized.refusals, *unfused]) if each.origin]
     return PlanDescription(
         list(map(_step, steps)),
-        [each for each in refusals if each.rule not in (*_INT8_RULES, "precision")],
+        [each for each in refusals if each.rule not in (*_INT8_RULES, "winograd", "precision")],
         [each for each in refusals if each.rule in _INT8_RULES],
+        [each for each in refusals if each.rule == "winograd"],
         [each for each in refusals if each.rule == "precision"],
     )
 

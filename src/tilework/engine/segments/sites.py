@@ -171,6 +171,8 @@ class Site:
         graph = replace(graph, outputs={name: x for name, x in graph.outputs.items() if name not in aliases})
         used = set(graph.nodes())
         graph = replace(graph, inputs=tuple(x for x in graph.inputs if x in used or x.name == DRAW))
+        final = set() if self._scope.parent else set(self._scope.outputs).difference(*(x.variables for x in rest))
+        graph = replace(graph, passed_on=frozenset(graph.outputs.keys() - final))
         place = self._scope.path, [each.position for each in self._operations], sorted(dict(self._answers))
         part = place, sighting.signature, pattern, fixed, example
         executable = self._load(graph, part) if graph.outputs or graph.assumptions else None

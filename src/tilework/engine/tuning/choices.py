@@ -60,7 +60,7 @@ def layer_of(node: "Node") -> str:
     """The same for all nodes that differ only in their operands' values."""
     operands = [(x.dtype.name, x.shape, type(x).__name__ == "Const") for x in node.operands]
     facts = type(node).__name__, operands, getattr(node, "window", None), getattr(node, "groups", None)
-    return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+    return hashlib.sha256(repr((facts, bool(getattr(node, "direct_because", None)))).encode()).hexdigest()[:16]
 
 
 def load_winners(key: str) -> Winners:

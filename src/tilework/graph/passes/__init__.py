@@ -8,6 +8,7 @@ from tilework.graph.passes.affine import fold_affine
 from tilework.graph.passes.attention import recognize_attention
 from tilework.graph.passes.composites import recognize_composites
 from tilework.graph.passes.constants import fold_constants
+from tilework.graph.passes.direct_sums import require_direct_sums
 from tilework.graph.passes.duplicates import merge_duplicates
 from tilework.graph.passes.halves import narrow_constants, round_stored_halves
 from tilework.graph.passes.integer_products import lower_integer_products as lower_products
@@ -40,6 +41,7 @@ def passes(activations: DType) -> list[Callable[[Graph], Graph]]:
         simplify,
         merge_duplicates,
         tabulate,
+        require_direct_sums,
         narrow_constants,
         convert_precision,
     ]

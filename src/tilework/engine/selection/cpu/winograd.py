@@ -13,11 +13,13 @@ from tilework.engine.formulas import Formula, Job, combine
 from tilework.engine.layouts import typical
 from tilework.engine.selection.cpu.packing import as_panels
 from tilework.engine.selection.cpu.tiling import HALVES, ONE_INSTRUCTION, register_tiles, unrolling
+from tilework.engine.selection.cpu.winograd_weights import reason_for_direct_sums
 from tilework.engine.selection.geometry import LEAST_SYMBOLIC_SIDE
 from tilework.engine.selection.operands import WORD, as_words, weight_values
 from tilework.engine.steps import Steps
 from tilework.engine.tuning.choices import choose
 from tilework.graph import nodes
+from tilework.graph.graph import Refusal
 from tilework.kernels.cpu import winograd as kernels
 from tilework.kernels.cpu.products import repeated
 from tilework.kernels.cpu.winograd import INTEGER_LAST_FACTOR, INTEGER_SCALES, Patches, patch_counts
@@ -52,7 +54,7 @@ class _Layer(NamedTuple):
 def select_winograd(
     steps: Steps, node: nodes.Conv, x: Formula, weight: Formula, window: Geometry, fill: Any, direct_share: float
 ) -> Formula | None:
-    """`x` and `weight` have their channels last. None if the method does not apply, or would not pay.
+    """`x` and `weight` have their channels last. None if the method does not apply, is unsafe or would not pay.
 
     `direct_share` is the part of its products that the direct method would make.
     """
@@ -61,6 +63,9 @@ def select_winograd(
     plain = window.taps == (1, 3, 3) and set(window.strides) == {1} and by_frames
     value = weight_values(weight) if target.winograd and plain else None
     if value is None or not _is_usable(target, x.dtype, value, groups, narrow):
+        return None
+    if x.dtype not in nodes.BYTES and (reason := node.direct_because or reason_for_direct_sums(value)):
+        steps.refusals.append(Refusal("winograd", node.origin[:1], reason))
         return None
     layer = _Layer(
         packed=x.dtype in nodes.BYTES,

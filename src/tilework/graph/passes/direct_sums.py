@@ -1,0 +1,168 @@
+"""Finds the float convolutions whose place in the graph rules out Winograd's method.
+
+The method's rounding error is relative to the largest input in a patch, and not in a window. So a sum that should be
+exactly zero comes out a little above or below it, and one huge pixel spoils its neighbours. A trained layer, or a norm,
+absorbs that. A square root or a comparison does not, and a model's own input may hold anything.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from tilework.core import dtypes, scalar
+from tilework.graph import nodes
+from tilework.graph.graph import Graph
+from tilework.graph.nodes import Cast, Const, Conv, Elementwise, Input, Node, Reduce
+from tilework.graph.passes.patterns import View, either_order, number
+from tilework.graph.serial import Recurrence
+
+_ABSORBING = (Conv, nodes.MatMul, nodes.PackedMatMul, nodes.Attention, Recurrence, nodes.Normalize)
+_BOUNDED = ("tanh", "sigmoid", "erf", "sin", "cos")
+_STEPS = dict.fromkeys(("floor", "ceil", "round"), "a rounding") | {"rem": "a remainder"}
+# Each of these misbehaves where one operand, given by its position, is near zero.
+_SINGULAR = {"sqrt": (0, "a square root"), "log": (0, "a logarithm"), "pow": (0, "a power"), "div": (1, "a divisor")}
+_CLEAR_OF_ZERO = 0.01  # an operand that is at least this magnifies no error much
+_MOST_BRANCH_DEPTH = 8
+
+
+def require_direct_sums(graph: Graph) -> Graph:
+    """Give each such convolution its `direct_because`."""
+    order = graph.nodes()
+    convolutions = [node for node in order if isinstance(node, Conv) and dtypes.is_float(node.dtype)]
+    if not convolutions:
+        return graph
+    raw = _raw_inputs(order)
+    reasons = {node: f"its result reaches {what}" for node, what in _fragile_uses(graph, order).items()}
+    reasons |= {node: "it reads an input, which may hold any values" for node in convolutions if node.x in raw}
+    new: dict[Node, Node] = {}
+    for node in order:
+        changed = any(new[x] is not x for x in node.operands)
+        new[node] = made = node.map_operands(new.__getitem__) if changed else node
+        if isinstance(made, Conv) and dtypes.is_float(node.dtype) and node in reasons:
+            new[node] = replace(made, direct_because=reasons[node])
+    return replace(graph, outputs={name: new[node] for name, node in graph.outputs.items()})
+
+
+def _raw_inputs(order: list[Node]) -> set[Node]:
+    """The tensors that hold an input's values, moved or scaled but not yet mixed with the result of any layer."""
+    raw, mixed = set[Node](), set[Node]()
+    for node in order:
+        data = [node.x] if isinstance(node, nodes.Gather) else node.operands
+        is_mixed = not mixed.isdisjoint(data)
+        if isinstance(node, (*_ABSORBING, nodes.Softmax)) or (isinstance(node, Elementwise) and node.op in _BOUNDED):
+            mixed.add(node)
+        elif isinstance(node, Input) or not raw.isdisjoint(data):
+            is_sum = isinstance(node, Elementwise) and node.op in ("add", "sub")
+            is_residual = is_sum and any(x in mixed and x.shape == node.shape for x in data)
+            (mixed if is_residual else raw).add(node)
+        elif is_mixed:
+            mixed.add(node)
+    return raw
+
+
+def _fragile_uses(graph: Graph, order: list[Node]) -> dict[Node, str]:
+    """For each tensor that reaches a discontinuous or domain-limited operator before any layer, that operator."""
+    least: dict[Node, float] = {}
+    for node in order:
+        least[node] = _lower_bound(node, least)
+    found = {graph.outputs[name]: "a later segment" for name in graph.passed_on if name in graph.outputs}
+    # A comparison is harmless if all that it does is choose between branches that meet.
+    decisive = set(graph.outputs.values())
+    for node in reversed(order):
+        decisive.update(node.operands[1:] if _is_continuous_choice(node) else node.operands)
+        if isinstance(node, _ABSORBING) or _is_norm_denominator(node):
+            continue
+        if node in found:
+            found.update((x, found[node]) for x in node.operands if dtypes.is_float(x.dtype))
+        operands, what = _fragile_operands(node, least) if node in decisive else ([], "")
+        named = f"{what} ({node.origin[-1]})" if node.origin else what
+        found.update((x, named) for x in operands if dtypes.is_float(x.dtype))
+    return found
+
+
+def _fragile_operands(node: Node, least: Mapping[Node, float]) -> tuple[list[Node], str]:
+    """The operands in which a tiny error can change the node's result entirely, and what to call the node."""
+    match node:
+        case Elementwise(op, operands) if op in _SINGULAR:
+            position, what = _SINGULAR[op]
+            return [] if least[operands[position]] >= _CLEAR_OF_ZERO else [operands[position]], what
+        case Elementwise(op) if op in _STEPS:
+            return node.operands, _STEPS[op]
+        case Elementwise(op) if scalar.OPS[op].compares:
+            return node.operands, "a comparison"
+        case nodes.Custom():
+            return node.operands, "a custom operator"
+        case Cast() | nodes.Bitcast() | nodes.Quantize() if not dtypes.is_float(node.dtype):
+            return node.operands, f"a conversion to {node.dtype}"
+    return [], ""
+
+
+def _lower_bound(node: Node, least: Mapping[Node, float]) -> float:
+    """A number that no element is below, from those of the operands. Only bounds of zero or more are worked out."""
+    bounds = [least[x] for x in node.operands]
+    match node:
+        case Const(value) if value.size == max(value.shape, default=1):  # the larger ones are weights
+            return float(value.min(initial=math.inf) if dtypes.is_float(node.dtype) else -math.inf)
+        case Elementwise("abs" | "exp" | "sigmoid") | nodes.Softmax() | nodes.Sizes():
+            return 0
+        case Elementwise("mul", (a, b)) if a is b:
+            return 0
+        case Elementwise("maximum"):
+            return max(bounds)
+        case _ if not bounds or not all(bound >= 0 for bound in bounds):
+            pass
+        case Elementwise("add"):
+            return sum(bounds)
+        case Elementwise("mul"):
+            return math.prod(bounds)
+        case Elementwise("sqrt"):
+            return math.sqrt(bounds[0])
+        case Elementwise("div") | Reduce("add") | nodes.Pool("add"):
+            return 0
+        case Elementwise("pow") if bounds[0] >= 1:
+            return 1
+        case _ if isinstance(node, View | Cast | nodes.Pad | nodes.Concat):
+            return min(bounds)
+        case Elementwise("minimum"):
+            return min(bounds)
+    return -math.inf
+
+
+def _is_norm_denominator(node: Node) -> bool:
+    """Whether the node is a mean or sum of squares plus a positive epsilon, as in an RMS norm."""
+    for total, epsilon in either_order(node, "add"):
+        if (number(epsilon) or 0) > 0:
+            if isinstance(total, Elementwise) and total.op in ("mul", "div"):
+                total = total.arguments[0]
+            match total:
+                case Reduce("add", Elementwise("mul", (a, b))) if a is b:
+                    return True
+    return False
+
+
+def _is_continuous_choice(node: Node) -> bool:
+    """Whether the node is `where(x < c, f(x), g(x))` with f(c) == g(c), as LeakyRelu and Elu are."""
+    match node:
+        case Elementwise("where", (Elementwise("lt" | "le", (left, right)), first, second)):
+            x, edge = (right, left) if isinstance(left, Const) else (left, right)
+            if isinstance(edge, Const):
+                a, b = (_value_at(branch, x, edge.value, _MOST_BRANCH_DEPTH) for branch in (first, second))
+                return a is not None and b is not None and bool(np.allclose(a, b, rtol=1e-6, atol=0))
+    return False
+
+
+def _value_at(node: Node, x: Node, value: np.ndarray, depth: int) -> np.ndarray | None:
+    """What the node is where `x` has that value, if it is an element-wise function of nothing else."""
+    if node is x:
+        return value
+    if isinstance(node, Const):
+        return node.value
+    if not isinstance(node, Elementwise | Cast) or depth == 0:
+        return None
+    operands = [_value_at(operand, x, value, depth - 1) for operand in node.operands]
+    known = [each for each in operands if each is not None]
+    if len(known) < len(operands):
+        return None
+    return scalar.cast(known[0], node.dtype) if isinstance(node, Cast) else scalar.compute(node.op, *known)
