@@ -70,7 +70,8 @@ def _print_report(report: dict[str, Any]) -> None:
             for at, step in enumerate(plan["steps"])
         ]
         _print_columns([("step", "kernel", "type", "layout", "nodes"), *rows])
-        for heading, key in (("Not fused", "not_fused"), ("Not in int8", "not_int8"), ("Precision", "precision")):
+        headings = {"not_fused": "Not fused", "not_int8": "Not in int8", "not_winograd": "Not by Winograd's method"}
+        for key, heading in (headings | {"precision": "Precision"}).items():
             if plan[key]:
                 say(f"\n{heading}")
             for each in plan[key]:
