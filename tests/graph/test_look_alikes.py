@@ -50,6 +50,13 @@ PAIRS = [
     ("fold_known", "d = DequantizeLinear(wq, s) c = Add(d, {}) a = Neg(c) y = Mul(a, x)", "w", "x"),
     ("fold_quantized_constant", "d = DequantizeLinear({}, s) y = Add(d, x)", "wq", "i"),
     ("layer_norm", NORM, "c", "x"),
+    (
+        "layer_norm_through_float64",
+        """m = ReduceMean(x, last) a = Sub(x, m) c = Cast<to = 11>(a) q = Mul(c, c) v = ReduceMean(q, last)
+        e = Cast<to = 11>(s) g = Add(v, e) d = Sqrt(g) r = Div(c, d) y = Cast<to = {}>(r)""",
+        "10",
+        "1",
+    ),
     ("gelu", "d = Div(x, {}) e = Erf(d) a = Add(e, one) p = Mul(x, a) y = Mul(p, half)", "root2", "three"),
     ("softmax", "m = ReduceMax(x, last) d = Sub(x, m) e = Exp(d) r = ReduceSum(e, {}) y = Div(e, r)", "last", "first"),
     ("attention", "r = MatMul(x, x) p = Softmax<axis = {}>(r) y = MatMul(p, x)", "1", "0"),

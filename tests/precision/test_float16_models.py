@@ -11,7 +11,7 @@ import tilework as tw
 from fault_cases import i64
 from gpu_code import target_for
 from graph_checks import operations
-from small_models import assert_matches, model_of, sample
+from small_models import assert_matches, model_of, sample, softmax
 from tilework.core.precision import Precision
 from tilework.engine.compiler import compile_model
 from tilework.engine.fusion import fuse
@@ -55,6 +55,7 @@ def evaluated(graph, x):
         "u = SequenceConstruct(s, x) v = ConcatFromSequence<axis = 0>(u) t = Gather(v, each)",
         "u = SplitToSequence(s) t = ConcatFromSequence<axis = 0>(u)",
         "t = ScatterElements(x, each, s)",
+        "u = Cast<to = 5>(x) t = DequantizeLinear<axis = 0>(u, large)",
         "u = Cast<to = 1>(s) v = Sqrt(u) w = Cast<to = 10>(v) t = Mul(w, w)",
     ],
 )
@@ -114,14 +115,21 @@ def test_what_leaves_the_floats_sees_what_it_does_in_onnxruntime(reader, expecte
     assert evaluated(optimized_for(ON_CPU, model), LARGE).tolist() == expected
 
 
-@pytest.mark.parametrize("table", ["t = Identity(w)", "t = Neg(w)", "u = Transpose(w) t = Concat<axis = 1>(u)"])
-def test_tables_and_large_constants_take_16_bits(cpu, table):
+@pytest.mark.parametrize(
+    ("table", "rows"),
+    [
+        ("t = Identity(w)", lambda w: w),
+        ("t = Transpose(w)", np.transpose),
+        ("t = Div(w, root2)", lambda w: w / f16(2**0.5)),
+        ("q = Cast<to = 3>(w) t = DequantizeLinear(q, root2)", lambda w: w.astype(np.int8) * f16(2**0.5)),
+    ],
+)
+def test_tables_and_large_constants_take_16_bits(cpu, table, rows):
     w, places, ids = sample([64, 64], f16), sample([64, 64], f16, 1), np.arange(64)[::-1]
-    model = model_of(f"{table} e = Gather(t, ids) y = Add(e, places)", {"ids": (np.int64, [64])}, w=w, places=places)
-    compiled = compile_model(model)
+    body = f"{table} e = Gather(t, ids) y = Add(e, places)"
+    compiled = compile_model(model_of(body, {"ids": (np.int64, [64])}, w=w, places=places, **CONSTANTS))
     assert compiled.weight_bytes < 1.1 * (w.nbytes + places.nbytes)
-    rows = -w if "Neg" in table else w.T if "Transpose" in table else w
-    assert_array_equal(compiled.run({"ids": ids})["y"], rows[ids] + places, strict=True)
+    assert_matches(compiled.run({"ids": ids})["y"], rows(w)[ids] + places, f16)
 
 
 # Norms
@@ -194,6 +202,42 @@ def test_composites_are_recognised(device, body, kernel):
     graph = optimized_for(device, model)
     assert operations(graph) == ["Cast", kernel, "Cast"]
     assert_matches(evaluated(graph, x), evaluated(import_model(model), x), f16)
+
+
+def test_a_gelu_needs_the_nearest_float16_to_its_divisor():
+    body = "d = Div(x, near) e = Erf(d) s = Add(e, one) p = Mul(x, s) y = Mul(p, half)"
+    assert "gelu" not in operations(optimized_for(ON_CPU, half_model(body, [4], near=f16(1.415))))
+
+
+# Attention
+
+ATTENTION = "k = Transpose(x) r = MatMul(x, k) t = Mul(r, half) {} y = MatMul(p, x)"
+
+
+@pytest.mark.parametrize(
+    "weights",
+    [
+        "s = Where(seen, t, hidden) p = Softmax(s)",
+        "b = Where(seen, zero, hidden) s = Add(t, b) p = Softmax(s)",
+        "h = Cast<to = 10>(t) s = Where(seen, h, hidden) w = Cast<to = 1>(s) e = Softmax(w) p = Cast<to = 10>(e)",
+        "s = Where(seen, t, hidden) e = Softmax(s) h = Cast<to = 10>(e) n = IsNaN(h) p = Where(n, zero, h)",
+        "s = Where(seen, t, hidden) e = Softmax(s) n = IsNaN(e) p = Where(n, zero, e)",
+    ],
+)
+@pytest.mark.parametrize("hidden", [-65504, -np.inf])
+@pytest.mark.parametrize("device", [ON_CPU, ON_GPU])
+def test_attention_is_recognised(device, hidden, weights):
+    x, seen = sample([6, 16], f16) / 2, np.tri(6, dtype=bool)
+    graph = optimized_for(device, half_model(ATTENTION.format(weights), [6, 16], seen=seen, hidden=f16(hidden)))
+    assert "Attention" in operations(graph)
+    assert_matches(evaluated(graph, x), softmax(np.where(seen, np.float64(x) @ x.T / 2, -np.inf)) @ x, f16)
+
+
+def test_a_float32_model_keeps_its_rounding_of_the_scores():
+    body = ATTENTION.format("h = Cast<to = 10>(t) s = Cast<to = 1>(h) p = Softmax(s)")
+    x = 8 + sample([6, 16]) / 8
+    graph = optimized_for(ON_CPU, half_model(body, [6, 16], np.float32, half=np.float32(0.5)))
+    assert_matches(evaluated(graph, x), softmax(f16(x @ x.T / 2)) @ x)
 
 
 # On a GPU

@@ -5,6 +5,7 @@ float16, so there each result that may be stored is rounded. Whatever belongs to
 is found from the flow of data around each reduction, so it does not depend on how the norm is spelled.
 """
 
+import functools
 from collections import defaultdict
 from dataclasses import replace
 
@@ -24,7 +25,7 @@ Users = dict[Node, set[Node | None]]  # None stands for an output of the graph
 def round_stored_halves(graph: Graph) -> Graph:
     """On a GPU, x  ->  float32(float16(x)) for each float16 result that may be stored. Fusion stores the inner cast."""
     if not graph.halves or not graph.precision.device_multiplies_halves or graph.precision.name is not None:
-        return replace(graph, halves=frozenset())
+        return graph
     order = graph.nodes()
     halves = graph.halves | {_rearranged(node) for node in graph.halves}
     rounded = {x for x in halves - _kept_in_float32(graph, order) if not _is_view_of(x, halves)}
@@ -43,20 +44,24 @@ def round_stored_halves(graph: Graph) -> Graph:
 
 
 def narrow_constants(graph: Graph) -> Graph:
-    """Undo the folding of float32(c), for each large float16 constant that is gathered from or read element-wise."""
+    """Give back their 16 bits to the large float16 constants that folding has left in float32.
+
+    A table is rounded unless it would overflow, and an element-wise operand only if it loses nothing. A product's
+    kernel chooses the form of its own weights.
+    """
     order = graph.nodes()
-    if graph.precision.name is not None or not any(node.dtype == float16 for node in order):
+    if graph.precision.name is not None or not (graph.halves or any(node.dtype == float16 for node in order)):
         return graph
-    users, new = _users(graph, order), dict[Node, Node]()
+    users, new, narrowed = _users(graph, order), dict[Node, Node](), functools.cache(_narrowed)
     for old in order:
-        node = old.map_operands(new.__getitem__) if any(new[x] is not x for x in old.operands) else old
-        if isinstance(node, Const) and node.dtype == float32 and is_matrix(node):
-            # A product's kernel chooses the form of its own weights.
-            if all(isinstance(user, Elementwise | Gather) for user in users[old]) and _fits(node.value):
-                node = _widened(_narrowed(node))
-        elif isinstance(node, Gather) and isinstance(old.operands[0], Const) and isinstance(node.x, Cast):
-            node = _widened(replace(node, x=node.x.x))
-        new[old] = node
+        new[old] = node = old.map_operands(new.__getitem__) if any(new[x] is not x for x in old.operands) else old
+        match node:
+            case Gather(Const(value) as table) if table.dtype == float32 and is_matrix(table):
+                if _fits(value) or (table in graph.halves and not _overflows(value)):
+                    new[old] = _widened(replace(node, x=narrowed(table)))
+            case Const(value) if node.dtype == float32 and is_matrix(node):
+                if all(isinstance(user, Elementwise) for user in users[old]) and _fits(value):
+                    new[old] = _widened(narrowed(node))
     return replace(graph, outputs={name: new[node] for name, node in graph.outputs.items()})
 
 
@@ -113,10 +118,13 @@ def _statistics(order: list[Node]) -> set[Node]:
 
 
 def _summed_terms(order: list[Node], users: Users) -> set[Node]:
-    """The element-wise results that only reductions read, such as squares. They are computed as they are loaded."""
+    """The element-wise results that only reductions, norms and softmaxes read, such as squares and masked scores."""
     found: set[Node] = set()
     for node in reversed(order):
-        if isinstance(node, Elementwise | View) and all(_is_reduction(user) or user in found for user in users[node]):
+        if isinstance(node, Elementwise | View) and all(
+            _is_reduction(user) or isinstance(user, nodes.Softmax | nodes.Normalize) or user in found
+            for user in users[node]
+        ):
             found.add(node)
     return found
 

@@ -9,7 +9,7 @@ from tilework.core import dtypes, symbolic
 from tilework.graph.builder import Tensor, as_matrices, constant, iota, where
 from tilework.graph.nodes import BYTES, require
 from tilework.graph.scaling import times_scales
-from tilework.importer.element_types import Carried, bit_width, carrier, convert, element_type, type_of
+from tilework.importer.element_types import Carried, as_result, bit_width, carrier, convert, element_type, type_of
 from tilework.importer.operators import normalization, windows
 from tilework.importer.registry import MICROSOFT, operator
 
@@ -72,7 +72,7 @@ def dequantize(
     else:
         factor, point = (_spread(each, x, axis, block_size) for each in parameters)
     result = (data - point) * factor if dtypes.is_float(x.dtype) else data.dequantize(factor, point)
-    return convert(result.reshape(x.shape), element_type(output_dtype) if output_dtype else type_of(scale))
+    return as_result(result.reshape(x.shape), element_type(output_dtype) if output_dtype else type_of(scale))
 
 
 @operator("DynamicQuantizeLinear")

@@ -6,7 +6,7 @@ from typing import Any
 from tilework.core import dtypes
 from tilework.graph.builder import Tensor, constant, iota
 from tilework.graph.nodes import require
-from tilework.importer.element_types import convert, type_of
+from tilework.importer.element_types import as_result, type_of
 from tilework.importer.operators import activations, normalization, products, windows
 from tilework.importer.operators.quantization import dequantize
 from tilework.importer.registry import MICROSOFT, OPERATORS, operator
@@ -142,7 +142,7 @@ def skip_layer_norm(
 ) -> list[Tensor]:
     """Gives the result, each row's mean and inverse deviation in float32, and the sum that was normalized."""
     total = (x + bias if bias else x) + skip
-    return [*normalization.layer_norm(total, scale, shift, epsilon=epsilon), convert(total, type_of(x))]
+    return [*normalization.layer_norm(total, scale, shift, epsilon=epsilon), as_result(total, type_of(x))]
 
 
 @operator("SkipSimplifiedLayerNormalization", domain=MICROSOFT, widens=True, typed_by=0)
@@ -153,7 +153,7 @@ def skip_rms_norm(
     total = (x + bias if bias else x) + skip
     inverse = (1 / ((total * total).mean([-1]) + epsilon).sqrt()).cast(dtypes.float32)
     mean = constant(0, dtypes.float32).broadcast(inverse.shape)
-    return [normalization.rms_norm(total, scale, epsilon=epsilon), mean, inverse, convert(total, type_of(x))]
+    return [normalization.rms_norm(total, scale, epsilon=epsilon), mean, inverse, as_result(total, type_of(x))]
 
 
 @operator("EmbedLayerNormalization", domain=MICROSOFT, widens=True)
