@@ -118,12 +118,11 @@ def _statistics(order: list[Node]) -> set[Node]:
 
 
 def _summed_terms(order: list[Node], users: Users) -> set[Node]:
-    """The element-wise results that only reductions, norms and softmaxes read, such as squares and masked scores."""
+    """The element-wise results that only reductions and softmaxes read, such as squares and masked scores."""
     found: set[Node] = set()
     for node in reversed(order):
         if isinstance(node, Elementwise | View) and all(
-            _is_reduction(user) or isinstance(user, nodes.Softmax | nodes.Normalize) or user in found
-            for user in users[node]
+            _is_reduction(user) or isinstance(user, nodes.Softmax) or user in found for user in users[node]
         ):
             found.add(node)
     return found
