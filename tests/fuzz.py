@@ -25,9 +25,9 @@ import onnx
 
 import tilework as tw
 from fault_cases import CASES, build, f32, floats, i64
+from graph_generator import NAMES, RandomGraph
 from microsoft_models import CALLS, microsoft_model
 from mutants import Mutant
-from random_graphs import NAMES, RandomGraph
 from tilework.graph.passes import optimize
 from tilework.importer.models import NeedsSegments, import_model
 

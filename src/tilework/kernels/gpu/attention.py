@@ -20,7 +20,7 @@ def add_values(weights: Tile, values: Tile, acc: Tile) -> Tile:
 
 @jit
 def is_finite(x: Tile) -> Tile:
-    return tl.abs(x) < math.inf
+    return (x < math.inf) & (x > -math.inf)
 
 
 @jit
