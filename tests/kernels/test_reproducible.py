@@ -165,6 +165,9 @@ MASKED = {
     "  y = Transpose<perm = [1, 0, 2]>(last)",
     "attention": "t = Transpose<perm = [0, 2, 1]>(keep)  rows = Or(keep, yes)  both_ways = And(t, rows)"
     "  mask = Unsqueeze(both_ways, one)  y = Attention<q_num_heads = 2, kv_num_heads = 2>(x, x, x, mask)",
+    "causal attention": "y = Attention<q_num_heads = 2, kv_num_heads = 2, is_causal = 1, softcap = 20.0>(x, x, x)",
+    "spelled-out attention": "m = Where(keep, zero, low)  bias = Transpose<perm = [0, 2, 1]>(m)"
+    "  t = Transpose<perm = [0, 2, 1]>(x)  p = MatMul(x, t)  a = Add(p, bias)  s = Softmax(a)  y = MatMul(s, x)",
 }
 
 
