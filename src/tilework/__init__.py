@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from tilework.core import forks as _forks  # noqa: F401 (its hook must be in place before the first lazy import)
 from tilework.core.errors import CompileError, DeviceError, InputError, ModelError, TileworkError
+from tilework.core.shortage import memory_errors as _memory_errors
 
 if TYPE_CHECKING:
     from tilework import language, ops, profiler, testing
@@ -57,6 +58,7 @@ _HOMES = {
 }
 
 
+@_memory_errors()
 def __getattr__(name: str) -> Any:
     if name in _MODULES:
         return importlib.import_module(f"tilework.{name}")

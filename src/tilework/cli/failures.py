@@ -6,22 +6,24 @@ import typer
 from typer.core import TyperGroup
 
 from tilework.core.errors import TileworkError
+from tilework.core.shortage import memory_errors
 
 
 class ShortErrors(TyperGroup):
     def invoke(self, ctx: Any) -> Any:
         try:
-            return super().invoke(ctx)
+            with memory_errors():
+                return super().invoke(ctx)
         except BrokenPipeError:
             raise  # the reader has seen enough, and typer ends quietly
         except (TileworkError, OSError, MemoryError) as error:
             from tilework.cli.terminal import note
 
-            note(f"error: {_message(error)}")
+            note("\n".join([f"error: {message_of(error)}", *getattr(error, "__notes__", ())]))
             raise typer.Exit(2) from None
 
 
-def _message(error: Exception) -> str:
+def message_of(error: Exception) -> str:
     if isinstance(error, MemoryError):
         return f"out of memory. {error}".strip()
     if isinstance(error, OSError) and error.filename:

@@ -21,7 +21,9 @@ import numpy as np
 from tilework.backends.cpu import linux
 from tilework.cli import plugins
 from tilework.cli.engines import PEERS, Feeds, Run, tilework_runner
+from tilework.cli.failures import message_of
 from tilework.core.errors import DeviceError, TileworkError
+from tilework.core.shortage import memory_errors
 
 if TYPE_CHECKING:
     from tilework.core.progress import Progress
@@ -194,6 +196,7 @@ def _serve(engine: str, concurrency: int, pipe: Connection) -> None:
         while True:
             method, arguments = pipe.recv()
             try:
-                pipe.send(("result", method(host, *arguments)))
+                with memory_errors():
+                    pipe.send(("result", method(host, *arguments)))
             except expected as error:
-                pipe.send(("error", str(error).strip() or type(error).__name__))
+                pipe.send(("error", message_of(error).strip() or type(error).__name__))

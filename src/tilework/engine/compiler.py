@@ -7,6 +7,7 @@ from typing import Any, Literal
 from tilework.core.errors import InputError, ModelError
 from tilework.core.precision import Precision
 from tilework.core.progress import Progress, silent
+from tilework.core.shortage import memory_errors
 from tilework.core.target import GpuTarget
 from tilework.engine.building import Builder, PlanMaker
 from tilework.engine.executable import Executable, checked_threads
@@ -83,6 +84,7 @@ class ReportingModel(Model):
         return self._open()[0].general.largest_arena
 
 
+@memory_errors()
 def compile_model(
     source: Any,
     *,

@@ -3,6 +3,7 @@
 import json
 from typing import TypedDict
 
+from tilework.core.shortage import memory_errors
 from tilework.engine.identity import Source
 from tilework.runtime import cache
 
@@ -27,6 +28,7 @@ class Declarations(TypedDict):
     metadata: dict[str, str]
 
 
+@memory_errors()
 def declarations_of(source: Source) -> Declarations:
     key = cache.key("declarations", source.digest)
     if (text := cache.load(key)) is None:

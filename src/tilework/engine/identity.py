@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from tilework.core.errors import InputError, ModelError
+from tilework.core.shortage import raise_if_out_of_memory, require_memory
 from tilework.runtime import cache
 
 _ALWAYS_HASHED_UNDER = 4 << 20
@@ -46,11 +47,14 @@ class Source:
                     return cls(path, file_digest(path), _OpenFile(path))
                 given = path.read_bytes()  # a pipe gives its bytes only once
             except (OSError, ValueError) as error:
+                raise_if_out_of_memory(error)
                 raise ModelError(f"cannot read {given}: {getattr(error, 'strerror', None) or error}") from None
         if type(given).__name__ == "ModelProto":
             try:
                 given = given.SerializeToString()
-            except Exception:  # protobuf's own error type differs between its implementations
+            except Exception as error:  # protobuf's own error type differs between its implementations
+                raise_if_out_of_memory(error)
+                require_memory(2 << 30, "copying the largest ModelProto")  # older versions do not give the cause
                 message = "a model of over 2 GB must be saved with external data, and given by its path"
                 raise InputError(message) from None
         if not isinstance(given, bytes | bytearray | memoryview):

@@ -8,6 +8,7 @@ import numpy as np
 
 from tilework.core.errors import InputError, TileworkError
 from tilework.core.forks import Lock
+from tilework.core.shortage import memory_errors, raise_if_out_of_memory
 from tilework.engine.dispatch import Dispatcher
 from tilework.runtime import interrupts
 
@@ -35,12 +36,17 @@ class Model:
         A sequence is a list of arrays, and an empty optional is None. A run that takes more than `timeout` seconds is
         stopped with a `TimeoutError`.
         """
-        dispatcher, arrays = (self._held or self._open())[0].accept(feeds)
-        if timeout is None:
-            return dispatcher.run(arrays)
+        try:
+            dispatcher, arrays = (self._held or self._open())[0].accept(feeds)
+            if timeout is None:
+                return dispatcher.run(arrays)
+        except Exception as error:  # a run may compile, and `memory_errors` would cost every call a microsecond
+            raise_if_out_of_memory(error)
+            raise
         with interrupts.checking(interrupts.time_limit(timeout)):
             return _checked_run(dispatcher, arrays)
 
+    @memory_errors()
     def submit(self, feeds: Mapping[str, Any], timeout: float | None = None) -> "Pending[dict[str, Any]]":
         """Queue a run, and give its `concurrent.futures.Future`, which a coroutine can also await.
 
@@ -90,6 +96,7 @@ class Model:
         return held
 
 
+@memory_errors()
 def _checked_run(dispatcher: Dispatcher, arrays: list[Any]) -> dict[str, Any]:
     interrupts.check()
     results = dispatcher.run(arrays)

@@ -23,6 +23,7 @@ import numpy as np
 from tilework.core import dtypes, plugins, symbolic
 from tilework.core.dtypes import DType
 from tilework.core.errors import CompileError, InputError, ModelError, TileworkError
+from tilework.core.shortage import raise_if_out_of_memory
 from tilework.core.symbolic import Shape, Size, Symbolic
 from tilework.engine.selection.custom import ArrayArgument, UserLaunch
 from tilework.graph import builder, nodes
@@ -167,6 +168,7 @@ def operator(domain: str, name: str) -> Callable[[Definition], Definition]:
             except CompileError:
                 raise
             except Exception as error:
+                raise_if_out_of_memory(error)
                 raise ModelError(_explain(error, function.__code__.co_filename)) from error
             return list(map(_unwrap, result if isinstance(result, tuple | list) else [result]))
 
@@ -189,4 +191,5 @@ def load_plugin(path: str | Path) -> None:
     except CompileError:
         raise
     except Exception as error:
+        raise_if_out_of_memory(error)
         raise InputError(f"the plugin {path} failed: {_explain(error, str(file))}") from error

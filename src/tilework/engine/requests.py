@@ -8,6 +8,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any, TypeVar
 
+from tilework.core.shortage import THREAD_BYTES, require_memory
+
 Result = TypeVar("Result")
 _serving = threading.local()
 
@@ -30,6 +32,7 @@ class RequestQueue:
     """Runs requests in the order that they came, `lanes` of them at a time."""
 
     def __init__(self, lanes: int) -> None:
+        require_memory(THREAD_BYTES, "starting a thread")
         self._threads = ThreadPoolExecutor(lanes, "tilework", setattr, (_serving, "requests", True))
         self._process = os.getpid()
 

@@ -8,6 +8,7 @@ import onnx
 from onnx import ModelProto
 
 from tilework.core.errors import ModelError
+from tilework.core.shortage import raise_if_out_of_memory, require_memory
 from tilework.importer import limits
 
 LFS_POINTER = b"version https://git-lfs"
@@ -28,6 +29,7 @@ _OTHER_FILES = {
     rb"\x89HDF": "it is an HDF5 file, such as Keras writes",
     rb"\x93NUMPY": "it is a NumPy array",
 }
+_DAMAGED = "it is damaged, cut short or in another format"
 _START = 1024
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 _TEXT_FORMS = {"json": rb"\{", "textproto": rb"#|\w+\s*[:{]", "onnxtxt": rb"<|\w+\s*\("}  # by how each starts
@@ -39,11 +41,13 @@ def read_model(source: Path | bytes) -> ModelProto:
     try:
         content = source.read_bytes() if isinstance(source, Path) else source
     except OSError as error:
+        raise_if_out_of_memory(error)
         raise ModelError(f"cannot read {label}: {error.strerror}") from None
     try:
         model: ModelProto = ModelProto.FromString(content)
-    except Exception:  # protobuf's own error type differs between its implementations
-        reason = "it is damaged, cut short or in another format"
+    except Exception as error:  # protobuf's own error type differs between its implementations
+        raise_if_out_of_memory(error)
+        reason = _DAMAGED
     else:
         if model.graph.output:
             return model
@@ -56,8 +60,11 @@ def read_model(source: Path | bytes) -> ModelProto:
             try:
                 return _from_text(content.decode("utf-8-sig"), form)
             except Exception as error:  # each parser has errors of its own
+                raise_if_out_of_memory(error)
                 detail = error.args[0].decode(errors="replace") if _says_bytes(error) else str(error)
                 reason = f"as {form} text it is invalid: {' '.join(detail.split())[:200]}"
+    if reason == _DAMAGED:  # older versions of protobuf give one error for damage and for lack of memory
+        require_memory(2 * len(content), f"reading {label}")
     raise ModelError(f"{label} is not an ONNX model: {reason}")
 
 

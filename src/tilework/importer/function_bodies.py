@@ -9,6 +9,7 @@ from onnx.defs import OpSchema
 
 from tilework.core.dtypes import DType
 from tilework.core.errors import ModelError
+from tilework.core.shortage import raise_if_out_of_memory
 from tilework.importer.node_names import domain_of
 
 InputTypes: TypeAlias = tuple[tuple[DType, int] | None, ...]  # each input's type and rank
@@ -41,6 +42,7 @@ def function_body(
         )
         graph = onnx.inliner.inline_local_functions(model).graph
     except Exception as error:  # the C++ code raises many types
+        raise_if_out_of_memory(error)
         raise ModelError(f"its inputs or attributes are invalid ({error})") from None
     del graph.input[:]
     return graph, {domain_of(entry.domain): entry.version for entry in function.opset_import}

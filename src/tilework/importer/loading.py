@@ -1,6 +1,7 @@
 """Reads ONNX files, and the tensors and attributes in them."""
 
 import copy
+import functools
 import os
 from collections.abc import Collection
 from pathlib import Path
@@ -11,6 +12,7 @@ import onnx
 from onnx import AttributeProto, ModelProto, TensorProto
 
 from tilework.core.errors import InputError, ModelError
+from tilework.core.shortage import raise_if_out_of_memory, require_memory
 from tilework.graph.nodes import require
 from tilework.importer import limits, local_functions
 from tilework.importer.element_types import element_type
@@ -21,10 +23,18 @@ from tilework.importer.node_names import domain_of
 Source: TypeAlias = str | os.PathLike[str] | bytes | ModelProto
 
 
+@functools.cache
+def _load_schemas() -> None:
+    """`onnx` builds them at their first use, and leaves out for good any that it has no memory for."""
+    require_memory(16 << 20, "loading ONNX's operators")
+    onnx.defs.has("Identity")
+
+
 class ModelFile:
     """A parsed model with its local functions inlined. It reads external data on demand, and never changes `source`."""
 
     def __init__(self, source: Source) -> None:
+        _load_schemas()
         self.path = Path(source) if isinstance(source, str | os.PathLike) else None
         self.label, self.external = str(self.path or "the model"), ExternalData(self.path)
         self.model = self._parse(source)
@@ -43,6 +53,7 @@ class ModelFile:
         try:
             self.model = local_functions.inlined(copy.deepcopy(self.model) if is_borrowed else self.model)
         except Exception as error:  # the C++ inliner raises many types
+            raise_if_out_of_memory(error)
             raise ModelError(f"the functions of {self.label} are invalid: {error}") from None
 
     def _parse(self, source: object) -> ModelProto:
@@ -72,6 +83,7 @@ class ModelFile:
                 return self.external.array(tensor, dtype)
             return onnx.numpy_helper.to_array(tensor)
         except (OSError, OverflowError, TypeError, ValueError) as error:
+            raise_if_out_of_memory(error)
             raise ModelError(f"cannot read the tensor {tensor.name!r} of {self.label}: {error}") from None
 
     def sparse_array(self, tensor: onnx.SparseTensorProto) -> np.ndarray:

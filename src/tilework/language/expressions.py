@@ -12,6 +12,7 @@ from typing import Any
 from tilework.core import dtypes
 from tilework.core.errors import CompileError, TileworkError
 from tilework.core.location import Location
+from tilework.core.shortage import raise_if_out_of_memory
 from tilework.language import builtins, debug
 from tilework.language.arrays import Array
 from tilework.language.carried import Unavailable
@@ -77,6 +78,7 @@ class Evaluator:
         except (TileworkError, MemoryError):
             raise
         except Exception as error:
+            raise_if_out_of_memory(error)
             raise CompileError(f"{type(error).__name__}: {error}", here) from None
         finally:
             current.location = outer

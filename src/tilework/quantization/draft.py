@@ -11,6 +11,7 @@ import onnx.version_converter
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from tilework.core.errors import ModelError
+from tilework.core.shortage import raise_if_out_of_memory
 from tilework.importer.loading import ModelFile, Source
 from tilework.importer.models import import_model
 from tilework.importer.node_names import check_node_names, domain_of, every_graph, node_name, subgraphs
@@ -222,6 +223,7 @@ def _upgraded(model: ModelProto, file: ModelFile) -> ModelProto:
     try:
         return onnx.version_converter.convert_version(model, _OPSET)
     except Exception as error:  # the C++ converter raises many types
+        raise_if_out_of_memory(error)
         raise ModelError(f"cannot convert {file.label} from opset {file.opsets['']} to {_OPSET}: {error}") from None
 
 

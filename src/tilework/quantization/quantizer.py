@@ -8,6 +8,7 @@ from onnx import GraphProto, ModelProto, NodeProto
 
 from tilework.core.errors import InputError, ModelError
 from tilework.core.progress import Progress, silent
+from tilework.core.shortage import memory_errors
 from tilework.importer.loading import Source
 from tilework.importer.node_names import node_name, subgraphs
 from tilework.quantization.arithmetic import Encoding
@@ -21,6 +22,7 @@ METHODS = ("minmax", "percentile")
 DEFAULT_PERCENTILE = 99.99
 
 
+@memory_errors()
 def quantize(
     source: Source,
     calibration: Iterable[Feeds] | None = None,

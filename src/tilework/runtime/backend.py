@@ -13,6 +13,7 @@ import numpy as np
 
 import tilework.runtime
 from tilework.core.dtypes import DType
+from tilework.core.shortage import memory_errors
 from tilework.core.target import Target
 from tilework.tile import ir
 
@@ -159,7 +160,7 @@ class Backend(ABC):
         return None
 
 
-_module = functools.cache(importlib.import_module)
+_module = functools.cache(memory_errors()(importlib.import_module))
 
 
 def find_backend(name: str | None) -> Backend:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from tilework.core.errors import DeviceError, ErrorCode
 from tilework.core.forks import Lock
+from tilework.core.shortage import memory_errors
 from tilework.runtime import diagnostics, validation
 from tilework.runtime.adapter import Adapter, Handle, Limits
 from tilework.runtime.buffers import Buffer
@@ -92,7 +93,8 @@ def devices_of(kind: str) -> list[Device]:
     with _lock:
         if kind not in _found:
             try:
-                adapters = importlib.import_module(f"tilework.backends.{kind}.adapter").adapters()
+                with memory_errors():
+                    adapters = importlib.import_module(f"tilework.backends.{kind}.adapter").adapters()
                 _found[kind] = list(map(Device, adapters)) or "the driver lists no device"
             except DeviceError as error:
                 _found[kind] = str(error)

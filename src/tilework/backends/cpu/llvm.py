@@ -7,9 +7,12 @@ from typing import Any
 import llvmlite.binding as binding
 
 from tilework.core import forks
+from tilework.core.shortage import require_memory
 from tilework.core.target import Target
 
 _LIBRARIES_PER_JIT = 32  # starting one costs as much as two links
+# LLVM aborts when an allocation fails, so there must be room before it is called.
+_LINK_BYTES, _COMPILE_BYTES, _BYTES_PER_CHARACTER = 4 << 20, 16 << 20, 100
 # llvmlite takes this around each call, also when the garbage collector frees code. It has no public name.
 _lock = binding.ffi.lib._lock
 forks.wait_for(_lock)
@@ -25,6 +28,7 @@ def _machine(target: Target) -> Any:
 
 
 def _emit(text: str, target: Target, finish: Callable[[Any, Any], Any]) -> Any:
+    require_memory(_COMPILE_BYTES + _BYTES_PER_CHARACTER * len(text), "compiling a kernel")
     with binding.create_context() as context, binding.parse_assembly(text, context) as module:
         machine = _machine(target)
         module.data_layout = str(machine.target_data)
@@ -75,6 +79,7 @@ class Library:
     """An object file, linked into this process for at least as long as this object lives."""
 
     def __init__(self, code: bytes, *names: str) -> None:
+        require_memory(_LINK_BYTES + 4 * len(code), "loading a kernel")
         builder = binding.JITLibraryBuilder().add_object_img(code).add_current_process()
         for name in names:
             builder.export_symbol(name)

@@ -15,6 +15,7 @@ import numpy as np
 from tilework.backends import binaries
 from tilework.backends.cpu import llvm
 from tilework.backends.cpu.pool import NativeKernel
+from tilework.core.shortage import raise_if_out_of_memory
 from tilework.core.target import Target
 from tilework.runtime.adapter import BuildFailure, Parameter
 from tilework.runtime.backend import LAUNCH_HEADER
@@ -36,6 +37,7 @@ def _llvm_errors() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
+        raise_if_out_of_memory(error)
         raise BuildFailure(str(error).strip()) from None
 
 
@@ -122,6 +124,7 @@ class Loaded:
         try:
             library = llvm.Library(code, *entries)
         except RuntimeError as error:  # LLVM's words name the symbols that it could not make, but not the cause
+            raise_if_out_of_memory(error)
             absent = ", ".join(name for name in notes["imports"] if not hasattr(ctypes.CDLL(None), name))
             raise BuildFailure(f"nothing defines {absent}" if absent else str(error)) from None
         for entry, (name, parameters) in zip(entries, signatures.items(), strict=True):

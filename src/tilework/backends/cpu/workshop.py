@@ -15,6 +15,7 @@ from subprocess import DEVNULL, PIPE
 
 from tilework.backends.cpu import llvm
 from tilework.core import forks
+from tilework.core.shortage import THREAD_BYTES, require_memory
 from tilework.core.target import Target
 
 _START = f"import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); from {__name__} import serve; serve()"
@@ -41,7 +42,8 @@ class Workshop:
         self._waiting.put(len(self._texts) - 1)
         if self._unstarted:
             self._unstarted -= 1
-            with contextlib.suppress(OSError, RuntimeError):
+            with contextlib.suppress(MemoryError, OSError, RuntimeError):
+                require_memory(THREAD_BYTES, "starting a thread")
                 self._start_worker()
 
     def finish(self) -> list[bytes]:

@@ -7,6 +7,7 @@ from tilework.backends.cuda import compiler
 from tilework.backends.streams import elf
 from tilework.backends.streams.adapter import Compiled, Module, StreamAdapter
 from tilework.core.errors import DeviceError, ErrorCode
+from tilework.core.shortage import raise_if_out_of_memory
 from tilework.runtime.adapter import Adapter, BuildFailure, Form, KernelInfo, Limits, Parameter
 
 if TYPE_CHECKING:
@@ -68,6 +69,7 @@ def adapters() -> list[Adapter]:
     try:
         from tilework.backends.cuda.driver import CudaDriver, call
     except ImportError as error:
+        raise_if_out_of_memory(error)
         raise _absent(f"cuda-bindings is not installed; {compiler.INSTALL_HINT}") from error
     try:
         call("cuInit", 0)
@@ -77,6 +79,7 @@ def adapters() -> list[Adapter]:
             hint += ", and whether this process was forked from one that had used CUDA"
         raise _absent(f"NVIDIA's driver offers no GPU ({error}); {hint}") from None
     except RuntimeError as error:
+        raise_if_out_of_memory(error)
         raise _absent("libcuda.so.1 was not found; install NVIDIA's GPU driver") from error
     # A driver loads the cubins of any NVRTC of its own major version, and none of a later one.
     supported, needed = call("cuDriverGetVersion") // 1000, compiler.version()[0]

@@ -6,6 +6,7 @@ from typing import Any
 
 from tilework.backends.streams.adapter import Compiled
 from tilework.core.errors import DeviceError, ErrorCode
+from tilework.core.shortage import raise_if_out_of_memory
 from tilework.runtime.adapter import BuildFailure
 
 INSTALL_HINT = "install Tilework with its `cuda` extra"
@@ -20,6 +21,7 @@ def _nvrtc() -> Any:
 
         nvrtc.nvrtcVersion()  # the first call loads the library
     except (ImportError, RuntimeError) as error:
+        raise_if_out_of_memory(error)
         raise DeviceError(f"NVRTC is not installed; {INSTALL_HINT}", ErrorCode.COMPILER_NOT_AVAILABLE) from error
     return nvrtc
 

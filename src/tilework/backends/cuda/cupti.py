@@ -8,6 +8,7 @@ from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint8, c_uint32, c_uint
 from typing import Any, NamedTuple
 
 from tilework.core.errors import DeviceError, ErrorCode
+from tilework.core.shortage import raise_if_out_of_memory
 
 _PERIOD, _STALL_REASONS, _COLLECTION_MODE, _START_STOP_CONTROL, _DATA_BUFFER = 1, 2, 5, 6, 8
 _CONTINUOUS = 1
@@ -68,6 +69,7 @@ def library() -> ctypes.CDLL:
 
         return ctypes.CDLL(load_nvidia_dynamic_lib("cupti").abs_path or "libcupti.so.13")
     except (ImportError, OSError, RuntimeError, ValueError) as error:
+        raise_if_out_of_memory(error)
         message = "sampling on CUDA needs CUPTI, which was not found; install Tilework with its `cuda` extra"
         raise DeviceError(message, ErrorCode.UNSUPPORTED_FEATURE) from error
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tilework.core.errors import DeviceError, ErrorCode
+from tilework.core.shortage import raise_if_out_of_memory
 
 INSTALL_HINT = "install ROCm 6 or later, and set ROCM_PATH if it is not in /opt/rocm"
 
@@ -124,6 +125,7 @@ def load(name: str, functions: dict[str, tuple[Any, ...]], code: ErrorCode) -> c
             for function, parameters in functions.items():
                 getattr(library, function).argtypes = parameters
         except (OSError, AttributeError) as error:
+            raise_if_out_of_memory(error)
             if not str(error).startswith(f"{candidate}: cannot open shared object file"):
                 reason = f"{name}.so cannot be used ({error})"
         else:

@@ -7,6 +7,7 @@ from enum import IntEnum
 from typing import Any, ClassVar, TypeVar
 
 from tilework.core.errors import DeviceError, ErrorCode
+from tilework.core.shortage import raise_if_out_of_memory
 
 LIBRARY = "libze_loader.so.1"
 INSTALL_HINT = "install the Level Zero loader and Intel's GPU driver (on Debian: libze1 and libze-intel-gpu1)"
@@ -240,6 +241,7 @@ class Loader:
             library = ctypes.CDLL(LIBRARY)
             self._functions = {name: library[name] for name in FUNCTIONS}
         except (OSError, AttributeError) as error:
+            raise_if_out_of_memory(error)
             absent = str(error).startswith(f"{LIBRARY}: cannot open")
             reason = f"{LIBRARY} was not found" if absent else f"{LIBRARY} cannot be used ({error})"
             raise DeviceError(f"{reason}; {INSTALL_HINT}", ErrorCode.DEVICE_NOT_FOUND) from None

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from tilework.backends import spirv
 from tilework.core import forks
 from tilework.core.errors import DeviceError, ErrorCode
+from tilework.core.shortage import raise_if_out_of_memory
 from tilework.runtime.adapter import BuildFailure
 
 # For SPIR-V, the device decides only which extensions the source sees. So one that old and new versions know serves for
@@ -69,6 +70,7 @@ def _run(arguments: Sequence[str], folder: str | None = None) -> subprocess.Comp
         with forks.held_off:  # its output would not end while a forked child had a copy of the pipe
             process = subprocess.Popen(command, cwd=folder, stdout=PIPE, stderr=STDOUT)
     except OSError as error:
+        raise_if_out_of_memory(error)
         raise DeviceError(
             f"Level Zero takes SPIR-V, and ocloc, which makes it from OpenCL C, cannot be run ({error.strerror}); "
             "install the package intel-ocloc, or on Debian 12 intel-opencl-icd",

@@ -1,6 +1,7 @@
 """Finds OpenCL devices. PyOpenCL is optional, so everything that imports it is in `driver`."""
 
 from tilework.core.errors import DeviceError, ErrorCode
+from tilework.core.shortage import raise_if_out_of_memory
 from tilework.runtime.adapter import Adapter
 
 
@@ -8,6 +9,7 @@ def adapters() -> list[Adapter]:
     try:
         from tilework.backends.opencl import driver
     except ImportError as error:
+        raise_if_out_of_memory(error)
         message = f"PyOpenCL cannot be imported ({error}); install Tilework's opencl extra, or: pip install pyopencl"
         raise DeviceError(message, ErrorCode.DEVICE_NOT_FOUND) from None
     found = driver.list_devices()

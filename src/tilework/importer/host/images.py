@@ -5,6 +5,7 @@ import io
 import numpy as np
 
 from tilework.core.errors import ModelError
+from tilework.core.shortage import raise_if_out_of_memory
 from tilework.importer.registry import host_operator, supported
 
 
@@ -14,12 +15,14 @@ def decode_image(encoded: np.ndarray, *, pixel_format: str = "RGB") -> np.ndarra
     supported("pixel_format", pixel_format, "RGB", "BGR", "Grayscale")
     try:
         from PIL import Image
-    except ImportError:
+    except ImportError as error:
+        raise_if_out_of_memory(error)
         raise ModelError("decoding images needs Pillow\nhint: pip install pillow") from None
     gray = pixel_format == "Grayscale"
     formats = "BMP", "JPEG", "JPEG2000", "PNG", "PPM", "TIFF", "WEBP"
     try:
         pixels = np.array(Image.open(io.BytesIO(encoded.tobytes()), formats=formats).convert("L" if gray else "RGB"))
-    except (OSError, ValueError, Image.DecompressionBombError):
+    except (OSError, ValueError, Image.DecompressionBombError) as error:
+        raise_if_out_of_memory(error)
         return np.zeros((0, 0, 1 if gray else 3), np.uint8)
     return pixels[..., None] if gray else pixels[..., ::-1] if pixel_format == "BGR" else pixels
