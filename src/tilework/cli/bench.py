@@ -52,8 +52,9 @@ def benchmark(
         with progress_bar() as progress:
             compile_seconds = {ours: ours.load(path, threads, device, progress, precision)}
         facts = ours.facts()
-        feeds = request.checked_feeds(facts.inputs)  # a peer converts nothing
-        expected = ours.run(feeds)
+        with request.explaining_failure():
+            feeds = request.checked_feeds(facts.inputs)  # a peer converts nothing
+            expected = ours.run(feeds)
 
         distances, failures = {}, {}
         with progress_bar() as progress:
@@ -66,6 +67,8 @@ def benchmark(
                     compile_seconds[peer] = seconds
                 except TileworkError as error:
                     failures[name] = str(error)
+        if failures:
+            request.note_made_up()
 
         times = _take_turns(list(compile_seconds))
         measurements = [

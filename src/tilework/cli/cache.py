@@ -48,7 +48,8 @@ def warm_cache(path: Path, request: "InputRequest", cpus: Sequence[str], precisi
         model = compile_model(source, device="cpu", precision=precision, progress=progress, warm=levels)
     declarations_of(source)
     if request.files or request.dimensions or not model.is_one_plan:  # the plans that only a run asks for
-        model.run(request.feeds(model.inputs))
+        with request.explaining_failure():
+            model.run(request.feeds(model.inputs))
     found = cache.entries()
     # The cache itself says nothing of a failed write, but here that would ship a cold image.
     if sum(each.suffix == ".plan" and status.st_mtime >= started for each, status in found.items()) <= len(levels):

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+import shlex
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,7 +15,7 @@ from tilework.cli.json_tensors import JsonTensor
 from tilework.cli.readers import UNNAMED, Contents, Stored, read_tensors
 from tilework.cli.seeded import choose_dimensions, seeded_inputs
 from tilework.cli.terminal import note
-from tilework.core.errors import InputError
+from tilework.core.errors import CompileError, InputError, TileworkError
 from tilework.core.symbolic import MAX_DIMENSION
 from tilework.engine.feeds import ordered_arrays
 from tilework.engine.signature import TensorInfo, bind_dimensions, nearest_hint
@@ -43,13 +45,14 @@ class InputFile:
         return {name: self.contents[name if name in stored else stored[0]]}
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class InputRequest:
     """What the user asked for. Files are read before the model is compiled, so that a bad one fails at once."""
 
     files: list[InputFile]
     dimensions: dict[str, int]
     seed: int
+    _hint: str = ""  # what to try instead, once inputs have been made up
 
     @classmethod
     def parse(
@@ -67,13 +70,38 @@ class InputRequest:
         if inputs:
             chosen = "".join(f", {name}={size}" for name, size in sizes.items())
             note(f"No input files were given, so the inputs are made up (seed {self.seed}{chosen}).")
+            self._hint = _made_up_hint(inputs, sizes)
         return seeded_inputs(inputs, sizes, self.seed)
+
+    @contextmanager
+    def explaining_failure(self) -> Iterator[None]:
+        """Add a hint to an error inside, if made-up inputs may be its cause."""
+        try:
+            yield
+        except (TileworkError, MemoryError) as error:
+            if self._hint and not isinstance(error, CompileError):
+                error.add_note(self._hint)
+            raise
+
+    def note_made_up(self) -> None:
+        """Print the same hint, after a failure that is not raised."""
+        if self._hint:
+            note(self._hint)
 
     def checked_feeds(self, inputs: Sequence[TensorInfo]) -> dict[str, np.ndarray]:
         """With the checks and conversions that a run would make."""
         arrays = ordered_arrays(inputs, self.feeds(inputs), lambda _: None)
         bind_dimensions(inputs, [getattr(x, "shape", None) for x in arrays])
         return {info.name: x for info, x in zip(inputs, arrays, strict=True) if x is not None}
+
+
+def _made_up_hint(inputs: Sequence[TensorInfo], sizes: dict[str, int]) -> str:
+    start = "hint: the inputs were made up, and may not suit the model; "
+    files = f"give input files, as in {shlex.quote(f'{inputs[0].name}=FILE.npy')}"
+    if not sizes:
+        return f"{start}{files} (there is no size for --dim to set)"
+    options = " ".join(f"--dim {shlex.quote(f'{name}={size}')}" for name, size in sizes.items())
+    return f"{start}try other sizes than {options}, or {files}"
 
 
 def _split_argument(argument: str) -> tuple[str | None, Path]:

@@ -22,11 +22,13 @@ def inspect_model(path: Path, request: InputRequest, device: str, as_json: bool,
             path, device=device, precision=precision, progress=progress, plan_maker=(seen := Observer(progress))
         )
     try:
-        model.run(request.feeds(model.inputs))
+        with request.explaining_failure():
+            model.run(request.feeds(model.inputs))
     except InputError as error:
         if request.files or request.dimensions:
             raise
         note(f"The model did not run, so its memory and any later segments are unknown: {error}")
+        request.note_made_up()
     plans = [plan for plan in seen.plans if plan.runs] or seen.plans
     report = {
         "device": model.device_name,

@@ -58,8 +58,9 @@ def profile_model(
     recording.check(path)
     with progress_bar() as progress:
         model = compile_model(path, device=device, threads=threads, progress=progress)
-    feeds = request.feeds(model.inputs)
-    model.run(feeds)  # the first run pays for memory and threads
+    with request.explaining_failure():
+        feeds = request.feeds(model.inputs)
+        model.run(feeds)  # the first run pays for memory and threads
     with _recorded(recording):
         done, end = 0, time.monotonic() + SECONDS
         while done < runs if runs else time.monotonic() < end:

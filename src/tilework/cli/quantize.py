@@ -11,6 +11,7 @@ import numpy as np
 
 from tilework.cli.feeds import InputFile, InputRequest
 from tilework.cli.readers import READERS, read_tensors
+from tilework.cli.recipes import recipe_hint
 from tilework.cli.terminal import format_bytes, printable, progress_bar, say, show_table
 from tilework.core.errors import InputError
 from tilework.core.files import check_destination, replacing
@@ -69,7 +70,9 @@ def _find_samples(folder: Path) -> list[Sample]:
     entries = sorted(entry for entry in folder.iterdir() if not entry.name.startswith("."))
     found = [list(filter(is_input, sorted(entry.iterdir()) if entry.is_dir() else [entry])) for entry in entries]
     if not any(found):
-        raise InputError(f"{folder} holds no inputs: their names must end in one of {', '.join(READERS)}")
+        files = (file for entry in entries for file in (sorted(entry.iterdir()) if entry.is_dir() else [entry]))
+        hint = next(filter(None, map(recipe_hint, files)), "")
+        raise InputError(f"{folder} holds no inputs: their names must end in one of {', '.join(READERS)}{hint}")
     return list(filter(None, found))
 
 

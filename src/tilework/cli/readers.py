@@ -8,7 +8,9 @@ from typing import IO, TypeAlias
 import numpy as np
 
 from tilework.cli.json_tensors import JsonTensor, parse_json
+from tilework.cli.recipes import recipe_hint
 from tilework.core.errors import InputError
+from tilework.core.shortage import raise_if_out_of_memory, require_memory
 
 Stored: TypeAlias = np.ndarray | JsonTensor
 Contents: TypeAlias = dict[str, Stored]
@@ -19,14 +21,17 @@ def read_tensors(path: Path) -> Contents:
     """The file's tensors by their stored names. A tensor that has no name is under UNNAMED."""
     suffix = path.suffix.lower()
     if suffix not in READERS:
-        raise InputError(f"cannot read {path}: an input file's name must end in one of {', '.join(READERS)}")
+        reason = f"an input file's name must end in one of {', '.join(READERS)}"
+        raise InputError(f"cannot read {path}: {reason}{recipe_hint(path)}")
     try:
         if path.stat().st_size == 0:
             raise ValueError("the file is empty")
         return READERS[suffix](path)
     except OSError as error:
+        raise_if_out_of_memory(error)
         raise InputError(f"cannot read {path}: {error.strerror or error}") from None
     except Exception as error:  # on damaged files, NumPy, zipfile, zlib and protobuf raise a dozen unrelated types
+        raise_if_out_of_memory(error)
         raise InputError(f"cannot read {path}: {error}") from None
 
 
@@ -68,6 +73,7 @@ def _read_protobuf(path: Path) -> Contents:
     try:
         tensor = TensorProto.FromString(path.read_bytes())
     except DecodeError:
+        require_memory(2 * path.stat().st_size, f"reading {path}")  # older versions of protobuf do not give the cause
         tensor = TensorProto()
     if tensor.data_type == TensorProto.UNDEFINED:
         raise ValueError("it is not an ONNX TensorProto")

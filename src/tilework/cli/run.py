@@ -28,7 +28,8 @@ def run_model(
         model = compile_model(path, device=device, threads=threads, precision=precision, progress=progress)
     if destination:
         check_capacity(destination, [info.name for info in model.outputs])
-    outputs = _as_arrays(model.run(request.feeds(model.inputs)))
+    with request.explaining_failure():
+        outputs = _as_arrays(model.run(request.feeds(model.inputs)))
     if destination:
         check_capacity(destination, list(outputs))
         # Before anything is printed, so that a closed pipe cannot lose the file.

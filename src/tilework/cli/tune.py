@@ -17,7 +17,7 @@ def tune_model(
         raise InputError(f"--seconds takes a positive number, not {seconds}")
     outcome, interrupted = Outcome(), False
     try:
-        with progress_bar() as progress:
+        with request.explaining_failure(), progress_bar() as progress:
             options = {"device": device, "precision": precision}
             tune(path, request.feeds, seconds, outcome, threads=threads, progress=progress, **options)
     except KeyboardInterrupt:
