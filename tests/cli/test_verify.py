@@ -10,6 +10,8 @@ import pytest
 from command_line import invoke
 from fault_cases import CASES, build, f32, floats, i8, integers
 from tilework.engine import fusion
+from tilework.graph import nodes
+from tilework.graph.builder import Tensor, constant
 from tilework.graph.passes import affine
 from tilework.graph.rewrite import Rule
 
@@ -47,9 +49,94 @@ def test_a_faulty_pass_is_named_with_its_node(layers, monkeypatch):
 
 
 def test_a_faulty_kernel_is_named_with_its_node(layers, monkeypatch):
-    combine = fusion.formulas.combine
-    monkeypatch.setattr(fusion.formulas, "combine", lambda op, *operands: combine(op.replace("sin", "cos"), *operands))
+    plant_wrong_kernel(monkeypatch, "sin", "cos")
     assert "The results part at Sin:b, in the compiled kernels." in findings(layers)
+
+
+# The phase of a spectrum, as a vocoder takes it. A symmetric frame's imaginary part is nothing but rounding errors.
+PHASE = """(float[6,32] x) => (y) {
+    frame = Abs(x) real = MatMul(frame, cosines) imaginary = MatMul(frame, sines) ratio = Div(real, imaginary)
+    phase = Tanh(ratio) p = MatMul(phase, w) scaled = Mul(p, s) y = Sin(scaled)
+}"""
+
+
+@pytest.fixture
+def phase():
+    angles = np.outer(np.arange(32), np.arange(1, 9)) * 2 * np.pi / 32
+    x = floats(6, 32)
+    x[0] += np.roll(x[0, ::-1], 1)
+    np.save("x.npy", x)
+    weights = {"cosines": f32(np.cos(angles)), "sines": f32(np.sin(angles)), "w": floats(8, 4), "s": f32([1, 2, 3, 4])}
+    return saved(PHASE, **weights), "x.npy"
+
+
+def plant_wrong_kernel(monkeypatch, right, wrong):
+    combine = fusion.formulas.combine
+    monkeypatch.setattr(fusion.formulas, "combine", lambda op, *operands: combine(op.replace(right, wrong), *operands))
+
+
+def plant_wrong_pass(monkeypatch, change):
+    """It needs a product and its scale together, so it leaves a node that is tested alone as it is."""
+
+    def fold_scale(node, uses):
+        if node.origin == ("Mul:scaled",) and isinstance(product := node.arguments[0], nodes.MatMul):
+            return change(Tensor(product))
+        return None
+
+    monkeypatch.setattr(affine, "fold_scale", Rule(affine.fold_scale.kinds, fold_scale))
+
+
+def test_a_division_by_rounding_errors_is_no_fault(succeeds, phase):
+    text = succeeds("verify", *phase).stdout
+    assert "The model amplifies rounding at Div:ratio" in text
+    assert "own inputs that node is within 0," in text
+    assert "No fault was found" in text
+
+
+@pytest.mark.parametrize(
+    ("body", "node"),
+    [
+        ("far = Mul(scaled, huge) y = Sin(far)", "Sin:y"),
+        ("q = MatMul(x, ws) y = Sub(scaled, q)", "Sub:y"),
+        ("q = MatMul(x, ws) y = Less(scaled, q)", "Less:y"),
+    ],
+)
+def test_other_amplifiers_of_a_right_fold(succeeds, body, node):
+    w, s = floats(8, 8), f32(np.linspace(0.3, 1.7, 8))
+    model = saved(
+        f"(float[9,8] x) => (y) {{ p = MatMul(x, w) scaled = Mul(p, s) {body} }}", w=w, s=s, ws=w * s, huge=f32(1e6)
+    )
+    assert f"amplifies rounding at {node}" in succeeds("verify", model).stdout
+
+
+def test_a_faulty_pass_after_an_amplifier_is_found(phase, monkeypatch):
+    plant_wrong_pass(monkeypatch, lambda product: product)
+    text = findings(*phase)
+    assert "The results part at Mul:scaled, in the pass fold_affine." in text
+    assert "the pass is wrong" in text
+
+
+@pytest.mark.parametrize(("right", "wrong", "node"), [("abs", "neg", "Abs:frame"), ("sin", "cos", "Sin:y")])
+def test_a_faulty_kernel_before_or_after_an_amplifier_is_found(phase, monkeypatch, right, wrong, node):
+    plant_wrong_kernel(monkeypatch, right, wrong)
+    text = findings(*phase)
+    assert f"The results part at {node}, in the compiled kernels." in text
+    assert "a kernel is wrong" in text
+
+
+AMPLIFIED = "(float[9,4] x) => (y) { p = MatMul(x, w) scaled = Mul(p, s) far = Mul(scaled, huge) y = Sin(far) }"
+
+
+def test_a_faulty_kernel_in_the_amplifier_itself_is_found(monkeypatch):
+    plant_wrong_kernel(monkeypatch, "sin", "cos")
+    model = saved(AMPLIFIED, w=floats(4, 4), s=f32([0.3, 0.7, 1.1, 1.3]), huge=f32(1e6))
+    assert "The results part at Sin:y, in the compiled kernels." in findings(model)
+
+
+def test_a_small_fault_is_not_taken_for_the_rounding_that_is_amplified(monkeypatch):
+    plant_wrong_pass(monkeypatch, lambda product: product @ constant(f32(np.eye(4) * 2.001)))
+    model = saved(AMPLIFIED, w=floats(4, 4), s=f32([2, 2, 2, 2]), huge=f32(1e6))
+    assert "The results part at Mul:scaled, in the pass fold_affine." in findings(model)
 
 
 def test_the_source_of_a_nan_is_named_and_a_harmless_infinity_is_not():

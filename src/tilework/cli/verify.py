@@ -7,6 +7,7 @@ import numpy as np
 from tilework.cli.feeds import InputRequest
 from tilework.cli.terminal import progress_bar, say
 from tilework.engine.compiler import compile_model
+from tilework.engine.inspection.diagnosis import KERNELS, Amplifier
 from tilework.engine.inspection.observed import Observer
 from tilework.engine.inspection.verification import verify
 
@@ -14,7 +15,7 @@ from tilework.engine.inspection.verification import verify
 def verify_model(
     path: Path, request: InputRequest, tolerance: float | None, device: str, threads: int | None, precision: str | None
 ) -> bool:
-    """Whether the compiled model agrees with the evaluator, and gives only finite numbers."""
+    """Whether the compiled model agrees with the evaluator but for rounding, and gives only finite numbers."""
     with progress_bar() as progress:
         model = compile_model(
             path,
@@ -24,27 +25,47 @@ def verify_model(
             progress=progress,
             plan_maker=(seen := Observer(progress)),
         )
-    outputs = model.run(request.feeds(model.inputs))
-    distances, not_finite, allowed = dict[str, float](), None, 0.0
+    with request.explaining_failure():
+        outputs = model.run(request.feeds(model.inputs))
+    distances, amplifiers, not_finite, allowed = dict[str, float](), dict[str, Amplifier](), None, 0.0
     for visit in seen.visits:
         verdict = verify(visit, tolerance)
+        for each in verdict.amplifiers:
+            if amplifiers.setdefault(each.node, each) is each:
+                _report_amplifier(each)
         if found := verdict.divergence:
             say(f"The results part at {found.node}, in {found.stage}.")
-            say(f"There the relative distance is {found.distance:.2g}, and {verdict.tolerance:.2g} is allowed.")
+            say(f"There the relative distance is {found.distance:.2g}, and {found.allowed:.2g} is allowed.")
+            say(f"Rounding does not explain that: {'a kernel' if found.stage == KERNELS else 'the pass'} is wrong.")
+            return False
+        if not verdict.is_complete:
+            say(f"The search stopped after {len(verdict.amplifiers)} such nodes, so later ones are not checked.")
             return False
         not_finite, allowed = not_finite or verdict.first_not_finite, max(allowed, verdict.tolerance)
         distances |= {name: max(gap, distances.get(name, 0)) for name, gap in verdict.distances.items()}
     for name in filter(distances.__contains__, outputs):
         say(f"{name}: relative distance {distances[name]:.2g}")
     runs = f" in {len(seen.visits)} runs of its segments" * (len(seen.visits) > 1)
-    if seen.visits:
+    if amplifiers:
+        say(f"No fault was found{runs}. Apart from that rounding, the results agree within {allowed:.2g}.")
+    elif seen.visits:
         say(f"The compiled model agrees with the unoptimized graph{runs}, within {allowed:.2g}.")
     else:
         say("Nothing in the model is compiled, so there is nothing to compare.")
+    not_finite = not_finite or next((each.node for each in amplifiers.values() if each.distance == np.inf), None)
     if not_finite and not all(map(_is_finite, outputs.values())):
         say(f"The outputs hold NaN or infinity, which first comes from {not_finite}.")
+        request.note_made_up()
         return False
     return True
+
+
+def _report_amplifier(found: Amplifier) -> None:
+    say(f"The model amplifies rounding at {found.node}, to a relative distance of {found.distance:.2g}.")
+    say(
+        f"On the reference's own inputs that node is within {found.distance_alone:.2g}, "
+        f"and rounding errors alone move the reference by {found.distance_by_noise:.2g}."
+    )
 
 
 def _is_finite(value: np.ndarray | list[np.ndarray] | None) -> bool:

@@ -1,0 +1,200 @@
+"""Finds where a compiled graph parts from the evaluator, and whether a fault or amplified rounding is the cause."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from tilework.core import dtypes
+from tilework.core.distance import distance
+from tilework.core.errors import InputError
+from tilework.engine.assembly import activation_type, assemble
+from tilework.engine.executable import Executable
+from tilework.engine.inspection.rounding import narrowed_to, noisy_values
+from tilework.graph import nodes
+from tilework.graph.evaluate import each_value
+from tilework.graph.graph import Graph, operands_first
+from tilework.graph.nodes import Node
+from tilework.graph.passes import passes
+from tilework.runtime.backend import Backend
+
+KERNELS = "the compiled kernels"
+_MARGIN = 8  # a distance of this many times what noise gives still counts as rounding
+_OPERAND_SHARE = 0.1  # of the tolerance; an operand that is nearer than this is never blamed
+
+
+@dataclass(frozen=True)
+class Divergence:
+    """A node that a pass or the kernels get wrong."""
+
+    node: str
+    stage: str  # a pass, or KERNELS
+    distance: float
+    allowed: float
+
+
+@dataclass(frozen=True)
+class Amplifier:
+    """A node that is right on the evaluator's inputs, and where rounding errors alone exceed the tolerance."""
+
+    node: str
+    distance: float
+    distance_alone: float  # on the evaluator's inputs
+    distance_by_noise: float  # of the evaluator from itself
+
+
+def gap(graph: Graph, name: str, result: np.ndarray, truth: np.ndarray) -> float:
+    """The distance between two values of the output of this name."""
+    declared = graph.types.get(name, truth.dtype)
+    if declared != dtypes.string:
+        result, truth = result.view(declared), truth.view(declared)
+    if dtypes.storage(declared).kind != "f" and truth.dtype.itemsize > 2 and not np.array_equal(result, truth):
+        return np.inf  # wide integers count things, and are exact
+    return distance(result, truth)
+
+
+def name_of(node: Node) -> str:
+    return f"the input {node.name!r}" if isinstance(node, nodes.Input) else next(iter(node.origin), "a constant")
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """A graph with its inputs, any part of which can be evaluated or compiled."""
+
+    graph: Graph
+    feeds: Mapping[str, np.ndarray]
+    dimensions: dict[str, int]
+    backend: Backend
+
+    def findings(self, distances: Mapping[str, float], tolerance: float) -> Iterator[Amplifier | Divergence]:
+        """Explain the outputs' distances. A fault is the last finding.
+
+        An amplifier could hide a fault after it. So it is given the evaluator's value, and the rest is checked again.
+        """
+        current = self
+        while wrong := next((name for name, each in distances.items() if each > tolerance), None):
+            node, divergence = current._locate(current.graph.outputs[wrong], distances[wrong], tolerance)
+            # Distances do not only grow along a path, so bisection may have passed the start.
+            while far := current._far_operand(dict.fromkeys(_variable_operands(node), tolerance)):
+                node, divergence = far
+            yield (finding := current._judge(node, divergence))
+            if isinstance(finding, Divergence):
+                return
+            current = current._pinned([node])[0]
+            distances = current._distances(current.graph, current._compiled)
+
+    def _locate(self, root: Node, found: float, tolerance: float) -> tuple[Node, Divergence]:
+        """Find the first stage whose result is too far, and then, by bisection, the first such node after it."""
+        stage, run = KERNELS, self._compiled
+        cut = self._cut(root)
+        ((name, truth),) = self._evaluated(cut).items()
+        for done, each in enumerate(self._passes(), 1):
+            if gap(self.graph, name, self._evaluated(cut := each(cut))[name], truth) > tolerance:
+                stage, run = f"the pass {each.__name__}", partial(self._evaluated, passes_first=done)
+                break
+        suspects = [node for node in operands_first([root]) if node.origin and node is not root]
+        while suspects:
+            middle = suspects[len(suspects) // 2]
+            needed, there = set(operands_first([middle])), self._distance(middle, run)
+            if there > tolerance:
+                root, found = middle, there
+            suspects = [node for node in suspects if node is not middle and (node in needed) == (there > tolerance)]
+        return root, Divergence(name_of(root), stage, found, tolerance)
+
+    def _judge(self, node: Node, divergence: Divergence) -> Amplifier | Divergence:
+        """Rounding is the cause only if it explains the node alone, the node in its place, and each of its operands."""
+        tolerance, operands = divergence.allowed, _variable_operands(node)
+        isolated, copies = self._pinned(operands)
+        alone = isolated._distance(copies[node], isolated._compiled)
+        if alone > tolerance:
+            # Only a sum in another order, or a narrower type, excuses a node that has the very same inputs.
+            is_fixed = isinstance(node, nodes.Elementwise) and not narrowed_to(self.graph)
+            if is_fixed or not _explains(isolated._noise(copies[node])[copies[node]], alone):
+                return isolated._locate(copies[node], alone, tolerance)[1]
+        noise = self._noise(node, operands)
+        if far := self._far_operand({x: max(_MARGIN * noise[x], _OPERAND_SHARE * tolerance) for x in operands}):
+            return far[1]  # a small fault, which this node amplifies
+        if noise[node] > tolerance and _explains(noise[node], divergence.distance):
+            return Amplifier(divergence.node, divergence.distance, alone, noise[node])
+        return divergence  # a rewrite or a fusion of several nodes
+
+    def _far_operand(self, allowed: Mapping[Node, float]) -> tuple[Node, Divergence] | None:
+        """If one of these nodes, once compiled, is farther than it is allowed to be: where that starts."""
+        for operand, limit in allowed.items():
+            if (found := self._distance(operand, self._compiled)) > limit:
+                return self._locate(operand, found, limit)
+        return None
+
+    def _pinned(self, pins: Collection[Node]) -> tuple["Experiment", dict[Node, Node]]:
+        """The same, with these nodes as inputs that hold the evaluator's values. Also gives each node's counterpart."""
+        names = {node: f"tilework:pinned{len(self.feeds) + at}" for at, node in enumerate(pins)}
+        values = self._evaluated(replace(self.graph, outputs={name: node for node, name in names.items()}))
+        copies: dict[Node, Node] = {node: nodes.Input(name, node.dtype, node.shape) for node, name in names.items()}
+        inputs = (*(x for x in copies.values() if isinstance(x, nodes.Input)), *self.graph.inputs)
+        for node in self.graph.nodes():
+            if node not in copies:
+                is_same = all(copies[each] is each for each in node.operands)
+                copies[node] = node if is_same else node.map_operands(copies.__getitem__)
+        graph = replace(self.graph, inputs=inputs, outputs={name: copies[x] for name, x in self.graph.outputs.items()})
+        feeds = {**self.feeds, **{name: np.array(x, order="C") for name, x in values.items()}}
+        return replace(self, graph=graph, feeds=feeds), copies
+
+    def _noise(self, root: Node, others: Collection[Node] = ()) -> dict[Node, float]:
+        """How far random rounding errors move the evaluator's own value of `root`, and of `others` that it needs."""
+        cut = replace(
+            self.graph, outputs={self._name(x) or f"tilework:{at}": x for at, x in enumerate([root, *others])}
+        )
+        truths, worst = self._evaluated(cut), dict.fromkeys(cut.outputs.values(), 0.0)
+        try:
+            for values in noisy_values(cut, self.feeds, self.dimensions, worst):
+                for name, node in cut.outputs.items():
+                    worst[node] = max(worst[node], gap(cut, name, values[node], truths[name]))
+        except InputError:  # the noise took an index out of range, which tells nothing of these nodes
+            pass
+        return worst
+
+    def _name(self, node: Node) -> str:
+        """An output keeps its name, which leads to its declared type."""
+        return next((name for name, each in self.graph.outputs.items() if each is node), "")
+
+    def _cut(self, node: Node) -> Graph:
+        return replace(self.graph, outputs={self._name(node): node})
+
+    def _passes(self) -> list[Callable[[Graph], Graph]]:
+        return passes(activation_type(self.backend.target))
+
+    def _distance(self, node: Node, run: Callable[[Graph], dict[str, np.ndarray]]) -> float:
+        return max(self._distances(self._cut(node), run).values())
+
+    def _distances(self, cut: Graph, run: Callable[[Graph], dict[str, np.ndarray]]) -> dict[str, float]:
+        results = run(cut)
+        return {name: gap(cut, name, results[name], truth) for name, truth in self._evaluated(cut).items()}
+
+    def _evaluated(self, cut: Graph, passes_first: int = 0) -> dict[str, np.ndarray]:
+        for each in self._passes()[:passes_first]:
+            cut = each(cut)
+        roots = set(cut.outputs.values())
+        values = {node: x for node, x in each_value(cut, self.feeds, self.dimensions) if node in roots}
+        return {name: values[node] for name, node in cut.outputs.items()}
+
+    def _compiled(self, cut: Graph) -> dict[str, np.ndarray]:
+        for each in self._passes():
+            cut = each(cut)
+        executable = Executable(assemble(cut, self.backend), self.backend, None)
+        results = executable.run_stored(executable.bound_to(self.dimensions), [self.feeds[x.name] for x in cut.inputs])
+        return dict(zip(cut.outputs, map(np.asarray, results), strict=True))
+
+
+def _variable_operands(node: Node) -> list[Node]:
+    """The operands that are computed from the inputs. Constants stay as they are, since passes and kernels use that."""
+    return [
+        each
+        for each in dict.fromkeys(node.operands)
+        if each.operands and any(isinstance(source, nodes.Input) for source in operands_first([each]))
+    ]
+
+
+def _explains(noise: float, found: float) -> bool:
+    """Beyond a distance of 1 no digit is left, so sizes there do not compare."""
+    return _MARGIN * noise >= min(found, 1)
