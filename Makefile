@@ -31,7 +31,7 @@ toolchains: .venv/has-gpu
 
 # Downloads seven models and PyTorch, and installs the package into fresh environments.
 test-models: .venv/has-models
-	$(BIN)/pytest tests/models tests/test_packaging.py
+	$(BIN)/pytest tests/models tests/test_packaging.py tests/test_lowest_versions.py
 
 lint: .venv/has-dev
 	$(BIN)/ruff check
