@@ -282,7 +282,8 @@ def test_a_gpu_does_not_round_what_the_model_also_computes_in_float32():
     [
         f"x = MatMul(data, w) {NORMS['rms'].replace('y =', 'z =')} a = MatMul(z, w) b = Add(a, x) y = MatMul(b, w)",
         """x = MatMul(data, w) r = Add(x, data) n = LayerNormalization(r, one) p = MatMul(n, w) s = Add(r, p)
-        m = LayerNormalization(s, one) q = MatMul(m, w) t = Add(s, q) u = LayerNormalization(t, one) y = Add(u, t)""",
+        m = LayerNormalization(s, one) q = MatMul(m, w) t = Add(s, data) u = LayerNormalization(t, one)
+        y = Add(u, q)""",
         "p = MatMul(data, w) t = Transpose(p) a, b = Split<num_outputs = 2>(t) c = Transpose(b) y = MatMul(a, c)",
         "p = MatMul(data, w) g = Relu(p) t = Neg(w) u = MatMul(data, t) h = Mul(g, u) y = MatMul(h, w)",
     ],
