@@ -15,6 +15,8 @@ from small_models import assert_matches, model_of, sample, softmax
 from tilework.core.precision import Precision
 from tilework.engine.compiler import compile_model
 from tilework.engine.fusion import fuse
+from tilework.engine.inspection.observed import Observer
+from tilework.engine.inspection.verification import verify
 from tilework.engine.operands import Call
 from tilework.graph import nodes
 from tilework.graph.evaluate import evaluate
@@ -297,6 +299,16 @@ def test_a_gpu_stores_half_as_much_as_for_float32(body):
         return sum(storage.size for storage in uses if storage.kind == "temporary")
 
     assert stored(f16) < 0.52 * stored(np.float32)
+
+
+def test_verify_agrees_in_every_segment(device):
+    body = """s = Mul(x, x) k = Cast<to = 9>(x) t = Compress(s, k) a = Sin(t) b = Mul(a, t) m = Cast<to = 9>(b)
+        u = Compress(b, m) y = Cast<to = 1>(u)"""
+    observer = Observer()
+    compile_model(half_model(body, ["n"]), plan_maker=observer).run({"x": sample([40], f16)})
+    assert len(observer.visits) == 3
+    for verdict in map(verify, observer.visits):
+        assert max(verdict.distances.values()) <= verdict.tolerance
 
 
 # Declared types

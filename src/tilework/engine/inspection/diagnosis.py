@@ -137,6 +137,7 @@ class Experiment:
                 is_same = all(copies[each] is each for each in node.operands)
                 copies[node] = node if is_same else node.map_operands(copies.__getitem__)
         graph = replace(self.graph, inputs=inputs, outputs={name: copies[x] for name, x in self.graph.outputs.items()})
+        graph = replace(graph, halves=frozenset(copies[x] for x in graph.halves if x in copies))
         feeds = {**self.feeds, **{name: np.array(x, order="C") for name, x in values.items()}}
         return replace(self, graph=graph, feeds=feeds), copies
 

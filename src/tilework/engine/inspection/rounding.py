@@ -23,7 +23,7 @@ def narrowed_to(graph: Graph) -> str | None:
     """The narrow type in which any float32 tensor of the graph may be stored, if there is one."""
     if graph.precision.name:
         return None if graph.precision.name == "f32" else graph.precision.name
-    has_halves = any(node.dtype == dtypes.float16 for node in graph.nodes())
+    has_halves = bool(graph.halves) or any(node.dtype == dtypes.float16 for node in graph.nodes())
     return "f16" if has_halves and graph.precision.device_multiplies_halves else None
 
 

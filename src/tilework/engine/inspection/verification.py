@@ -9,6 +9,7 @@ import numpy as np
 from tilework.core import dtypes
 from tilework.engine.inspection.diagnosis import Amplifier, Divergence, Experiment, gap, name_of
 from tilework.engine.inspection.observed import Visit
+from tilework.engine.inspection.rounding import narrowed_to
 from tilework.graph import nodes
 from tilework.graph.evaluate import each_value
 from tilework.graph.nodes import Node
@@ -31,7 +32,7 @@ class Verdict:
 def verify(visit: Visit, tolerance: float | None = None) -> Verdict:
     graph = visit.plan.graph
     order, outputs = graph.nodes(), set(graph.outputs.values())
-    tolerance = _usual_tolerance(order, graph.precision.name) if tolerance is None else tolerance
+    tolerance = _usual_tolerance(order, narrowed_to(graph)) if tolerance is None else tolerance
     truths, not_finite = {}, set()
     for node, value in each_value(graph, visit.feeds, visit.dimensions):
         if node in outputs:
