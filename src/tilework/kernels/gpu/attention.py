@@ -20,7 +20,8 @@ def add_values(weights: Tile, values: Tile, acc: Tile) -> Tile:
 
 @jit
 def is_finite(x: Tile) -> Tile:
-    return (x < math.inf) & (x > -math.inf)
+    finite: Tile = abs(x) < math.inf
+    return finite
 
 
 @jit
