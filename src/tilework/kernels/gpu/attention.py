@@ -20,13 +20,13 @@ def add_values(weights: Tile, values: Tile, acc: Tile) -> Tile:
 
 @jit
 def is_finite(x: Tile) -> Tile:
-    finite: Tile = abs(x) < math.inf
-    return finite
+    return abs(x) < math.inf
 
 
 @jit
 def has_nan_or_infinity(value: Array, start: Index, KEYS: constexpr) -> Tile:
-    return tl.max(~is_finite(value.load([start, 0], [KEYS, value.shape[1]])))
+    found: Tile = tl.max(~is_finite(value.load([start, 0], [KEYS, value.shape[1]])))
+    return found
 
 
 @jit
