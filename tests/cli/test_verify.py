@@ -109,6 +109,13 @@ def test_other_amplifiers_of_a_right_fold(succeeds, body, node):
     assert f"amplifies rounding at {node}" in succeeds("verify", model).stdout
 
 
+def test_an_infinity_that_only_rounding_causes_is_still_reported():
+    w, s = floats(8, 8), f32(np.linspace(0.3, 1.7, 8))
+    body = "p = MatMul(x, w) scaled = Mul(p, s) q = MatMul(x, ws) d = Sub(scaled, q) a = Abs(d) m = ReduceMax(a)"
+    model = saved(f"(float[9,8] x) => (y) {{ {body} y = Log(m) }}", w=w, s=s, ws=w * s)
+    assert "NaN or infinity, which first comes from the rounding at Sub:d." in findings(model)
+
+
 def test_a_faulty_pass_after_an_amplifier_is_found(phase, monkeypatch):
     plant_wrong_pass(monkeypatch, lambda product: product)
     text = findings(*phase)

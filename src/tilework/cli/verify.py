@@ -52,7 +52,7 @@ def verify_model(
         say(f"The compiled model agrees with the unoptimized graph{runs}, within {allowed:.2g}.")
     else:
         say("Nothing in the model is compiled, so there is nothing to compare.")
-    not_finite = not_finite or next((each.node for each in amplifiers.values() if each.distance == np.inf), None)
+    not_finite = not_finite or next((f"the rounding at {name}" for name in amplifiers), None)
     if not_finite and not all(map(_is_finite, outputs.values())):
         say(f"The outputs hold NaN or infinity, which first comes from {not_finite}.")
         request.note_made_up()
