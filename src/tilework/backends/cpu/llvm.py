@@ -4,8 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import llvmlite.binding as binding
-
+from tilework.backends.cpu.llvm_library import binding
 from tilework.core import forks
 from tilework.core.shortage import require_memory
 from tilework.core.target import Target

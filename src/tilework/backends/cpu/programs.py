@@ -9,11 +9,11 @@ import ctypes
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import llvmlite.binding as binding
 import numpy as np
 
 from tilework.backends import binaries
 from tilework.backends.cpu import llvm
+from tilework.backends.cpu.llvm_library import binding
 from tilework.backends.cpu.pool import NativeKernel
 from tilework.core.shortage import raise_if_out_of_memory
 from tilework.core.target import Target

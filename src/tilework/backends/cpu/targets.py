@@ -3,9 +3,8 @@
 import functools
 import platform
 
-import llvmlite.binding as binding
-
 from tilework.backends.cpu import linux
+from tilework.backends.cpu.llvm_library import binding
 from tilework.core.errors import DeviceError
 from tilework.core.target import ByteDot, Target
 
