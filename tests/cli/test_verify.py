@@ -116,6 +116,10 @@ def test_an_infinity_that_only_rounding_causes_is_still_reported():
     assert "NaN or infinity, which first comes from the rounding at Sub:d." in findings(model)
 
 
+def test_a_tolerance_finer_than_rounding_blames_no_kernel(succeeds):
+    assert "No fault" in succeeds("verify", saved("(float[999] x) => (y) { y = Erf(x) }"), "--tolerance", "0").stdout
+
+
 def test_a_faulty_pass_after_an_amplifier_is_found(phase, monkeypatch):
     plant_wrong_pass(monkeypatch, lambda product: product)
     text = findings(*phase)

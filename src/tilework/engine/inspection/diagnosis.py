@@ -21,6 +21,7 @@ from tilework.runtime.backend import Backend
 
 KERNELS = "the compiled kernels"
 _MARGIN = 8  # a distance of this many times what noise gives still counts as rounding
+_LAST_BITS = 1e-5  # of float32
 _OPERAND_SHARE = 0.1  # of the tolerance; an operand that is nearer than this is never blamed
 
 
@@ -108,8 +109,8 @@ class Experiment:
         isolated, copies = self._pinned(operands)
         alone = isolated._distance(copies[node], isolated._compiled)
         if alone > tolerance:
-            # Only a sum in another order, or a narrower type, excuses a node that has the very same inputs.
-            is_fixed = isinstance(node, nodes.Elementwise) and not narrowed_to(self.graph)
+            # On the very same inputs, only a sum in another order or a narrower type excuses more than the last bits.
+            is_fixed = isinstance(node, nodes.Elementwise) and alone > _LAST_BITS and not narrowed_to(self.graph)
             if is_fixed or not _explains(isolated._noise(copies[node])[copies[node]], alone):
                 return isolated._locate(copies[node], alone, tolerance)[1]
         noise = self._noise(node, operands)
