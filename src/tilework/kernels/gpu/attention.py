@@ -1,9 +1,10 @@
 """Attention that never stores the score matrix: the softmax is kept up to date, one block of keys at a time."""
 
 import math
+from collections.abc import Sequence
 
 import tilework.language as tl
-from tilework.kernels.scores import Masks, guarded, hides_keys, key_spans, row_scale, scored, visible, weight
+from tilework.kernels.scores import Masks, Spans, guarded, hides_keys, key_spans, row_scale, scored, visible, weight
 from tilework.language import Array, Tile, constexpr
 from tilework.language.arrays import Index
 from tilework.language.jit import jit
@@ -30,6 +31,16 @@ def has_nan_or_infinity(value: Array, start: Index, KEYS: constexpr) -> Tile:
 
 
 @jit
+def sees_any(
+    masks: Masks, spans: Spans, at: Sequence[Index], keys: Index, S: constexpr, QUERIES: constexpr, KEYS: constexpr
+) -> Tile:
+    """For each query, whether it sees a key of the block at `at`."""
+    columns = at[2] + tl.arange(0, KEYS)[None, :]
+    found: Tile = tl.max(visible(masks, spans, at, [QUERIES, KEYS], columns, S) & (columns < keys), 1, keep_dims=True)
+    return found
+
+
+@jit
 def attention(
     query: Array,
     key: Array,
@@ -45,7 +56,7 @@ def attention(
     first, head = tl.program_id(0) * QUERIES, tl.program_id(1)
     own_keys, own_values = key[head // S.group], value[head // S.group]
     keys, depth, width, dtype = key.shape[1], key.shape[2], value.shape[2], out.dtype
-    halves = query.dtype == tl.float16  # they are read again for each block, which spares registers
+    halves = query.dtype == tl.float16  # such queries are read again for each block, which spares registers
     if not halves:
         queries = tl.scratch([depth, QUERIES], dtype)
         queries.store([0, 0], tl.trans(query.load([head, first, 0], [QUERIES, depth]) * S.scale))
@@ -57,7 +68,8 @@ def attention(
     rows = first + tl.arange(0, QUERIES)[:, None]
     spans, begin, end = key_spans(masks, [head, rows], [QUERIES, 1], keys, KEYS)
     leaves_out = S.masked_score is None and hides_keys(masks, S)
-    has_key, spoiled = tl.zeros([QUERIES, 1], tl.int1) if leaves_out else keys > 0, tl.full([], False, tl.int1)
+    has_key = tl.zeros([QUERIES, 1], tl.int1) if leaves_out else keys > 0
+    spoiled = tl.full([], False, tl.int1)  # whether a block that was taken holds a value that is not finite
 
     # Runs of blocks that are needed are found first, since a branch in the inner loop costs many registers.
     run = tl.cast(begin, tl.int64)
@@ -66,12 +78,10 @@ def attention(
         if hides_keys(masks, S):
             stop, needed = run, tl.full([], True, tl.int1)
             while needed & (stop < end):
-                columns = stop + tl.arange(0, KEYS)[None, :]
-                seen = visible(masks, spans, [head, first, stop], [QUERIES, KEYS], columns, S)
-                seen = tl.max(seen & (columns < keys), 1, keep_dims=True) & (rows < query.shape[1])
-                needed = tl.max(seen)
+                seeing = sees_any(masks, spans, [head, first, stop], keys, S, QUERIES, KEYS) & (rows < query.shape[1])
+                needed = tl.max(seeing)
                 if leaves_out:
-                    has_key |= seen
+                    has_key |= seeing
                     if needed:
                         spoiled |= has_nan_or_infinity(own_values, stop, KEYS)
                 elif not needed:
@@ -84,9 +94,8 @@ def attention(
                 products = tl.dot(query.load([head, first, 0], [QUERIES, depth]), tl.trans(block)) * S.scale
             else:
                 products = tl.dot(tl.trans(queries.load([0, 0], [depth, QUERIES])), tl.trans(block))
-            scores = tl.where(
-                columns < keys, scored(products, masks, spans, [head, first, start], columns, S), -math.inf
-            )
+            scores = scored(products, masks, spans, [head, first, start], columns, S)
+            scores = tl.where(columns < keys, scores, -math.inf)
             highest = tl.maximum(peak, tl.max(scores, 1, keep_dims=True))
             shift = tl.where(highest == -math.inf, 0.0, highest)  # a later block may still hold a key that is seen
             weights, decay, peak = weight(scores - shift), weight(peak - shift), highest
