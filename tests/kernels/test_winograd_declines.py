@@ -23,6 +23,7 @@ CONSTANTS = {
     "pads": np.int64([0, 0, 1, 1] * 2),
     "row": sample([24]),
     "gains": sample([32, 1, 1], seed=2),
+    "each": sample([32, 1, 1, 1], seed=4),
     "mixer": sample([32, 32, 1, 1], seed=3),
 }
 
@@ -56,6 +57,11 @@ def declined(body: str, w: np.ndarray = W, dtype: type = np.float32) -> str | No
         ("p = MaxPool<kernel_shape = [2, 2]>(c)  f = Flatten(p)  y = Sqrt(f)", "a square root"),
         ("j = Concat<axis = 1>(t, c)  p = Pad(j, pads)  s = ReduceSum(p, k)  y = Floor(s)", "a rounding"),
         ("l = LeakyRelu(c)  h = Cast<to = 10>(l)  y = Sqrt(h)", "a square root"),
+        ("s = ReduceSumSquare(c, k)  e = Add(s, tiny)  y = Log(e)", "a logarithm"),
+        ("s = ReduceSumSquare(c, k)  e = Add(s, tiny)  r = Sqrt(e)  n = Div(c, r)  y = Add(n, r)", "a square root"),
+        ("a = Abs(x)  y = Pow(a, c)", "a power"),
+        ("d = Conv<group = 32>(c, each)  y = Sign(d)", "a comparison"),
+        ('d = Einsum<equation = "nchw,w->nchw">(c, row)  y = Sign(d)', "a comparison"),
         ("d = Conv(c, mixer)  s = Add(d, c)  y = Sqrt(s)", "a square root"),
     ],
 )
@@ -71,6 +77,7 @@ def test_a_result_that_reaches_a_fragile_operator(after, reason):
         "y = PRelu(c, gains)",
         "m = Greater(c, zero)  s = Mul(c, odd)  y = Where(m, c, s)",
         "y = RMSNormalization(c, row)",
+        "s = ReduceSumSquare(c, k)  e = Add(s, tiny)  r = Sqrt(e)  i = Reciprocal(r)  y = Mul(c, i)",
         "y = Div(c, odd)",
         "d = Conv(c, mixer)  y = Sqrt(d)",
         "n = LayerNormalization(c, row)  y = Sign(n)",
@@ -88,13 +95,16 @@ def test_continuous_operators_and_later_layers_keep_the_method(after):
         ("p = Pad(x, pads)  t = Transpose<perm = [0, 1, 3, 2]>(p)", np.float32),
         ('p = Pad<mode = "reflect">(x, pads)  t = Relu(p)', np.float32),
         ("d = Conv(x, mixer)  t = Concat<axis = 2>(d, x)", np.float32),
+        ("d = Conv(x, mixer)  t = Add(d, x)", np.float32),
+        ("t = Conv<group = 32>(x, each)", np.float32),
+        ("t = ConvTranspose<group = 32>(x, each)", np.float32),
     ],
 )
 def test_a_convolution_that_reads_an_input(before, dtype):
     assert "reads an input" in declined(f"{before}  {CONV}  y = Relu(c)", dtype=dtype)
 
 
-@pytest.mark.parametrize("before", ["t = Conv(x, mixer)", "d = Conv(x, mixer)  t = Add(d, x)"])
+@pytest.mark.parametrize("before", ["t = Conv(x, mixer)", "t = RMSNormalization(x, row)"])
 def test_a_second_layer_keeps_the_method(before):
     assert declined(f"{before}  {CONV}  y = Relu(c)") is None
 

@@ -7,7 +7,7 @@ import numpy as np
 from tilework.core import dtypes, symbolic
 from tilework.graph.graph import Graph
 from tilework.graph.nodes import Cast, Elementwise, Node, Normalize, Reduce, Reshape, Sizes, Softmax
-from tilework.graph.passes.patterns import either_order, number, scaled
+from tilework.graph.passes.patterns import either_order, number, quotient, scaled
 from tilework.graph.rewrite import Declined, Outcome, Uses, rewrite, rule
 
 WIDE_FLOATS = (dtypes.float32, dtypes.float64)
@@ -22,7 +22,7 @@ def recognize_composites(graph: Graph) -> Graph:
 @rule(Elementwise)
 def layer_norm(node: Elementwise, uses: Uses) -> Outcome:
     """(x - mean(x)) / sqrt(mean((x - mean(x))^2) + epsilon)  ->  normalize(x)"""
-    match _quotient(node):
+    match quotient(node):
         case (centred, deviation) if node.dtype in WIDE_FLOATS:
             return _normalized(centred, centred, deviation)
     return None
@@ -31,7 +31,7 @@ def layer_norm(node: Elementwise, uses: Uses) -> Outcome:
 @rule(Cast)
 def layer_norm_through_float64(node: Cast, uses: Uses) -> Outcome:
     """torch exports a float16 layer norm with its variance in float64, whose digits the result cannot hold."""
-    match _quotient(node.x) if isinstance(node.x, Elementwise) and node.dtype == dtypes.float16 else ():
+    match quotient(node.x) if isinstance(node.x, Elementwise) and node.dtype == dtypes.float16 else ():
         case (Cast(difference) as centred, deviation) if difference.dtype == dtypes.float32:
             found = _normalized(difference, centred, deviation)
             return Cast(found, node.dtype) if isinstance(found, Node) else found
@@ -79,22 +79,13 @@ def _gelu(node: Elementwise, slope: float) -> Node | None:
 @rule(Elementwise)
 def softmax(node: Elementwise, uses: Uses) -> Outcome:
     """e / sum(e), where e = exp(x - max(x))  ->  softmax(x)"""
-    match _quotient(node):
+    match quotient(node):
         case (Elementwise("exp", (shifted,)) as powers, Reduce("add", summed, (axis,))) if summed is powers:
             match shifted:
                 case Elementwise("sub", (x, Reduce("maximum", of, axes))) if of is x and axes == (axis,):
                     return Softmax(x, axis) if node.dtype in WIDE_FLOATS else None
             return Declined("the largest element is not subtracted first, so the exponentials may overflow")
     return None
-
-
-def _quotient(node: Elementwise) -> tuple[Node, ...]:
-    """The a and b of a / b or of a * (1 / b)."""
-    for a, inverse in either_order(node, "mul"):
-        match inverse:
-            case Elementwise("div", (one, b)) if number(one) == 1:
-                return a, b
-    return node.arguments if node.op == "div" else ()
 
 
 def _mean(node: Node) -> Reduce | None:

@@ -15,10 +15,9 @@ from tilework.core import dtypes, scalar
 from tilework.graph import nodes
 from tilework.graph.graph import Graph
 from tilework.graph.nodes import Cast, Const, Conv, Elementwise, Input, Node, Reduce
-from tilework.graph.passes.patterns import View, either_order, number
+from tilework.graph.passes.patterns import View, number, quotient
 from tilework.graph.serial import Recurrence
 
-_ABSORBING = (Conv, nodes.MatMul, nodes.PackedMatMul, nodes.Attention, Recurrence, nodes.Normalize)
 _BOUNDED = ("tanh", "sigmoid", "erf", "sin", "cos")
 _STEPS = dict.fromkeys(("floor", "ceil", "round"), "a rounding") | {"rem": "a remainder"}
 # Each of these misbehaves where one operand, given by its position, is near zero.
@@ -45,20 +44,25 @@ def require_direct_sums(graph: Graph) -> Graph:
     return replace(graph, outputs={name: new[node] for name, node in graph.outputs.items()})
 
 
+def _absorbs(node: Node) -> bool:
+    """Whether the node is a norm, or a product that mixes channels. A scaling or a blur may be spelled as a product."""
+    match node:
+        case Conv(_, weight, window, groups):
+            return weight.shape[1] != 1 or (groups == 1 and math.prod(window.taps) > 1)
+        case nodes.MatMul(a):
+            return a.shape[-1] != 1
+    is_layer = isinstance(node, nodes.PackedMatMul | nodes.Attention | Recurrence | nodes.Normalize)
+    return is_layer or _rms_norm_operand(node) is not None
+
+
 def _raw_inputs(order: list[Node]) -> set[Node]:
-    """The tensors that hold an input's values, moved or scaled but not yet mixed with the result of any layer."""
-    raw, mixed = set[Node](), set[Node]()
+    """The tensors that hold an input's values: moved, scaled or added to, but not through any layer."""
+    raw = set[Node]()
     for node in order:
+        is_bounded = isinstance(node, nodes.Softmax) or (isinstance(node, Elementwise) and node.op in _BOUNDED)
         data = [node.x] if isinstance(node, nodes.Gather) else node.operands
-        is_mixed = not mixed.isdisjoint(data)
-        if isinstance(node, (*_ABSORBING, nodes.Softmax)) or (isinstance(node, Elementwise) and node.op in _BOUNDED):
-            mixed.add(node)
-        elif isinstance(node, Input) or not raw.isdisjoint(data):
-            is_sum = isinstance(node, Elementwise) and node.op in ("add", "sub")
-            is_residual = is_sum and any(x in mixed and x.shape == node.shape for x in data)
-            (mixed if is_residual else raw).add(node)
-        elif is_mixed:
-            mixed.add(node)
+        if isinstance(node, Input) or not (raw.isdisjoint(data) or is_bounded or _absorbs(node)):
+            raw.add(node)
     return raw
 
 
@@ -68,11 +72,14 @@ def _fragile_uses(graph: Graph, order: list[Node]) -> dict[Node, str]:
     for node in order:
         least[node] = _lower_bound(node, least)
     found = {graph.outputs[name]: "a later segment" for name in graph.passed_on if name in graph.outputs}
-    # A comparison is harmless if all that it does is choose between branches that meet.
+    # A comparison is harmless if it only chooses between branches that meet, and so is a root that only a norm uses.
     decisive = set(graph.outputs.values())
     for node in reversed(order):
-        decisive.update(node.operands[1:] if _is_continuous_choice(node) else node.operands)
-        if isinstance(node, _ABSORBING) or _is_norm_denominator(node):
+        if normalized := _rms_norm_operand(node):
+            decisive.add(normalized)
+        elif node in decisive:
+            decisive.update(node.operands[1:] if _is_continuous_choice(node) else node.operands)
+        if _absorbs(node):
             continue
         if node in found:
             found.update((x, found[node]) for x in node.operands if dtypes.is_float(x.dtype))
@@ -87,7 +94,9 @@ def _fragile_operands(node: Node, least: Mapping[Node, float]) -> tuple[list[Nod
     match node:
         case Elementwise(op, operands) if op in _SINGULAR:
             position, what = _SINGULAR[op]
-            return [] if least[operands[position]] >= _CLEAR_OF_ZERO else [operands[position]], what
+            # At a base of zero or less, a power also jumps with its exponent.
+            exposed = list(operands) if op == "pow" else [operands[position]]
+            return [] if least[operands[position]] >= _CLEAR_OF_ZERO else exposed, what
         case Elementwise(op) if op in _STEPS:
             return node.operands, _STEPS[op]
         case Elementwise(op) if scalar.OPS[op].compares:
@@ -130,16 +139,16 @@ def _lower_bound(node: Node, least: Mapping[Node, float]) -> float:
     return -math.inf
 
 
-def _is_norm_denominator(node: Node) -> bool:
-    """Whether the node is a mean or sum of squares plus a positive epsilon, as in an RMS norm."""
-    for total, epsilon in either_order(node, "add"):
-        if (number(epsilon) or 0) > 0:
+def _rms_norm_operand(node: Node) -> Node | None:
+    """The x of `x / sqrt(s + epsilon)`, where s is a mean or sum of its squares and epsilon is positive."""
+    match quotient(node) if isinstance(node, Elementwise) else ():
+        case (x, Elementwise("sqrt", (Elementwise("add", (total, epsilon)),))) if (number(epsilon) or 0) > 0:
             if isinstance(total, Elementwise) and total.op in ("mul", "div"):
                 total = total.arguments[0]
             match total:
-                case Reduce("add", Elementwise("mul", (a, b))) if a is b:
-                    return True
-    return False
+                case Reduce("add", Elementwise("mul", (a, b))) if a is b is x:
+                    return a
+    return None
 
 
 def _is_continuous_choice(node: Node) -> bool:

@@ -33,6 +33,15 @@ def either_order(node: Node, op: str) -> list[tuple[Node, Node]]:
     return []
 
 
+def quotient(node: Elementwise) -> tuple[Node, ...]:
+    """The a and b of a / b or of a * (1 / b)."""
+    for a, inverse in either_order(node, "mul"):
+        match inverse:
+            case Elementwise("div", (one, b)) if number(one) == 1:
+                return a, b
+    return node.arguments if node.op == "div" else ()
+
+
 def scaled(node: Node) -> tuple[Node, float] | None:
     """The x and the number c for which the node, a float, is x * c."""
     match node:
