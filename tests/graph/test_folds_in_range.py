@@ -34,6 +34,20 @@ def test_a_bias_that_would_overflow():
     assert result(body, -bias[None], w=np.float32([[1]]), bias=bias, up=np.float32(2.0**40)) == 0
 
 
+@pytest.mark.parametrize(
+    ("after", "expected"),
+    [
+        ("a = Add(p, magic)  y = Sub(a, magic)", np.rint),
+        ("h = Add(p, half)  a = Add(h, magic)  y = Sub(a, magic)", lambda p: np.rint(p + 0.5)),
+        ("a = Add(p, magic)  t = Mul(a, three)  d = Div(t, three)  y = Sub(d, magic)", None),
+    ],
+)
+def test_a_bias_that_rounds_on_purpose(after, expected):
+    magic, three = np.float32(1.5 * 2**23), np.float32(3)
+    found = result(f"p = MatMul(x, w)  {after}", X, w=W, magic=magic, half=np.float32(0.5), three=three)
+    assert_allclose(found, expected(X @ W) if expected else (X @ W + magic) * three / three - magic, rtol=0)
+
+
 def test_the_factor_of_a_batch_norm():
     constants = {"gain": np.float32([1e-30] * 8), "variance": np.float32([1e30] * 8), "zero": np.zeros(8, np.float32)}
     assert_allclose(result(f"c = Neg(x)  {NORM}", X * np.float32(1e30), **constants), -1e-15 * X, rtol=1e-5)

@@ -12,6 +12,8 @@ from tilework.graph.passes.patterns import is_integer_product, summed_axes
 from tilework.graph.rewrite import Declined, Outcome, Uses, rewrite, rule
 from tilework.graph.scaling import fold_leaves_range
 
+_LARGEST_MOVED_BIAS = 2**10
+
 
 def fold_affine(graph: Graph) -> Graph:
     return rewrite(graph, [fold_scale_into_halves if graph.precision.name == "f16" else fold_scale, merge_biases])
@@ -42,6 +44,8 @@ def _fold_scale(node: Elementwise, uses: Uses, as_halves: bool) -> Outcome:
         return None
     if uses[x] > 1 or uses[product] > 1:
         return Declined("the unscaled result is used elsewhere")
+    if bias and _may_round(bias):
+        return Declined("the bias is so large that it rounds the product")
     weights, channel = found
     per_channel = all(size == 1 for axis, size in enumerate(scale.shape) if axis != channel)
     if channel is not None and not (per_channel and scale.shape[channel] in (1, product.shape[channel])):
@@ -78,10 +82,15 @@ def merge_biases(node: Elementwise, uses: Uses) -> Outcome:
     match node:
         case Elementwise("add", (Elementwise("add", (product, Const() as a)) as inner, Const() as b)):
             if _weights(product) and uses[inner] == 1 and (bias := Tensor(a) + Tensor(b)).value is not None:
-                if (np.isinf(bias.value) & np.isfinite(a.value) & np.isfinite(b.value)).any():
-                    return Declined("the sum of the biases would overflow")
+                if _may_round(a) or _may_round(b):
+                    return Declined("a bias is so large that it rounds the product")
                 return Tensor(product) + bias
     return None
+
+
+def _may_round(bias: Const) -> bool:
+    """Whether adding it drops digits that matter. Models round on purpose so, as in `x + 1.5 * 2**23 - 1.5 * 2**23`."""
+    return dtypes.is_float(bias.dtype) and bool((abs(bias.value) > _LARGEST_MOVED_BIAS).any())
 
 
 def _weights(node: Node) -> tuple[Const, int | None] | None:
