@@ -86,6 +86,14 @@ def test_one_element_counts_as_a_scalar_where_its_axis_would_not_do():
     assert_array_equal(tw.compile(build(text, first=i64([0]))).run({"x": [1, 2], "r": [3]})["y"], [1, 2, 3])
 
 
+def test_an_axis_that_would_not_do_is_tried_once(monkeypatch):
+    text = "(float[n] x, float r) => (y) { u = Unsqueeze(r, first) y = Concat<axis = 0>(x, u) }"
+    model = tw.compile(build(text, first=i64([0])))
+    model.run({"x": [1, 2], "r": [3]})
+    monkeypatch.setattr("tilework.importer.models.import_model", lambda *_, **__: pytest.fail("it was read again"))
+    assert_array_equal(model.run({"x": [1, 2, 3], "r": [4]})["y"], [1, 2, 3, 4])
+
+
 def test_a_merged_decoder_takes_a_dummy_cache(compiles):
     source = build("""(float[batch,n,4] x, float[batch,n,4] past, bool[1] cached) => (float[?,?,4] y) {
         new = Neg(x)

@@ -106,6 +106,17 @@ def test_sequence_lengths_outside_the_steps(name):
     assert_allclose(model.run(feeds)["y"], by_onnxruntime(source, feeds)[0], atol=tolerance)
 
 
+def test_lengths_are_checked_when_there_are_no_steps_and_must_fit_the_batch():
+    feeds = {"x": sample([0, 2, 2]), "lengths": np.int32([0, 0])}
+    body, named = 'all, y = RNN<hidden_size = 2>(x, w, w, "", lengths)', {"x": ["time", 2, 2], "lengths": ["n"]}
+    model = tw.compile(make(body, feeds, {"w": sample([1, 2, 2])}, 19, named))
+    assert_array_equal(model.run(feeds)["y"], np.zeros([1, 2, 2]))
+    with pytest.raises(tw.InputError, match="length 5 is not between 0 and 0"):
+        model.run(feeds | {"lengths": np.int32([0, 5])})
+    with pytest.raises(tw.InputError, match="expected 2 lengths"):
+        model.run({"x": sample([3, 2, 2]), "lengths": np.int32([2])})
+
+
 def test_constant_lengths_are_checked_against_each_request():
     body, constants = LAYERS["RNN"]
     source = make(body, {"x": sample([3, 2, 2])}, constants | {"lengths": np.int32([3, 1])}, 19, {"x": ["time", 2, 2]})

@@ -54,21 +54,21 @@ class Builder:
 
     def dispatcher(self, progress: Progress) -> tuple[Dispatcher, bool]:
         """And whether it came from the cache."""
-        builder = self
-        try:
-            general, from_cache = self._load_or_build(progress)
-        except ModelError as error:
-            # The graph may need two axes of one name to differ, as when a mask is one longer than a cache.
-            try:
-                builder = self._with_distinct_names()
-                if builder is self:
-                    raise
-                general, from_cache = builder._load_or_build(progress)
-            except ModelError:
-                raise error from None
+        builder, (general, from_cache) = self._general_plan(progress)
         overriding = None if self.fed else functools.lru_cache(_REMEMBERED_OVERRIDES)(self._overriding)
         build = builder._variants_of(general)
         return Dispatcher(self.backend, self.trimmer, build, builder._redeclaring, overriding), from_cache
+
+    def _general_plan(self, progress: Progress) -> tuple["Builder", tuple[Runnable, bool]]:
+        """The plan that fixes no size, with the builder that made it."""
+        try:
+            return self, self._load_or_build(progress)
+        except ModelError:
+            # The graph may need two axes of one name to differ, as when a mask is one longer than a cache.
+            with contextlib.suppress(ModelError):
+                if (builder := self._with_distinct_names()) is not self:
+                    return builder, builder._load_or_build(progress)
+            raise
 
     def _variants_of(self, general: Runnable) -> Build:
         def build(fixed: Dimensions, example: Dimensions) -> Runnable:

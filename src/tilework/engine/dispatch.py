@@ -1,7 +1,6 @@
 """Takes a request to the plan that serves its shapes."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any, Protocol
 
 from tilework.core.errors import InputError, ModelError
@@ -57,6 +56,7 @@ class Dispatcher:
         self._count_request = trimmer.count_request
         self._redeclaring = redeclaring
         self._redeclared: dict[tuple[TensorInfo, ...], Variants[Runnable]] = {}
+        self._needless_axes: set[Shapes] = set()  # shapes given to the scalars, which the graph takes only as scalars
         self.variants = Variants(build, self._bindings.clear)
         self.general = self.variants.general()
         self.inputs, self.outputs = tuple(self.general.inputs), tuple(self.general.outputs)
@@ -96,13 +96,17 @@ class Dispatcher:
         # Segments are fitted to the values that they meet, so only a single plan relies on the declarations.
         if not isinstance(self.general, Executable) or not disagreement(self.inputs, shapes):
             return self.variants.bind(dimensions)
-        try:
-            return self._bind_redeclared(shapes)
-        except ModelError:
-            scalars = tuple(() if info.shape == () else shape for info, shape in zip(self.inputs, shapes, strict=True))
-            if scalars == shapes:
-                raise
-        return self._find_plan(scalars)  # the graph has no use for the axes that a scalar was given
+        pairs = list(zip(self.inputs, shapes, strict=True))
+        scalar_shapes = tuple(shape for info, shape in pairs if info.shape == ())
+        if scalar_shapes not in self._needless_axes:
+            try:
+                return self._bind_redeclared(shapes)
+            except ModelError:
+                if not any(scalar_shapes):
+                    raise
+        found = self._find_plan(tuple(() if info.shape == () else shape for info, shape in pairs))
+        self._needless_axes.add(scalar_shapes)
+        return found
 
     def _bind_redeclared(self, shapes: Shapes) -> tuple[Runnable, Any]:
         """Bind shapes that disagree with the declared ones, to a plan whose declarations they fit."""
@@ -110,7 +114,7 @@ class Dispatcher:
         if inputs is None:
             # Names that have been told apart stay apart, so that sizes which happen to be equal add no plans.
             latest = zip(self.inputs, next(reversed(self._redeclared), self.inputs), strict=True)
-            inputs = redeclared([replace(new, shape=old.shape and new.shape) for old, new in latest], shapes)
+            inputs = redeclared([declared if declared.shape == () else last for declared, last in latest], shapes)
             variants = Variants(self._redeclaring(inputs, bind_dimensions(inputs, shapes)), self._bindings.clear)
             if len(self._redeclared) >= _REMEMBERED_DECLARATIONS:
                 self._redeclared.clear()

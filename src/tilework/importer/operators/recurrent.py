@@ -48,7 +48,11 @@ def _layer(
     time, batch, _ = x.shape
     starts = [(state.move_axis(0, 1) if layout else state) if state else constant(0, x.dtype) for state in initial]
     first = stack([state.broadcast_to([len(backward), batch, width]) for state in starts], 1)
-    within = iota(time).along(0, 2) < checked_lengths(lengths, time) if lengths else constant(True)
+    if lengths:
+        lengths = checked_lengths(lengths.expect(0, batch, f"expected {batch} lengths, not {lengths.shape}"), time)
+        if time == 0:  # nothing else would read the lengths, so they would go unchecked
+            first = where(lengths.along(0, 2).equal(0), first, 0)
+    within = iota(time).along(0, 2) < lengths if lengths else constant(True)
     active = within.broadcast_to([time, batch])
     sequences, finals = [], []
     for side, reverse in enumerate(backward):
