@@ -116,6 +116,35 @@ def test_a_plan_that_no_longer_runs_frees_its_arena(ledger):
     assert ledger.held == 0
 
 
+def two_plans():
+    """A function that runs the general plan, or the one that broadcasts `e`."""
+    graph = "(float[n,1] x, float[k,1] e) => (y) { h = MatMul(x, a) p = MatMul(h, b) y = Add(p, e) }"
+    model = tw.compile(build(graph, a=A, b=B))
+
+    def run(rows, broadcast):
+        x = np.ones((rows, 1), np.float32)
+        assert_allclose(model.run({"x": x, "e": x[:1] if broadcast else x})["y"], x @ (A @ B) + 1, 1e-3)
+
+    return run
+
+
+def test_an_idle_plan_frees_its_arena_before_another_maps_one(ledger):
+    run = two_plans()
+    for broadcast in (False, True, False):
+        for _ in range(2 * PERIOD + 2):
+            run(LARGE // 4, broadcast)
+    assert ledger.count == 3
+    assert ledger.peak < 3 * MB
+
+
+@pytest.mark.parametrize(("growth", "most"), [(0, 3), (8, 8)])
+def test_plans_that_take_turns_keep_their_arenas(ledger, growth, most):
+    run = two_plans()
+    for number in range(3 * PERIOD):
+        run(LARGE // 4 + growth * number, number % 2)
+    assert ledger.count <= most
+
+
 def test_a_branch_that_is_no_longer_taken_frees_its_arena(ledger):
     graph = """(float[n,1] x, bool wide) => (y) { y = If(wide) <
         then_branch = t () => (float[n,1] p) { h = MatMul(x, a) p = MatMul(h, b) },

@@ -3,6 +3,7 @@
 A context only grows. It shrinks by being dropped, which frees its arena, scratch, staging buffers and command lists.
 """
 
+import contextlib
 import math
 import weakref
 from collections.abc import Sequence
@@ -32,18 +33,25 @@ class _Entry:
 class ContextPool:
     """The contexts of one plan. Each run borrows one, so there are as many as there have been runs at once."""
 
-    def __init__(self, table: Table, in_place: bool) -> None:
-        self._table, self._in_place = table, in_place
+    def __init__(self, table: Table, in_place: bool, trimmer: "Trimmer | None" = None) -> None:
+        self._table, self._in_place, self._trimmer = table, in_place, trimmer
         self._idle = [_Entry(table.context())]
         self._peak, self._limit = 0, _ALWAYS_KEPT  # this period's largest need, and the largest context to keep
+        self._usual = _ALWAYS_KEPT  # a run that needs more frees the idle contexts of the model's other plans
         with _lock:
             _every_pool.add(self)
+        if trimmer:
+            trimmer.add(self)
 
     def run(self, binding: Binding, inputs: Sequence[Any], may_retry: bool = True) -> list[Any]:
         """If memory runs out, every idle context of the process is freed, and a new one of the exact size tries."""
         size = binding.arena_size if self._in_place else binding.arena_size + _staged_bytes(binding, inputs)
         if size > self._peak:
             self._peak, self._limit = size, max(self._limit, _SLACK * size)
+            if size > self._usual and self._trimmer:
+                # Only once for each doubling, or plans that take turns would free each other's memory for ever.
+                self._usual = _SLACK * size
+                self._trimmer.make_room_for(self)
         try:
             entry = self._idle.pop()
         except IndexError:
@@ -67,6 +75,7 @@ class ContextPool:
     def trim(self) -> None:
         """End a period: drop the contexts that it did not use, and those far larger than it needed."""
         self._peak, self._limit = 0, max(_SLACK * self._peak, _ALWAYS_KEPT)
+        self._usual = min(self._usual, self._limit)
         for entry in self._idle[:]:
             is_wanted = entry.used or (entry.size <= _ALWAYS_KEPT and len(self._idle) == 1)
             entry.used = False
@@ -78,6 +87,12 @@ class ContextPool:
 
     def free_idle(self) -> None:
         self._idle.clear()
+
+    def free_large_idle(self) -> None:
+        for entry in self._idle[:]:
+            if entry.size > _ALWAYS_KEPT:
+                with contextlib.suppress(ValueError):  # a run has just borrowed it
+                    self._idle.remove(entry)
 
 
 class Trimmer:
@@ -94,6 +109,12 @@ class Trimmer:
     def add(self, pool: ContextPool) -> None:
         with _lock:
             self._pools.add(pool)
+
+    def make_room_for(self, growing: ContextPool) -> None:
+        """Free the large idle contexts of the model's other plans."""
+        for pool in _listed(self._pools):
+            if pool is not growing:
+                pool.free_large_idle()
 
     def count_request(self) -> None:
         self._requests_left -= 1

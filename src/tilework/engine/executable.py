@@ -57,9 +57,7 @@ class Executable:
         self._output_types = list(map(dtypes.storage, self._declared))
         self._has_codes = any(info.dtype not in dtypes.SUPPORTED for info in self.inputs + self.outputs)
         self._runs = itertools.count()
-        self.contexts = ContextPool(self._table, backend.in_place)
-        if trimmer:
-            trimmer.add(self.contexts)
+        self.contexts = ContextPool(self._table, backend.in_place, trimmer)
 
     def bind(self, dimensions: dict[str, int]) -> BoundShapes | None:
         """None if these sizes break an assumption that the plan was made under."""
