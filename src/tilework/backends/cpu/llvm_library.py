@@ -1,6 +1,7 @@
 """Loads llvmlite's shared library, whose initializers abort the process if it only just fits in memory."""
 
 import importlib
+import struct
 import sys
 from pathlib import Path
 from typing import Any
@@ -9,13 +10,25 @@ import llvmlite
 
 from tilework.core.shortage import require_memory
 
-_INITIALIZER_BYTES = 8 << 20
+_INITIALIZER_BYTES = 4 << 20
+_ELF64, _PT_LOAD = b"\x7fELF\x02\x01", 1  # little-endian
+
+
+def _mapped_bytes(library: Path) -> int:
+    """The address space that a shared library takes. Its file is larger, by the symbol tables."""
+    with library.open("rb") as file:
+        if not (header := file.read(64)).startswith(_ELF64):
+            return 0
+        start, entry_size, count = struct.unpack_from("<32xQ14xHH", header)
+        file.seek(start)
+        segments = [struct.unpack_from("<I12xQ16xQ", file.read(entry_size)) for _ in range(count)]
+    return max((address + size for kind, address, size in segments if kind == _PT_LOAD), default=0)
 
 
 def _load() -> Any:
     if "llvmlite.binding" not in sys.modules:
         libraries = Path(llvmlite.__file__).parent.glob("binding/libllvmlite*")
-        require_memory(sum(each.stat().st_size for each in libraries) + _INITIALIZER_BYTES, "loading LLVM")
+        require_memory(sum(map(_mapped_bytes, libraries)) + _INITIALIZER_BYTES, "loading LLVM")
     return importlib.import_module("llvmlite.binding")
 
 
