@@ -2,6 +2,7 @@
 
 import errno
 import json
+import queue
 import sys
 from unittest import mock
 
@@ -12,6 +13,7 @@ import memory_checks
 import tilework as tw
 from fault_cases import build, floats
 from runtime_checks import python
+from tilework.compat.onnxruntime import errors, session
 from tilework.core import shortage
 
 
@@ -75,3 +77,38 @@ def test_a_gpu_library_that_does_not_fit_is_not_called_missing(monkeypatch):
     monkeypatch.setitem(sys.modules, "cuda.bindings", failing)
     with pytest.raises(MemoryError):
         compiler._nvrtc.__wrapped__()
+
+
+NEGATION = build("(float[1] x) => (y) { y = Neg(x) }").SerializeToString()
+
+
+@pytest.mark.parametrize("stage", ["Source.of", "declarations_of", "compile"])
+def test_a_session_that_does_not_fit_says_so(stage):
+    with (
+        mock.patch(f"{session.__name__}.{stage}", side_effect=MemoryError),
+        pytest.raises(errors.RuntimeException, match="out of memory"),
+    ):
+        session.InferenceSession(NEGATION)
+
+
+def test_a_run_of_a_session_that_does_not_fit_says_so():
+    opened, feeds, messages = session.InferenceSession(NEGATION), {"x": floats(1)}, queue.Queue()
+    with mock.patch("tilework.engine.contexts.ContextPool.run", side_effect=MemoryError):
+        with pytest.raises(errors.RuntimeException, match="out of memory"):
+            opened.run(None, feeds)
+        opened.run_async(None, feeds, lambda outputs, data, message: messages.put(message), None)
+        assert "out of memory" in messages.get(timeout=60)
+
+
+def test_the_check_before_loading_llvm_asks_for_little_more_than_it_takes():
+    code = """
+import mmap, pathlib, numpy, llvmlite
+from tilework.core import shortage
+def mapped():
+    return int(pathlib.Path("/proc/self/statm").read_text().split()[0]) * mmap.PAGESIZE
+shortage.require_memory = lambda size, purpose: print(size + mapped())
+import tilework.backends.cpu.llvm_library
+print(mapped())
+"""
+    asked, taken = map(int, python("-c", code).stdout.split())
+    assert abs(asked - taken) < 6 << 20

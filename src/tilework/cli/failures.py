@@ -6,7 +6,7 @@ import typer
 from typer.core import TyperGroup
 
 from tilework.core.errors import TileworkError
-from tilework.core.shortage import memory_errors
+from tilework.core.shortage import memory_errors, shortage_message
 
 
 class ShortErrors(TyperGroup):
@@ -25,7 +25,7 @@ class ShortErrors(TyperGroup):
 
 def message_of(error: Exception) -> str:
     if isinstance(error, MemoryError):
-        return f"out of memory. {error}".strip()
+        return shortage_message(error)
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}"
     return str(error)

@@ -56,6 +56,11 @@ def memory_errors() -> Iterator[None]:
         raise
 
 
+def shortage_message(error: MemoryError) -> str:
+    """Says that memory ran out, since Python's own `MemoryError` has no words."""
+    return f"out of memory. {error}".strip()
+
+
 def require_memory(size: int, purpose: str) -> None:
     """For native code that aborts when an allocation fails, or that does not say why it failed."""
     if not _can_map(size):

@@ -10,6 +10,7 @@ from tilework.compat.onnxruntime.arguments import ModelMetadata, NodeArg, metada
 from tilework.compat.onnxruntime.options import RunOptions, SessionOptions
 from tilework.compat.onnxruntime.providers import CPU, ProviderOptions, Providers, choose
 from tilework.core.errors import CompileError, DeviceError, InputError, ModelError
+from tilework.core.shortage import shortage_message
 from tilework.engine.compiler import compile
 from tilework.engine.declarations import declarations_of
 from tilework.engine.identity import Source
@@ -29,8 +30,12 @@ _COUNTERPARTS: dict[type[Exception], type[Exception]] = {
 _TRANSLATED = tuple(_COUNTERPARTS)
 
 
+def _message(error: Exception) -> str:
+    return shortage_message(error) if isinstance(error, MemoryError) else str(error) or type(error).__name__
+
+
 def _counterpart(error: Exception) -> Exception:
-    return next(theirs(str(error)) for ours, theirs in _COUNTERPARTS.items() if isinstance(error, ours))
+    return next(theirs(_message(error)) for ours, theirs in _COUNTERPARTS.items() if isinstance(error, ours))
 
 
 def _check_options(name: str, given: object, kind: type) -> None:
@@ -61,6 +66,8 @@ class InferenceSession:
         except ModelError as error:
             is_there = self._model_path is None or os.path.exists(self._model_path)
             raise (errors.InvalidProtobuf if is_there else errors.NoSuchFile)(str(error)) from None
+        except MemoryError as error:
+            raise _counterpart(error) from None
         self._load(providers or self._sess_options._providers, provider_options)
 
     def run(
@@ -96,7 +103,7 @@ class InferenceSession:
                 self._check_outputs(names)
                 results = request.result()
             except Exception as error:
-                callback([], user_data, str(error) or type(error).__name__)
+                callback([], user_data, _message(error))
             else:
                 callback([results[name] for name in names], user_data, "")
 
@@ -107,8 +114,11 @@ class InferenceSession:
             else:
                 report(request)
 
-        with interrupts.checking(run_options._check if run_options else None):
-            request = self._model.submit(input_feed)
+        try:
+            with interrupts.checking(run_options._check if run_options else None):
+                request = self._model.submit(input_feed)
+        except MemoryError as error:
+            raise _counterpart(error) from None
         request.add_done_callback(when_done)
 
     def get_inputs(self) -> list[NodeArg]:
