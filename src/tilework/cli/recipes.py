@@ -8,7 +8,9 @@ from pathlib import Path
 _IMAGES = (".avif", ".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
 _SOUNDS = (".aif", ".aiff", ".flac", ".mp3", ".oga", ".ogg", ".opus", ".wav")
 _TABLES = (".csv", ".tsv")
-_FIRST_LINE = 1 << 20  # bytes, at most
+_FIRST_LINE = 1 << 20  # characters, at most
+# A cell that starts like a number, or a word for a missing one.
+_VALUE = re.compile(r"\W*(\d.*|nan?|n/a|null|none|missing|inf|infinity|true|false)\W*|#\S+[!?]", re.IGNORECASE)
 
 
 def recipe_hint(path: Path) -> str:
@@ -25,10 +27,18 @@ def recipe_hint(path: Path) -> str:
 
 
 def _image(path: Path) -> tuple[str, str, str]:
+    # Pillow's own conversion to RGB clips gray levels of over 8 bits.
+    setup = (
+        "from PIL import Image, ImageOps; p = Image.open(sys.argv[1]); "
+        "deep = p.mode[:4] == 'I;16' or (p.mode == 'I' and p.format in ('PNG', 'PPM')); "
+        "assert deep or p.mode not in ('I', 'F'), 'the range of these pixels is unknown'; "
+        "p = ImageOps.exif_transpose(p); "
+        "x = np.dstack([np.asarray(p)] * 3) / 65535 if deep else np.asarray(p.convert('RGB')) / 255; "
+    )
     return (
         "float32 (1, 3, height, width) from 0 to 1, using Pillow; resize and normalize it as the model expects",
-        "from PIL import Image; picture = Image.open(sys.argv[1]).convert('RGB'); ",
-        "np.asarray(picture, np.float32).transpose(2, 0, 1)[None] / 255",
+        setup,
+        "x.astype(np.float32).transpose(2, 0, 1)[None]",
     )
 
 
@@ -50,10 +60,16 @@ def _is_16_bit_wave(path: Path) -> bool:
 
 
 def _table(path: Path) -> tuple[str, str, str]:
-    with path.open("rb") as file:
-        first = file.readline(_FIRST_LINE).decode("utf-8-sig", "replace")
-    delimiter = max(",;\t", key=first.count)
-    is_number = re.compile(r'[\s"]*[-+]?([\d.]+(e[-+]?\d+)?|nan|inf)[\s"]*', re.IGNORECASE).fullmatch
-    header = "" if all(map(is_number, first.split(delimiter))) else ", skiprows=1"
-    options = f"delimiter={delimiter!r}{header}, quotechar=chr(34), encoding='utf-8-sig', ndmin=2"
-    return "float32 (rows, columns)", "", f"np.loadtxt(sys.argv[1], np.float32, {options})"
+    """The command fails on any cell that is no number. `np.loadtxt` would skip blank lines and what follows a #."""
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        first = file.readline(_FIRST_LINE)
+    delimiter = "\t" if path.suffix.lower() == ".tsv" else max(",;\t", key=first.count)
+    cells = [cell.strip() for cell in first.split(delimiter)]
+    has_header = any(map(str.isalpha, first)) and not any(map(_VALUE.fullmatch, cells))
+    setup = (
+        "import csv; np.seterr(over='raise'); "
+        "lines = open(sys.argv[1], encoding='utf-8-sig').read().rstrip('\\n').split('\\n'); "
+        f"rows = list(csv.reader(lines, delimiter={delimiter!r})){'[1:]' * has_header}; "
+    )
+    result = "float32 (rows, columns)" + ", without the header in its first line" * has_header
+    return result, setup, "np.array(rows, float).astype(np.float32)"
