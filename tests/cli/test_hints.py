@@ -1,5 +1,6 @@
 """What a command suggests when it cannot use its inputs."""
 
+import json
 import re
 import shlex
 import subprocess
@@ -33,7 +34,12 @@ def test_every_command_says_that_failed_inputs_were_made_up(fails, picky, comman
 
 
 def test_inspect_gives_the_hint_and_carries_on(succeeds, picky):
-    assert HINT in succeeds("inspect", picky).stderr
+    result = succeeds("inspect", picky)
+    assert HINT in result.stderr
+    assert "Plan: 1 steps" in result.stdout
+    assert "Segment" not in result.stdout
+    assert "did not run" in result.stdout
+    assert "cannot reshape" in json.loads(succeeds("inspect", picky, "--json").stdout)["failure"]
 
 
 @pytest.mark.parametrize(
@@ -91,8 +97,41 @@ def test_the_recipe_for_a_sound(fails):
 
 @pytest.mark.parametrize(
     ("name", "text"),
-    [("a.csv", "\ufeff1,-2.5,3e2\r\n"), ("a.csv", 'a;b;c\n"1";-2.5;300\n'), ("a.tsv", "1\t-2.5\t300")],
+    [
+        ("a.csv", "\ufeff1,-2.5,3e2\r\n"),
+        ("a.csv", 'a;b;c\n"1";-2.5;300\n'),
+        ("a.tsv", "1\t-2.5\t300"),
+        ("a.csv", "x1,x2,x3\r1,-2.5,300\r\r"),
+    ],
 )
 def test_the_recipe_for_a_table(fails, name, text):
     Path(name).write_text(text, encoding="utf-8")
     assert follow_recipe(fails("run", "relu.onnx", name)).tolist() == [[1, -2.5, 300]]
+
+
+@pytest.mark.parametrize("text", ["1,2,3\r4,5,6\r", "Infinity,nan\n1,2\n"])
+def test_a_first_row_of_numbers_is_kept(fails, text):
+    Path("a.csv").write_text(text)
+    rows = [list(map(float, line.split(","))) for line in text.splitlines()]
+    assert_allclose(follow_recipe(fails("run", "relu.onnx", "a.csv")), rows)
+
+
+@pytest.mark.parametrize("text", ["1,,3\n4,5,6", "NA,NA\n1,2", "1,2\n#N/A,3", "1\n\n2", "1e39"])
+def test_the_recipe_fails_on_a_missing_or_huge_cell(fails, text):
+    Path("a.csv").write_text(text)
+    with pytest.raises(subprocess.CalledProcessError):
+        follow_recipe(fails("run", "relu.onnx", "a.csv"))
+    assert not Path("a.npy").exists()
+
+
+@pytest.mark.parametrize("name", ["deep.png", "deep.tif"])
+def test_the_recipe_for_16_bit_gray(fails, name):
+    levels = np.arange(20, dtype=np.uint16).reshape(4, 5) * 3000
+    Image.fromarray(levels).save(name)
+    assert_allclose(follow_recipe(fails("run", "relu.onnx", name)) * 65535, [[levels] * 3], 1e-6)
+
+
+def test_the_recipe_fails_on_pixels_of_unknown_range(fails):
+    Image.fromarray(f32([[0.5, 300]])).save("a.tif")
+    with pytest.raises(subprocess.CalledProcessError):
+        follow_recipe(fails("run", "relu.onnx", "a.tif"))

@@ -21,15 +21,16 @@ def inspect_model(path: Path, request: InputRequest, device: str, as_json: bool,
         model = compile_model(
             path, device=device, precision=precision, progress=progress, plan_maker=(seen := Observer(progress))
         )
+    compiled, failure = seen.plans[:], None
     try:
         with request.explaining_failure():
             model.run(request.feeds(model.inputs))
     except InputError as error:
         if request.files or request.dimensions:
             raise
-        note(f"The model did not run, so its memory and any later segments are unknown: {error}")
-        request.note_made_up()
-    plans = [plan for plan in seen.plans if plan.runs] or seen.plans
+        failure = str(error)
+    # A failing run may compile variants of a plan, which are not segments.
+    plans = [plan for plan in seen.plans if plan.runs] or compiled or seen.plans[:1]
     report = {
         "device": model.device_name,
         "inputs": list(map(_declared, model.inputs)),
@@ -40,11 +41,15 @@ def inspect_model(path: Path, request: InputRequest, device: str, as_json: bool,
             for plan in plans
         ],
         "host_nodes": model.host_nodes,
+        "failure": failure,
     }
     if as_json:
         print(json.dumps(report, indent=2))
     else:
         _print_report(report)
+    if failure:
+        note(f"The run failed: {failure}")
+        request.note_made_up()
 
 
 def _declared(info: TensorInfo) -> dict[str, Any]:
@@ -80,6 +85,8 @@ def _print_report(report: dict[str, Any]) -> None:
                 say(f"  {each['origin'][-1]}: {each['reason']} ({each['rule']})")
     if report["host_nodes"]:
         say("\nOn the host\n  " + "\n  ".join(report["host_nodes"]))
+    if report["failure"]:
+        say("\nThe model did not run on the made-up inputs, so its arena and any later segments are unknown.")
 
 
 def _print_columns(rows: Sequence[Sequence[str]]) -> None:
