@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -148,6 +149,59 @@ def test_a_small_fault_is_not_taken_for_the_rounding_that_is_amplified(monkeypat
     plant_wrong_pass(monkeypatch, lambda product: product @ constant(f32(np.eye(4) * 2.001)))
     model = saved(AMPLIFIED, w=floats(4, 4), s=f32([2, 2, 2, 2]), huge=f32(1e6))
     assert "The results part at Mul:scaled, in the pass fold_affine." in findings(model)
+
+
+@pytest.mark.parametrize(
+    ("last", "change"),
+    [
+        ("Cast<to = 7>(p)", lambda y: y + 1000),
+        ("Cast<to = 6>(p)", lambda y: y + 1),
+        ("Sqrt(p)", lambda y: y * 2),  # noise makes a few NaNs
+        ("Reciprocal(p)", lambda y: y * 2),  # and blows a few elements up
+    ],
+)
+def test_a_few_elements_that_rounding_tips_excuse_no_fault_in_the_others(succeeds, monkeypatch, last, change):
+    x, w = abs(floats(64, 8)) + 1, abs(floats(8, 32)) * 100
+    x[0], w[1] = [1, -1, 0, 0, 0, 0, 0, 0], w[0] + 1e-5
+    x[1], w[2] = np.eye(8)[2], 7
+    np.save("x.npy", x)
+    model = saved(f"(float[64,8] x) => (y) {{ p = MatMul(x, w) y = {last} }}", w=w)
+    assert "The results part" not in invoke("verify", model, "x.npy").stdout
+    planted = set()
+
+    def wrong(node, uses):
+        """It needs the product, as a fusion does."""
+        if node not in planted and any(isinstance(each, nodes.MatMul) for each in node.operands):
+            planted.add(copy := node.map_operands(lambda each: each))
+            return change(Tensor(copy))
+        return None
+
+    monkeypatch.setattr(affine, "fold_scale", Rule((nodes.Cast, nodes.Elementwise), wrong))
+    assert "the pass is wrong" in findings(model, "x.npy")
+
+
+def test_tipped_integers_are_not_said_to_agree(succeeds):
+    w, s = floats(8, 64), f32(np.linspace(3e4, 17e4, 64))
+    model = saved("(float[64,8] x) => (y) { p = MatMul(x, w) scaled = Mul(p, s) y = Cast<to = 7>(scaled) }", w=w, s=s)
+    text = succeeds("verify", model).stdout
+    assert "y: integers, NaNs or infinities differ, because of that rounding" in text
+    assert not re.search(r"\binf\b|results agree", text)
+
+
+def test_a_chaotic_node_is_not_called_right(succeeds):
+    graph = "(float[300,1,4] x) => (y) { y = RNN<hidden_size = 32>(x, w, r) }"
+    text = succeeds("verify", saved(graph, w=floats(1, 32, 4) / 100, r=floats(1, 32, 32))).stdout
+    assert "these inputs cannot check it" in text
+    assert "is within" not in text
+
+
+@pytest.mark.parametrize("winograd", ["0", "1"])
+def test_a_difference_after_a_winograd_convolution_gets_a_hint(monkeypatch, winograd):
+    monkeypatch.setenv("TILEWORK_WINOGRAD", winograd)
+    body = "t = Tanh(x) c = Conv<pads = [1, 1, 1, 1]>(t, w) far = Mul(c, huge) y = Sin(far)"
+    w = f32(np.random.default_rng(0).standard_normal((64, 64, 3, 3)))
+    model = saved(f"(float[1,64,24,24] x) => (y) {{ {body} }}", w=w, huge=f32(1e3))
+    assert ("TILEWORK_WINOGRAD=0" in invoke("verify", model, "--device", "cpu").stderr) == (winograd == "1")
 
 
 def test_the_source_of_a_nan_is_named_and_a_harmless_infinity_is_not():

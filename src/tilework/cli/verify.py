@@ -5,11 +5,13 @@ from pathlib import Path
 import numpy as np
 
 from tilework.cli.feeds import InputRequest
-from tilework.cli.terminal import progress_bar, say
+from tilework.cli.terminal import note, progress_bar, say
 from tilework.engine.compiler import compile_model
 from tilework.engine.inspection.diagnosis import KERNELS, Amplifier
 from tilework.engine.inspection.observed import Observer
-from tilework.engine.inspection.verification import verify
+from tilework.engine.inspection.verification import Verdict, verify
+
+_UNEQUAL = "integers, NaNs or infinities differ"  # what an infinite distance means
 
 
 def verify_model(
@@ -32,11 +34,15 @@ def verify_model(
         verdict = verify(visit, tolerance)
         for each in verdict.amplifiers:
             if amplifiers.setdefault(each.node, each) is each:
-                _report_amplifier(each)
+                _report_amplifier(each, verdict.tolerance)
+                _hint_at_winograd(each.node, verdict)
         if found := verdict.divergence:
             say(f"The results part at {found.node}, in {found.stage}.")
-            say(f"There the relative distance is {found.distance:.2g}, and {found.allowed:.2g} is allowed.")
+            excess = f"the relative distance is {found.distance:.2g}, and {found.allowed:.2g} is allowed"
+            say(f"There {excess if np.isfinite(found.distance) else _UNEQUAL}.")
             say(f"Rounding does not explain that: {'a kernel' if found.stage == KERNELS else 'the pass'} is wrong.")
+            if found.stage == KERNELS:
+                _hint_at_winograd(found.node, verdict)
             return False
         if not verdict.is_complete:
             say(f"The search stopped after {len(verdict.amplifiers)} such nodes, so later ones are not checked.")
@@ -44,10 +50,12 @@ def verify_model(
         not_finite, allowed = not_finite or verdict.first_not_finite, max(allowed, verdict.tolerance)
         distances |= {name: max(gap, distances.get(name, 0)) for name, gap in verdict.distances.items()}
     for name in filter(distances.__contains__, outputs):
-        say(f"{name}: relative distance {distances[name]:.2g}")
+        found_there = f"relative distance {distances[name]:.2g}" if np.isfinite(distances[name]) else _UNEQUAL
+        say(f"{name}: {found_there}{', because of that rounding' * (distances[name] > allowed)}")
     runs = f" in {len(seen.visits)} runs of its segments" * (len(seen.visits) > 1)
     if amplifiers:
-        say(f"No fault was found{runs}. Apart from that rounding, the results agree within {allowed:.2g}.")
+        pinned = f"Given the reference's values at {'that node' if len(amplifiers) == 1 else 'those nodes'}"
+        say(f"No fault was found{runs}. {pinned}, the rest agrees within {allowed:.2g}.")
     elif seen.visits:
         say(f"The compiled model agrees with the unoptimized graph{runs}, within {allowed:.2g}.")
     else:
@@ -60,12 +68,20 @@ def verify_model(
     return True
 
 
-def _report_amplifier(found: Amplifier) -> None:
-    say(f"The model amplifies rounding at {found.node}, to a relative distance of {found.distance:.2g}.")
-    say(
-        f"On the reference's own inputs that node is within {found.distance_alone:.2g}, "
-        f"and rounding errors alone move the reference by {found.distance_by_noise:.2g}."
-    )
+def _report_amplifier(found: Amplifier, tolerance: float) -> None:
+    size = f"to a relative distance of {found.distance:.2g}" if np.isfinite(found.distance) else f"so that {_UNEQUAL}"
+    say(f"The model amplifies rounding at {found.node}, {size}. That starts in {found.stage}.")
+    moved = f"by {found.distance_by_noise:.2g}" if np.isfinite(found.distance_by_noise) else "about as much"
+    noise = f"rounding errors alone move the reference {moved}"
+    if found.distance_alone <= tolerance:
+        say(f"On the reference's own inputs that node is within {found.distance_alone:.2g}, and {noise}.")
+    else:
+        say(f"That node differs even on the reference's own inputs, but {noise}. So these inputs cannot check it.")
+
+
+def _hint_at_winograd(node: str, verdict: Verdict) -> None:
+    if node in verdict.after_winograd:
+        note(f"hint: {node} depends on a Winograd convolution, which rounds more; try TILEWORK_WINOGRAD=0")
 
 
 def _is_finite(value: np.ndarray | list[np.ndarray] | None) -> bool:

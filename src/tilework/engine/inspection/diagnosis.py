@@ -1,6 +1,7 @@
 """Finds where a compiled graph parts from the evaluator, and whether a fault or amplified rounding is the cause."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -11,6 +12,7 @@ from tilework.core.distance import distance
 from tilework.core.errors import InputError
 from tilework.engine.assembly import activation_type, assemble
 from tilework.engine.executable import Executable
+from tilework.engine.inspection.excuses import MARGIN, errors_of, is_rounding
 from tilework.engine.inspection.rounding import narrowed_to, noisy_values
 from tilework.graph import nodes
 from tilework.graph.evaluate import each_value
@@ -20,7 +22,6 @@ from tilework.graph.passes import passes
 from tilework.runtime.backend import Backend
 
 KERNELS = "the compiled kernels"
-_MARGIN = 8  # a distance of this many times what noise gives still counts as rounding
 _LAST_BITS = 1e-5  # of float32
 _OPERAND_SHARE = 0.1  # of the tolerance; an operand that is nearer than this is never blamed
 
@@ -37,9 +38,10 @@ class Divergence:
 
 @dataclass(frozen=True)
 class Amplifier:
-    """A node that is right on the evaluator's inputs, and where rounding errors alone exceed the tolerance."""
+    """A node where rounding errors alone exceed the tolerance, and explain the compiled result."""
 
     node: str
+    stage: str  # the first that rounds in another way
     distance: float
     distance_alone: float  # on the evaluator's inputs
     distance_by_noise: float  # of the evaluator from itself
@@ -47,12 +49,18 @@ class Amplifier:
 
 def gap(graph: Graph, name: str, result: np.ndarray, truth: np.ndarray) -> float:
     """The distance between two values of the output of this name."""
-    declared = graph.types.get(name, truth.dtype)
-    if declared != dtypes.string:
-        result, truth = result.view(declared), truth.view(declared)
-    if dtypes.storage(declared).kind != "f" and truth.dtype.itemsize > 2 and not np.array_equal(result, truth):
-        return np.inf  # wide integers count things, and are exact
-    return distance(result, truth)
+    result, truth = _as_declared(graph, name, result), _as_declared(graph, name, truth)
+    return np.inf if _is_exact(truth) and not np.array_equal(result, truth) else distance(result, truth)
+
+
+def _as_declared(graph: Graph, name: str, stored: np.ndarray) -> np.ndarray:
+    declared = graph.types.get(name, stored.dtype)
+    return stored if declared == dtypes.string else stored.view(declared)
+
+
+def _is_exact(value: np.ndarray) -> bool:
+    """Wide integers count things."""
+    return value.dtype.kind in "iu" and value.dtype.itemsize > 2
 
 
 def name_of(node: Node) -> str:
@@ -111,14 +119,25 @@ class Experiment:
         if alone > tolerance:
             # On the very same inputs, only a sum in another order or a narrower type excuses more than the last bits.
             is_fixed = isinstance(node, nodes.Elementwise) and alone > _LAST_BITS and not narrowed_to(self.graph)
-            if is_fixed or not _explains(isolated._noise(copies[node])[copies[node]], alone):
+            if is_fixed or not isolated._is_rounding(copies[node], tolerance):
                 return isolated._locate(copies[node], alone, tolerance)[1]
         noise = self._noise(node, operands)
-        if far := self._far_operand({x: max(_MARGIN * noise[x], _OPERAND_SHARE * tolerance) for x in operands}):
+        if far := self._far_operand({x: max(MARGIN * noise[x], _OPERAND_SHARE * tolerance) for x in operands}):
             return far[1]  # a small fault, which this node amplifies
-        if noise[node] > tolerance and _explains(noise[node], divergence.distance):
-            return Amplifier(divergence.node, divergence.distance, alone, noise[node])
+        if noise[node] > tolerance and self._is_rounding(node, tolerance):
+            return Amplifier(divergence.node, divergence.stage, divergence.distance, alone, noise[node])
         return divergence  # a rewrite or a fusion of several nodes
+
+    def _is_rounding(self, node: Node, tolerance: float) -> bool:
+        """Whether random rounding errors explain this node's compiled value."""
+        cut, name = self._cut(node), self._name(node)
+        result, truth = (_as_declared(cut, name, run(cut)[name]) for run in (self._compiled, self._evaluated))
+        if result.shape != truth.shape:
+            return False
+        noise = np.zeros(truth.shape)
+        for values in self._trials(cut):
+            noise = np.maximum(noise, errors_of(_as_declared(cut, name, values[node]), truth))
+        return is_rounding(errors_of(result, truth), noise, truth, 0 if _is_exact(truth) else tolerance)
 
     def _far_operand(self, allowed: Mapping[Node, float]) -> tuple[Node, Divergence] | None:
         """If one of these nodes, once compiled, is farther than it is allowed to be: where that starts."""
@@ -148,13 +167,14 @@ class Experiment:
             self.graph, outputs={self._name(x) or f"tilework:{at}": x for at, x in enumerate([root, *others])}
         )
         truths, worst = self._evaluated(cut), dict.fromkeys(cut.outputs.values(), 0.0)
-        try:
-            for values in noisy_values(cut, self.feeds, self.dimensions, worst):
-                for name, node in cut.outputs.items():
-                    worst[node] = max(worst[node], gap(cut, name, values[node], truths[name]))
-        except InputError:  # the noise took an index out of range, which tells nothing of these nodes
-            pass
+        for values in self._trials(cut):
+            for name, node in cut.outputs.items():
+                worst[node] = max(worst[node], gap(cut, name, values[node], truths[name]))
         return worst
+
+    def _trials(self, cut: Graph) -> Iterator[dict[Node, np.ndarray]]:
+        with suppress(InputError):  # the noise took an index out of range, which tells nothing of these nodes
+            yield from noisy_values(cut, self.feeds, self.dimensions, set(cut.outputs.values()))
 
     def _name(self, node: Node) -> str:
         """An output keeps its name, which leads to its declared type."""
@@ -195,8 +215,3 @@ def _variable_operands(node: Node) -> list[Node]:
         for each in dict.fromkeys(node.operands)
         if each.operands and any(isinstance(source, nodes.Input) for source in operands_first([each]))
     ]
-
-
-def _explains(noise: float, found: float) -> bool:
-    """Beyond a distance of 1 no digit is left, so sizes there do not compare."""
-    return _MARGIN * noise >= min(found, 1)

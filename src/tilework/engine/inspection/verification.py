@@ -10,6 +10,7 @@ from tilework.core import dtypes
 from tilework.engine.inspection.diagnosis import Amplifier, Divergence, Experiment, gap, name_of
 from tilework.engine.inspection.observed import Visit
 from tilework.engine.inspection.rounding import narrowed_to
+from tilework.engine.plan import Plan
 from tilework.graph import nodes
 from tilework.graph.evaluate import each_value
 from tilework.graph.nodes import Node
@@ -27,6 +28,7 @@ class Verdict:
     divergence: Divergence | None
     is_complete: bool  # whether the search for a fault reached the outputs
     first_not_finite: str | None  # the node or input that the outputs' NaNs and infinities come from
+    after_winograd: set[str]  # the nodes that are, or depend on, a Winograd convolution
 
 
 def verify(visit: Visit, tolerance: float | None = None) -> Verdict:
@@ -46,7 +48,18 @@ def verify(visit: Visit, tolerance: float | None = None) -> Verdict:
     amplifiers = [each for each in findings if isinstance(each, Amplifier)]
     divergence = next((each for each in findings if isinstance(each, Divergence)), None)
     is_complete = len(amplifiers) < _MOST_FINDINGS
-    return Verdict(distances, tolerance, amplifiers, divergence, is_complete, _source_of(not_finite, order, outputs))
+    source, after_winograd = _source_of(not_finite, order, outputs), _after_winograd(visit.plan.plan, order)
+    return Verdict(distances, tolerance, amplifiers, divergence, is_complete, source, after_winograd)
+
+
+def _after_winograd(plan: Plan, order: Sequence[Node]) -> set[str]:
+    steps = zip(plan.kernels, plan.origins, strict=True)
+    origins = {name for kernel, names in steps if "winograd" in kernel for name in names}
+    found: set[Node] = set()
+    for node in order:
+        if origins.intersection(node.origin) or found.intersection(node.operands):
+            found.add(node)
+    return set(map(name_of, found))
 
 
 def _usual_tolerance(order: Sequence[Node], precision: str | None) -> float:
