@@ -87,7 +87,7 @@ def test_gather_of_blocks(dtype, bits, zeros):
         'y, "", "", y2 = com.microsoft.SkipSimplifiedLayerNormalization<epsilon = 0.01>(x, skip, g, b)',
         "y, y2, y3 = com.microsoft.SkipLayerNormalization<epsilon = 0.01>(x, skip, g)",
         "y, y2, y3, y4 = com.microsoft.SkipSimplifiedLayerNormalization<epsilon = 0.01>(x, skip, g, b)",
-        "y = SimplifiedLayerNormalization<epsilon = 0.01>(x, g)",
+        "y, y2 = SimplifiedLayerNormalization<epsilon = 0.01>(x, g)",
         "y = com.microsoft.FusedMatMul<transB = 1, alpha = 0.5, transBatchA = 1, transBatchB = 1>(x, skip)",
         'y = com.microsoft.FusedGemm<activation = "LeakyRelu", activation_alpha = 0.3>(w, w, b)',
         'y = com.microsoft.FusedConv<activation = "Clip", activation_params = [-0.2, 0.3]>(x, taps)',
@@ -196,6 +196,13 @@ def test_attention_whose_mask_hides_no_key_or_all(mask, causal):
     feeds, named = {"x": sample((2, 5, 8)) / 2, "mask": i32(mask)}, {"x": ("b", "n", 8), "mask": ("rows", "keys")}
     body = f"y = com.microsoft.Attention<num_heads = 2, unidirectional = {causal}>(x, w, b, mask)"
     assert_agrees(body, feeds, named=named, tolerance=2e-5 if len(mask[0]) == 1 else 1e-3, **normal(w=(8, 24), b=[24]))
+
+
+@pytest.mark.parametrize("low", [-np.inf, np.finfo(np.float32).min])
+def test_left_padding_under_a_causal_bias(low):
+    """The first queries have only masked keys, so their scores are rounded to a thousandth."""
+    feeds = normal(q=(1, 4, 8)) | {"mask": i32([[0, 0, 1, 1]]), "bias": f32(np.triu(np.full((1, 1, 4, 4), low), 1))}
+    assert_agrees('y = com.microsoft.MultiHeadAttention<num_heads = 1>(q, q, q, "", mask, bias)', feeds, tolerance=1e-3)
 
 
 @pytest.mark.parametrize("mask", [MASKS["raw"], MASKS["spans"]], ids=["raw", "spans"])

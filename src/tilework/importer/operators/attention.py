@@ -6,10 +6,9 @@ from typing import Any
 from onnx import TensorProto
 
 from tilework.core import dtypes
-from tilework.core.dtypes import DType
 from tilework.core.symbolic import Size
 from tilework.graph.assumptions import assume_at_most, guess_equal
-from tilework.graph.builder import Tensor, common_shape, concatenate, constant, from_sizes, iota, where
+from tilework.graph.builder import Tensor, common_shape, concatenate, from_sizes, iota, where
 from tilework.graph.nodes import Attention, require
 from tilework.importer.questions import integers
 from tilework.importer.registry import operator, supported
@@ -47,11 +46,6 @@ def attend(q: Tensor, k: Tensor, v: Tensor, scale: float | None, **fields: Any) 
                     x = x.expect(axis, size, f"the {name} {x.shape} does not fit queries {q.shape} and keys {k.shape}")
             fields[name] = x.node
     return Tensor(Attention(q.node, k.node, v.node, scale, **fields))
-
-
-def hiding(visible: Tensor, dtype: DType, amount: float = -math.inf) -> Tensor:
-    """A bias for the scores."""
-    return where(visible, 0, constant(amount, dtype))
 
 
 @operator("Attention", widens=True)

@@ -71,11 +71,21 @@ def _stashed(x: Tensor, stash_type: int) -> Tensor:
     return x.cast(dtypes.float64 if dtypes.float64 in (x.dtype, element_type(stash_type)) else dtypes.float32)
 
 
-@operator("RMSNormalization", "SimplifiedLayerNormalization", widens=True, typed_by=1)
+@operator("RMSNormalization", widens=True, typed_by=1)
 def rms_norm(x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1) -> Tensor:
     wide = _stashed(x, stash_type)
     unit = wide / (_mean_square(wide, range(x.axis(axis), x.rank)) + epsilon).sqrt()
     return as_result(unit.cast(scale.dtype) * scale, type_of(scale))
+
+
+@operator("SimplifiedLayerNormalization", widens=True, typed_by=1)
+def simplified_layer_norm(
+    x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> list[Tensor]:
+    """ONNX Runtime's RMS norm, which also gives the inverse of each root."""
+    inverse = 1 / (_mean_square(x, range(x.axis(axis), x.rank)) + epsilon).sqrt()
+    result = rms_norm(x, scale, axis=axis, epsilon=epsilon, stash_type=stash_type)
+    return [result, convert(inverse, element_type(stash_type))]
 
 
 @operator("InstanceNormalization", widens=True)

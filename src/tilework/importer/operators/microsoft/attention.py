@@ -10,7 +10,7 @@ from tilework.graph.assumptions import guess_at_most, guess_equal
 from tilework.graph.builder import Tensor, concatenate, constant, from_sizes, iota, stack, where
 from tilework.graph.nodes import require
 from tilework.importer.operators import attention as standard
-from tilework.importer.operators.attention import attend, hiding, merge_heads, split_heads
+from tilework.importer.operators.attention import attend, merge_heads, split_heads
 from tilework.importer.operators.microsoft.quantized import scaled_integer_matmul
 from tilework.importer.operators.normalization import rms_norm
 from tilework.importer.operators.scatter import scatter
@@ -29,7 +29,7 @@ def _unmasked_keys(mask: Tensor, q: Tensor, k: Tensor) -> Tensor:
     places = iota(keys).cast(mask.dtype)
     if guess_at_most(mask.size, batch, usually=True):
         return places < mask.expect(0, batch, f"the mask {mask.shape} does not fit the batch").along(0, 4)
-    bounds = mask.reshape([2, batch])
+    bounds = mask.expect(0, 2 * batch, f"a mask of shape {mask.shape} is not supported").reshape([2, batch])
     return (places < bounds.at(0, 0).along(0, 4)) & (places >= bounds.at(0, 1).along(0, 4))
 
 
@@ -41,12 +41,13 @@ def _attend(
     kept = None
     if mask and not (mask.rank == 2 and mask.shape[1] == 1):  # one element for all of a row's keys masks none of them
         unmasked = _unmasked_keys(mask, q, k)
-        added = hiding(unmasked, q.dtype, masked)
-        bias = bias + added if bias else added
-        # The mask is added to the scores, so a query whose keys are all masked still attends to them.
+        # The mask is added to the scores, so a query that has no better key still attends to the masked ones.
         if masked <= _MASKED:
-            first = where(unmasked, iota(k.shape[2]), k.shape[2]).reduce("minimum", [-1])
+            better = unmasked & (bias > _MASKED / 2) if bias else unmasked
+            first = where(better, iota(k.shape[2]), k.shape[2]).reduce("minimum", [-1])
             kept = unmasked | (first >= (k.shape[2] if past is None else iota(q.shape[2]).along(0, 2) + past + 1))
+        added = where(unmasked, 0, constant(masked, q.dtype))
+        bias = bias + added if bias else added
     offset = None if past is None else from_sizes(past)
     return merge_heads(attend(q, k, v, scale or None, bias=bias, mask=kept, causal=past is not None, offset=offset))
 

@@ -151,9 +151,8 @@ def skip_rms_norm(
 ) -> list[Tensor]:
     """As `skip_layer_norm`, about a mean of 0."""
     total = (x + bias if bias else x) + skip
-    inverse = (1 / ((total * total).mean([-1]) + epsilon).sqrt()).cast(dtypes.float32)
-    mean = constant(0, dtypes.float32).broadcast(inverse.shape)
-    return [normalization.rms_norm(total, scale, epsilon=epsilon), mean, inverse, as_result(total, type_of(x))]
+    result, inverse = normalization.simplified_layer_norm(total, scale, epsilon=epsilon)
+    return [result, constant(0, inverse.dtype).broadcast(inverse.shape), inverse, as_result(total, type_of(x))]
 
 
 @operator("EmbedLayerNormalization", domain=MICROSOFT, widens=True)
