@@ -1,15 +1,18 @@
 """The kernels whose tiles and instructions depend on the CPU, at every level, emulated where need be."""
 
+import itertools
 import os
 
 import numpy as np
 import pytest
 
 from cpu_levels import use_level
+from graph_generator import RandomGraph
 from integer_cases import WEIGHTS, check_conv, check_matmul
 from random_graphs import check_random_graph
 from small_models import assert_matches, compiled, convolve, sample, softmax
 from tilework.backends.cpu.targets import LEVELS
+from tilework.importer import import_model
 
 pytestmark = pytest.mark.skipif(os.environ.get("TILEWORK_DEVICE", "cpu") != "cpu", reason="these are the CPU's own")
 
@@ -73,5 +76,10 @@ def test_attention(target):
 
 
 def test_random_graphs(target):
-    for seed in range(2):
-        check_random_graph(1000 * target.vector_bytes + 10 * len(target.features) + seed)
+    def is_supported(seed):
+        types = {node.dtype for node in import_model(RandomGraph(seed).model).nodes()}
+        return np.dtype(np.float16) not in types or target.has("f16c") or target.architecture == "aarch64"
+
+    seeds = itertools.count(1000 * target.vector_bytes + 10 * len(target.features))
+    for seed in itertools.islice(filter(is_supported, seeds), 2):
+        check_random_graph(seed)
