@@ -11,6 +11,7 @@ import tilework as tw
 from fault_cases import i64
 from gpu_code import target_for
 from graph_checks import operations
+from peer_checks import make
 from small_models import assert_matches, model_of, sample, softmax
 from tilework.core.precision import Precision
 from tilework.engine.compiler import compile_model
@@ -122,7 +123,7 @@ def test_what_leaves_the_floats_sees_what_it_does_in_onnxruntime(reader, expecte
     [
         ("t = Identity(w)", lambda w: w),
         ("t = Transpose(w)", np.transpose),
-        ("t = Div(w, root2)", lambda w: w / f16(2**0.5)),
+        ("t = Mul(w, two)", lambda w: w * 2),
         ("q = Cast<to = 3>(w) t = DequantizeLinear(q, root2)", lambda w: w.astype(np.int8) * f16(2**0.5)),
     ],
 )
@@ -132,6 +133,12 @@ def test_tables_and_large_constants_take_16_bits(cpu, table, rows):
     compiled = compile_model(model_of(body, {"ids": (np.int64, [64])}, w=w, places=places, **CONSTANTS))
     assert compiled.weight_bytes < 1.1 * (w.nbytes + places.nbytes)
     assert_matches(compiled.run({"ids": ids})["y"], rows(w)[ids] + places, f16)
+
+
+def test_a_computed_table_is_not_rounded():
+    w = sample([64, 64], f16) / 100
+    model = model_of("t = Mul(w, w) e = Gather(t, x) y = Log(e)", {"x": (np.int64, [64])}, w=w)
+    assert_matches(evaluated(optimized_for(ON_CPU, model), np.arange(64)), np.log(np.float64(w) ** 2), f16)
 
 
 # Norms
@@ -156,6 +163,10 @@ NORMS = {
         v = Squeeze(u, first) {DEVIATION} y = Div(x, d)""",
     "rms by a dot product": f"""t = Einsum<equation = "nd,nd->n">(x, x) u = Unsqueeze(t, last) v = Mul(u, share)
         {DEVIATION} y = Div(x, d)""",
+    "rms by a product": f"s = Mul(x, x) v = MatMul(s, shares) {DEVIATION} y = Div(x, d)",
+    "rms by a running sum": f"""s = Mul(x, x) t = CumSum(s, axis) u = Gather<axis = 1>(t, last) v = Mul(u, share)
+        {DEVIATION} y = Div(x, d)""",
+    "rms of a concat": f"s = Mul(x, x) t = Concat<axis = 1>(s, s) v = ReduceMean(t, last) {DEVIATION} y = Div(x, d)",
     "l2": """a = Abs(x) s = Pow(a, two) u = ReduceSum(s, last) n = Pow(u, half) k = Clip(n, tiny) all = Shape(x)
         d = Expand(k, all) y = Div(x, d)""",
 }
@@ -176,7 +187,18 @@ def normalized(name, x):
 @pytest.mark.parametrize("name", NORMS)
 @pytest.mark.parametrize("device", [ON_CPU, ON_GPU])
 def test_a_spelled_out_norm_is_computed_in_float32(device, name):
-    model, x = half_model(NORMS[name], ["n", 48], share=f16(1 / 48)), with_outliers()
+    constants = {"share": f16(1 / 48), "shares": np.full([48, 1], 1 / 48, f16), "axis": i64(1)}
+    model, x = half_model(NORMS[name], ["n", 48], **constants), with_outliers()
+    assert_matches(evaluated(optimized_for(device, model), x), normalized(name, x), f16)
+
+
+@pytest.mark.parametrize("outputs", ["y", 'y, "", "", y2'])
+@pytest.mark.parametrize("name", ["layer", "rms"])
+@pytest.mark.parametrize("device", [ON_CPU, ON_GPU])
+def test_a_skip_norm_does_not_round_its_sum(device, name, outputs):
+    x, kind = with_outliers(), "Simplified" * (name == "rms")
+    body = f"{outputs} = com.microsoft.Skip{kind}LayerNormalization(x, x, gain)"
+    model = make(body, {"x": x}, {"gain": np.ones(48, f16)}, 17)
     assert_matches(evaluated(optimized_for(device, model), x), normalized(name, x), f16)
 
 
@@ -221,7 +243,7 @@ ATTENTION = "k = Transpose(x) r = MatMul(x, k) t = Mul(r, half) {} y = MatMul(p,
     [
         "s = Where(seen, t, hidden) p = Softmax(s)",
         "b = Where(seen, zero, hidden) s = Add(t, b) p = Softmax(s)",
-        "h = Cast<to = 10>(t) s = Where(seen, h, hidden) w = Cast<to = 1>(s) e = Softmax(w) p = Cast<to = 10>(e)",
+        "s = Where(seen, t, hidden) w = Cast<to = 1>(s) e = Softmax(w) p = Cast<to = 10>(e)",
         "s = Where(seen, t, hidden) e = Softmax(s) h = Cast<to = 10>(e) n = IsNaN(h) p = Where(n, zero, h)",
         "s = Where(seen, t, hidden) e = Softmax(s) n = IsNaN(e) p = Where(n, zero, e)",
     ],
@@ -233,6 +255,19 @@ def test_attention_is_recognised(device, hidden, weights):
     graph = optimized_for(device, half_model(ATTENTION.format(weights), [6, 16], seen=seen, hidden=f16(hidden)))
     assert "Attention" in operations(graph)
     assert_matches(evaluated(graph, x), softmax(np.where(seen, np.float64(x) @ x.T / 2, -np.inf)) @ x, f16)
+
+
+def test_a_float16_model_keeps_its_rounding_of_the_scores():
+    x = 8 + sample([6, 16], f16) / 8
+    graph = optimized_for(ON_CPU, half_model(ATTENTION.format("s = Cast<to = 10>(t) p = Softmax(s)"), [6, 16]))
+    assert_matches(evaluated(graph, x), softmax(f16(np.float32(x) @ x.T / 2)) @ x, f16)
+    assert "Attention" not in operations(graph)
+
+
+def test_two_masks_on_a_gpu_add_up_to_a_finite_bias():
+    body = ATTENTION.format("m = Mul(x, zero) n = Add(m, lowest) b = Add(n, lowest) s = Add(t, b) p = Softmax(s)")
+    graph = optimized_for(ON_GPU, half_model(body, [16, 16], lowest=f16(-65504)))
+    assert np.isfinite(evaluated(graph, sample([16, 16], f16))).all()
 
 
 def test_a_float32_model_keeps_its_rounding_of_the_scores():

@@ -57,9 +57,11 @@ class _Scores:
 
 
 def recognize_attention(graph: Graph) -> Graph:
+    in_float16 = {node.origin for node in graph.halves}  # unlike the nodes themselves, origins outlast a rewrite
+
     @rule(MatMul)
     def attention(node: MatMul, uses: Uses) -> Outcome:
-        return _attention(node, uses, bool(graph.halves))
+        return _attention(node, uses, node.origin in in_float16)
 
     return rewrite(graph, [attention])
 
@@ -84,7 +86,7 @@ def _attention(node: MatMul, uses: Uses, in_float16: bool) -> Outcome:
         return Declined("the softmax is not over the keys")
     if shared:
         return Declined("the probabilities are used elsewhere")
-    scores = _scores(softmax.x, uses, MAX_STEPS, in_float16)
+    scores = _scores(softmax.x, uses, MAX_STEPS)
     if scores is None or scores.product.dtype != node.dtype or scores.product.shape[-2:] != softmax.shape[-2:]:
         return Declined("the scores are not a scaled and biased product that only the softmax uses")
     (query, query_scale), (key, key_scale) = _unscaled(scores.product.a), _unscaled(scores.product.b)
@@ -101,29 +103,28 @@ def _attention(node: MatMul, uses: Uses, in_float16: bool) -> Outcome:
     return Attention(query, key, value, scale, bias, mask, masked_score=scores.masked_score, nan_guard=guarded)
 
 
-def _scores(node: Node, uses: Uses, steps: int, in_float16: bool) -> _Scores | None:
-    node = _unrounded(node, uses) if in_float16 else node
+def _scores(node: Node, uses: Uses, steps: int) -> _Scores | None:
     if uses[node] > 1 or steps < 0:
         return None
     if isinstance(node, MatMul):
         return _Scores(node)
-    if isinstance(node, Slice) and (inner := _scores(node.x, uses, steps - 1, in_float16)):
+    if isinstance(node, Slice) and (inner := _scores(node.x, uses, steps - 1)):
         return inner.sliced(node) if inner.product.shape == node.x.shape else None
-    if (factor := scaled(node)) and (inner := _scores(factor[0], uses, steps - 1, in_float16)):
+    if (factor := scaled(node)) and (inner := _scores(factor[0], uses, steps - 1)):
         return inner.times(factor[1])
     for x, term in either_order(node, "add"):
-        if inner := _scores(x, uses, steps - 1, in_float16):
+        if inner := _scores(x, uses, steps - 1):
             return inner.plus(Tensor(term))
     if isinstance(node, Elementwise) and node.op == "where":
         condition, a, b = node.arguments
         for x, fill in ((a, b), (b, a)):
-            if (score := number(fill) or 0) < 0 and (inner := _scores(x, uses, steps - 1, in_float16)):
+            if (score := number(fill) or 0) < 0 and (inner := _scores(x, uses, steps - 1)):
                 return inner.masked(Tensor(condition) if x is a else ~Tensor(condition), score)
     return None
 
 
 def _unrounded(node: Node, uses: Uses) -> Node:
-    """Skip the casts that exporters put around a float16 model's softmax. One kernel keeps those values in float32."""
+    """Skip the cast that exporters put after a float16 model's softmax. It moves each weight by 2**-11 at most."""
     while isinstance(node, Cast) and {node.dtype, node.x.dtype} == {dtypes.float16, dtypes.float32} and uses[node] == 1:
         node = node.x
     return node

@@ -2,7 +2,7 @@
 
 The imported graph computes in float32, and a CPU runs it so. A GPU is bound by memory and has matrix instructions for
 float16, so there each result that may be stored is rounded. Whatever belongs to a norm or a sum stays in float32. That
-is found from the flow of data around each reduction, so it does not depend on how the norm is spelled.
+is found from the flow of data around each reduction, and from each square to its root.
 """
 
 import functools
@@ -28,6 +28,7 @@ def round_stored_halves(graph: Graph) -> Graph:
         return graph
     order = graph.nodes()
     halves = graph.halves | {_rearranged(node) for node in graph.halves}
+    halves -= _squared_quantities(order)
     rounded = {x for x in halves - _kept_in_float32(graph, order) if not _is_view_of(x, halves)}
     new: dict[Node, Node] = {}
     for old in order:
@@ -46,8 +47,8 @@ def round_stored_halves(graph: Graph) -> Graph:
 def narrow_constants(graph: Graph) -> Graph:
     """Give back their 16 bits to the large float16 constants that folding has left in float32.
 
-    A table is rounded unless it would overflow, and an element-wise operand only if it loses nothing. A product's
-    kernel chooses the form of its own weights.
+    That is for tables and element-wise operands that lose nothing by it. A product's kernel chooses the form of its own
+    weights.
     """
     order = graph.nodes()
     if graph.precision.name is not None or not (graph.halves or any(node.dtype == float16 for node in order)):
@@ -56,9 +57,8 @@ def narrow_constants(graph: Graph) -> Graph:
     for old in order:
         new[old] = node = old.map_operands(new.__getitem__) if any(new[x] is not x for x in old.operands) else old
         match node:
-            case Gather(Const(value) as table) if table.dtype == float32 and is_matrix(table):
-                if _fits(value) or (table in graph.halves and not _overflows(value)):
-                    new[old] = _widened(replace(node, x=narrowed(table)))
+            case Gather(Const(value) as table) if table.dtype == float32 and is_matrix(table) and _fits(value):
+                new[old] = _widened(replace(node, x=narrowed(table)))
             case Const(value) if node.dtype == float32 and is_matrix(node):
                 if all(isinstance(user, Elementwise) for user in users[old]) and _fits(value):
                     new[old] = _widened(narrowed(node))
@@ -87,9 +87,38 @@ def _kept_in_float32(graph: Graph, order: list[Node]) -> set[Node]:
                 kept.add(node)
             case Elementwise("add" | "sub"), readers if statistics & set(node.operands) and terms & set(readers):
                 kept.add(node)  # x - mean(x), on its way to the variance
+            case Elementwise(), readers if any(_is_own_norm(node, reader, terms) for reader in readers):
+                kept.add(node)  # the sum inside a skip norm
             case Elementwise(), [Elementwise() as user] if (user.shape, kernels[user]) == (node.shape, kernels[node]):
                 kept.add(node)  # it is fused into its one user
     return kept
+
+
+def _is_own_norm(node: Node, reader: Node | None, terms: set[Node]) -> bool:
+    """Whether `reader` normalizes the node within the ONNX node that made both."""
+    is_own = reader is not None and reader.origin == node.origin
+    return is_own and (isinstance(reader, nodes.Normalize) or reader in terms)
+
+
+def _squared_quantities(order: list[Node]) -> set[Node]:
+    """The nodes from a square to the root that undoes it, however the sum between them is spelled."""
+    after_square: set[Node] = set()
+    for node in order:
+        if _is_square(node) or (not _is_root(node) and not after_square.isdisjoint(node.operands)):
+            after_square.add(node)
+    found: set[Node] = set()
+    for node in reversed(order):
+        if _is_root(node) or (node in found and not _is_square(node)):
+            found.update(after_square.intersection(node.operands))
+    return found
+
+
+def _is_square(node: Node) -> bool:
+    return isinstance(node, Elementwise) and node.op == "mul" and node.arguments[0] is node.arguments[1]
+
+
+def _is_root(node: Node) -> bool:
+    return isinstance(node, Elementwise) and node.op == "sqrt"
 
 
 def _is_reduction(node: Node | None) -> bool:
@@ -122,7 +151,11 @@ def _summed_terms(order: list[Node], users: Users) -> set[Node]:
     found: set[Node] = set()
     for node in reversed(order):
         if isinstance(node, Elementwise | View) and all(
-            _is_reduction(user) or isinstance(user, nodes.Softmax) or user in found for user in users[node]
+            _is_reduction(user)
+            or isinstance(user, nodes.Softmax)
+            or (isinstance(user, Attention) and node not in user.operands[:3])
+            or user in found
+            for user in users[node]
         ):
             found.add(node)
     return found
