@@ -192,6 +192,13 @@ def test_a_spelled_out_norm_is_computed_in_float32(device, name):
     assert_matches(evaluated(optimized_for(device, model), x), normalized(name, x), f16)
 
 
+@pytest.mark.parametrize("device", [ON_CPU, ON_GPU])
+def test_terms_that_are_divided_by_their_sum_do_not_overflow(device):
+    model, x = half_model("s = Mul(x, x) t = ReduceSum(s, last) y = Div(s, t)", ["n", 48]), with_outliers()
+    squares = np.float64(x) ** 2
+    assert_matches(evaluated(optimized_for(device, model), x), squares / squares.sum(-1, keepdims=True), f16)
+
+
 @pytest.mark.parametrize("outputs", ["y", 'y, "", "", y2'])
 @pytest.mark.parametrize("name", ["layer", "rms"])
 @pytest.mark.parametrize("device", [ON_CPU, ON_GPU])

@@ -15,7 +15,10 @@ _ELF64, _PT_LOAD = b"\x7fELF\x02\x01", 1  # little-endian
 
 
 def _mapped_bytes(library: Path) -> int:
-    """The address space that a shared library takes. Its file is larger, by the symbol tables."""
+    """The address space that a shared library takes. Its file is larger, by the symbol tables.
+
+    Every start runs this, and pyelftools is slow to import.
+    """
     with library.open("rb") as file:
         if not (header := file.read(64)).startswith(_ELF64):
             return 0

@@ -23,6 +23,7 @@ _STEPS = dict.fromkeys(("floor", "ceil", "round"), "a rounding") | {"rem": "a re
 # Each of these misbehaves where one operand, given by its position, is near zero.
 _SINGULAR = {"sqrt": (0, "a square root"), "log": (0, "a logarithm"), "pow": (0, "a power"), "div": (1, "a divisor")}
 _CLEAR_OF_ZERO = 0.01  # an operand that is at least this magnifies no error much
+_LEAST_EPSILON = 5e-7  # with less, a norm of zeros blows their rounding errors up
 _MOST_BRANCH_DEPTH = 8
 
 
@@ -51,7 +52,9 @@ def _absorbs(node: Node) -> bool:
             return weight.shape[1] != 1 or (groups == 1 and math.prod(window.taps) > 1)
         case nodes.MatMul(a):
             return a.shape[-1] != 1
-    is_layer = isinstance(node, nodes.PackedMatMul | nodes.Attention | Recurrence | nodes.Normalize)
+        case nodes.Normalize():
+            return node.epsilon >= _LEAST_EPSILON
+    is_layer = isinstance(node, nodes.PackedMatMul | nodes.Attention | Recurrence)
     return is_layer or _rms_norm_operand(node) is not None
 
 
@@ -101,6 +104,8 @@ def _fragile_operands(node: Node, least: Mapping[Node, float]) -> tuple[list[Nod
             return node.operands, _STEPS[op]
         case Elementwise(op) if scalar.OPS[op].compares:
             return node.operands, "a comparison"
+        case nodes.Normalize():
+            return node.operands, "a norm with a tiny epsilon"
         case nodes.Custom():
             return node.operands, "a custom operator"
         case Cast() | nodes.Bitcast() | nodes.Quantize() if not dtypes.is_float(node.dtype):
@@ -140,14 +145,14 @@ def _lower_bound(node: Node, least: Mapping[Node, float]) -> float:
 
 
 def _rms_norm_operand(node: Node) -> Node | None:
-    """The x of `x / sqrt(s + epsilon)`, where s is a mean or sum of its squares and epsilon is positive."""
+    """The x of `x / sqrt(s + epsilon)`, where s is a mean or sum of its squares and epsilon is not tiny."""
     match quotient(node) if isinstance(node, Elementwise) else ():
-        case (x, Elementwise("sqrt", (Elementwise("add", (total, epsilon)),))) if (number(epsilon) or 0) > 0:
+        case (x, Elementwise("sqrt", (Elementwise("add", (total, epsilon)),))):
             if isinstance(total, Elementwise) and total.op in ("mul", "div"):
                 total = total.arguments[0]
             match total:
                 case Reduce("add", Elementwise("mul", (a, b))) if a is b is x:
-                    return a
+                    return a if (number(epsilon) or 0) >= _LEAST_EPSILON else None
     return None
 
 

@@ -16,7 +16,7 @@ from tilework.core.dtypes import float16, float32
 from tilework.graph import nodes
 from tilework.graph.graph import Graph
 from tilework.graph.nodes import Attention, Cast, Concat, Const, Conv, Elementwise, Gather, Input, MatMul, Node, Pad
-from tilework.graph.passes.patterns import View, is_matrix
+from tilework.graph.passes.patterns import View, is_matrix, quotient
 from tilework.graph.serial import Scatter
 
 Users = dict[Node, set[Node | None]]  # None stands for an output of the graph
@@ -79,6 +79,10 @@ def _kept_in_float32(graph: Graph, order: list[Node]) -> set[Node]:
     statistics, terms = _statistics(order), _summed_terms(order, users)
     kernels = _kernels_behind(order, statistics)
     kept = statistics | terms
+
+    def is_share(node: Node | None) -> bool:
+        return isinstance(node, Elementwise) and not statistics.isdisjoint(quotient(node)[1:])
+
     for node in order:
         match node, list(users[node]):
             case Input(), _:
@@ -87,6 +91,8 @@ def _kept_in_float32(graph: Graph, order: list[Node]) -> set[Node]:
                 kept.add(node)
             case Elementwise("add" | "sub"), readers if statistics & set(node.operands) and terms & set(readers):
                 kept.add(node)  # x - mean(x), on its way to the variance
+            case Elementwise(), readers if any(map(_is_reduction, readers)) and any(map(is_share, readers)):
+                kept.add(node)  # the x of x / sum(x)
             case Elementwise(), readers if any(_is_own_norm(node, reader, terms) for reader in readers):
                 kept.add(node)  # the sum inside a skip norm
             case Elementwise(), [Elementwise() as user] if (user.shape, kernels[user]) == (node.shape, kernels[node]):
