@@ -250,7 +250,7 @@ ATTENTION = "k = Transpose(x) r = MatMul(x, k) t = Mul(r, half) {} y = MatMul(p,
     [
         "s = Where(seen, t, hidden) p = Softmax(s)",
         "b = Where(seen, zero, hidden) s = Add(t, b) p = Softmax(s)",
-        "s = Where(seen, t, hidden) w = Cast<to = 1>(s) e = Softmax(w) p = Cast<to = 10>(e)",
+        "h = Cast<to = 10>(t) s = Where(seen, h, hidden) w = Cast<to = 1>(s) e = Softmax(w) p = Cast<to = 10>(e)",
         "s = Where(seen, t, hidden) e = Softmax(s) h = Cast<to = 10>(e) n = IsNaN(h) p = Where(n, zero, h)",
         "s = Where(seen, t, hidden) e = Softmax(s) n = IsNaN(e) p = Where(n, zero, e)",
     ],
@@ -264,21 +264,22 @@ def test_attention_is_recognised(device, hidden, weights):
     assert_matches(evaluated(graph, x), softmax(np.where(seen, np.float64(x) @ x.T / 2, -np.inf)) @ x, f16)
 
 
-def test_a_float16_model_keeps_its_rounding_of_the_scores():
-    x = 8 + sample([6, 16], f16) / 8
-    graph = optimized_for(ON_CPU, half_model(ATTENTION.format("s = Cast<to = 10>(t) p = Softmax(s)"), [6, 16]))
-    assert_matches(evaluated(graph, x), softmax(f16(np.float32(x) @ x.T / 2)) @ x, f16)
-    assert "Attention" not in operations(graph)
-
-
 def test_two_masks_on_a_gpu_add_up_to_a_finite_bias():
     body = ATTENTION.format("m = Mul(x, zero) n = Add(m, lowest) b = Add(n, lowest) s = Add(t, b) p = Softmax(s)")
     graph = optimized_for(ON_GPU, half_model(body, [16, 16], lowest=f16(-65504)))
     assert np.isfinite(evaluated(graph, sample([16, 16], f16))).all()
 
 
-def test_a_float32_model_keeps_its_rounding_of_the_scores():
-    body = ATTENTION.format("h = Cast<to = 10>(t) s = Cast<to = 1>(h) p = Softmax(s)")
+@pytest.mark.parametrize(
+    "sums",
+    [
+        "s = Cast<to = 1>(h)",
+        "z = Cast<to = 10>(x) u = Sub(z, z) w = Cast<to = 1>(u) o = ReduceSum(w) c = Cast<to = 1>(h) s = Add(c, o)",
+    ],
+    ids=["alone", "beside float16"],
+)
+def test_a_float32_model_keeps_its_rounding_of_the_scores(sums):
+    body = ATTENTION.format(f"h = Cast<to = 10>(t) {sums} p = Softmax(s)")
     x = 8 + sample([6, 16]) / 8
     graph = optimized_for(ON_CPU, half_model(body, [6, 16], np.float32, half=np.float32(0.5)))
     assert_matches(evaluated(graph, x), softmax(f16(x @ x.T / 2)) @ x)

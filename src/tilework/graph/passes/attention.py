@@ -86,7 +86,7 @@ def _attention(node: MatMul, uses: Uses, in_float16: bool) -> Outcome:
         return Declined("the softmax is not over the keys")
     if shared:
         return Declined("the probabilities are used elsewhere")
-    scores = _scores(softmax.x, uses, MAX_STEPS)
+    scores = _scores(softmax.x, uses, MAX_STEPS, in_float16)
     if scores is None or scores.product.dtype != node.dtype or scores.product.shape[-2:] != softmax.shape[-2:]:
         return Declined("the scores are not a scaled and biased product that only the softmax uses")
     (query, query_scale), (key, key_scale) = _unscaled(scores.product.a), _unscaled(scores.product.b)
@@ -103,28 +103,29 @@ def _attention(node: MatMul, uses: Uses, in_float16: bool) -> Outcome:
     return Attention(query, key, value, scale, bias, mask, masked_score=scores.masked_score, nan_guard=guarded)
 
 
-def _scores(node: Node, uses: Uses, steps: int) -> _Scores | None:
+def _scores(node: Node, uses: Uses, steps: int, in_float16: bool) -> _Scores | None:
+    node = _unrounded(node, uses) if in_float16 else node
     if uses[node] > 1 or steps < 0:
         return None
     if isinstance(node, MatMul):
         return _Scores(node)
-    if isinstance(node, Slice) and (inner := _scores(node.x, uses, steps - 1)):
+    if isinstance(node, Slice) and (inner := _scores(node.x, uses, steps - 1, in_float16)):
         return inner.sliced(node) if inner.product.shape == node.x.shape else None
-    if (factor := scaled(node)) and (inner := _scores(factor[0], uses, steps - 1)):
+    if (factor := scaled(node)) and (inner := _scores(factor[0], uses, steps - 1, in_float16)):
         return inner.times(factor[1])
     for x, term in either_order(node, "add"):
-        if inner := _scores(x, uses, steps - 1):
+        if inner := _scores(x, uses, steps - 1, in_float16):
             return inner.plus(Tensor(term))
     if isinstance(node, Elementwise) and node.op == "where":
         condition, a, b = node.arguments
         for x, fill in ((a, b), (b, a)):
-            if (score := number(fill) or 0) < 0 and (inner := _scores(x, uses, steps - 1)):
+            if (score := number(fill) or 0) < 0 and (inner := _scores(x, uses, steps - 1, in_float16)):
                 return inner.masked(Tensor(condition) if x is a else ~Tensor(condition), score)
     return None
 
 
 def _unrounded(node: Node, uses: Uses) -> Node:
-    """Skip the cast that exporters put after a float16 model's softmax. It moves each weight by 2**-11 at most."""
+    """Skip the casts that exporters put around a float16 model's softmax. One kernel keeps those values in float32."""
     while isinstance(node, Cast) and {node.dtype, node.x.dtype} == {dtypes.float16, dtypes.float32} and uses[node] == 1:
         node = node.x
     return node
