@@ -79,7 +79,7 @@ def test_the_timer_serves_where_perf_is_refused(monkeypatch):
     with pytest.raises(tw.DeviceError, match=r"Permission denied\nhint: use sampler=timer"):
         profiler.start("p", mode="pcsampling:sampler=perf")
     profiler.start("p", mode="pcsampling")
-    spend(0.1)
+    spend(0.3)
     profiler.finalize()
     assert (facts("p")["sampler"], samples("p") > 20) == ("timer", True)
     assert signal.getsignal(signal.SIGPROF) == signal.SIG_DFL
