@@ -1,6 +1,7 @@
 """Sessions, scopes and the tree that they make."""
 
 import asyncio
+import gc
 import json
 import os
 import subprocess
@@ -234,6 +235,9 @@ def test_a_tree_does_not_grow_with_its_runs(model):
         for _ in range(runs):
             with profiler.scope("request", {"items": 1}):
                 model.run(feeds)
+        # Python's free lists and its cache of attribute names are bounded, but fill at an uneven rate.
+        gc.collect()
+        sys._clear_type_cache()
         return tracemalloc.get_traced_memory()[0]
 
     feeds = images(1)
