@@ -82,6 +82,24 @@ def test_a_computed_end_that_turns_out_to_be_int_max():
         assert_array_equal(model.run({"x": sample([size])})["y"], sample([size])[::-1] if size == 5 else [])
 
 
+@pytest.mark.parametrize("use", ["Expand(t, shape)", "Add(t, row)", "MatMul(t, stack)"])
+def test_a_slice_of_at_most_one_element_broadcasts(use):
+    bounds = {"first": np.int64([0]), "far": np.int64([-(10**6)]), "back": np.int64([-1])}
+    others = {"shape": np.int64([4, 2, 2]), "row": sample([4, 1, 2]), "stack": sample([4, 2, 3])}
+    body = f"t = Slice(x, first, far, first, back)  y = {use}"
+    source = make(body, {"x": sample([3, 2, 2])}, bounds | others, 19, {"x": ["n", 2, 2]})
+    model = tw.compile(source)
+    for size in (3, 1):
+        feeds = {"x": sample([size, 2, 2])}
+        assert_allclose(model.run(feeds)["y"], by_onnxruntime(source, feeds)[0], atol=1e-6, strict=True)
+
+
+def test_ceil_mode_adds_no_window_to_a_valid_pool():
+    x, window = sample([1, 1, 6]), attributes(kernel_shape=[3], strides=[2], auto_pad='"VALID"', ceil_mode=1)
+    found = tw.compile(make(f"y = MaxPool{window}(x)", {"x": x}, {}, 22)).run({"x": x})["y"]
+    assert_array_equal(found, np.stack([x[..., :3].max(-1), x[..., 2:5].max(-1)], -1))
+
+
 LAYERS = {
     "RNN": ("y = RNN<hidden_size = 2>(x, w, w, , lengths)", {"w": sample([1, 2, 2])}),
     "GRU": ('u, y = GRU<hidden_size = 2, direction = "reverse">(x, w, w, , lengths)', {"w": sample([1, 6, 2])}),

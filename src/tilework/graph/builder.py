@@ -12,7 +12,7 @@ from tilework.core.dtypes import DType
 from tilework.core.errors import ModelError
 from tilework.core.symbolic import Shape, Size, Symbolic
 from tilework.graph import nodes, serial
-from tilework.graph.assumptions import assume_at_most, assume_equal
+from tilework.graph.assumptions import assume_at_most, assume_equal, guess_equal
 from tilework.graph.fold import fold
 from tilework.graph.nodes import Node, require
 from tilework.graph.shape_values import sizes_node
@@ -218,11 +218,11 @@ class Tensor:
         return Tensor(nodes.Slice(self.node, starts, steps, (*self.shape[:axis], size, *self.shape[axis + 1 :])))
 
     def fit(self, shape: Sequence[Size]) -> Tensor:
-        """Rename each size, other than 1, to the one in `shape`, which has been assumed equal to it."""
+        """Rename each size to the one in `shape`, which has been assumed equal to it, or to 1 if it broadcasts."""
         result = self
         for axis, size in enumerate(shape):
-            if self.shape[axis] != 1:
-                result = result.slice(axis, 0, size)
+            if self.shape[axis] not in (1, size):
+                result = result.slice(axis, 0, 1 if _is_one(self.shape[axis]) else size)
         return result
 
     def expect(self, axis: int, size: Size, problem: str) -> Tensor:
@@ -239,8 +239,9 @@ class Tensor:
     def broadcast_to(self, shape: Sequence[Size]) -> Tensor:
         result = self.with_rank(len(shape))
         for axis, size in enumerate(shape):
-            if result.shape[axis] != 1:
-                result = result.expect(axis, size, f"{self.shape} does not broadcast to {tuple(shape)}")
+            if result.shape[axis] != size:
+                needed = 1 if _is_one(result.shape[axis]) else size
+                result = result.expect(axis, needed, f"{self.shape} does not broadcast to {tuple(shape)}")
         return result.broadcast(shape)
 
     def window(self, axis: int, start: Size, size: Size, fill: Operand = 0) -> Tensor:
@@ -312,12 +313,20 @@ def iota(length: Size) -> Tensor:
     return Tensor(nodes.Iota(length))
 
 
+def _is_one(size: Size) -> bool:
+    """Whether a size is 1. One that can only be 0 or 1, as a clamped slice's may be, gets a guess."""
+    return symbolic.at_most(size, 1) and guess_equal(size, 1, usually=True)
+
+
 def common_shape(*shapes: Shape) -> Shape:
-    """NumPy's broadcasting, in which sizes that are not literally 1 are assumed equal."""
+    """NumPy's broadcasting, in which sizes that can be above 1 are assumed equal."""
     rank = max(map(len, shapes))
     result = []
     for sizes in zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True):
-        common, *others = dict.fromkeys([size for size in sizes if size != 1] or [1])
+        distinct = list(dict.fromkeys(size for size in sizes if size != 1))
+        if len(distinct) > 1:
+            distinct = [size for size in distinct if not _is_one(size)]
+        common, *others = distinct or [1]
         for size in others:
             common = assume_equal(common, size, f"shapes {' and '.join(map(str, shapes))} do not broadcast")
         result.append(common)
