@@ -112,3 +112,17 @@ def test_the_check_for_spills_can_fail(architecture):
     text = source.text.replace("TW_KERNEL(256) void", f'extern "C" __global__ {starved} void')
     with pytest.raises(AssertionError, match=r"LDL\|STL|\(0, 0\)"):
         check_hot_kernel("matmul_int8", architecture, source, compile_for(architecture, text))
+
+
+@pytest.mark.parametrize("architecture", ["sm_90", "gfx942"])
+def test_a_vendor_does_not_fuse_the_product_of_one_node_with_the_sum_of_another(architecture):
+    case = gpu_code.Case("p = Mul(a, b)  y = Sub(p, c)", {name: sample([999]) for name in "abc"})
+    target = gpu_code.target_for(dialect_of(architecture), architecture, ARCHITECTURES[architecture])
+    ((_, source),) = gpu_code.case_sources(case, target)
+
+    def is_fused(text):
+        opcodes = [each.opcode for each in disassemble(architecture, compile_for(architecture, text))]
+        return any(re.match("FFMA|v_(pk_)?fmac?_f32", opcode) for opcode in opcodes)
+
+    assert not is_fused(source.text)
+    assert is_fused(re.sub(r"= tw_float_rounded_mul\((\w+), (\w+)\)", r"= \1 * \2", source.text))

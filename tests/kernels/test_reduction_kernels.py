@@ -107,3 +107,24 @@ def test_softmax_keeps_its_accuracy_over_millions_of_elements():
     x = np.tile(sample([1, 32]), 1 << 17)
     y = compiled("y = Softmax(x)", {"x": (np.float32, [1, "n"])}).run({"x": x})["y"]
     assert_matches(y * x.size, softmax(x) * x.size)
+
+
+@pytest.mark.parametrize("length", [5, 300])
+def test_a_fused_scale_is_the_same_in_each_pass_over_a_row(length):
+    """A fused multiply-add would leave the product's rounding error where the row's highest or mean is subtracted."""
+    x, types = np.float32([[-1e9], [-1e12], [-3e38], [1234.567]]).repeat(length, 1), {"x": (np.float32, ("n", length))}
+    found = compiled("s = Mul(x, k)  y = Softmax(s)", types, k=np.float32(128**-0.5)).run({"x": x})["y"]
+    assert_matches(found, np.full(x.shape, 1 / length))
+
+
+def test_a_fused_scale_leaves_a_constant_row_constant():
+    constants = {"k": np.float32(0.37), "gain": np.ones(2, np.float32)}
+    body, x = "s = Mul(x, k)  y = LayerNormalization<epsilon = 1e-12>(s, gain)", np.full([3, 2], 1234.567, np.float32)
+    np.testing.assert_array_equal(compiled(body, {"x": (np.float32, x.shape)}, **constants).run({"x": x})["y"], 0)
+
+
+@pytest.mark.parametrize("term", ["Mul({0}, {0})", "Softmax({0})"])
+def test_equal_terms_cancel(term):
+    x, body = sample([3, 70]), f"a = {term.format('x')}  b = {term.format('z')}  y = Sub(a, b)"
+    model = compiled(body, dict.fromkeys("xz", (np.float32, x.shape)))
+    np.testing.assert_array_equal(model.run({"x": x, "z": x})["y"], 0)

@@ -47,6 +47,7 @@ OPS: dict[str, ScalarOp] = {
     "add": ScalarOp(2, NUMBERS, np.add),
     "sub": ScalarOp(2, NUMBERS, np.subtract),
     "mul": ScalarOp(2, NUMBERS, np.multiply),
+    "rounded_mul": ScalarOp(2, FLOATS, np.multiply),  # never becomes part of a fused multiply-add
     "div": ScalarOp(2, NUMBERS, _divide),
     "rem": ScalarOp(2, NUMBERS, np.fmod),  # takes the dividend's sign
     "maximum": ScalarOp(2, ANY, np.maximum),

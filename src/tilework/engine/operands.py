@@ -15,7 +15,7 @@ from tilework.kernels.movement import unravel
 from tilework.language import builtins
 from tilework.language.arrays import Array, Index, Region
 from tilework.language.context import builder
-from tilework.language.math import scalar_op
+from tilework.language.math import scalar_op, unfused
 from tilework.language.tiles import Operand, Tile, as_tile, emit, value_of
 from tilework.tile import ir
 
@@ -160,11 +160,16 @@ class _FusedArray(Array):
                 builder().append(ir.Prefetch(self._parameters.memories[read.pointer], value_of(offset)))
 
     def _evaluate(self, region: Region, stored: Tile | None) -> Tile:
+        """Each term is rounded as if it were stored, so that it has one value wherever it is computed.
+
+        Otherwise a softmax would subtract the highest rounded product from unrounded ones, and overflow.
+        """
         values: list[Any] = []
         for term in self._operand.terms:
             match term:
                 case _Stored():
-                    values.append(stored)
+                    assert stored is not None
+                    values.append(unfused(stored) if len(self._operand.terms) > 1 else stored)
                 case _Read(None):
                     values.append(sum(self._offsets(term, region.indices), as_tile(self._parameters.size(term.start))))
                 case _Read():
@@ -176,7 +181,7 @@ class _FusedArray(Array):
                 case Apply("lookup", _, (table, index)):
                     values.append(self._entries(self._operand.terms[table], values[index]))
                 case Apply(op, _, operands):
-                    values.append(scalar_op(op, *(values[each] for each in operands)))
+                    values.append(unfused(scalar_op(op, *(values[each] for each in operands))))
         return as_tile(values[-1])
 
     def _entries(self, table: object, index: Tile) -> Tile:

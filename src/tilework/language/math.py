@@ -7,11 +7,12 @@ and `pow` of any type, go to the device's mathematics library.
 import math
 from collections.abc import Callable, Sequence
 
-from tilework.core.dtypes import float32, float64, int32
+from tilework.core.dtypes import float32, float64, int32, is_float
 from tilework.language.builtins import maximum, minimum, where
 from tilework.language.jit import jit
-from tilework.language.tiles import Operand, Tile, apply, as_floats, as_tile
+from tilework.language.tiles import Operand, Tile, apply, as_floats, as_tile, emit, value_of
 from tilework.language.types import HALVES
+from tilework.tile import ir
 
 _LOG2_E = 1 / math.log(2)
 _LN2_HIGH = 355 / 512  # so short that its product with an exponent is exact
@@ -218,6 +219,14 @@ def fma(x: Operand, y: Operand, z: Operand) -> Tile:
     """`x * y + z`, rounded once on a device that has the instruction."""
     a, b, c = as_floats(x, y, z)
     return a * b + c
+
+
+def unfused(x: Tile) -> Tile:
+    """`x`, such that no later sum sees more digits than its type holds, as a fused multiply-add would."""
+    match value_of(x):
+        case ir.Elementwise("mul", factors) if is_float(x.dtype):
+            return emit(ir.Elementwise("rounded_mul", factors))
+    return x
 
 
 def abs(x: Operand) -> Tile:

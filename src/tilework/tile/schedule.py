@@ -13,6 +13,7 @@ from tilework.tile.affine import is_straight
 
 _MAX_DEPTH = 100  # deferred values are evaluated by recursion
 _LONG_ROW, _CHEAP = 64, 4  # in vectors, and in operations
+_CHEAP_OPS = ("add", "sub", "mul", "rounded_mul", "where")
 Consumer = ir.Op | ir.Block  # a block consumes its yields
 _NEEDS_IT_WHOLE = ir.Op()  # a consumer that is in no block, so nothing can be deferred to it
 
@@ -89,7 +90,7 @@ def _cheap_rows(function: ir.Function, free: set[ir.Value], lanes: int) -> set[i
             continue
         if isinstance(op, ir.Load) and all(is_straight(index, may_wrap=True) for index in op.access.indices):
             costs[op] = 1
-        elif isinstance(op, ir.Cast) or (isinstance(op, ir.Elementwise) and op.op in ("add", "sub", "mul", "where")):
+        elif isinstance(op, ir.Cast) or (isinstance(op, ir.Elementwise) and op.op in _CHEAP_OPS):
             costs[op] = 1 + sum(costs.get(x, _CHEAP) for x in set(op.operands) if x.shape and x not in free)
     return {value for value, cost in costs.items() if cost <= _CHEAP}
 

@@ -41,6 +41,8 @@ MATH(float, f) MATH(double, )
 #ifdef __CUDA_ARCH__
 struct alignas(8) uint2 { unsigned x, y; };
 struct alignas(16) uint4 { unsigned x, y, z, w; };
+#define __fmul_rn(a, b) ((a) * (b))
+#define __dmul_rn(a, b) ((a) * (b))
 #define __float_as_uint(x) __builtin_bit_cast(unsigned, x)
 #define __uint_as_float(x) __builtin_bit_cast(float, x)
 #define __double_as_longlong(x) __builtin_bit_cast(long long, x)

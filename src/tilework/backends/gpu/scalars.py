@@ -92,6 +92,8 @@ def operation(op: str, dtype: DType, *operands: str) -> str:
         return f"({a} {'>' if op == 'maximum' else '<'} {b}{unordered}) ? {a} : {b}"
     if not dtypes.is_float(dtype):
         return f"!{a}" if (op, dtype) == ("not", dtypes.bool_) else f"({ctype(dtype)})({_integer(op, dtype, a, b)})"
+    if op == "rounded_mul":
+        return f"tw_{ctype(dtype)}_rounded_mul({a}, {b})"
     if op in _FUNCTIONS:
         return f"{_FUNCTIONS[op]}({', '.join(operands)})"
     if op != "neg" and op not in _SYMBOLS:

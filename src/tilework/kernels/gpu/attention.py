@@ -8,6 +8,7 @@ from tilework.kernels.scores import Masks, Spans, guarded, hides_keys, key_spans
 from tilework.language import Array, Tile, constexpr
 from tilework.language.arrays import Index
 from tilework.language.jit import jit
+from tilework.language.math import unfused
 
 
 @jit
@@ -91,7 +92,8 @@ def attention(
         for start in range(run, stop, KEYS):
             block, columns = own_keys.load([start, 0], [KEYS, depth]), start + tl.arange(0, KEYS)[None, :]
             if halves:
-                products = tl.dot(query.load([head, first, 0], [QUERIES, depth]), tl.trans(block)) * S.scale
+                products = tl.dot(query.load([head, first, 0], [QUERIES, depth]), tl.trans(block))
+                products = unfused(products * S.scale)  # so that the highest score less itself is 0
             else:
                 products = tl.dot(tl.trans(queries.load([0, 0], [depth, QUERIES])), tl.trans(block))
             scores = scored(products, masks, spans, [head, first, start], columns, S)

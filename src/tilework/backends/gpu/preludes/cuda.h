@@ -38,6 +38,10 @@ TW_FUNCTION float tw_bits_float(u32 bits) { return __uint_as_float(bits); }
 TW_FUNCTION u64 tw_double_bits(double x) { return __double_as_longlong(x); }
 TW_FUNCTION double tw_bits_double(u64 bits) { return __longlong_as_double(bits); }
 
+// Products that are never fused with a sum.
+TW_FUNCTION float tw_float_rounded_mul(float a, float b) { return __fmul_rn(a, b); }
+TW_FUNCTION double tw_double_rounded_mul(double a, double b) { return __dmul_rn(a, b); }
+
 // One PTX instruction each.
 TW_FUNCTION float ptx_cvt_f32_f16(u16 bits) {
     float x;

@@ -45,6 +45,17 @@ TW_FUNCTION double tw_bits_double(u64 bits) { return __builtin_bit_cast(double, 
 TW_FUNCTION float tw_half_to_float(u16 bits) { return __builtin_bit_cast(_Float16, bits); }
 TW_FUNCTION u16 tw_float_to_half(float x) { return __builtin_bit_cast(u16, (_Float16)x); }
 
+// Products that are never fused with a sum.
+TW_FUNCTION float tw_float_rounded_mul(float a, float b) {
+#pragma clang fp contract(off)
+    return a * b;
+}
+
+TW_FUNCTION double tw_double_rounded_mul(double a, double b) {
+#pragma clang fp contract(off)
+    return a * b;
+}
+
 #if defined(__GFX11__) || defined(__GFX12__)
 #define TW_HAS_DOT4 1
 TW_FUNCTION i32 tw_dot4(u32 a, u32 b, i32 acc) { return __builtin_amdgcn_sudot4(true, a, true, b, acc, false); }

@@ -45,6 +45,19 @@ typedef uint4 u32x4;
 #define tw_bits_double(x) as_double((u64)(x))
 #endif
 
+// Products that are never fused with a sum.
+TW_FUNCTION float tw_float_rounded_mul(float a, float b) {
+#pragma OPENCL FP_CONTRACT OFF
+    return a * b;
+}
+
+#ifdef cl_khr_fp64
+TW_FUNCTION double tw_double_rounded_mul(double a, double b) {
+#pragma OPENCL FP_CONTRACT OFF
+    return a * b;
+}
+#endif
+
 // Loading and storing halves needs no extension, as arithmetic on them would.
 TW_FUNCTION float tw_half_to_float(u16 bits) { return vload_half(0, (const __private half *)&bits); }
 
