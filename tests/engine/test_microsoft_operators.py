@@ -198,6 +198,12 @@ def test_attention_whose_mask_hides_no_key_or_all(mask, causal):
     assert_agrees(body, feeds, named=named, tolerance=2e-5 if len(mask[0]) == 1 else 1e-3, **normal(w=(8, 24), b=[24]))
 
 
+def test_causal_attention_with_more_queries_than_keys_and_all_of_them_masked():
+    feeds = normal(q=(1, 4, 8), k=(1, 2, 8)) | {"mask": i32([[0, 0]])}
+    call = 'MultiHeadAttention<num_heads = 1, unidirectional = 1>(q, k, k, "", mask)'
+    assert_agrees(f"y = com.microsoft.{call}", feeds, tolerance=1e-3)
+
+
 @pytest.mark.parametrize("low", [-np.inf, np.finfo(np.float32).min])
 def test_left_padding_under_a_causal_bias(low):
     """The first queries have only masked keys, so their scores are rounded to a thousandth."""
@@ -255,6 +261,17 @@ def test_group_query_attention_on_the_cache_of_another_layer(options, new, held,
     tables = ", cos, sin" * ("rotary" in options)
     call = f"GroupQueryAttention<num_heads = 4, kv_num_heads = 2, {options}>(q, k, k, pk, pv, last, total{tables})"
     assert_agrees(f"y, yk, yv = com.microsoft.{call}", feeds, named=named, **normal(cos=(9, 8), sin=(9, 8)))
+
+
+@pytest.mark.parametrize("new", [0, 1])
+def test_group_query_attention_refuses_lengths_that_its_keys_do_not_have(new):
+    feeds = normal(q=(1, 1, 8), k=(1, new, 8), past=(1, 1, 3, 8)) | {"last": i32([2]), "total": i32(3)}
+    call = "GroupQueryAttention<num_heads = 1, kv_num_heads = 1>(q, k, k, past, past, last, total)"
+    model = tw.compile(make(f"y, yk, yv = com.microsoft.{call}", feeds, {}, 17))
+    for last, total in [(5, 6), (9, 3), (-4, 3)]:
+        with pytest.raises(tw.InputError, match="is not between 0 and 3 in the node 'GroupQueryAttention"):
+            model.run(feeds | {"last": i32([last]), "total": i32(total)})
+    assert np.isfinite(model.run(feeds)["y"]).all()
 
 
 @pytest.mark.parametrize("held", [0, 2], ids=["prompt", "more"])

@@ -11,6 +11,7 @@ from tilework.graph.builder import Tensor, concatenate, constant, from_sizes, io
 from tilework.graph.nodes import require
 from tilework.importer.operators import attention as standard
 from tilework.importer.operators.attention import attend, merge_heads, split_heads
+from tilework.importer.operators.indexing import checked_lengths
 from tilework.importer.operators.microsoft.quantized import scaled_integer_matmul
 from tilework.importer.operators.normalization import rms_norm
 from tilework.importer.operators.scatter import scatter
@@ -45,7 +46,8 @@ def _attend(
         if masked <= _MASKED:
             better = unmasked & (bias > _MASKED / 2) if bias else unmasked
             first = where(better, iota(k.shape[2]), k.shape[2]).reduce("minimum", [-1])
-            kept = unmasked | (first >= (k.shape[2] if past is None else iota(q.shape[2]).along(0, 2) + past + 1))
+            has_none = first.equal(k.shape[2])
+            kept = unmasked | (has_none if past is None else has_none | (first > iota(q.shape[2]).along(0, 2) + past))
         added = where(unmasked, 0, constant(masked, q.dtype))
         bias = bias + added if bias else added
     offset = None if past is None else from_sizes(past)
@@ -234,14 +236,14 @@ def group_query_attention(
     problem = f"queries of {query.shape} need as many new keys and values, or none and a past"
     require(bool(past_key and past_value) or not borrows, problem)
     k, v = (x.expect(2, 0 if borrows else count, problem) for x in (k, v))
-    ends = last_keys.cast(dtypes.int64).reshape([batch, 1, 1, 1]) + 1
-    starts = (ends - count).clip(low=0)
+    (total,), held = sizes(total_length, "total length"), past_key.shape[2] if past_key else 0
+    keys = iota(total if guess_at_most(held, total, usually=True) else held)
+    ends = checked_lengths(last_keys.cast(dtypes.int64) + 1, held if borrows else keys.size).reshape([batch, 1, 1, 1])
+    starts = checked_lengths((ends - count).clip(low=0), held)
     if do_rotary and cosines and sines:
         at = _given_positions(positions, total_length, count) if positions else starts.reshape([batch, 1]) + iota(count)
         q = rotary_embedding(q, at, cosines, sines, interleaved=rotary_interleaved)
         k = k if borrows else rotary_embedding(k, at, cosines, sines, interleaved=rotary_interleaved)
-    (total,), held = sizes(total_length, "total length"), past_key.shape[2] if past_key else 0
-    keys = iota(total if guess_at_most(held, total, usually=True) else held)
     k, v = (_appended(past, new, ends if borrows else starts, keys) for past, new in ((past_key, k), (past_value, v)))
     result = attend(
         q,
