@@ -10,7 +10,9 @@ import pytest
 
 from command_line import invoke
 from fault_cases import CASES, build, f32, floats, i8, integers
-from tilework.engine import fusion
+from tilework.engine import fusion, selection
+from tilework.engine.formulas import Formula
+from tilework.engine.selection.reductions import select_softmax
 from tilework.graph import nodes
 from tilework.graph.builder import Tensor, constant
 from tilework.graph.passes import affine
@@ -143,6 +145,27 @@ def test_a_faulty_kernel_in_the_amplifier_itself_is_found(monkeypatch):
     plant_wrong_kernel(monkeypatch, "sin", "cos")
     model = saved(AMPLIFIED, w=floats(4, 4), s=f32([0.3, 0.7, 1.1, 1.3]), huge=f32(1e6))
     assert "The results part at Sin:y, in the compiled kernels." in findings(model)
+
+
+@pytest.mark.parametrize("factor", [0.1, 1e30, np.nan])
+@pytest.mark.parametrize("when", ["fused", "always"])
+def test_a_fault_where_rounding_leaves_no_digit(succeeds, monkeypatch, when, factor):
+    """Noise makes one of these equal scores the highest by far."""
+    np.save("x.npy", np.full([2, 300], -1e12, np.float32))
+    model = saved("(float[2,300] x) => (y) { s = Mul(x, k) y = Softmax(s) }", k=f32(0.3))
+    assert "agrees" in succeeds("verify", model, "x.npy").stdout
+
+    def wrong(steps, node, x):
+        result = select_softmax(steps, node, x)
+        if when == "fused" and not x.operations:
+            return result
+        return fusion.formulas.combine("mul", result, Formula.number(factor, x.dtype, x.shape))
+
+    monkeypatch.setitem(selection._CPU, nodes.Softmax, wrong)
+    if (when, factor) == ("always", 0.1):  # less than the noise, and there is nothing else to compare with
+        assert "these inputs cannot check it" in succeeds("verify", model, "x.npy").stdout
+    else:
+        assert "The results part at Softmax:y, in the compiled kernels." in findings(model, "x.npy")
 
 
 def test_a_small_fault_is_not_taken_for_the_rounding_that_is_amplified(monkeypatch):

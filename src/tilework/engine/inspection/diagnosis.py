@@ -121,6 +121,8 @@ class Experiment:
             is_fixed = isinstance(node, nodes.Elementwise) and alone > _LAST_BITS and not narrowed_to(self.graph)
             if is_fixed or not isolated._is_rounding(copies[node], tolerance):
                 return isolated._locate(copies[node], alone, tolerance)[1]
+        elif self._changed_by_fusion(node) > tolerance:
+            return replace(divergence, stage=KERNELS)
         noise = self._noise(node, operands)
         if far := self._far_operand({x: max(MARGIN * noise[x], _OPERAND_SHARE * tolerance) for x in operands}):
             return far[1]  # a small fault, which this node amplifies
@@ -137,7 +139,16 @@ class Experiment:
         noise = np.zeros(truth.shape)
         for values in self._trials(cut):
             noise = np.maximum(noise, errors_of(_as_declared(cut, name, values[node]), truth))
-        return is_rounding(errors_of(result, truth), noise, truth, 0 if _is_exact(truth) else tolerance)
+        # An element-wise node has been checked to its last bits on the evaluator's inputs, so it may be excused more.
+        has_poles = isinstance(node, nodes.Elementwise | nodes.Cast)
+        return is_rounding(errors_of(result, truth), noise, truth, 0 if _is_exact(truth) else tolerance, has_poles)
+
+    def _changed_by_fusion(self, node: Node) -> float:
+        """How far a node's compiled value moves when its operands are stored, and so not fused into it."""
+        cut, name = self._optimized(self._cut(node)), self._name(node)
+        operands = {f"tilework:operand{at}": x for at, x in enumerate(_variable_operands(cut.outputs[name]))}
+        fused, apart = (self._run(replace(cut, outputs=cut.outputs | stored))[name] for stored in ({}, operands))
+        return gap(self.graph, name, fused, apart)
 
     def _far_operand(self, allowed: Mapping[Node, float]) -> tuple[Node, Divergence] | None:
         """If one of these nodes, once compiled, is farther than it is allowed to be: where that starts."""
@@ -201,8 +212,14 @@ class Experiment:
         return {name: values[node] for name, node in cut.outputs.items()}
 
     def _compiled(self, cut: Graph) -> dict[str, np.ndarray]:
+        return self._run(self._optimized(cut))
+
+    def _optimized(self, cut: Graph) -> Graph:
         for each in self._passes():
             cut = each(cut)
+        return cut
+
+    def _run(self, cut: Graph) -> dict[str, np.ndarray]:
         executable = Executable(assemble(cut, self.backend), self.backend, None)
         results = executable.run_stored(executable.bound_to(self.dimensions), [self.feeds[x.name] for x in cut.inputs])
         return dict(zip(cut.outputs, map(np.asarray, results), strict=True))
