@@ -102,6 +102,7 @@ def test_the_recipe_for_a_sound(fails):
         ("a.csv", 'a;b;c\n"1";-2.5;300\n'),
         ("a.tsv", "1\t-2.5\t300"),
         ("a.csv", "x1,x2,x3\r1,-2.5,300\r\r"),
+        ("a.csv", "label,1x1,Na\n1,-2.5,300"),
     ],
 )
 def test_the_recipe_for_a_table(fails, name, text):
@@ -116,7 +117,7 @@ def test_a_first_row_of_numbers_is_kept(fails, text):
     assert_allclose(follow_recipe(fails("run", "relu.onnx", "a.csv")), rows)
 
 
-@pytest.mark.parametrize("text", ["1,,3\n4,5,6", "NA,NA\n1,2", "1,2\n#N/A,3", "1\n\n2", "1e39"])
+@pytest.mark.parametrize("text", ["1,,3\n4,5,6", "NA,NA\n1,2", "cat,1e3\n1,2", "1,2\n#N/A,3", "1\n\n2", "1e39"])
 def test_the_recipe_fails_on_a_missing_or_huge_cell(fails, text):
     Path("a.csv").write_text(text)
     with pytest.raises(subprocess.CalledProcessError):

@@ -5,12 +5,13 @@ import shlex
 import wave
 from pathlib import Path
 
-_IMAGES = (".avif", ".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
+_IMAGES = (".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
 _SOUNDS = (".aif", ".aiff", ".flac", ".mp3", ".oga", ".ogg", ".opus", ".wav")
 _TABLES = (".csv", ".tsv")
 _FIRST_LINE = 1 << 20  # characters, at most
 # A cell that starts like a number, or a word for a missing one.
 _VALUE = re.compile(r"\W*(\d.*|nan?|n/a|null|none|missing|inf|infinity|true|false)\W*|#\S+[!?]", re.IGNORECASE)
+_NUMBER = re.compile(r"\W*\d[\d\W]*(e[-+]?\d+\W*)?", re.IGNORECASE)
 
 
 def recipe_hint(path: Path) -> str:
@@ -65,7 +66,8 @@ def _table(path: Path) -> tuple[str, str, str]:
         first = file.readline(_FIRST_LINE)
     delimiter = "\t" if path.suffix.lower() == ".tsv" else max(",;\t", key=first.count)
     cells = [cell.strip() for cell in first.split(delimiter)]
-    has_header = any(map(str.isalpha, first)) and not any(map(_VALUE.fullmatch, cells))
+    has_name = any(any(map(str.isalpha, cell)) and not _VALUE.fullmatch(cell) for cell in cells)
+    has_header = has_name and not any(map(_NUMBER.fullmatch, cells))
     setup = (
         "import csv; np.seterr(over='raise'); "
         "lines = open(sys.argv[1], encoding='utf-8-sig').read().rstrip('\\n').split('\\n'); "
