@@ -145,6 +145,9 @@ def test_a_computed_table_is_not_rounded():
 
 CENTRED = "m = ReduceMean(x, last) c = Sub(x, m)"
 DEVIATION = "g = Add(v, tiny) d = Sqrt(g)"
+# A pool with several windows, as in a local response norm, of which the first is taken.
+POOLED = """t = Unsqueeze(s, first) u = AveragePool<kernel_shape = [48], pads = [0, 2]>(t) q = Squeeze(u, first)
+    v = Gather<axis = 1>(q, first)"""
 NORMS = {
     "layer": f"{CENTRED} s = Pow(c, two) v = ReduceMean(s, last) {DEVIATION} y = Div(c, d)",
     "layer as torch exports it": f"""{CENTRED} w = Cast<to = 11>(c) s = Pow(w, two) v = ReduceMean(s, last)
@@ -167,6 +170,8 @@ NORMS = {
     "rms by a running sum": f"""s = Mul(x, x) t = CumSum(s, axis) u = Gather<axis = 1>(t, last) v = Mul(u, share)
         {DEVIATION} y = Div(x, d)""",
     "rms of a concat": f"s = Mul(x, x) t = Concat<axis = 1>(s, s) v = ReduceMean(t, last) {DEVIATION} y = Div(x, d)",
+    "rms by a logarithm": f"""s = Mul(x, x) {POOLED} l = Log(v) h = Mul(l, half) d = Exp(h) y = Div(x, d)""",
+    "rms by powers": f"""s = Mul(x, x) {POOLED} r = Pow(v, quarter) d = Mul(r, r) y = Div(x, d)""",
     "l2": """a = Abs(x) s = Pow(a, two) u = ReduceSum(s, last) n = Pow(u, half) k = Clip(n, tiny) all = Shape(x)
         d = Expand(k, all) y = Div(x, d)""",
 }
@@ -187,7 +192,7 @@ def normalized(name, x):
 @pytest.mark.parametrize("name", NORMS)
 @pytest.mark.parametrize("device", [ON_CPU, ON_GPU])
 def test_a_spelled_out_norm_is_computed_in_float32(device, name):
-    constants = {"share": f16(1 / 48), "shares": np.full([48, 1], 1 / 48, f16), "axis": i64(1)}
+    constants = {"share": f16(1 / 48), "shares": np.full([48, 1], 1 / 48, f16), "axis": i64(1), "quarter": f16(0.25)}
     model, x = half_model(NORMS[name], ["n", 48], **constants), with_outliers()
     assert_matches(evaluated(optimized_for(device, model), x), normalized(name, x), f16)
 

@@ -107,10 +107,11 @@ def _is_own_norm(node: Node, reader: Node | None, terms: set[Node]) -> bool:
 
 
 def _squared_quantities(order: list[Node]) -> set[Node]:
-    """The nodes from a square to the root that undoes it, however the sum between them is spelled."""
+    """The nodes from a square or higher power to the root that undoes it, however the sum between them is spelled."""
     after_square: set[Node] = set()
     for node in order:
-        if _is_square(node) or (not _is_root(node) and not after_square.isdisjoint(node.operands)):
+        is_end = _is_root(node) or _is_bounded(node)
+        if _is_square(node) or (not is_end and not after_square.isdisjoint(node.operands)):
             after_square.add(node)
     found: set[Node] = set()
     for node in reversed(order):
@@ -120,11 +121,30 @@ def _squared_quantities(order: list[Node]) -> set[Node]:
 
 
 def _is_square(node: Node) -> bool:
-    return isinstance(node, Elementwise) and node.op == "mul" and node.arguments[0] is node.arguments[1]
+    match node:
+        case Elementwise("mul", (a, b)):
+            return a is b
+        case Elementwise("pow", (_, Const(exponent))):
+            return bool((exponent > 1).all())
+        case Elementwise("pow"):
+            return True
+    return False
 
 
 def _is_root(node: Node) -> bool:
-    return isinstance(node, Elementwise) and node.op == "sqrt"
+    """A logarithm is one too, and a power whose exponent is not known is both a square and a root."""
+    match node:
+        case Elementwise("pow", (_, Const())):
+            return not _is_square(node)
+        case Elementwise("sqrt" | "log" | "pow"):
+            return True
+    return False
+
+
+def _is_bounded(node: Node) -> bool:
+    """Whether the result is small, however large the operand: the tanh after a GELU's cube, for one."""
+    is_squashing = isinstance(node, Elementwise) and node.op in ("tanh", "sigmoid", "erf")
+    return is_squashing or isinstance(node, nodes.Softmax | nodes.Normalize)
 
 
 def _is_reduction(node: Node | None) -> bool:
