@@ -263,6 +263,14 @@ def test_group_query_attention_on_the_cache_of_another_layer(options, new, held,
     assert_agrees(f"y, yk, yv = com.microsoft.{call}", feeds, named=named, **normal(cos=(9, 8), sin=(9, 8)))
 
 
+def test_a_first_prompt_starts_its_buffer_whatever_its_lengths_say():
+    feeds, lengths = normal(q=(2, 4, 8), k=(2, 4, 8), past=(2, 1, 8, 8)), {"last": i32([4, 6]), "total": i32(4)}
+    call = "GroupQueryAttention<num_heads = 1, kv_num_heads = 1>(q, k, k, past, past, last, total)"
+    body, named = f"y, keys, values = com.microsoft.{call}", {"past": (2, 1, "room", 8)}
+    assert_agrees(body, feeds | lengths, named=named)
+    assert_agrees(body, feeds, named=named, **lengths)
+
+
 @pytest.mark.parametrize("new", [0, 1])
 def test_group_query_attention_refuses_lengths_that_its_keys_do_not_have(new):
     feeds = normal(q=(1, 1, 8), k=(1, new, 8), past=(1, 1, 3, 8)) | {"last": i32([2]), "total": i32(3)}

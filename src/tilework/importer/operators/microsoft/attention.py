@@ -5,7 +5,7 @@ from typing import Any
 
 from tilework.core import dtypes
 from tilework.core.limits import unrolled
-from tilework.core.symbolic import Size
+from tilework.core.symbolic import Size, maximum
 from tilework.graph.assumptions import guess_at_most, guess_equal
 from tilework.graph.builder import Tensor, concatenate, constant, from_sizes, iota, stack, where
 from tilework.graph.nodes import require
@@ -238,10 +238,12 @@ def group_query_attention(
     k, v = (x.expect(2, 0 if borrows else count, problem) for x in (k, v))
     (total,), held = sizes(total_length, "total length"), past_key.shape[2] if past_key else 0
     keys = iota(total if guess_at_most(held, total, usually=True) else held)
-    ends = checked_lengths(last_keys.cast(dtypes.int64) + 1, held if borrows else keys.size).reshape([batch, 1, 1, 1])
-    starts = checked_lengths((ends - count).clip(low=0), held)
+    room = held if borrows else maximum(held, total)
+    ends = checked_lengths(last_keys.cast(dtypes.int64) + 1, room).reshape([batch, 1, 1, 1])
+    is_prompt = total_length.reshape(()).equal(count)  # which has no past, whatever its lengths say
+    starts = checked_lengths(where(is_prompt, 0, (ends - count).clip(low=0)), held)
     if do_rotary and cosines and sines:
-        at = _given_positions(positions, total_length, count) if positions else starts.reshape([batch, 1]) + iota(count)
+        at = _given_positions(positions, is_prompt, count) if positions else starts.reshape([batch, 1]) + iota(count)
         q = rotary_embedding(q, at, cosines, sines, interleaved=rotary_interleaved)
         k = k if borrows else rotary_embedding(k, at, cosines, sines, interleaved=rotary_interleaved)
     k, v = (_appended(past, new, ends if borrows else starts, keys) for past, new in ((past_key, k), (past_value, v)))
@@ -261,10 +263,10 @@ def group_query_attention(
     return [merge_heads(result), k, v]
 
 
-def _given_positions(positions: Tensor, total_length: Tensor, count: Size) -> Tensor:
+def _given_positions(positions: Tensor, is_prompt: Tensor, count: Size) -> Tensor:
     """In the first prompt, where every key is new, all rows count on from the very first position."""
     first = positions.reshape([positions.size]).at(0, 0)
-    return where(total_length.reshape(()).equal(count), first + iota(count), positions.with_rank(2))
+    return where(is_prompt, first + iota(count), positions.with_rank(2))
 
 
 def _appended(past: Tensor | None, new: Tensor, starts: Tensor, keys: Tensor) -> Tensor:
