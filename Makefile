@@ -8,13 +8,16 @@ WARPS := $(if $(filter x86_64,$(shell uname -m)),32 64,0)
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-gpu test-models toolchains lint bench
+.PHONY: demo test test-conformance test-gpu test-models toolchains lint bench
 
 demo: .venv/has-tilework
 	$(BIN)/tilework demo
 
 test: .venv/has-dev
-	$(PYTEST) -m 'not toolchain'
+	$(PYTEST) -m 'not toolchain and not conformance'
+
+test-conformance: .venv/has-dev
+	$(PYTEST) -m conformance
 
 # Tests the GPU back ends without a GPU. The kernels run in OpenCL on the CPU, at each warp width that the driver has.
 # That driver takes seconds to optimize a kernel, and a tenth of one not to.

@@ -55,6 +55,7 @@ def cases():
     return load_cases()
 
 
+@pytest.mark.conformance
 @pytest.mark.parametrize("share", range(SHARES))
 def test_every_case_passes_on_the_cpu_unless_it_is_listed(cases, share):
     surprises = {}
