@@ -282,6 +282,50 @@ def test_group_query_attention_refuses_lengths_that_its_keys_do_not_have(new):
     assert np.isfinite(model.run(feeds)["y"]).all()
 
 
+@pytest.mark.parametrize("new", [0, 4])
+@pytest.mark.parametrize("last", [1, -1])
+def test_group_query_attention_refuses_a_later_prompt_that_is_longer_than_its_row(new, last):
+    feeds = normal(q=(1, 4, 8), k=(1, new, 8), past=(1, 1, 8, 8)) | {"last": i32([last]), "total": i32(6)}
+    call = "GroupQueryAttention<num_heads = 1, kv_num_heads = 1>(q, k, k, past, past, last, total)"
+    with pytest.raises(tw.InputError, match=f"the length of the past {last - 3} is not between 0 and 8"):
+        tw.compile(make(f"y, yk, yv = com.microsoft.{call}", feeds, {}, 17)).run(feeds)
+
+
+@pytest.mark.parametrize(("new", "last", "total", "seen"), [(1, 5, 6, 6), (4, 5, 6, 6), (4, 4, 4, 4)])
+def test_group_query_attention_refuses_a_bias_that_is_shorter_than_its_keys(new, last, total, seen):
+    feeds = normal(q=(1, new, 8), k=(1, new, 8), past=(1, 1, 8, 8), bias=(1, 1, new, seen))
+    feeds |= {"last": i32([last]), "total": i32(total)}
+    call = 'GroupQueryAttention<num_heads = 1, kv_num_heads = 1>(q, k, k, past, past, last, total, "", "", "", bias)'
+    body = f"y, yk, yv = com.microsoft.{call}"
+    assert_agrees(body, feeds)
+    for width in (1, seen - 1):
+        short = feeds | {"bias": feeds["bias"][..., :width].copy()}
+        with pytest.raises(tw.InputError, match=f"keys under the bias {seen} is not between 0 and {width}"):
+            tw.compile(make(body, short, {}, 17)).run(short)
+
+
+@pytest.mark.parametrize("wrong", [-1, 3])
+@pytest.mark.parametrize(
+    ("name", "body", "shape"),
+    [
+        ("position", "y = RotaryEmbedding(x, table, table, at)", (3, 1)),
+        ("position", "y = com.microsoft.RotaryEmbedding(x, at, table, table)", (3, 1)),
+        ("token", 'y, y2 = com.microsoft.EmbedLayerNormalization(at, "", table, table, "", g, g)', (3, 1)),
+        ("segment", "y, y2 = com.microsoft.EmbedLayerNormalization(ids, at, table, table, table, g, g)", (3, 1)),
+        ("position", 'y, y2 = com.microsoft.EmbedLayerNormalization(ids, "", table, table, "", g, g, "", at)', (3, 1)),
+        ("batch index", "y = RoiAlign(x, table, at)", (3,)),
+    ],
+)
+def test_indices_that_do_not_count_from_the_end_are_checked(name, body, shape, wrong):
+    dtype = np.int32 if "Embed" in body and "Rotary" not in body else np.int64
+    feeds = normal(x=(3, 1, 1, 8), table=(3, 4), g=[4]) | {"ids": np.zeros(shape, dtype)}
+    feeds["at"] = np.full(shape, 2, dtype)
+    model = tw.compile(make(body, feeds, {}, 23))
+    with pytest.raises(tw.InputError, match=f"the {name} {wrong} is not between 0 and 2 in the node"):
+        model.run(feeds | {"at": np.full(shape, wrong, dtype)})
+    assert np.isfinite(model.run(feeds)["y"]).all()
+
+
 @pytest.mark.parametrize("held", [0, 2], ids=["prompt", "more"])
 def test_group_query_attention_with_positions_bias_and_sinks(held):
     feeds = normal(q=(1, 3, 64), k=(1, 3, 32), v=(1, 3, 32), pk=(1, 2, held, 16), pv=(1, 2, held, 16))

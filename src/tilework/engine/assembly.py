@@ -18,7 +18,7 @@ from tilework.engine.plan import Compiled, Plan
 from tilework.engine.steps import Step
 from tilework.engine.work import work
 from tilework.graph.graph import Graph
-from tilework.graph.nodes import DRAW, Gather, Node
+from tilework.graph.nodes import DRAW, Node
 from tilework.graph.passes import optimize
 from tilework.language.jit import trace
 from tilework.runtime import dump
@@ -76,7 +76,7 @@ def assemble(graph: Graph, backend: Backend, progress: Progress = silent) -> Com
         kernels=[step.name for step in steps],
         work=[list(map(arithmetic.size, work(step))) for step in steps],
         index_limits=[None if step.index_limit is None else arithmetic.size(step.index_limit) for step in steps],
-        length_checks=[name for x in graph.nodes() if isinstance(x, Gather) and x.checks_lengths for name in x.origin],
+        index_names=[step.index_name for step in steps],
         words=[word for _, word in words],
         bases=[base for base, _ in words],
     )

@@ -121,10 +121,10 @@ class Executable:
             node = f" in the node {origin[0]!r}" if origin else ""
             if limit is None:
                 raise InputError(f"a check failed{node}, reporting {failure.detail}") from None
-            if origin and origin[0] in self.plan.length_checks:
-                steps = bound.values[limit] - 1
-                length = failure.detail + (steps + 1 if failure.detail < 0 else 0)
-                raise InputError(f"the sequence length {length} is not between 0 and {steps}{node}") from None
+            if name := self.plan.index_names[failure.launch]:
+                highest = bound.values[limit] - 1
+                value = failure.detail + (highest + 1 if failure.detail < 0 else 0)
+                raise InputError(f"the {name} {value} is not between 0 and {highest}{node}") from None
             raise InputError(
                 f"index {failure.detail} is out of range for an axis of size {bound.values[limit]}{node}"
             ) from None

@@ -40,6 +40,7 @@ class Job:
     cost: Size
     origin: tuple[str, ...]
     index_limit: Size | None = None  # of the axis whose indices the kernel checks
+    index_name: str = ""  # as in `nodes.Gather`
     stored: Storage | None = None  # where it has been run with no epilogue
     flops: Size = 0
     on_bytes: bool = False  # whether those are int8 operations

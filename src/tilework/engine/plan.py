@@ -25,7 +25,7 @@ class Plan:
     kernels: list[str]  # for each launch, its kernel's name
     work: list[list[int]]  # as in `Binding`
     index_limits: list[int | None]  # for each launch, the length of the axis whose indices it checks
-    length_checks: list[str]  # the ONNX nodes whose checked indices are sequence lengths
+    index_names: list[str]  # for each launch, as in `nodes.Gather`
     words: list[int]  # as in `Binding`
     bases: list[int]
 

@@ -34,6 +34,7 @@ class Step:
     cost: Size
     origin: tuple[str, ...]
     index_limit: Size | None = None
+    index_name: str = ""
     flops: Size = 0  # as in `Job`
     on_bytes: bool = False
 
@@ -214,6 +215,7 @@ class Steps:
                 job.cost + cost,
                 names,
                 job.index_limit,
+                job.index_name,
                 job.flops,
                 job.on_bytes,
             )

@@ -314,7 +314,7 @@ class Gather(Node):
     x: Node
     indices: Node
     axis: int
-    checks_lengths: bool = False  # the error then speaks of sequence lengths; see `indexing.checked_lengths`
+    index_name: str = ""  # what the error calls an index, if the gather is the check of `indexing.checked_range`
 
     def result_type(self) -> tuple[DType, Shape]:
         require(dtypes.is_signed(self.indices.dtype), f"indices must be signed integers, not {self.indices.dtype}")

@@ -55,6 +55,8 @@ def select_gather(steps: Steps, node: nodes.Gather, x: Formula, indices: Formula
     }
     grid = ceil_div(count, block) if inner == 1 else count, outer
     cost = outer * count * (inner // steps.target.lanes + 4)
-    job = Job(kernel, arguments, grid, x.dtype, shape, cost, node.origin, index_limit=length)
+    job = Job(
+        kernel, arguments, grid, x.dtype, shape, cost, node.origin, index_limit=length, index_name=node.index_name
+    )
     gathered = Formula.of(job, x.dtype, (*x.shape[:at], count, *x.shape[at + 1 :]))
     return steps.transpose(gathered, inverse(order)).reshape(node.shape)

@@ -25,7 +25,8 @@ from tilework.runtime.backend import Backend
 Run = Callable[[], object]
 _TUNED = (nodes.Attention, nodes.Conv, nodes.MatMul)
 _TOLERANCE, _NARROW_TOLERANCE = 1e-4, 5e-3  # Winograd's method rounds 16-bit weights once more
-_BY_LAUNCH = ("launches", "origins", "kernels", "work", "index_limits", "words", "bases")  # the fields of a plan
+# The fields of a plan
+_BY_LAUNCH = ("launches", "origins", "kernels", "work", "index_limits", "index_names", "words", "bases")
 _LEAST_GAIN = 0.04
 _PAIRS_OF_RUNS, _SERIES = 9, 2
 MOST_RUNS = 2 * _PAIRS_OF_RUNS * _SERIES  # that `time_ratio` makes

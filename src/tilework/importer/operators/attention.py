@@ -10,6 +10,7 @@ from tilework.core.symbolic import Size
 from tilework.graph.assumptions import assume_at_most, guess_equal
 from tilework.graph.builder import Tensor, common_shape, concatenate, from_sizes, iota, where
 from tilework.graph.nodes import Attention, require
+from tilework.importer.operators.indexing import take_rows
 from tilework.importer.questions import integers
 from tilework.importer.registry import operator, supported
 
@@ -154,7 +155,7 @@ def rotary_embedding(
     half = (rotary_embedding_dim or heads.shape[3]) // 2
     for low, high in ((0, half), (2 * half, heads.shape[3])):
         assume_at_most(low, high, f"cannot rotate {2 * half} elements of a head of {heads.shape[3]}")
-    tables = (table.take(positions, 0) if positions else table for table in (cosines, sines))
+    tables = (take_rows(table, positions, "position") if positions else table for table in (cosines, sines))
     cosines, sines = (table.reshape([table.shape[0], 1, table.shape[1], half]) for table in tables)
     step = 2 if interleaved else 1
     real, imaginary = heads.slice(3, 0, half, step), heads.slice(3, 1 if interleaved else half, half, step)

@@ -68,17 +68,27 @@ def _checked(indices: Tensor, size: Size) -> Tensor:
     return iota(size).take(indices, 0)
 
 
+def checked_range(values: Tensor, highest: Size, name: str) -> Tensor:
+    """`values` as int64. One outside [0, highest] fails the run, with an error that calls it `name`."""
+    values = values.cast(dtypes.int64)
+    if values.value is not None:
+        for value in (values.value.min().item(), values.value.max().item()) if values.value.size else ():
+            for low, high in ((0, value), (value, highest)):
+                assume_at_most(low, high, f"the {name} {value} is not between 0 and {highest}")
+        return values
+    # A gather would count a negative value from the end, so it is moved beyond the start.
+    indices = where(values < 0, values - (highest + 1), values)
+    return Tensor(Gather(iota(highest + 1).node, indices.node, 0, index_name=name))
+
+
 def checked_lengths(lengths: Tensor, steps: Size) -> Tensor:
     """Sequence lengths as int64. One outside [0, steps] fails the run."""
-    lengths = lengths.cast(dtypes.int64)
-    if lengths.value is not None:
-        for length in (lengths.value.min(initial=0).item(), lengths.value.max(initial=0).item()):
-            for low, high in ((0, length), (length, steps)):
-                assume_at_most(low, high, f"the sequence length {length} is not between 0 and {steps}")
-        return lengths
-    # A gather would count a negative length from the end, so it is moved beyond the start.
-    indices = where(lengths < 0, lengths - (steps + 1), lengths)
-    return Tensor(Gather(iota(steps + 1).node, indices.node, 0, checks_lengths=True))
+    return checked_range(lengths, steps, "sequence length")
+
+
+def take_rows(table: Tensor, rows: Tensor, name: str) -> Tensor:
+    """Rows of a table, for an operator whose indices do not count from the end: a negative one fails the run."""
+    return table.take(checked_range(rows, table.shape[0] - 1, name), 0)
 
 
 def element_offsets(x: Tensor, indices: Tensor, axis: int) -> Tensor:

@@ -7,6 +7,7 @@ from tilework.core import dtypes, symbolic
 from tilework.core.symbolic import Size
 from tilework.graph.builder import Tensor, as_tensor, constant, iota, where
 from tilework.graph.nodes import require
+from tilework.importer.operators.indexing import checked_range
 from tilework.importer.operators.normalization import per_channel
 from tilework.importer.operators.resize import cubic_weight
 from tilework.importer.operators.windows import sliding_window
@@ -102,7 +103,7 @@ def roi_align(
         positions, weights = _neighbours(place.clip(0, size - 1))
         axes.append((positions, where((place < -1) | (place > size) | (sample >= count), 0, weights)))
         taken = taken & (sample < count)
-    pixels = _weighted_pixels(x, iota(x.shape[0]).take(images, 0).along(2, 5), axes)
+    pixels = _weighted_pixels(x, checked_range(images, x.shape[0] - 1, "batch index").along(2, 5), axes)
     if mode == "avg":
         result = pixels.sum([0, 1, 2]) / counts.reduce("mul", [1]).clip(low=1).along(3, 7)
     else:
@@ -126,7 +127,7 @@ def max_roi_pool(x: Tensor, boxes: Tensor, *, pooled_shape: Sequence[int], spati
         positions = first + iota(most).cast(x.dtype).along(axis, 5)
         axes.append((positions.unsqueeze(0), constant(1, x.dtype)))
         inside, any_inside = inside & (positions < last), any_inside & (first < last)
-    images = iota(x.shape[0]).take(boxes.at(1, 0).cast(dtypes.int64), 0).along(2, 5)
+    images = checked_range(boxes.at(1, 0), x.shape[0] - 1, "batch index").along(2, 5)
     peaks = where(inside.unsqueeze(-1), _weighted_pixels(x, images, axes), -math.inf).reduce("maximum", [1, 2])
     return where(any_inside.unsqueeze(-1), peaks, 0).squeeze([0, 1, 2]).move_axis(-1, 1)
 

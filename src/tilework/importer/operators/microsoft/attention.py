@@ -11,7 +11,7 @@ from tilework.graph.builder import Tensor, concatenate, constant, from_sizes, io
 from tilework.graph.nodes import require
 from tilework.importer.operators import attention as standard
 from tilework.importer.operators.attention import attend, merge_heads, split_heads
-from tilework.importer.operators.indexing import checked_lengths
+from tilework.importer.operators.indexing import checked_lengths, checked_range
 from tilework.importer.operators.microsoft.quantized import scaled_integer_matmul
 from tilework.importer.operators.normalization import rms_norm
 from tilework.importer.operators.scatter import scatter
@@ -241,12 +241,15 @@ def group_query_attention(
     room = held if borrows else maximum(held, total)
     ends = checked_lengths(last_keys.cast(dtypes.int64) + 1, room).reshape([batch, 1, 1, 1])
     is_prompt = total_length.reshape(()).equal(count)  # which has no past, whatever its lengths say
-    starts = checked_lengths(where(is_prompt, 0, (ends - count).clip(low=0)), held)
+    starts = checked_range(where(is_prompt, 0, ends - count), held, "length of the past")
     if do_rotary and cosines and sines:
         at = _given_positions(positions, is_prompt, count) if positions else starts.reshape([batch, 1]) + iota(count)
         q = rotary_embedding(q, at, cosines, sines, interleaved=rotary_interleaved)
         k = k if borrows else rotary_embedding(k, at, cosines, sines, interleaved=rotary_interleaved)
     k, v = (_appended(past, new, ends if borrows else starts, keys) for past, new in ((past_key, k), (past_value, v)))
+    if bias:  # it must cover the keys that are seen, and no causal query sees a key beyond the last query's own
+        seen = where(ends > starts + count, starts + count, ends) if causal else ends
+        ends = checked_range(seen, bias.shape[-1], "number of keys under the bias")
     result = attend(
         q,
         k,

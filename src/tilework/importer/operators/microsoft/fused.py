@@ -8,6 +8,7 @@ from tilework.graph.builder import Tensor, constant, iota
 from tilework.graph.nodes import require
 from tilework.importer.element_types import as_result, type_of
 from tilework.importer.operators import activations, normalization, products, windows
+from tilework.importer.operators.indexing import take_rows
 from tilework.importer.operators.quantization import dequantize
 from tilework.importer.registry import MICROSOFT, OPERATORS, operator
 
@@ -170,9 +171,9 @@ def embed(
     epsilon: float = _EPSILON,
     mask_index_type: int = 1,
 ) -> list[Tensor]:
-    total = words.take(ids, 0) + positions.take(position_ids or iota(ids.shape[1]), 0)
+    total = take_rows(words, ids, "token") + take_rows(positions, position_ids or iota(ids.shape[1]), "position")
     if segments and segment_ids:
-        total = total + segments.take(segment_ids, 0)
+        total = total + take_rows(segments, segment_ids, "segment")
     lengths = mask.equal(1).cast(dtypes.int32).sum([1]).squeeze([1]) if mask else constant(0, dtypes.int32)
     return [normalization.layer_norm(total, scale, shift, epsilon=epsilon)[0], lengths.broadcast(ids.shape[:1]), total]
 
