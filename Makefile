@@ -32,7 +32,7 @@ test-gpu: toolchains
 toolchains: .venv/has-gpu
 	PYTHON=$(abspath $(BIN))/python scripts/toolchains.sh
 
-# Downloads seven models and PyTorch, and installs the package into fresh environments.
+# Downloads models and PyTorch, and installs the package into fresh environments.
 test-models: .venv/has-models
 	$(BIN)/pytest tests/models tests/test_packaging.py tests/test_lowest_versions.py
 
@@ -45,10 +45,12 @@ lint: .venv/has-dev
 bench: .venv/has-models
 	$(BIN)/python benchmarks/race.py
 	$(BIN)/python benchmarks/shapes.py
+	$(BIN)/python benchmarks/programs.py
 	$(BIN)/python benchmarks/startup.py
 	$(BIN)/python benchmarks/limit.py
 	$(BIN)/python benchmarks/tasks.py
 	$(BIN)/python benchmarks/language.py
+	$(BIN)/python benchmarks/contention.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

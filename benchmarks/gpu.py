@@ -38,7 +38,7 @@ from torch.nn import functional
 import tilework as tw
 import torch_networks
 from gpu_timing import Stopwatch
-from tilework.core.distance import distance
+from tilework.graph.distance import distance
 
 # Relative L2. One product rounds to float16 once, and a network does at every layer.
 TOLERANCES = {torch.int8: 0.0, torch.float16: 1e-3, torch.float32: 1e-5}

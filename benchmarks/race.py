@@ -27,9 +27,9 @@ from pathlib import Path
 import numpy as np
 
 import zoo
-from tilework.cli.engines import PEERS, load_onnxruntime
-from tilework.cli.worker import Worker
-from tilework.core.distance import distance
+from tilework.cli.bench.engines import PEERS, load_onnxruntime
+from tilework.cli.bench.worker import Worker
+from tilework.graph.distance import distance
 
 ENGINES = ("tilework", *PEERS)
 FLOAT_TOLERANCE = 1e-4

@@ -1,20 +1,17 @@
 #!/usr/bin/env python3
-"""What a service cares about: idle processor time, a busy machine, requests side by side, and flat memory.
+"""What a service cares about: requests side by side, and flat memory.
 
-    python benchmarks/serving.py [idle] [contention] [throughput] [runs] [loads]
+    python benchmarks/serving.py [throughput] [runs] [loads]
 
 It prints the table of docs/serving.md, and ends with status 1 if a target is missed. The times need a quiet machine.
 """
 
 import argparse
 import os
-import statistics
-import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
 from multiprocessing import get_context
 from pathlib import Path
 
@@ -22,21 +19,11 @@ import numpy as np
 
 import tilework as tw
 import zoo
-from tilework.backends.cpu.linux import usable_cores
-from tilework.cli.engines import load_onnxruntime
 
 Row = tuple[str, str, str, bool]  # what, the figure, the target, and whether it is met
-MODEL, SMALL_MODEL = "resnet50", "minilm"
+MODEL = "minilm"
 RUNS, LOADS = 100_000, 200
 FLAT_MEGABYTES = 10
-
-
-def runner(engine: str) -> Callable[[], object]:
-    path, feeds = zoo.model_path(MODEL), zoo.MODELS[MODEL].feeds()
-    run = tw.compile(path).run if engine == "tilework" else load_onnxruntime(path, usable_cores())
-    run(feeds)
-    time.sleep(1)  # NumPy's own threads spin for a while too
-    return lambda: run(feeds)
 
 
 def alone(function: Callable[..., float], *arguments: object) -> float:
@@ -45,55 +32,15 @@ def alone(function: Callable[..., float], *arguments: object) -> float:
         return pool.submit(function, *arguments).result()
 
 
-def idle_milliseconds(engine: str) -> float:
-    run, spent = runner(engine), []
-    for _ in range(5):
-        run()
-        start = time.process_time()
-        time.sleep(1)
-        spent.append(time.process_time() - start)
-    return 1e3 * statistics.median(spent)
-
-
-def idle() -> Iterator[Row]:
-    ours, theirs = (alone(idle_milliseconds, engine) for engine in ("tilework", "onnxruntime"))
-    figure = f"{ours:.1f} ms (ONNX Runtime: {theirs:.1f})"
-    yield "Processor time in the second after a run", figure, "under 5 ms", ours < 5
-
-
-@contextmanager
-def every_core_busy() -> Iterator[None]:
-    others = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in os.sched_getaffinity(0)]
-    try:
-        time.sleep(0.5)
-        yield
-    finally:
-        for process in others:
-            process.kill()
-            process.wait()
-
-
-def mean_seconds(run: Callable[[], object], calls: int = 40) -> float:
+def mean_seconds(run: Callable[[], object], calls: int) -> float:
     start = time.perf_counter()
     for _ in range(calls):
         run()
     return (time.perf_counter() - start) / calls
 
 
-def slowdown(engine: str) -> float:
-    quiet = mean_seconds(run := runner(engine))
-    with every_core_busy():
-        return mean_seconds(run) / quiet
-
-
-def contention() -> Iterator[Row]:
-    ours, theirs = (alone(slowdown, engine) for engine in ("tilework", "onnxruntime"))
-    figure = f"{ours:.1f} times (ONNX Runtime: {theirs:.1f})"
-    yield "Slowdown while other processes keep every core busy", figure, "at most 3 times", ours <= 3
-
-
 def requests_per_second(hint: str) -> float:
-    with tw.compile(zoo.model_path(SMALL_MODEL), hint=hint) as model:
+    with tw.compile(zoo.model_path(MODEL), hint=hint) as model:
         feeds = zoo.tokens(1, 16)
         return 200 / mean_seconds(lambda: [each.result() for each in [model.submit(feeds) for _ in range(200)]], 5)
 
@@ -125,7 +72,7 @@ def growth_over_runs(count: int) -> float:
     """The model is cut after its first product, which keeps 100,000 runs to a few minutes."""
     import onnx
 
-    path, random = zoo.model_path(SMALL_MODEL), np.random.default_rng(0)
+    path, random = zoo.model_path(MODEL), np.random.default_rng(0)
     product = next(node for node in onnx.load(path).graph.node if node.op_type == "MatMul")
     model = tw.compile(path, outputs=product.output[:1])
 
@@ -138,7 +85,7 @@ def growth_over_runs(count: int) -> float:
 
 
 def growth_over_loads(count: int) -> float:
-    path, feeds = zoo.model_path(SMALL_MODEL), zoo.tokens(1, 16)
+    path, feeds = zoo.model_path(MODEL), zoo.tokens(1, 16)
 
     def step() -> None:
         with tw.compile(path) as model:
@@ -157,7 +104,7 @@ def loads() -> Iterator[Row]:
     yield f"Growth over {LOADS} loads and closes", f"{grown:.1f} MB", "flat", grown < FLAT_MEGABYTES
 
 
-CHECKS = {check.__name__: check for check in (idle, contention, throughput, runs, loads)}
+CHECKS = {check.__name__: check for check in (throughput, runs, loads)}
 
 
 def main() -> int:

@@ -218,8 +218,8 @@ def model_path(name: str) -> Path:
 
 def main() -> None:
     import tilework
-    from tilework.cli.engines import load_onnxruntime, tilework_runner
-    from tilework.core.distance import distance
+    from tilework.cli.bench.engines import load_onnxruntime, tilework_runner
+    from tilework.graph.distance import distance
 
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", default=list(TASKS))

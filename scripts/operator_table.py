@@ -16,8 +16,8 @@ CONTROL = {"If", "Loop", "Scan", "SequenceMap"}
 
 def how(domain: str, name: str, schema: onnx.defs.OpSchema | None) -> str:
     compiled, hosted = (domain, name) in OPERATORS, (domain, name) in HOST_OPERATORS
-    if hosted and name in CONTROL:
-        return "the host calls compiled subgraphs"
+    if not domain and name in CONTROL:
+        return "compiled as branches and loops of the plan"
     if hosted:
         return (
             "compiled; on the host for strings, or for sequences and optionals that only a run knows"

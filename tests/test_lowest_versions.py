@@ -16,6 +16,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from fault_cases import build
+from language_models import write_folder, write_gguf
 
 CHECKOUT = Path(__file__).resolve().parents[1]
 DIGITS = CHECKOUT / "src" / "tilework" / "cli" / "digits"
@@ -23,7 +24,9 @@ DIGITS = CHECKOUT / "src" / "tilework" / "cli" / "digits"
 
 def lowest_versions():
     project = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]
-    extras = [each for name in ("cuda", "images", "opencl", "bench") for each in project["optional-dependencies"][name]]
+    extras = [
+        each for name in ("cuda", "images", "llm", "opencl", "bench") for each in project["optional-dependencies"][name]
+    ]
     floors = [re.fullmatch(r"([\w-]+)>=([\d.]+)(,<[\d.]+)?", each) for each in project["dependencies"] + extras]
     assert all(floors), "every dependency needs a floor, which must be a release"
     return [f"{floor[1]}=={floor[2]}" for floor in floors if floor[1] != "openvino"]  # it would bring its telemetry
@@ -83,6 +86,16 @@ def test_the_demo(shell):
 )
 def test_a_command(shell, command, expected):
     assert expected in shell(f"tilework {command}")
+
+
+@pytest.mark.parametrize("write", [write_folder, write_gguf])
+def test_a_chat(shell, write):
+    write(Path("small"))
+    assert "tokens a second" in shell("tilework chat small Hello --max-tokens 5")
+
+
+def test_a_model_that_is_not_downloaded(shell):
+    assert "cannot be downloaded" in shell("HF_HUB_OFFLINE=1 tilework chat owner/model Hello", status=2)
 
 
 def test_a_bad_option_gives_a_short_message(shell):

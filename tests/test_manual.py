@@ -1,6 +1,8 @@
 """Every snippet and command of the manual runs as it is written, and its links and options are real."""
 
+import json
 import re
+import shlex
 import shutil
 from itertools import dropwhile
 from pathlib import Path
@@ -13,8 +15,11 @@ import typer
 
 import tilework as tw
 import tilework.language as tl
+from command_line import invoke
 from drivers import opencl
+from ejecting import edit
 from graph_checks import assert_outputs, operations
+from language_models import write_folder
 from manual import PAGES, ROOT, blocks, commands, run_command, run_python, script_of, text_of
 from profiles import counts, samples
 from runtime_checks import python
@@ -22,11 +27,17 @@ from serving_models import LAYER
 from small_models import model_of, sample
 from tilework.cli.app import app
 from tilework.cli.demo import FILES
-from tilework.core import limits, plugins
+from tilework.compiler.selection import CPU_LIBRARY, GPU_LIBRARY
+from tilework.core.options import PROCESS_OPERATORS
 from tilework.graph import builder, nodes, rewrite
+from tilework.graph.block_formats import GGML_FORMATS
 from tilework.importer import import_model, registry
+from tilework.llm.files.architectures import ARCHITECTURES
+from tilework.llm.files.gguf_tokenizer import PRE_TOKENIZERS
+from tilework.system import limits
 
 PAGES_THAT_RUN = set()
+TUTORIAL = "docs/plugins.md"  # its steps build on each other, so one test runs them all in order
 COMMANDS = typer.main.get_command(app)
 
 
@@ -47,7 +58,10 @@ def folder(tmp_path, monkeypatch):
 @pytest.mark.parametrize("page", PAGES)
 def test_no_block_goes_untested(page):
     for block in blocks(page):
-        assert block.language in ("python", "sh", "dockerfile", "text"), f"line {block.line}: no test runs this kind"
+        assert block.language in ("python", "sh", "dockerfile", "text") or (page, block.language) == (
+            TUTORIAL,
+            "diff",
+        ), f"line {block.line}: no test runs this kind"
         assert block.language != "python" or page in PAGES_THAT_RUN, f"line {block.line}: add a test with @runs"
         assert block.language != "text" or not re.search(r"^(\$ )?tilework ", block.text, re.MULTILINE), "mark it as sh"
 
@@ -78,6 +92,21 @@ def test_running_a_model(page):
     assert scores.shape[1:] == (10,)
 
 
+@pytest.fixture
+def language_model():
+    """A small stand-in, in a folder that has the name of the model on the hub. Many of its tokens end a text."""
+    folder = write_folder(Path("HuggingFaceTB/SmolLM2-135M-Instruct"))
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [*range(0, 320, 3)]}))
+
+
+@pytest.mark.usefixtures("language_model")
+@runs("docs/llm.md")
+def test_language_models(page):
+    found = run_python(page)
+    np.testing.assert_array_equal(found["both"][0], found["logits"])
+    assert [name for name in [*GGML_FORMATS, *ARCHITECTURES, *PRE_TOKENIZERS] if name not in text_of(page)] == []
+
+
 @runs("docs/kernels.md")
 def test_kernels(page):
     x, out = np.arange(3000, dtype=np.float32), np.zeros(3000, np.float32)
@@ -89,9 +118,34 @@ def test_kernels(page):
 def test_custom_operators(page):
     x, model = sample([300]), model_of("y = com.example.Swish<beta = 2.0>(x)", {"x": (np.float32, ["n"])})
     model.opset_import.append(onnx.helper.make_opsetid("com.example", 1))
-    with mock.patch.dict(plugins.OPERATORS):
+    with mock.patch.dict(PROCESS_OPERATORS):
         run_python(page, tw=tw, tl=tl)
         np.testing.assert_allclose(tw.compile(model).run({"x": x})["y"], x / (1 + np.exp(-2 * x)), 1e-5, 1e-7)
+
+
+@runs(TUTORIAL)
+def test_from_a_profile_to_an_edited_kernel(page, monkeypatch):
+    monkeypatch.setattr("tilework.cli.bench.measure.ROUNDS", 1)
+    monkeypatch.setattr("tilework.cli.profile.SECONDS", 0.1)
+    for block in blocks(page, "sh", "diff"):
+        if block.language == "sh":
+            run_command(shlex.split(block.text))
+        else:
+            lines = block.text.splitlines(keepends=True)
+            edit(Path("mine.py"), *("".join(x[1:] for x in lines if x[0] != other) for other in "+-"))
+    expected = tw.compile("model.onnx").run({"pictures": np.ones((2, 1, 8, 8), np.float32)})
+    np.testing.assert_array_equal(run_python(page)["results"]["scores"], expected["scores"])
+
+    binding, verdict = (each.text.splitlines() for each in blocks(page, "text"))
+    assert [line for line in binding if "config" not in line and line not in Path("mine.py").read_text()] == []
+    edit(Path("mine.py"), "range(window.taps[2])", "range(window.taps[2] - 1)")
+    assert set(verdict) <= set(invoke("verify", "model.onnx", "--plugin", "mine.py").stdout.splitlines())
+
+
+def test_the_manual_has_every_method():
+    """Concat has no kernel to bind, and a custom operator's are its author's."""
+    kinds = [kind for library in (CPU_LIBRARY, GPU_LIBRARY) for each in library.values() for kind in each]
+    assert {kind.method for kind in kinds if f"`{kind.method}`" not in text_of(TUTORIAL)} <= {"concat", "custom"}
 
 
 @runs("docs/models.md")
@@ -160,7 +214,7 @@ def test_the_stated_limits_are_the_real_ones():
 
 
 @pytest.fixture
-def named_files(folder, monkeypatch):
+def named_files(folder, monkeypatch, language_model):
     """Small stand-ins for what the commands name. They time for less long, and OpenVINO is one that refuses."""
     x, ids, w = sample([2, 4]), np.int64([[1, 0]]), sample([4, 4])
     model = model_of("p = MatMul(x, w)  y = Gemm(p, w)", {"x": (np.float32, ["batch", 4])}, w=w)
@@ -179,12 +233,12 @@ def named_files(folder, monkeypatch):
     Path("script.py").write_text("import sys; assert sys.argv[1:] == ['--its-own-option']")
     Path("peers/openvino.py").write_text("raise RuntimeError('a stand-in')")
     monkeypatch.syspath_prepend(folder / "peers")
-    monkeypatch.setattr("tilework.cli.bench.ROUNDS", 1)
+    monkeypatch.setattr("tilework.cli.bench.measure.ROUNDS", 1)
     monkeypatch.setattr("tilework.cli.profile.SECONDS", 0.1)
 
 
 @pytest.mark.usefixtures("named_files")
-@pytest.mark.parametrize("page", list(filter(commands, PAGES)))
+@pytest.mark.parametrize("page", [page for page in PAGES if commands(page) and page != TUTORIAL])
 def test_commands(page, monkeypatch):
     """Those of the project's own tools take too long, so only their targets are looked up."""
     if any(words[:2] == ["tilework", "cache"] for words in commands(page)):

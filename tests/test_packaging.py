@@ -54,6 +54,11 @@ def test_demo_reads_the_digits(tilework):
     assert min(map(float, accuracies)) >= 97
 
 
+def test_chat_says_which_extra_it_needs(installed):
+    result = subprocess.run([installed / "tilework", "chat", "a.gguf"], capture_output=True, encoding="utf-8")
+    assert (result.returncode, result.stderr.splitlines()[-1]) == (2, "hint: pip install 'tilework[llm]'")
+
+
 def test_run_classifies_a_file_of_pictures(tilework, tmp_path):
     with np.load(DIGITS / "held_out.npz") as held_out:
         pictures, labels = held_out["pictures"], held_out["labels"]

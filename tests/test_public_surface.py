@@ -14,7 +14,17 @@ import typer
 from tilework.cli.app import app
 
 PINNED = Path(__file__).with_name("public_surface.txt")
-MODULES = ("", ".language", ".ops", ".profiler", ".runtime", ".testing", ".compat.onnx_backend", ".compat.onnxruntime")
+MODULES = (
+    "",
+    ".language",
+    ".llm",
+    ".ops",
+    ".profiler",
+    ".runtime",
+    ".testing",
+    ".compat.onnx_backend",
+    ".compat.onnxruntime",
+)
 
 
 def signature(function) -> str:

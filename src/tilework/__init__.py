@@ -6,21 +6,23 @@ The names in `__all__`, and those of `tilework.language`, are public. Every othe
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from tilework.core import forks as _forks  # noqa: F401 (its hook must be in place before the first lazy import)
 from tilework.core.errors import CompileError, DeviceError, InputError, ModelError, TileworkError
-from tilework.core.shortage import memory_errors as _memory_errors
+from tilework.system.forks import lazy_imports as _lazy_imports
+from tilework.system.shortage import memory_errors as _memory_errors
 
 if TYPE_CHECKING:
-    from tilework import language, ops, profiler, testing
-    from tilework.engine.compiler import compile
-    from tilework.engine.model import Model
-    from tilework.engine.operators import operator
+    from tilework import language, llm, ops, profiler, testing
+    from tilework.api.compile import compile
+    from tilework.compiler.bindings import Binding
+    from tilework.compiler.custom_operators import operator
+    from tilework.executor.model import Model
     from tilework.language.builtins import cdiv, next_power_of_2
     from tilework.language.jit import jit
     from tilework.language.tuning import Config, autotune, heuristics
     from tilework.quantization import quantize
 
 __all__ = [
+    "Binding",
     "CompileError",
     "Config",
     "DeviceError",
@@ -34,6 +36,7 @@ __all__ = [
     "heuristics",
     "jit",
     "language",
+    "llm",
     "next_power_of_2",
     "operator",
     "ops",
@@ -43,22 +46,24 @@ __all__ = [
 ]
 
 # Imported at first use, so that a program pays only for the half that it needs.
-_MODULES = ("language", "ops", "profiler", "runtime", "testing")
+_MODULES = ("language", "llm", "ops", "profiler", "runtime", "testing")
 _HOMES = {
+    "Binding": "compiler.bindings",
     "Config": "language.tuning",
-    "Model": "engine.model",
+    "Model": "executor.model",
     "autotune": "language.tuning",
     "cdiv": "language.builtins",
-    "compile": "engine.compiler",
+    "compile": "api.compile",
     "heuristics": "language.tuning",
     "jit": "language.jit",
     "next_power_of_2": "language.builtins",
     "quantize": "quantization",
-    "operator": "engine.operators",
+    "operator": "compiler.custom_operators",
 }
 
 
 @_memory_errors()
+@_lazy_imports()
 def __getattr__(name: str) -> Any:
     if name in _MODULES:
         return importlib.import_module(f"tilework.{name}")

@@ -1,4 +1,4 @@
-"""Convolution and matrix product on arrays, by the kernels that compiled models run.
+"""Convolution and matmul on arrays, by the same kernels that compiled models run.
 
 A call compiles once for each set of types, shapes and options. `device` and `threads` are as in `tilework.compile`.
 """
@@ -8,9 +8,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from tilework.api import array_calls as calls
 from tilework.core import dtypes
 from tilework.core.errors import InputError
-from tilework.engine import calls
 from tilework.graph import nodes
 from tilework.graph.builder import Tensor, constant
 
@@ -68,7 +68,10 @@ def conv2d(
     device: str | None = None,
     threads: int | None = None,
 ) -> Any:
-    """NCHW `data` by an OIHW `kernel`, with any channels. Floats keep their type, and 8-bit integers give int32."""
+    """Convolve NCHW `data` with an OIHW `kernel`, for any number of channels.
+
+    Floats keep their type, and 8-bit integers give int32.
+    """
     options = _window_options(stride, padding, dilation, groups, relu)
     return calls.call(_conv, {"data": data, "kernel": kernel, "bias": _bias(bias)}, options, device, threads)
 
@@ -80,13 +83,15 @@ def matmul(
     return calls.call(_matmul, {"a": a, "b": b, "bias": _bias(bias)}, {"relu": bool(relu)}, device, threads)
 
 
-def prepare_weights(weights: Any) -> calls.Weights:
-    """A copy of a kernel, or of a product's `b`, that is packed for the device at its first call and never again."""
-    return weights if isinstance(weights, calls.Weights) else calls.Weights(calls.host_array("weights", weights))
+def prepare_weights(weights: Any) -> calls.PreparedWeights:
+    """Copy a convolution's `kernel` or a matmul's `b`, so that it is packed for the device once, at its first call."""
+    if isinstance(weights, calls.PreparedWeights):
+        return weights
+    return calls.PreparedWeights(calls.host_array("weights", weights))
 
 
 def pack_data(data: Any, block: int = 4) -> np.ndarray:
-    """[N, C, H, W] as [N, C/b, H, W, b]."""
+    """Rearrange [N, C, H, W] as [N, C/b, H, W, b]."""
     array = _with_rank("data", data, 4)
     images, channels, *space = array.shape
     split = array.reshape(images, _blocks("input channels", channels, _block(block)), block, *space)
@@ -94,13 +99,13 @@ def pack_data(data: Any, block: int = 4) -> np.ndarray:
 
 
 def unpack_data(data: Any) -> np.ndarray:
-    """[N, C/b, H, W, b] as [N, C, H, W]."""
+    """Rearrange [N, C/b, H, W, b] as [N, C, H, W]."""
     array = _with_rank("packed data", data, 5)
     return array.transpose(_DATA_ORDER).copy().reshape(_plain_shape(array.shape))
 
 
 def pack_kernel(kernel: Any, block: int = 4) -> np.ndarray:
-    """[O, I, KH, KW] as [O/b, I/b, KH, KW, b(out), b(in)]."""
+    """Rearrange [O, I, KH, KW] as [O/b, I/b, KH, KW, b(out), b(in)]."""
     array, block = _with_rank("kernel", kernel, 4), _block(block)
     filters, depth, *taps = array.shape
     counts = _blocks("output channels", filters, block), _blocks("input channels per group", depth, block)
@@ -108,7 +113,7 @@ def pack_kernel(kernel: Any, block: int = 4) -> np.ndarray:
 
 
 def unpack_kernel(kernel: Any) -> np.ndarray:
-    """[O/b, I/b, KH, KW, b(out), b(in)] as [O, I, KH, KW]."""
+    """Rearrange [O/b, I/b, KH, KW, b(out), b(in)] as [O, I, KH, KW]."""
     array = _with_rank("a packed kernel", kernel, 6)
     return array.transpose(_KERNEL_ORDER).copy().reshape(_plain_shape(array.shape))
 
@@ -117,6 +122,7 @@ def unpack_kernel(kernel: Any) -> np.ndarray:
 
 
 def _blocked_conv(data: Tensor, kernel: Tensor, groups: int, block: int, **options: Any) -> Tensor:
+    """Build `conv2d_nchwc_int8` as a plain convolution between reshapes."""
     _require(data.dtype in nodes.BYTES, f"data must be int8 or uint8, not {data.dtype}")
     _require(kernel.dtype == dtypes.int8, f"kernel must be int8, not {kernel.dtype}")
     _require(data.rank in (4, 5), f"data must be [N, C/b, H, W, b] or [N, C, H, W], not {data.shape}")
@@ -163,17 +169,17 @@ def _conv(
     window = nodes.Window(taps, stride, dilation, tuple(before), tuple(outputs))
     x, weight = _widened(data, kernel)
     sums = Tensor(nodes.Conv(x.node, weight.node, window, groups, constant(0, x.dtype).node))
-    return _finished(sums, 1, data.dtype, bias, relu)
+    return _epilogue(sums, 1, data.dtype, bias, relu)
 
 
 def _matmul(a: Tensor, b: Tensor, relu: bool, bias: Tensor | None = None) -> Tensor:
     left, right = _widened(a, b)
     sums = left @ right
-    return _finished(sums, sums.rank - 1 if b.rank > 1 else None, a.dtype, bias, relu)
+    return _epilogue(sums, sums.rank - 1 if b.rank > 1 else None, a.dtype, bias, relu)
 
 
 def _widened(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    """In the type of their sums. A pass turns an int32 product of bytes into the device's own."""
+    """Cast both operands to the accumulator's type. A pass turns an int32 matmul of bytes into the device's own."""
     if a.dtype in nodes.BYTES and b.dtype in nodes.BYTES:
         return a.cast(dtypes.int32), b.cast(dtypes.int32)
     problem = f"cannot multiply {a.dtype} by {b.dtype}: both must be 8-bit integers, or floats of one type"
@@ -182,7 +188,8 @@ def _widened(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     return a.cast(wide), b.cast(wide)
 
 
-def _finished(sums: Tensor, axis: int | None, operand: dtypes.DType, bias: Tensor | None, relu: bool) -> Tensor:
+def _epilogue(sums: Tensor, axis: int | None, operand: dtypes.DType, bias: Tensor | None, relu: bool) -> Tensor:
+    """Apply the epilogue: add the bias along `axis`, apply ReLU, and cast floats back to the operands' type."""
     floats = dtypes.is_float(operand)
     if bias:
         count = 1 if axis is None else sums.shape[axis]
@@ -203,7 +210,7 @@ def _require(condition: bool, message: str) -> None:
 
 
 def _window_options(stride: _Ints, padding: _Ints | str, dilation: _Ints, groups: int, relu: bool) -> dict[str, Any]:
-    """The padding is None for "SAME"."""
+    """Check and normalize a convolution's options. The padding becomes None for "SAME"."""
     if isinstance(padding, str) and padding.upper() not in _NAMED_PADDINGS:
         raise InputError(f"padding must be integers, 'VALID' or 'SAME', not {padding!r}")
     return {
@@ -218,6 +225,7 @@ def _window_options(stride: _Ints, padding: _Ints | str, dilation: _Ints, groups
 
 
 def _repeated(name: str, given: Any, length: int, least: int) -> tuple[int, ...]:
+    """Check that an option is integers of at least `least`, and repeat them to make `length` of them."""
     # The first two cases are only shortcuts, since this runs at every call.
     if type(given) is int and given >= least:
         return (given,) * length
@@ -237,12 +245,13 @@ def _block(block: Any) -> int:
 
 
 def _blocks(side: str, count: Any, block: int) -> int:
+    """The number of blocks in `count` channels, which must be whole."""
     _require(count % block == 0, f"the {side}, {count}, are not a multiple of the block, {block}")
     return int(count // block)
 
 
 def _bias(bias: Any) -> Any:
-    """Python's integers, and NumPy's default ones, are int64. They are taken where their values fit the sums' type."""
+    """Narrow an integer bias to int32 if its values fit, since Python's and NumPy's default integers are int64."""
     if not isinstance(bias, np.ndarray | list | tuple | int):
         return bias
     array = calls.host_array("bias", bias)
@@ -260,5 +269,6 @@ def _with_rank(name: str, x: Any, rank: int) -> np.ndarray:
 
 
 def _plain_shape(packed: Sequence[Any]) -> tuple[Any, ...]:
+    """The NCHW or OIHW shape that a packed shape stands for."""
     filters = packed[0] * packed[4] if len(packed) == 6 else packed[0]
     return filters, packed[1] * packed[-1], packed[2], packed[3]

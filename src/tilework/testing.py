@@ -1,5 +1,5 @@
 """Tools for measuring kernels."""
 
-from tilework.language.timing import do_bench
+from tilework.runtime.timing import do_bench
 
 __all__ = ["do_bench"]

@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 from tilework import DeviceError
-from tilework.cli.bench import ROUNDS, Measurement, Report
-from tilework.cli.bench_report import print_json, print_table
-from tilework.cli.worker import FEWEST_CALLS, Memory, ModelFacts, Worker
-from tilework.core.distance import distance
+from tilework.cli.bench.measure import ROUNDS, Measurement, Report
+from tilework.cli.bench.report import print_json, print_table
+from tilework.cli.bench.worker import FEWEST_CALLS, MemoryUse, ModelFacts, Worker
+from tilework.graph.distance import distance
 
 MILLISECONDS = [n / 1000 for n in range(1, 102)]
 REPORT = Report(
@@ -20,8 +20,8 @@ REPORT = Report(
     ModelFacts((), threads=2, from_cache=True, device_name="Abacus", weight_bytes=5_000_000, arena_bytes=2000),
     {"[/x]": (1, 3)},
     [
-        Measurement("tilework", "1", 0.25, MILLISECONDS, Memory(40_000_000, 90_000_000), None),
-        Measurement("onnxruntime", None, 2.0, [0.102], Memory(None, None), np.inf),
+        Measurement("tilework", "1", 0.25, MILLISECONDS, MemoryUse(40_000_000, 90_000_000), None),
+        Measurement("onnxruntime", None, 2.0, [0.102], MemoryUse(None, None), np.inf),
     ],
     {"openvino": "no such operator"},
 )
@@ -111,7 +111,7 @@ def test_an_engine_that_dies_is_reported(folder, monkeypatch):
 
 def test_an_engine_ends_with_a_command_that_is_killed():
     Path("onnxruntime.py").write_text("import os, signal, time\nos.kill(os.getppid(), signal.SIGKILL)\ntime.sleep(600)")
-    script = "from tilework.cli.worker import Worker; Worker('onnxruntime').load('relu.onnx', 1)"
+    script = "from tilework.cli.bench.worker import Worker; Worker('onnxruntime').load('relu.onnx', 1)"
     # The output ends only once every process that could write to it has.
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=300).returncode == -9
 

@@ -9,10 +9,10 @@ from numpy.testing import assert_array_equal
 
 from fault_cases import f32, floats, i64
 from serving_models import ENDLESS
+from tilework.api import compile as compiler
+from tilework.api.compile import compile_model
 from tilework.backends.cpu import targets
 from tilework.backends.cpu.backend import CpuBackend
-from tilework.engine import compiler
-from tilework.engine.compiler import compile_model
 from tilework.runtime import cache
 
 LEAST, FOREIGN = ("sse4", "neon") if platform.machine() == "x86_64" else ("neon", "sse4")
@@ -66,14 +66,14 @@ def test_a_lesser_level_is_used_only_if_it_was_warmed(monkeypatch):
 
 def test_warming_reaches_the_plans_inside_a_loop(succeeds, move, monkeypatch):
     onnx.save(ENDLESS, "loop.onnx")
-    Path("inputs.json").write_text('{"turns": 2, "x": [0]}')
+    Path("inputs.json").write_text('{"iterations": 2, "x": [0]}')
     succeeds("cache", "warm", "loop.onnx", "inputs.json", "--cpu", LEAST)
     move()
     monkeypatch.setattr(CpuBackend, "compile_all", lambda *_: pytest.fail("something was compiled"))
-    assert compile_model("loop.onnx").run({"turns": i64(5), "x": f32([1])})["y"] == 6
+    assert compile_model("loop.onnx").run({"iterations": i64(5), "x": f32([1])})["y"] == 6
 
 
 def test_a_warming_that_fails_says_so(fails, monkeypatch):
     assert "avx512-vnni" in fails("cache", "warm", "relu.onnx", "--cpu", "pentium")
-    monkeypatch.setattr(cache, "SIZE_LIMIT", 10)
+    monkeypatch.setattr(cache, "store", lambda *_: None)
     assert "not every plan was kept" in fails("cache", "warm", "relu.onnx")

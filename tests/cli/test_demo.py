@@ -6,8 +6,8 @@ import sys
 import numpy as np
 import pytest
 
+from tilework.cli.bench.engines import load_onnxruntime
 from tilework.cli.demo import FILES, PRECISIONS, draw_gallery
-from tilework.cli.engines import load_onnxruntime
 
 
 @pytest.fixture(scope="module")

@@ -5,8 +5,8 @@ import pytest
 from onnx import numpy_helper
 
 from tilework import InputError
-from tilework.cli.feeds import InputRequest
-from tilework.engine.signature import TensorInfo
+from tilework.cli.tensors.feeds import InputRequest
+from tilework.executor.signature import TensorInfo
 
 A, B = np.array([1, 2], np.float32), np.array([3, 4], np.int64)
 

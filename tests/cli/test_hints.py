@@ -37,7 +37,7 @@ def test_inspect_gives_the_hint_and_carries_on(succeeds, picky):
     result = succeeds("inspect", picky)
     assert HINT in result.stderr
     assert "Plan: 1 steps" in result.stdout
-    assert "Segment" not in result.stdout
+    assert "Block" not in result.stdout
     assert "did not run" in result.stdout
     assert "cannot reshape" in json.loads(succeeds("inspect", picky, "--json").stdout)["failure"]
 

@@ -9,9 +9,9 @@ from hypothesis.extra import numpy as arrays
 from onnx import TensorProto, numpy_helper
 
 from tilework import InputError
-from tilework.cli.json_tensors import JsonTensor, parse_json, to_json
-from tilework.cli.readers import UNNAMED, read_tensors
-from tilework.cli.writers import save_outputs
+from tilework.cli.tensors.json_tensors import JsonTensor, parse_json, to_json
+from tilework.cli.tensors.readers import UNNAMED, read_tensors
+from tilework.cli.tensors.writers import save_outputs
 from tilework.core import dtypes
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)

@@ -1,7 +1,5 @@
 import json
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -10,9 +8,9 @@ import pytest
 
 from command_line import invoke
 from fault_cases import CASES, build, f32, floats, i8, integers
-from tilework.engine import fusion, selection
-from tilework.engine.formulas import Formula
-from tilework.engine.selection.reductions import select_softmax
+from tilework.compiler import expressions
+from tilework.compiler.expressions import Expr
+from tilework.compiler.selection import CPU_LIBRARY, reductions
 from tilework.graph import nodes
 from tilework.graph.builder import Tensor, constant
 from tilework.graph.passes import affine
@@ -74,8 +72,8 @@ def phase():
 
 
 def plant_wrong_kernel(monkeypatch, right, wrong):
-    combine = fusion.formulas.combine
-    monkeypatch.setattr(fusion.formulas, "combine", lambda op, *operands: combine(op.replace(right, wrong), *operands))
+    combine = expressions.combine
+    monkeypatch.setattr(expressions, "combine", lambda op, *operands: combine(op.replace(right, wrong), *operands))
 
 
 def plant_wrong_pass(monkeypatch, change):
@@ -155,13 +153,14 @@ def test_a_fault_where_rounding_leaves_no_digit(succeeds, monkeypatch, when, fac
     model = saved("(float[2,300] x) => (y) { s = Mul(x, k) y = Softmax(s) }", k=f32(0.3))
     assert "agrees" in succeeds("verify", model, "x.npy").stdout
 
-    def wrong(steps, node, x):
-        result = select_softmax(steps, node, x)
-        if when == "fused" and not x.operations:
-            return result
-        return fusion.formulas.combine("mul", result, Formula.number(factor, x.dtype, x.shape))
+    class Wrong(reductions.softmax):
+        def call(self, flow, config):
+            (x,), result = self.operands, super().call(flow, config)
+            if when == "fused" and not x.operations:
+                return result
+            return expressions.combine("mul", result, Expr.number(factor, x.dtype, x.shape))
 
-    monkeypatch.setitem(selection._CPU, nodes.Softmax, wrong)
+    monkeypatch.setitem(CPU_LIBRARY, nodes.Softmax, [Wrong])
     if (when, factor) == ("always", 0.1):  # less than the noise, and there is nothing else to compare with
         assert "these inputs cannot check it" in succeeds("verify", model, "x.npy").stdout
     else:
@@ -235,12 +234,12 @@ def test_the_source_of_a_nan_is_named_and_a_harmless_infinity_is_not():
     assert "comes from the input 'x'" in findings(model, "x.npy")
 
 
-def test_every_segment_of_a_loop_is_checked(succeeds):
+def test_every_block_of_a_loop_is_checked(succeeds):
     model, feeds, _ = CASES["loop_stacks_scan_outputs"]()
     onnx.save(model, "model.onnx")
     np.savez("in.npz", **feeds)
-    assert "in 3 runs of its segments" in succeeds("verify", "model.onnx", "in.npz").stdout
-    assert "On the host\n  Loop" in succeeds("inspect", "model.onnx", "in.npz").stdout
+    assert "in 3 runs of its blocks" in succeeds("verify", "model.onnx", "in.npz").stdout
+    assert "On the host" not in succeeds("inspect", "model.onnx", "in.npz").stdout
 
 
 def test_inspect_gives_steps_memory_and_reasons(succeeds, layers):
@@ -277,10 +276,10 @@ def test_run_takes_and_saves_strings_sequences_and_narrow_types(succeeds):
 
 
 @pytest.mark.parametrize("command", ["run", "bench"])
-def test_a_plugin_defines_an_operator(command, fails):
-    """In a process of its own, since a definition stays."""
+def test_a_plugin_defines_an_operator(command, succeeds, fails):
     opsets = '<ir_version: 10, opset_import: ["": 21, "com.example": 1]>'
     onnx.save(onnx.parser.parse_model(f"{opsets} m (float[2,5] x) => (y) {{ y = com.example.Snake(x) }}"), "model.onnx")
     assert "not a Python file" in fails(command, "model.onnx", "--plugin", "absent.py")
     plugin = Path(__file__).parents[2] / "examples" / "custom_operator.py"
-    subprocess.run([sys.executable, "-m", "tilework", command, "model.onnx", "--plugin", plugin], check=True)
+    succeeds(command, "model.onnx", "--plugin", plugin)
+    assert "Snake" in fails(command, "model.onnx")  # the definition has not stayed

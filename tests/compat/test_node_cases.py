@@ -20,7 +20,7 @@ from onnx.backend.test.runner import Runner
 
 from tilework.compat import onnx_backend
 from tilework.importer import import_model
-from tilework.importer.models import NeedsSegments
+from tilework.importer.models import NeedsRegions
 
 SHARES = 16
 LINES = Path(__file__).with_name("known_failures.txt").read_text().splitlines()
@@ -97,7 +97,7 @@ def test_every_operator_gives_its_declared_types_in_16_bits(cases, dtype):
     found, declared = {}, {}
     for name, case in single.items():
         if not listed(case) and (valid := retyped(case, dtype)):
-            with contextlib.suppress(NeedsSegments):
+            with contextlib.suppress(NeedsRegions):
                 graph = import_model(valid[0])
                 found[name] = {each: graph.types.get(each, graph.outputs[each].dtype) for each in valid[1]}
                 declared[name] = valid[1]

@@ -243,9 +243,9 @@ def test_terminate_stops_a_run_from_another_thread(ort):
     session, options = ort.InferenceSession(ENDLESS.SerializeToString()), ort.RunOptions()
     threading.Timer(0.2, setattr, [options, "terminate", True]).start()
     with failure(ort, "Fail"):
-        session.run(None, {"turns": i64(2**62), "x": f32([0])}, options)
+        session.run(None, {"iterations": i64(2**62), "x": f32([0])}, options)
     options.terminate = False
-    assert_array_equal(session.run(None, {"turns": i64(3), "x": f32([0])}, options), [[3]])
+    assert_array_equal(session.run(None, {"iterations": i64(3), "x": f32([0])}, options), [[3]])
 
 
 def test_a_warm_session_does_not_import_onnx(tmp_path):

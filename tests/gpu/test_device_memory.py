@@ -7,7 +7,7 @@ from numpy.testing import assert_array_equal
 import tilework as tw
 from fault_cases import build
 from tilework.core.errors import ErrorCode
-from tilework.engine.contexts import PERIOD
+from tilework.executor.contexts import PERIOD
 from working_memory import MB, Ledger
 
 pytestmark = pytest.mark.toolchain

@@ -78,6 +78,13 @@ class TestCase:
         case.check(tw.compile(case.model).run(case.feeds)["y"])
 
 
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_the_kernels_of_language_models_compile(architecture):
+    target = gpu_code.target_for(dialect_of(architecture), architecture, ARCHITECTURES[architecture])
+    for _, source in gpu_code.language_model_sources(target):
+        assert source.name.encode() in compile_for(architecture, source.text)
+
+
 @pytest.mark.parametrize(
     ("architecture", "instruction"),
     [

@@ -23,7 +23,7 @@ def result(body: str, x: np.ndarray, **constants) -> np.ndarray:
 @pytest.mark.parametrize(
     "body", ["p = MatMul(x, w)  y = Mul(p, down)", "p = MatMul(x, w)  y = Div(p, up)", "y = Gemm<alpha = {}>(x, w)"]
 )
-def test_a_scale_after_a_product(body, shift):
+def test_a_scale_after_a_matmul(body, shift):
     down, up = np.float32(0.7 * 2.0**-shift), np.float32(2.0**shift / 0.7)
     found = result(body.format(down), np.ldexp(X, 120), w=np.ldexp(W, -60), down=down, up=up)
     assert_allclose(found, np.float64(X) @ W * 2.0**60 * down, rtol=1e-5)
@@ -54,7 +54,7 @@ def test_the_factor_of_a_batch_norm():
 
 
 @pytest.mark.parametrize("scale", [1e-21, 1e20])
-def test_the_two_scales_of_an_integer_product(scale):
+def test_the_two_scales_of_an_integer_matmul(scale):
     x, w = np.full([2, 64], 200, np.uint8), np.full([64, 3], 100 * (scale < 1), np.int8)
     body = "a = DequantizeLinear(x, s)  b = DequantizeLinear(w, s)  y = MatMul(a, b)"
     assert_allclose(result(body, x, w=w, s=np.float32(scale)), np.float64(x) @ w * scale**2, rtol=1e-5)

@@ -1,3 +1,5 @@
+"""Simplification keeps results, and leaves the forms that later passes match."""
+
 import numpy as np
 import pytest
 from hypothesis import given

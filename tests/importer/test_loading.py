@@ -160,3 +160,9 @@ def test_a_function_may_use_a_domain_that_its_model_does_not():
 def test_a_model_may_be_deeper_than_the_python_stack():
     body = " ".join(f"t{index + 1} = Sin(t{index})" for index in range(2000))
     assert operations(optimized(build(f"(float[1] t0) => (float[1] t2000) {{ {body} }}"))) == ["sin"] * 2000
+
+
+def test_custom_operators_belong_to_one_import():
+    model = build("(float[2, 3] x) => (float[2, 3] y) { y = Relu(x) }")
+    assert_outputs(import_model(model, operators={("", "Relu"): lambda x: -x}), {"x": X}, [-X])
+    assert_outputs(import_model(model), {"x": X}, [X.clip(0)])

@@ -13,10 +13,10 @@ from tilework.core import dtypes
 from tilework.graph.evaluate import evaluate
 from tilework.importer import import_model
 
-SEGMENTED = {"if_with_constant_branches", "loop_stacks_scan_outputs", "scan_reads_input_backward"}
+WITH_REGIONS = {"if_with_constant_branches", "loop_stacks_scan_outputs", "scan_reads_input_backward"}
 
 
-@pytest.mark.parametrize("name", sorted(CASES.keys() - SEGMENTED))
+@pytest.mark.parametrize("name", sorted(CASES.keys() - WITH_REGIONS))
 def test_case_that_optimizers_tend_to_break(name):
     model, feeds, expected = CASES[name]()
     for graph in (import_model(model), optimized(model, dtypes.uint8), optimized(model, dtypes.int8)):
@@ -87,7 +87,7 @@ def test_a_scale_that_float32_cannot_hold_resizes_as_in_onnx_runtime(scale, tran
     general = optimized(model)
     for size in (10, 11, 17, 30, 33, 170):
         feeds = {"x": f32(range(size))}
-        serves = all(each.holds({"n": size}) for each in general.assumptions)
+        serves = all(each.holds({"n": size}) for each in general.guards)
         for graph in [import_model(model, shapes={"n": size}), *[general] * serves]:
             assert_outputs(graph, feeds, by_onnxruntime(model, feeds))
 

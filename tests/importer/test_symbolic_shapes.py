@@ -1,4 +1,4 @@
-"""A graph with named dimensions either answers a shape correctly or breaks an assumption, never anything else."""
+"""A graph with named dimensions either answers a shape correctly or fails a shape guard, never anything else."""
 
 import numpy as np
 import pytest
@@ -14,11 +14,11 @@ from tilework.importer import import_model
 
 
 def holds(graph, **dimensions: int) -> bool:
-    return all(each.holds(dimensions) for each in graph.assumptions)
+    return all(each.holds(dimensions) for each in graph.guards)
 
 
 def graph_for(model, **dimensions: int):
-    """What the engine does: the general graph if it may, or else one for these sizes."""
+    """Pick a graph as a compiled model does: the general one if its shape guards hold, or else one for these sizes."""
     graph = optimized(model)
     return graph if holds(graph, **dimensions) else import_model(model, shapes=dimensions)
 
@@ -58,7 +58,7 @@ def test_pools_agree_with_their_fixed_size_form(size, taps, stride, padding, poo
 
 
 @given(st.integers(1, 4), st.integers(1, 9))
-def test_computed_shapes_need_no_assumption(batch, length):
+def test_computed_shapes_need_no_guard(batch, length):
     model = build(
         """(float[b,s,6] x) => (float[] heads, int64[] positions) {
             front = Shape<end = 2>(x)
@@ -75,7 +75,7 @@ def test_computed_shapes_need_no_assumption(batch, length):
         zero=i64(0),
         one=i64(1),
     )
-    assert checked(model, x=floats(batch, length, 6)).assumptions == ()
+    assert checked(model, x=floats(batch, length, 6)).guards == ()
 
 
 @given(st.integers(1, 30), st.sampled_from(["Floor", "Ceil"]))
@@ -102,7 +102,7 @@ def test_sizes_pass_through_floats_and_open_comparisons(size, rounding):
 def test_sizes_that_meet_are_assumed_equal():
     model = build("(float[m] a, float[n] b) => (float[] y) { s = Add(a, b) y = Mul(s, b) }")
     graph = checked(model, a=floats(3), b=floats(3, seed=1))
-    assert len(graph.assumptions) == 1
+    assert len(graph.guards) == 1
     assert not holds(graph, m=3, n=1)
     assert_outputs(graph_for(model, m=3, n=1), {"a": f32([1, 2, 3]), "b": f32([2])}, [f32([6, 8, 10])])
     with pytest.raises(ModelError, match=r"'Add:s': shapes \(3,\) and \(2,\) do not broadcast"):

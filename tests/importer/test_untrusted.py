@@ -11,7 +11,7 @@ from onnx import TensorProto, helper
 import tilework as tw
 from fault_cases import build, f32, floats, i64
 from runtime_checks import python
-from tilework.core.limits import MAX_NESTING
+from tilework.system.limits import MAX_NESTING
 
 HEAD = '<ir_version: 9, opset_import: ["" : 19, "f" : 1]>'
 
@@ -25,7 +25,7 @@ def nested_branches(depth):
 
 
 def functions(count, calls, last="b = Neg(a)"):
-    """Each calls the next so many times."""
+    """A model whose local functions form a chain, in which each calls the next several times."""
     text = f"{HEAD} main (float[1] x) => (y) {{ y = f.F0(x) }}"
     for at in range(count + 1):
         body = " ".join(f"t{n + 1} = f.F{at + 1}(t{n})" for n in range(calls))
@@ -121,7 +121,7 @@ def test_names_never_reach_generated_code(device, tmp_path, monkeypatch):
 
 
 def test_mutants_neither_crash_nor_hang():
-    summary = python(Path(__file__).parents[1] / "fuzz.py", "--count", "300").stdout
+    summary = python(Path(__file__).parents[1] / "support" / "fuzz.py", "--count", "300").stdout
     ran, refused, *_, faults = (int(part.split()[0]) for part in summary.split(","))
     assert faults == 0
     assert min(ran, refused) >= 50  # both the importer's checks and the kernels were reached

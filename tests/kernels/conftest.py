@@ -1,18 +1,17 @@
 import pytest
 
-from tilework.engine import assembly
+from tilework.compiler import pipeline
 
 
 @pytest.fixture
 def planned(monkeypatch, tmp_path) -> list:
-    """Every step that is planned during the test."""
-    found, fuse = [], assembly.fuse
+    """Every launch that is compiled during the test."""
+    found, generate_code = [], pipeline.generate_code
 
-    def watched(*arguments):
-        steps, *rest = fuse(*arguments)
-        found.extend(steps)
-        return steps, *rest
+    def watched(launches, *arguments):
+        found.extend(launches)
+        return generate_code(launches, *arguments)
 
-    monkeypatch.setenv("TILEWORK_CACHE", str(tmp_path))  # a cached plan would not be planned
-    monkeypatch.setattr(assembly, "fuse", watched)
+    monkeypatch.setenv("TILEWORK_CACHE", str(tmp_path))  # a cached plan would not be compiled
+    monkeypatch.setattr(pipeline, "generate_code", watched)
     return found

@@ -176,3 +176,22 @@ def test_a_block_of_hidden_keys_is_skipped(body, monkeypatch):
     assert np.isfinite(model.run(feeds)["y"]).all()
     with pytest.raises(tw.InputError, match="reporting 5000"):
         model.run(feeds | {"mask": ~feeds["mask"], "length": np.array([6000])})
+
+
+@pytest.mark.parametrize(("form", "heads"), [("none", 6), ("mask", 2), ("mask", 40), ("bias", 6), ("lengths", 40)])
+def test_a_single_query_gives_its_row_of_many_with_the_heads_along_the_lanes(planned, form, heads):
+    options, more, _ = FORMS[form]
+    feeds = operands(heads) | more
+    if "mask" in more:  # each head has a mask of its own
+        feeds["mask"] = np.stack([np.roll(more["mask"][:, 0], 7 * head, -1) for head in range(heads)], 1)
+    feeds["v"][0, 1, 25, 0], feeds["k"][1, 0, 660] = np.nan, np.nan
+    rest = "".join([", mask" if "mask" in more else ', ""', ', "", "", lengths' * ("lengths" in more)])
+    named = NAMED | {"q": ("b", heads, "m", 8), "mask": ("b", heads, "m", "n")}
+    run = tw.compile(make(f"y = Attention{f'<{options}>' * bool(options)}(q, k, v{rest})", feeds, {}, 25, named)).run
+    many = run(feeds)["y"]
+    for at in (0, 1, 9):
+        one = {name: x[:, :, at : at + 1] if name in ("q", "mask") else x for name, x in feeds.items()}
+        np.testing.assert_array_equal(run(one)["y"], many[:, :, at : at + 1])
+    launches = [each for each in planned if each.name == "attention"]
+    assert all(each.arguments["SINGLE"] for each in launches if each.kernel is cpu_kernel.attention)
+    assert np.isfinite(many).mean() > 0.3

@@ -27,8 +27,8 @@ def target(request, monkeypatch, tmp_path):
 def test_int8_products_are_exact_on_the_paths_that_their_weights_allow(target, planned, kind):
     check_matmul(WEIGHTS[kind]([135, 16]))
     check_conv(WEIGHTS[kind]([32, 22, 3, 3]), groups=2)
-    ways = {"small": (2,)}.get(kind, (2, 1, 0)) if target.byte_dot == "pairs" else (0,)
-    assert [step.arguments["T"].fits for step in planned if "guards" in step.arguments] == [ways] * 2
+    variants = {"small": (2,)}.get(kind, (2, 1, 0)) if target.name in ("avx2", "avx512") else (0,)
+    assert [step.arguments["PAIRS_FIT"] for step in planned if "guards" in step.arguments] == [variants] * 2
 
 
 @pytest.mark.parametrize("depth", [4, 8])

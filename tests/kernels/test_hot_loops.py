@@ -9,19 +9,18 @@ import numpy as np
 import pytest
 
 from graph_checks import optimized
+from planned_steps import scheduled
 from small_models import model_of, sample, trained_weights
 from tilework.backends.cpu import llvm
 from tilework.backends.cpu.backend import CpuBackend
 from tilework.backends.cpu.lower import lower
 from tilework.backends.cpu.targets import LEVELS, level_target
-from tilework.engine.assembly import activation_type, assemble
-from tilework.engine.fusion import fuse
-from tilework.engine.operands import Call
+from tilework.compiler.codegen import Signature, generate_code
 from tilework.graph.graph import Graph
+from tilework.system.progress import silent
 
 pytestmark = pytest.mark.skipif(os.environ.get("TILEWORK_DEVICE", "cpu") != "cpu", reason="these are the CPU's own")
 FLOAT = r"vfmadd\d+ps|fmla"
-BYTES = {"vnni": "vpdpbusd", "sdot": "sdot", "pairs": "vpmaddubsw"}
 SPILL = r"%[xyz]mm\d+, -?\d*\(%r[sb]p\)$|\bst[rp]\s+q\d+,.*\[sp"
 CACHES = [(32, 256), (32, 512), (48, 1280), (48, 2048)]  # the first two levels, in KB
 IMAGE, PADS = [1, 64, 28, 28], "pads = [1, 1, 1, 1]"
@@ -43,7 +42,7 @@ MODELS = {
 class Listing(CpuBackend):
     text = ""
 
-    def compile_all(self, functions, count):
+    def compile_all(self, functions, count, dump):
         self.text = "".join(llvm.assembly(lower(each, self.target).text, self.target) for each in functions)
         return [b""] * count
 
@@ -53,10 +52,10 @@ def listings(graph: Graph, level: str) -> Iterator[str]:
     targets = {}
     for first, second in CACHES:
         target = replace(level_target(level), l1_bytes=first << 10, l2_bytes=second << 10)
-        steps = fuse(graph, target)[0]
-        targets[tuple((step.kernel, Call(step.arguments).key, step.grid) for step in steps)] = target
-    for target in targets.values():
-        assemble(graph, listing := Listing(target))
+        launches = scheduled(graph, target).launches
+        targets[tuple(Signature(each).key for each in launches)] = target, launches
+    for target, launches in targets.values():
+        generate_code(launches, listing := Listing(target), None, silent)
         yield listing.text
 
 
@@ -81,8 +80,8 @@ CASES = [
 @pytest.mark.parametrize(("level", "name"), CASES)
 def test_inner_loops_do_not_spill(level, name):
     (body, dtype, shape, w), target = MODELS[name], level_target(level)
-    instruction = FLOAT if dtype == np.float32 else BYTES[target.byte_dot]
-    for assembly in listings(optimized(model_of(body, {"x": (dtype, shape)}, w=w), activation_type(target)), level):
+    instruction = FLOAT if dtype == np.float32 else target.dot_instruction(target.activation_type, "int8").name
+    for assembly in listings(optimized(model_of(body, {"x": (dtype, shape)}, w=w), target.activation_type), level):
         blocks = hot_blocks(assembly, instruction)
         assert blocks
         assert spills(blocks) == []

@@ -13,7 +13,7 @@ sizes = st.integers(0, 9) | st.integers(10, 150)
 @example(1, 1, 1, True)
 @example(3, 0, 5, False)
 @example(401, 700, 333, True)  # weights that are streamed, over several blocks of rows
-def test_static_product(rows, depth, width, constant):
+def test_static_matmul(rows, depth, width, constant):
     a, b = sample([rows, depth]), sample([depth, width], seed=1)
     feeds, constants = ({"a": a}, {"b": b}) if constant else ({"a": a, "b": b}, {})
     model = compiled("y = MatMul(a, b)", {name: (x.dtype, x.shape) for name, x in feeds.items()}, **constants)
@@ -35,7 +35,7 @@ def test_static_product(rows, depth, width, constant):
         (["b", "m", "k"], ["k"], np.float32),
     ],
 )
-def test_symbolic_product_of_run_time_operands(a_shape, b_shape, dtype):
+def test_symbolic_matmul_of_run_time_operands(a_shape, b_shape, dtype):
     model = compiled("y = MatMul(a, b)", {"a": (dtype, a_shape), "b": (dtype, b_shape)})
 
     @settings(max_examples=30)

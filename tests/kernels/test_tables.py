@@ -53,7 +53,7 @@ def test_a_function_that_differs_by_channel_is_computed(planned):
     assert_matches(model.run({"x": x})["y"], expected, np.uint8)
 
 
-def test_a_table_can_follow_a_product_and_precede_a_transpose(planned):
+def test_a_table_can_follow_a_matmul_and_precede_a_transpose(planned):
     zero, w, x = np.uint8(120), sample([40, 21], np.int8), sample([9, 40], np.uint8)
     body = """sums = MatMulInteger(x, w, zero)  f = Cast<to = 1>(sums)  q = QuantizeLinear(f, coarse, zero)
         d = DequantizeLinear(q, scale, zero)  r = Tanh(d)  t = QuantizeLinear(r, step, zero)  y = Transpose(t)"""

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import tilework as tw
+from cpu_levels import use_level
 from integer_cases import WEIGHTS, activations
 from small_models import assert_matches, attributes, compiled, convolve, model_of, sample
-from tilework.engine.selection.cpu import winograd
-from tilework.runtime.backend import find_backend
+from tilework.compiler.selection.cpu.winograd import WinogradConv
 
 pytestmark = pytest.mark.skipif(os.environ.get("TILEWORK_DEVICE", "cpu") != "cpu", reason="only the CPU uses it")
 SHAPES = [(1, 1, 1), (2, 3, 9), (1, 14, 14), (3, 21, 6), (0, 4, 4)]
@@ -26,13 +26,21 @@ def sides(planned: list) -> list[int]:
 
 @pytest.fixture(params=[(2, False), (4, False), (4, True)], ids=["2", "4", "4 fused"])
 def forced(request, monkeypatch, planned):
-    """Each form in turn, whatever the cost model says. Gives the side of each step that it takes."""
-    side, fused = request.param
-    roots = {packed: [options[side // 2 - 1]] for packed, options in winograd._ROOTS.items()}
-    monkeypatch.setattr(winograd, "_ROOTS", roots)
-    monkeypatch.setattr(winograd, "_LEAST_GAIN", 0)
-    monkeypatch.setattr(winograd, "_FUSED_BLOCKS", 0 if fused else 10**9)
+    """Each form in turn, whatever the cost model says. Gives the side of each launch that it takes."""
+    (side, fused), candidates = request.param, WinogradConv.candidates
+
+    def only_this_form(spec):
+        own = [each for each in candidates(spec) if each.config["SIDE"] == side]
+        return [each._replace(config=each.config | {"FUSED": fused}, cost=-1) for each in own]
+
+    monkeypatch.setattr(WinogradConv, "candidates", only_this_form)
     return [side] * (1 if fused else 2)
+
+
+@pytest.fixture
+def without_vnni(monkeypatch, planned):
+    """Bytes go by Winograd's method only on a processor that has no four-way dot instruction."""
+    use_level("avx2", monkeypatch)
 
 
 @pytest.mark.parametrize(
@@ -61,11 +69,11 @@ def test_dilations_and_the_frames_of_a_video(forced, planned):
 
 
 @pytest.mark.parametrize(("kind", "groups"), [("full range", 2), ("lowest", 1)])
-def test_bytes_are_exact(forced, planned, kind, groups):
+def test_bytes_are_exact(forced, without_vnni, planned, kind, groups):
     w, options = WEIGHTS[kind]([19 * groups, 64, 3, 3]), window(1, 2, 1, 0) | {"group": groups}
     body = f"y = ConvInteger{attributes(**options)}(x, w, zero)"
     model = compiled(body, {"x": (np.uint8, ["n", 64 * groups, "height", "width"])}, w=w, zero=np.uint8(201))
-    assert sides(planned) == (forced if find_backend("cpu").target.byte_dot == "pairs" else [])
+    assert sides(planned) == forced
     for images, height, width in SHAPES:
         shape = [images, 64 * groups, height, width]
         for x in [*activations(shape, np.uint8), sample(shape, bool) * np.uint8(255)]:
@@ -73,10 +81,10 @@ def test_bytes_are_exact(forced, planned, kind, groups):
             assert_matches(model.run({"x": x})["y"], expected, np.int32)
 
 
-def test_sums_too_large_for_the_scale_take_the_smaller_square(planned):
+def test_sums_too_large_for_the_scale_take_the_smaller_square(without_vnni, planned):
     w, x = np.full([64, 128, 3, 3], -128, np.int8), np.full([1, 128, 30, 30], 255, np.uint8)
     model = compiled("y = ConvInteger(x, w)", {"x": (np.uint8, x.shape)}, w=w)
-    assert 4 not in sides(planned)
+    assert set(sides(planned)) == {2}
     assert_matches(model.run({"x": x})["y"], np.full([1, 64, 28, 28], -128 * 255 * 128 * 9), np.int32)
 
 

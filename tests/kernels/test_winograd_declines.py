@@ -7,8 +7,11 @@ import pytest
 
 from graph_checks import optimized
 from small_models import compiled, convolve, model_of, sample
+from tilework.backends.cpu.backend import CpuBackend
 from tilework.backends.cpu.targets import level_target
-from tilework.engine.inspection.description import describe
+from tilework.compiler.pipeline import compile_graph
+from tilework.core.options import CompileOptions
+from tilework.inspection.description import describe
 
 pytestmark = pytest.mark.skipif(os.environ.get("TILEWORK_DEVICE", "cpu") != "cpu", reason="only the CPU uses it")
 SHAPE, W = [1, 32, 24, 24], sample([32, 32, 3, 3], seed=1)
@@ -29,9 +32,15 @@ CONSTANTS = {
 }
 
 
+class Uncompiled(CpuBackend):
+    def compile_all(self, functions, count, dump):
+        return [b"" for _ in functions]
+
+
 def declined(body: str, w: np.ndarray = W, dtype: type = np.float32) -> str | None:
     """The reason that `inspect` gives, or None if the method is used."""
-    plan = describe(optimized(model_of(body, {"x": (dtype, SHAPE)}, w=w, **CONSTANTS)), level_target("avx2"), {})
+    graph = optimized(model_of(body, {"x": (dtype, SHAPE)}, w=w, **CONSTANTS))
+    plan = describe(compile_graph(graph, Uncompiled(level_target("avx2")), CompileOptions(), run_passes=False))
     assert any("winograd" in step.kernel for step in plan.steps) != bool(plan.not_winograd)
     return plan.not_winograd[0].reason if plan.not_winograd else None
 
@@ -140,7 +149,7 @@ def test_pruned_and_rounded_weights_keep_the_method(w):
     assert declined(f"t = Tanh(x)  {CONV}  y = Relu(c)", np.float32(w)) is None
 
 
-def test_zeros_stay_zeros_for_the_next_segment(planned):
+def test_zeros_stay_zeros_for_the_next_block(planned):
     branches = "then_branch = a () => (p) { p = Sign(c) }, else_branch = b () => (q) { q = Neg(c) }"
     inputs, x = {"x": (np.float32, SHAPE), "flag": (bool, [])}, sample(SHAPE)
     x[..., 7:18, 7:18] = 0

@@ -29,33 +29,33 @@ def test_loops_count_as_python_does():
 @pytest.mark.parametrize("side", [3, 40])
 def test_carried_tiles_can_swap_rotate_and_transpose(side):
     @tw.jit
-    def kernel(x, turns, N: tl.constexpr):
+    def kernel(x, iterations, N: tl.constexpr):
         a, b, c, d = [x[i].load([0, 0], [N, N]) for i in tl.static_range(4)]
-        for turn in range(turns):
-            a, b, c, d = b, c, a + turn, tl.trans(d)
-            if turn == 1:
+        for iteration in range(iterations):
+            a, b, c, d = b, c, a + iteration, tl.trans(d)
+            if iteration == 1:
                 a, b = b, a
         for i, tile in enumerate([a, b, c, d]):
             x[i].store([0, 0], tile)
 
-    for turns in range(5):
+    for iterations in range(5):
         x = np.random.default_rng(0).integers(0, 99, (4, side, side), np.int32)
         a, b, c, d = x.copy()
-        for turn in range(turns):
-            a, b, c, d = b, c, a + turn, d.T
-            if turn == 1:
+        for iteration in range(iterations):
+            a, b, c, d = b, c, a + iteration, d.T
+            if iteration == 1:
                 a, b = b, a
-        kernel[(1,)](x, turns, side)
+        kernel[(1,)](x, iterations, side)
         np.testing.assert_array_equal(x, [a, b, c, d])
 
 
 @pytest.mark.parametrize("shape", [(1, 5), (1, 600), (40, 1)], ids=str)
 def test_a_carried_tile_can_be_made_from_the_new_value_of_another(shape):
     @tw.jit
-    def kernel(x, turns, SHAPE: tl.constexpr):
+    def kernel(x, iterations, SHAPE: tl.constexpr):
         step, speed, place = [x[i].load([0, 0], SHAPE) for i in tl.static_range(3)]
         turned = step.T
-        for _ in range(turns):
+        for _ in range(iterations):
             speed += step
             place += speed
             turned += speed.T

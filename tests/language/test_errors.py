@@ -138,7 +138,7 @@ def fill(x, value, SHAPE: tl.constexpr = (2,)):
     ],
 )
 def test_a_bad_launch_is_an_input_error_even_after_a_good_one(grid, arguments, message):
-    for _ in range(2):  # the second makes the shortcut
+    for _ in range(2):  # the second takes the fast path
         fill[(1,)](np.zeros(2), 0)
     with pytest.raises(tw.InputError, match=message):
         fill[grid](*arguments)

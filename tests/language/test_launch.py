@@ -11,9 +11,9 @@ import pytest
 
 import tilework as tw
 import tilework.language as tl
-from tilework.language import launch
+from tilework.language import launcher
 
-REPEATS = range(3)  # the third launch of a kind takes the shortcut
+REPEATS = range(3)  # the later launches of a kind take the fast path
 
 
 @tw.jit(do_not_specialize=["n"])
@@ -63,8 +63,8 @@ def test_a_grid_can_be_a_function_of_the_arguments_and_tritons_options_are_accep
 
 def test_a_repeated_launch_notices_every_change(monkeypatch):
     monkeypatch.setenv("TILEWORK_DEVICE", "cpu")
-    prepared, prepare = [], launch.Launcher.prepare
-    monkeypatch.setattr(launch.Launcher, "prepare", lambda *all: prepared.append(0) or prepare(*all))
+    prepared, prepare = [], launcher.Launcher.prepare
+    monkeypatch.setattr(launcher.Launcher, "prepare", lambda *all: prepared.append(0) or prepare(*all))
 
     def usual(**changes):
         return {"x": np.arange(400.0), "y": np.zeros(400), "a": 2.0, "n": 5, "BLOCK": 400} | changes
@@ -112,9 +112,9 @@ def test_a_repeated_launch_on_views_follows_their_strides_and_overlap():
 
 def test_launches_from_several_threads_keep_their_own_arguments():
     def work(number):
-        for turn in range(40):
-            axpy[(64,)](np.ones(1024), y := np.zeros(1024), float(number), turn + 2)
-            right.append((y == number + turn + 2).all())
+        for iteration in range(40):
+            axpy[(64,)](np.ones(1024), y := np.zeros(1024), float(number), iteration + 2)
+            right.append((y == number + iteration + 2).all())
 
     right, threads = [], [threading.Thread(target=work, args=(number,)) for number in range(3)]
     for step in (threading.Thread.start, threading.Thread.join):
@@ -146,8 +146,8 @@ def test_scalars_annotated_with_the_types_that_numpy_names_otherwise_or_lacks():
     assert out == 1
 
 
-@pytest.mark.parametrize("way", ["attribute", "property", "method", "call"])
-def test_what_a_frozen_class_reads_from_elsewhere_never_goes_stale(way):
+@pytest.mark.parametrize("variant", ["attribute", "property", "method", "call"])
+def test_what_a_frozen_class_reads_from_elsewhere_never_goes_stale(variant):
     @dataclass(frozen=True)
     class Frozen:
         shared = 0
@@ -161,16 +161,17 @@ def test_what_a_frozen_class_reads_from_elsewhere_never_goes_stale(way):
         __call__ = Frozen.get
 
     @tw.jit
-    def kernel(out, WAY: tl.constexpr):
-        if WAY == "attribute":
+    def kernel(out, VARIANT: tl.constexpr):
+        if VARIANT == "attribute":
             out.store([0], frozen.shared)
         else:
-            out.store([0], frozen.derived if WAY == "property" else frozen.get() if WAY == "method" else called())
+            value = frozen.derived if VARIANT == "property" else frozen.get() if VARIANT == "method" else called()
+            out.store([0], value)
 
     frozen, called = Frozen(), Called()
     for value in (3, 3, 3, 4):
         Frozen.shared = value
-        kernel[(1,)](out := np.zeros(1), way)
+        kernel[(1,)](out := np.zeros(1), variant)
         assert out == value
 
 

@@ -12,9 +12,9 @@ from tilework.backends.cpu import llvm
 from tilework.backends.cpu.lower import lower
 from tilework.backends.cpu.targets import level_target
 from tilework.language import math
-from tilework.language.arrays import StridedArray
 from tilework.language.context import builder
 from tilework.language.jit import trace
+from tilework.language.strided import StridedArray
 
 
 @tw.jit

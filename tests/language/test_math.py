@@ -105,3 +105,21 @@ def test_integers_and_python_numbers_are_computed_as_float32():
 
     kernel[(1,)](out := np.zeros(5), 9)
     np.testing.assert_allclose(out, [3, np.e, 3, 4, 2], rtol=3e-7)
+
+
+def test_exp_of_nonpositive_numbers_is_zero_below_its_cutoff():
+    def exponentials(x):
+        return [tl.exp_nonpositive(x), tl.exp_nonpositive(x, cutoff=-20.0)]
+
+    x = np.append(np.linspace(-86, 0, 173), [-100, -np.inf]).astype(np.float32)
+    plain, cut = results_of(exponentials, x)
+    np.testing.assert_allclose(plain, np.where(x < -88, 0, np.exp(x.astype(np.float64))), rtol=3e-7)
+    np.testing.assert_array_equal(cut, np.where(x < -20, 0, plain))
+
+
+def test_a_rounded_product_is_not_fused_with_the_sum_after_it():
+    def remainder(x, square):
+        return [tl.mul_rn(x, x) - square]
+
+    x = np.random.default_rng(0).uniform(1, 2, 64).astype(np.float32)
+    assert not results_of(remainder, x, x * x)[0].any()

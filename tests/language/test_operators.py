@@ -6,29 +6,21 @@ import pytest
 
 import tilework as tw
 import tilework.language as tl
-from tilework.core import plugins
-from tilework.engine import assembly
-from tilework.engine.operators import load_plugin
+from tilework.compiler import pipeline
 
 FACTOR = 2.0
-
-
-@pytest.fixture(autouse=True)
-def no_operators(monkeypatch):
-    monkeypatch.setattr(plugins, "OPERATORS", {})
 
 
 @pytest.fixture
 def steps(monkeypatch):
     """The names of the kernels in the last plan, each with the nodes that it stands for."""
-    found, fuse = [], assembly.fuse
+    found, generate_code = [], pipeline.generate_code
 
-    def watched(*arguments):
-        result = fuse(*arguments)
-        found[:] = [(step.kernel.__name__, len(step.origin)) for step in result[0]]
-        return result
+    def watched(launches, *arguments):
+        found[:] = [(each.name, len(each.origin)) for each in launches]
+        return generate_code(launches, *arguments)
 
-    monkeypatch.setattr(assembly, "fuse", watched)
+    monkeypatch.setattr(pipeline, "generate_code", watched)
     return found
 
 
@@ -162,11 +154,13 @@ def test_mistakes_in_a_definition_are_explained(define, error, message):
 
 
 def test_a_plugin_file_is_loaded_or_its_fault_reported(tmp_path):
+    source, path = model_of("y = my.Same(x)"), tmp_path / "plugin.py"
     with pytest.raises(tw.InputError, match="is not a Python file"):
-        load_plugin(path := tmp_path / "plugin.py")
+        tw.compile(source, plugins=[path])
     path.write_text("import tilework as tw\ntw.operator('my', 'Same')(lambda x: x)\n1 / 0\n")
     with pytest.raises(tw.InputError, match=r"ZeroDivisionError.*plugin.py, line 3"):
-        load_plugin(path)
+        tw.compile(source, plugins=[path])
     path.write_text(path.read_text().replace("1 / 0", "1 / 1"))
-    load_plugin(path)
-    np.testing.assert_array_equal(tw.compile(model_of("y = my.Same(x)")).run({"x": sample(2, 32)})["y"], sample(2, 32))
+    np.testing.assert_array_equal(tw.compile(source, plugins=[path]).run({"x": sample(2, 32)})["y"], sample(2, 32))
+    with pytest.raises(tw.ModelError, match="Same"):
+        tw.compile(source)

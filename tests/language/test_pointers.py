@@ -103,13 +103,13 @@ def test_columns_that_are_kept_inside_at_the_edge(edge):
 
 def test_pointers_and_offsets_are_carried_through_loops_and_branches():
     @tw.jit
-    def kernel(x, out, turns):
+    def kernel(x, out, iterations):
         at = tl.arange(0, 12)
         steady, uneven, offsets, pair = x + at, x + at, at, (x + 50 + at, tl.zeros([12], tl.int64))
-        for turn in range(turns):
+        for iteration in range(iterations):
             for _ in range(2):
                 steady += 1
-            if turn % 2 == 0:
+            if iteration % 2 == 0:
                 steady = steady + 3
             uneven += at % 2
             offsets += 2
@@ -119,10 +119,11 @@ def test_pointers_and_offsets_are_carried_through_loops_and_branches():
         tl.store(out + at, pair[1])
 
     at = np.arange(12)
-    for turns in (0, 3):
-        kernel[(1,)](np.arange(99), out := np.zeros((turns + 1, 12), np.int64), turns)
+    for iterations in (0, 3):
+        kernel[(1,)](np.arange(99), out := np.zeros((iterations + 1, 12), np.int64), iterations)
         rows = [at + 2 * n + (n + 1) // 2 * 3 + 100 * (at + at % 2 * n) + 10_000 * (at + 2 * n) for n in (1, 2, 3)]
-        np.testing.assert_array_equal(out, [*rows[:turns], sum((50 + at - n for n in range(turns)), 0 * at)])
+        total = sum((50 + at - n for n in range(iterations)), 0 * at)
+        np.testing.assert_array_equal(out, [*rows[:iterations], total])
 
 
 def test_a_branch_can_choose_between_arrays_and_pointers_can_be_compared():

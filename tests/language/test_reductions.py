@@ -95,3 +95,13 @@ def test_softmax_runs_along_the_first_axis_unless_told():
     for axis, actual in enumerate(results_of(lambda x: [tl.softmax(x), tl.softmax(x, 1)], x)):
         weights = np.exp(x - x.max(axis, keepdims=True), dtype=np.float64)
         np.testing.assert_allclose(actual, weights / weights.sum(axis, keepdims=True), rtol=1e-6, atol=1e-38)
+
+
+@shapes
+def test_products_widen_narrow_types_unless_told_not_to(shape):
+    def products(x):
+        return [tl.prod(x, 1), x.prod(0, keep_dims=True), tl.prod(x, dtype=tl.int8)]
+
+    x = sample(shape, np.int8) | 1  # odd, so that no product wraps to 0
+    wanted = [x.prod(1, np.int32), x.prod(0, np.int32, keepdims=True), x.prod(dtype=np.int8)]
+    check(products, [x], wanted)

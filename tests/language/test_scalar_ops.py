@@ -5,6 +5,7 @@ import tilework as tw
 import tilework.language as tl
 from kernel_checks import assert_identical, check_casts, check_exact_ops, extreme_values, plain
 from tilework.core import dtypes, scalar
+from tilework.system.stored_types import dtype_named
 
 both_ways = pytest.mark.usefixtures("both_ways")  # the other tests' answers come from the interpreter's own table
 every_type = pytest.mark.parametrize("dtype", dtypes.SUPPORTED, ids=str)
@@ -43,19 +44,19 @@ def test_constant_operands_give_what_loaded_ones_do(dtype):
 
 @both_ways
 def test_python_operators_mean_what_they_say_on_either_side():
-    def formulas(x):
+    def expressions(x):
         sums = [x + 3, 3 - x, x * 3, -x, +x, abs(x - 4), ~x, x & 5, 5 | x, x ^ 5, x << 2, 1 << x, x >> 1, 99 >> x]
         return [*sums, x // 2, 99 // x, x % 3, 99 % x, x < 3, x <= 3, x > 3, x <= 3, x == 3, x != 3, x / 2, 840 / x]
 
     @tw.jit
     def kernel(x, out):
-        for row, result in enumerate(formulas(x.load([0], [8]))):
+        for row, result in enumerate(expressions(x.load([0], [8]))):
             out.store([row, 0], result, inside=True)
 
     x = np.arange(1, 9, dtype=np.int32)
-    out = np.zeros((len(formulas(x)), 8), np.float32)
+    out = np.zeros((len(expressions(x)), 8), np.float32)
     kernel[(1,)](x, out)
-    np.testing.assert_array_equal(out, formulas(x))
+    np.testing.assert_array_equal(out, expressions(x))
 
 
 @both_ways
@@ -112,11 +113,11 @@ def test_bitcasts_keep_every_bit():
 @both_ways
 def test_bfloat16_is_rounded_after_every_operation():
     @tw.jit
-    def kernel(singles, x, out, turns):
+    def kernel(singles, x, out, iterations):
         at = tl.arange(0, 300)
         tl.store(out + at, tl.load(singles + at))
         a = total = tl.load(x + at, at < 290, other=0.1)
-        for _ in range(turns):
+        for _ in range(iterations):
             total = total * 1.7 + a
         mixed = [a + 1, tl.exp(a), a / a, a + at, a + a.to(tl.float16), tl.sum(a), tl.flip(a)]
         wanted = [tl.bfloat16, tl.bfloat16, tl.float32, tl.float32, tl.float16, tl.float32, tl.bfloat16]
@@ -124,7 +125,7 @@ def test_bfloat16_is_rounded_after_every_operation():
         for row, result in enumerate([total, tl.flip(a), a.to(tl.int16, bitcast=True).to(a.dtype, bitcast=True)], 1):
             out.store([row, 0], result)
 
-    bfloat16, rng = dtypes.named("bfloat16"), np.random.default_rng(0)
+    bfloat16, rng = dtype_named("bfloat16"), np.random.default_rng(0)
     ties = (rng.integers(0, 2**16, 100, np.uint32) << 16 | 0x8000).view(np.float32)
     singles = np.concatenate([extreme_values(tl.float32), ties, rng.standard_normal(300, np.float32)])[:300]
     x, out = rng.standard_normal(300).astype(bfloat16), np.zeros((4, 300), bfloat16)

@@ -9,7 +9,7 @@ import transformers
 
 import tilework as tw
 from small_models import sample
-from tilework.core.distance import distance
+from tilework.graph.distance import distance
 
 WIDTHS = {"hidden_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 80}
 WORDS = WIDTHS | {"vocab_size": 300, "pad_token_id": 0, "initializer_range": 0.15, "use_cache": False}

@@ -12,7 +12,7 @@ import tilework.compat.onnxruntime
 import zoo
 from fault_cases import build
 from runtime_checks import python
-from tilework.core.distance import distance
+from tilework.graph.distance import distance
 
 INSTALL = "import tilework.compat.onnxruntime as ours; ours.install()"
 SPEAK = """

@@ -10,8 +10,8 @@ import tasks
 import tilework as tw
 import zoo
 from race import Judge, load_onnxruntime
-from tilework.core.distance import distance
-from tilework.engine.compiler import compile_model
+from tilework.api.compile import compile_model
+from tilework.graph.distance import distance
 
 DEVICES = ["cpu", "opencl"] if os.environ.get("ALL_DEVICES") == "1" else ["cpu"]
 

@@ -5,8 +5,8 @@ import pytest
 
 import tasks
 import tilework
-from tilework.cli.engines import load_onnxruntime, tilework_runner
-from tilework.core.distance import distance
+from tilework.cli.bench.engines import load_onnxruntime, tilework_runner
+from tilework.graph.distance import distance
 
 
 @pytest.mark.parametrize("name", tasks.TASKS)

@@ -69,7 +69,7 @@ def test_other_bytes_in_a_bool_count_as_true(every_device, precision):
     assert {name: x.view(np.uint8).tolist() for name, x in results.items()} == expected
 
 
-def test_a_bool_that_passes_between_segments_is_normalized(cpu):
+def test_a_bool_that_passes_between_blocks_is_normalized(cpu):
     body = "places = NonZero(x)  same = Identity(x)"
     model = tw.compile(with_outputs(model_of(body, {"x": (np.bool_, [3])}), ["places", "same"]))
     results = model.run({"x": np.uint8([2, 0, 255]).view(np.bool_)})

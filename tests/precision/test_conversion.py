@@ -10,10 +10,10 @@ import pytest
 import tilework as tw
 from command_line import invoke
 from small_models import assert_matches, convolve, model_of, sample, softmax
-from tilework.core.distance import distance
-from tilework.core.precision import Precision
-from tilework.engine.compiler import compile_model
+from tilework.api.compile import compile_model
+from tilework.core.options import Precision
 from tilework.graph.builder import constant
+from tilework.graph.distance import distance
 from tilework.graph.evaluate import evaluate
 from tilework.graph.float_bits import LARGEST, SMALLEST, from_double_bits, to_double_bits
 from tilework.graph.passes import optimize
@@ -39,7 +39,7 @@ def run(model, precision, /, keep=(), **feeds):
 
 
 @pytest.mark.parametrize("precision", NARROW)
-def test_a_product_has_rounded_weights_and_float32_sums(every_device, precision):
+def test_a_matmul_has_rounded_weights_and_float32_sums(every_device, precision):
     x, bias = sample([7, 48]), sample([40], seed=2)
     model = model_of("y = Gemm<transB = 1>(x, w, b)", {"x": (np.float32, ["n", 48])}, w=W.T.copy(), b=bias)
     assert_matches(run(model, precision, x=x), as_multiplied(x, precision, every_device) @ rounded(W, precision) + bias)
@@ -53,6 +53,19 @@ def test_convolutions_have_rounded_weights(device, precision, shape, group):
     seen = x if shape[1] == 1 else as_multiplied(x, precision, device)
     expected = convolve(seen, rounded(w, precision), [2, 1], [1, 1], [1] * 4, group)
     assert_matches(run(model_of(body, {"x": (np.float32, x.shape)}, w=w), precision, x=x), expected)
+
+
+@pytest.mark.parametrize("precision", NARROW)
+def test_a_constant_is_rounded_as_the_first_operand_too(device, precision):
+    x = sample([40, 5])
+    model = model_of("y = MatMul(w, x)", {"x": (np.float32, x.shape)}, w=W)
+    assert_matches(run(model, precision, x=x), rounded(W, precision) @ as_multiplied(x, precision, device))
+    for shape, group in (([6, 2, 3, 3], 1), ([6, 8, 3, 3], 1), ([8, 1, 3, 3], 8)):
+        image, x = sample([1, shape[1] * group, 6, 5], seed=2), sample(shape)
+        body = f"y = Conv<group = {group}, pads = [1, 1, 1, 1]>(image, x)"
+        seen = x if group > 1 else as_multiplied(x, precision, device)
+        expected = convolve(rounded(image, precision), seen, [1, 1], [1, 1], [1] * 4, group)
+        assert_matches(run(model_of(body, {"x": (np.float32, shape)}, image=image), precision, x=x), expected)
 
 
 @pytest.mark.parametrize("precision", NARROW)
@@ -143,7 +156,7 @@ def test_sensitive_parts_stay_in_float32(case):
     assert distance(evaluate(converted, {"x": x})["y"], evaluate(graph, {"x": x})["y"]) < 1e-6
 
 
-def test_a_product_after_softplus_is_narrowed(cpu):
+def test_a_matmul_after_softplus_is_narrowed(cpu):
     model, x = (
         model_of(
             "e = Exp(x)  s = Add(e, one)  l = Log(s)  y = MatMul(l, w)",
@@ -219,7 +232,7 @@ def test_float64_bits_convert_as_numpy_does_but_saturate():
 def test_a_device_without_float64_refuses_it_unless_a_precision_is_asked_for(open_device, monkeypatch):
     backend = find_backend(open_device("opencl"))
     monkeypatch.setattr(
-        backend, "target", replace(backend.target, features=backend.target.features.replace("+float64", ""))
+        backend, "target", replace(backend.target, features=tuple(sorted(set(backend.target.features) - {"float64"})))
     )
     x = sample([3, 48], np.float64)
     model = model_of("p = MatMul(x, w)  y, places = TopK(p, k)", {"x": (np.float64, [3, 48])}, w=np.float64(W), k=[4])

@@ -12,17 +12,16 @@ from fault_cases import i64
 from gpu_code import target_for
 from graph_checks import operations
 from peer_checks import make
+from planned_steps import scheduled
 from small_models import assert_matches, model_of, sample, softmax
-from tilework.core.precision import Precision
-from tilework.engine.compiler import compile_model
-from tilework.engine.fusion import fuse
-from tilework.engine.inspection.observed import Observer
-from tilework.engine.inspection.verification import verify
-from tilework.engine.operands import Call
+from tilework.api.compile import compile_model
+from tilework.core.options import Precision
 from tilework.graph import nodes
 from tilework.graph.evaluate import evaluate
 from tilework.graph.passes import optimize
 from tilework.importer import import_model
+from tilework.inspection.observed import Observer
+from tilework.inspection.verification import verify
 
 f16 = np.float16
 ON_CPU, ON_GPU = Precision(), Precision(device_multiplies_halves=True)
@@ -77,7 +76,7 @@ def test_intermediates_do_not_overflow(between):
             else_branch = b () => (q) { q = Identity(s) }>(k)""",
     ],
 )
-def test_intermediates_do_not_overflow_between_segments(cpu, body):
+def test_intermediates_do_not_overflow_between_blocks(cpu, body):
     model = compile_model(half_model(f"s = Mul(x, x) {body}", ["n"]), outputs=["y", "s"])
     assert not model.is_one_plan
     y, squares = model.run({"x": LARGE}).values()
@@ -215,7 +214,7 @@ def test_a_skip_norm_does_not_round_its_sum(device, name, outputs):
 
 
 @pytest.mark.parametrize("precision", [None, "f16"])
-def test_norms_between_products(device, precision):
+def test_norms_between_matmuls(device, precision):
     w, x = sample([48, 48], f16, 1), with_outliers()
     body = f"x = MatMul(data, same) {NORMS['rms'].replace('y =', 'z =')} y = MatMul(z, w)"
     model = model_of(body, {"data": (f16, [3, 48])}, w=w, same=np.eye(48, dtype=f16), **CONSTANTS)
@@ -293,14 +292,6 @@ def test_a_float32_model_keeps_its_rounding_of_the_scores(sums):
 # On a GPU
 
 
-def widens_float16(node):
-    while isinstance(node, nodes.Reshape | nodes.Transpose | nodes.Slice | nodes.Broadcast):
-        node = node.x
-    if isinstance(node, nodes.Const):
-        return (f16(node.value) == node.value).all()
-    return isinstance(node, nodes.Cast) and node.x.dtype == f16
-
-
 @pytest.mark.parametrize(
     "body",
     [
@@ -316,7 +307,7 @@ def test_a_gpu_multiplies_and_joins_float16(body):
     graph, x = optimized_for(ON_GPU, model), sample([4, 16], f16)
     products = [node for node in graph.nodes() if isinstance(node, nodes.MatMul | nodes.Attention)]
     assert products
-    assert all(widens_float16(factor) for node in products for factor in node.operands)
+    assert all(factor.dtype == f16 for node in products for factor in node.operands)
     assert all(node.dtype == f16 for node in graph.nodes() if isinstance(node, nodes.Concat))
     assert_matches(evaluated(graph, x), evaluated(import_model(model), x), f16)
 
@@ -342,18 +333,18 @@ def test_a_gpu_stores_half_as_much_as_for_float32(body):
     def stored(dtype):
         numbers = {name: x.astype(dtype) if x.dtype == f16 else x for name, x in CONSTANTS.items()}
         model = model_of(body, {"data": (dtype, [256, 64])}, w=sample([64, 64], dtype), **numbers)
-        steps = fuse(optimized_for(ON_GPU, model), target_for("cuda", "sm_80", 32))[0]
-        uses = {storage for step in steps for storage, _ in Call(step.arguments).pointers}
+        steps = scheduled(optimized_for(ON_GPU, model), target_for("cuda", "sm_80", 32)).launches
+        uses = {storage for step in steps for storage in step.storages}
         return sum(storage.size for storage in uses if storage.kind == "temporary")
 
     assert stored(f16) < 0.52 * stored(np.float32)
 
 
-def test_verify_agrees_in_every_segment(device):
+def test_verify_agrees_in_every_block(device):
     body = """s = Mul(x, x) k = Cast<to = 9>(x) t = Compress(s, k) a = Sin(t) b = Mul(a, t) m = Cast<to = 9>(b)
         u = Compress(b, m) y = Cast<to = 1>(u)"""
     observer = Observer()
-    compile_model(half_model(body, ["n"]), plan_maker=observer).run({"x": sample([40], f16)})
+    compile_model(half_model(body, ["n"]), observer=observer).run({"x": sample([40], f16)})
     assert len(observer.visits) == 3
     for verdict in map(verify, observer.visits):
         assert max(verdict.distances.values()) <= verdict.tolerance

@@ -7,7 +7,7 @@ import pytest
 
 from small_models import model_of
 from tilework.core import dtypes
-from tilework.core.precision import Precision
+from tilework.core.options import Precision
 from tilework.graph.passes import optimize
 from tilework.importer import import_model
 

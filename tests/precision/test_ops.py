@@ -9,7 +9,8 @@ import tilework as tw
 from conv_workloads import read_workloads
 from small_models import assert_matches, convolve, sample, trained_weights
 from tilework import ops
-from tilework.engine import calls
+from tilework.api import array_calls as calls
+from tilework.graph.nodes import MatMul
 
 ROWS = list(enumerate(read_workloads()))
 EVERYTHING = os.environ.get("ALL_WORKLOADS") == "1"
@@ -31,10 +32,10 @@ def test_workload_is_exact(open_device, kind, number, row):
     open_device(kind)
     blocks = [block for block in (4, 8, 16) if not any(count // row.groups % block for count in row.channels)]
     rng, cases = np.random.default_rng(number), [("uniform", False), ("uniform", True), ("laplace", True)]
-    for turn in range(number, number + (3 if EVERYTHING and kind == "cpu" else 1)):
-        (distribution, prepared), block = cases[turn % 3], blocks[turn // 3 % len(blocks)]
-        data, weights = row.data([np.int8, np.uint8][turn % 2], rng), row.weights(distribution, rng)
-        bias, relu = rng.integers(-(2**17), 2**17, row.out_channels, np.int32), turn % 4 >= 2
+    for case in range(number, number + (3 if EVERYTHING and kind == "cpu" else 1)):
+        (distribution, prepared), block = cases[case % 3], blocks[case // 3 % len(blocks)]
+        data, weights = row.data([np.int8, np.uint8][case % 2], rng), row.weights(distribution, rng)
+        bias, relu = rng.integers(-(2**17), 2**17, row.out_channels, np.int32), case % 4 >= 2
         kernel = ops.prepare_weights(ops.pack_kernel(weights, block)) if prepared else ops.pack_kernel(weights, block)
         options = row.options | {"block": block, "bias": bias, "relu": relu}
         found = ops.conv2d_nchwc_int8(ops.pack_data(data, block), kernel, **options)
@@ -154,3 +155,14 @@ def test_packing_names_the_side_the_count_and_the_block():
         ops.pack_data(zeros(1, 12, 2, 2), 8)
     with pytest.raises(ValueError, match="output channels, 24, are not a multiple of the block, 16"):
         ops.pack_kernel(zeros(24, 16, 1, 1), 16)
+
+
+@pytest.mark.parametrize("prepare", [np.asarray, ops.prepare_weights])
+def test_a_gpu_multiplies_float16_arrays_as_they_are(device, prepare, monkeypatch):
+    made, compile_graph = [], calls.compile_graph
+    monkeypatch.setattr(calls, "_PLANS", type(calls._PLANS)(1))
+    monkeypatch.setattr(calls, "compile_graph", lambda *given: made.append(compile_graph(*given)) or made[0])
+    a, b = sample([5, 16], np.float16), sample([16, 8], np.float16, 1)
+    assert_matches(ops.matmul(a, prepare(b)), np.float64(a) @ b, np.float16)
+    (product,) = (node for node in made[0].optimized.nodes() if isinstance(node, MatMul))
+    assert [x.dtype for x in product.factors] == [np.float32 if device == "cpu" else np.float16] * 2

@@ -13,9 +13,9 @@ import tilework as tw
 from command_line import invoke
 from graph_checks import optimized
 from small_models import model_of, sample
-from tilework.core.distance import distance
 from tilework.graph import nodes
-from tilework.quantization.calibration import Observer
+from tilework.graph.distance import distance
+from tilework.quantization.calibration import RangeObserver
 
 pytestmark = pytest.mark.usefixtures("cpu")
 IMAGE = [2, 3, 8, 8]
@@ -115,7 +115,7 @@ def test_a_large_bias_survives_tiny_weights():
 @pytest.mark.parametrize("percentile", [90, 99.9])
 def test_percentiles_are_numpys_to_one_bin(percentile):
     parts = [sample([20000], seed=seed) * scale + 0.3 for seed, scale in enumerate([1, 30, 0.01])]
-    observer = Observer(percentile)
+    observer = RangeObserver(percentile)
     assert all(observer.add(x) for x in parts)
     assert observer.range() == pytest.approx(np.percentile(parts, [100 - percentile, percentile]), rel=0.02)
 

@@ -49,11 +49,11 @@ def frames_shown(*arguments):
 
 
 def test_a_model_gives_its_hottest_nodes_lines_and_rates(monkeypatch):
-    monkeypatch.setattr(limits, "_STREAMED_BYTES", 8 << 20)
+    monkeypatch.setattr(limits, "_READ_BYTES", 8 << 20)
     onnx.save(convolutions(second="\x1b[31mred"), "net.onnx")
     text = tilework("profile", "net.onnx", "--runs", 200, "--dim", "batch=16", "--html", "net.html")
     assert re.search(r"% +200 +[\d.]+ +[\d.]+ +[\d.]+% +first, relu1 \[matmul\]", text)
-    assert re.search(r"% +products\.py:\d+@\w+ +\S", text)
+    assert re.search(r"% +matmul\.py:\d+@\w+ +\S", text)
     assert "\x1b" not in text
     assert "first, relu1" in Path("net.html").read_text()
     device = read("net")[1]["CPU"]["0"]

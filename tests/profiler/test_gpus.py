@@ -110,8 +110,8 @@ def test_a_back_end_that_cannot_sample_says_so_and_is_timed(use, kind, monkeypat
 
 def test_a_gpus_limits_are_measured(use, monkeypatch):
     use("opencl")
-    monkeypatch.setattr(limits, "_STREAMED_BYTES", 1 << 20)
-    monkeypatch.setattr(limits, "_TURNS", 16)
+    monkeypatch.setattr(limits, "_READ_BYTES", 1 << 20)
+    monkeypatch.setattr(limits, "_ITERATIONS", 16)
     measured = limits.measure_limits(find_backend("opencl"))
     assert measured.keys() == {"peak flop/s", "peak byte/s"}
     assert all(1e5 < rate < 1e15 for rate in measured.values())

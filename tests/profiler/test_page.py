@@ -28,7 +28,7 @@ def opened(tmp_path_factory):
         spend(0.15)
     profiler.finalize()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(limits, "_STREAMED_BYTES", 8 << 20)
+        patch.setattr(limits, "_READ_BYTES", 8 << 20)
         arguments = ["view", str(folder / "p.hatchet"), "--html", str(folder / "p.html")]
         assert invoke(*arguments).exit_code == 0
     with sync_playwright() as playwright, playwright.chromium.launch(executable_path=chromium, args=QUIET) as browser:

@@ -19,6 +19,7 @@ from profiles import costly, counts, images, launch_costly, launch_double, line_
 from tilework import profiler
 from tilework.backends.cpu import linux_sampling, llvm
 from tilework.backends.cpu.lower import lower
+from tilework.backends.cpu.native.compiler import llvm_module
 from tilework.backends.cpu.pool import pool
 from tilework.backends.cpu.targets import level_target
 from tilework.profiler import cpu_sampling
@@ -53,7 +54,7 @@ def test_code_from_the_cache_has_its_lines(sampler):
         tilework.profiler.start("p", mode="pcsampling:interval=200:sampler={sampler}")
         profiles.spend(0.15)
     """
-    path = os.pathsep.join([str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")])
+    path = os.pathsep.join([str(Path(__file__).parents[1] / "support"), os.environ.get("PYTHONPATH", "")])
     subprocess.run([sys.executable, "-c", script], check=True, env=os.environ | {"PYTHONPATH": path})
     assert samples("p", COSTLY) > 0.8 * samples("p") > 80
 
@@ -109,28 +110,28 @@ def test_nodes_that_share_a_kernel_get_their_own_samples(model, sampler):
     profiler.finalize()
     for node in ("stem", "first", "second"):
         paths = [path for path in read("p")[0] if len(path) == 2 and path[0].startswith(node)]
-        assert any("products.py" in line for _, line in paths)
+        assert any("matmul.py" in line for _, line in paths)
 
 
 @tw.jit
-def uneven(x, turns):
+def uneven(x, iterations):
     """The second program, which is the pool's, takes twice as long as the caller's."""
     tile = x.load([16 * tl.program_id(0)], [16])
-    for _ in range(turns * (1 + tl.program_id(0))):
+    for _ in range(iterations * (1 + tl.program_id(0))):
         tile = tile / 1.5 + 1.0
     x.store([16 * tl.program_id(0)], tile)
 
 
 @needs_two_cores
 def test_the_pools_threads_and_their_waiting_are_sampled(sampler, monkeypatch):
-    workers, file = set(), cpu_sampling._Batch.file
+    workers, attribute = set(), cpu_sampling._Batch.attribute
     x = np.ones(32, np.float32)
 
-    def noting(batch, source, found):
-        workers.update([source.worker] * bool(len(found)))
-        file(batch, source, found)
+    def noting(batch, sampled, found):
+        workers.update([sampled.worker] * bool(len(found)))
+        attribute(batch, sampled, found)
 
-    monkeypatch.setattr(cpu_sampling._Batch, "file", noting)
+    monkeypatch.setattr(cpu_sampling._Batch, "attribute", noting)
     for _ in range(50):  # on a loaded machine the caller may do everything itself for a while
         profiler.start("p", mode=f"pcsampling:interval=100:sampler={sampler}")
         spend(0.1, lambda: uneven[(2,)](x, 100_000))
@@ -163,8 +164,8 @@ def test_sampling_lets_go_of_threads_and_files(sampler):
     recorder.cpu.collect()
     time.sleep(0.01)
     recorder.cpu.collect()
-    assert len(recorder.cpu._sources) <= pool().size
-    assert not any(source.running or len(source.waiting) for source in recorder.cpu._sources)
+    assert len(recorder.cpu._threads) <= pool().size
+    assert not any(each.running or len(each.waiting) for each in recorder.cpu._threads)
     profiler.finalize()
     assert len(os.listdir("/proc/self/fd")) <= before
 
@@ -172,7 +173,7 @@ def test_sampling_lets_go_of_threads_and_files(sampler):
 @pytest.mark.parametrize("level", ["avx2", "neon"])
 def test_each_architecture_has_a_handler_and_readable_code(level):
     target, x = level_target(level), np.ones(16, np.float32)
-    assert llvm.object_code(linux_sampling.handler_module(target.triple), target).startswith(b"\x7fELF")
+    assert llvm.object_code(llvm_module([linux_sampling.on_signal], target.triple), target).startswith(b"\x7fELF")
     function = costly.warmup(x, x.copy(), 2000, False)._function
     code = KernelCode("costly", llvm.object_code(lower(function, target).text, target), target.architecture)
     lines = [str(code.line(at)) for at in range(len(code.instructions))]

@@ -27,7 +27,7 @@ def test_scopes_nest_and_add_up_their_metrics():
     launch_double()
     profiler.start("p")
     with profiler.scope("outer"):
-        for _ in range(4):  # the later ones take the launcher's shortcut
+        for _ in range(4):  # the later ones take the launcher's fast path
             inner()
         launch_double()
     profiler.finalize()
@@ -266,7 +266,7 @@ def test_a_script_that_forks_and_raises_leaves_its_own_profile():
         os.chdir("/")
         raise KeyError("the end")
     """
-    path = os.pathsep.join([str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")])
+    path = os.pathsep.join([str(Path(__file__).parents[1] / "support"), os.environ.get("PYTHONPATH", "")])
     environment = os.environ | {"PYTHONPATH": path}
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, env=environment)
     assert result.stderr.endswith("KeyError: 'the end'\n"), result.stderr
@@ -278,22 +278,22 @@ def test_a_script_that_forks_and_raises_leaves_its_own_profile():
 def test_a_trace_has_a_lane_for_each_worker(model):
     feeds = images(64)
     model.run(feeds)
-    runs, lanes = 0, {}
+    runs, tracks = 0, {}
     # On a loaded machine, a worker may not get a core in time for many runs.
-    while len(lanes) < min(model.threads, 2) and (runs := 2 * runs + 2) < 3000:
+    while len(tracks) < min(model.threads, 2) and (runs := 2 * runs + 2) < 3000:
         profiler.start("t", data="trace")
         with profiler.scope("batch", {"images": 64}):
             for _ in range(runs):
                 model.run(feeds)
         profiler.finalize()
         events = json.loads(Path("t.chrome_trace").read_text())["traceEvents"]
-        lanes = {event["tid"]: event["args"]["name"] for event in events if event["ph"] == "M"}
-    assert len(lanes) >= min(model.threads, 2)
-    assert sum(name.startswith("worker ") for name in lanes.values()) == len(lanes) - 1
+        tracks = {event["tid"]: event["args"]["name"] for event in events if event["ph"] == "M"}
+    assert len(tracks) >= min(model.threads, 2)
+    assert sum(name.startswith("worker ") for name in tracks.values()) == len(tracks) - 1
     (scope,) = [event for event in events if event["name"] == "batch"]
     assert scope["args"] == {"images": 64}
-    for lane in lanes:
-        steps = sorted((x["ts"], x["ts"] + x["dur"]) for x in events if x["tid"] == lane and x.get("cat") == "kernel")
+    for track in tracks:
+        steps = sorted((x["ts"], x["ts"] + x["dur"]) for x in events if x["tid"] == track and x.get("cat") == "kernel")
         edges = np.array([scope["ts"], *np.ravel(steps), scope["ts"] + scope["dur"]])
         assert np.diff(edges).min() > -1e-6
     assert sum(event["name"] == "first, relu1 [matmul]" for event in events) >= runs

@@ -10,7 +10,7 @@ import tilework as tw
 from profiles import convolutions, counts, double, images, read
 from small_models import compiled, model_of, sample
 from tilework import profiler
-from tilework.core import plugins
+from tilework.core.options import PROCESS_OPERATORS
 
 
 def recorded(model, *feeds):
@@ -90,18 +90,18 @@ def test_a_users_operator_is_a_step():
     try:
         steps = recorded(tw.compile(proto), {"x": sample((8,))})
     finally:
-        del plugins.OPERATORS["test.profiler", "Triple"]
+        del PROCESS_OPERATORS["test.profiler", "Triple"]
     assert steps["Triple:t, Relu:y [triple_kernel]"]["bytes"] == 64
 
 
 def test_host_nodes_and_the_bodies_of_loops_have_frames():
     body = """
-        looped = Loop(turns, going, x)
+        looped = Loop(iterations, going, x)
             <body = body (int64 i, bool c, float[8] v) => (bool c, float[8] w) { w = Sin(v) }>
         y = Unique(looped)
     """
-    inputs = {"x": (np.float32, (8,)), "turns": (np.int64, ())}
-    recorded(compiled(body, inputs, going=True), {"x": sample((8,)), "turns": np.array(3)})
+    inputs = {"x": (np.float32, (8,)), "iterations": (np.int64, ())}
+    recorded(compiled(body, inputs, going=True), {"x": sample((8,)), "iterations": np.array(3)})
     assert counts("p").items() >= {("Loop:looped [host]", "Sin:w [copy]"): 3, ("Unique:y [host]",): 1}.items()
 
 

@@ -1,6 +1,8 @@
 """The cache where a deployment has taken something away."""
 
 import pwd
+import random
+import threading
 
 import pytest
 
@@ -26,3 +28,21 @@ def test_an_upgrade_changes_the_keys_where_only_bytecode_is_kept(monkeypatch, tm
     (tmp_path / "__pycache__").mkdir()
     monkeypatch.setattr(cache, "__file__", str(tmp_path / "runtime" / "cache.pyc"))
     assert version_with("ops.pyc", b"1") != version_with("ops.pyc", b"2") == version_with("__pycache__/x.pyc", b"3")
+
+
+@pytest.mark.parametrize("has_threads", [True, False])
+def test_a_large_section_is_read_in_pieces_and_damage_to_any_is_found(has_threads, monkeypatch, tmp_path):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setenv("TILEWORK_CACHE", str(tmp_path))
+    monkeypatch.setattr(cache, "_PIECE", 100)
+    if not has_threads:
+        monkeypatch.setattr(threading.Thread, "start", refuse)
+    cache.store(key := cache.key("plan", "large"), [data := random.Random(0).randbytes(30_001)])
+    assert cache.load(key) == data
+    stored = (tmp_path / key).read_bytes()
+    flipped = (stored[:at] + bytes([stored[at] ^ 1]) + stored[at + 1 :] for at in (12, 15_000, len(stored) - 1))
+    for damaged in (*flipped, stored[:-1], stored[:112] + stored[212:312] + stored[112:212] + stored[312:]):
+        (tmp_path / key).write_bytes(damaged)
+        assert cache.load(key) is None

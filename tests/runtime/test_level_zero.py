@@ -149,8 +149,8 @@ def test_a_missing_loader_says_what_to_install(monkeypatch):
         api.Loader()
 
 
-def test_the_clock_counts_the_turns_of_a_short_counter():
-    rate, bits = 19_200_000, 36  # a turn takes an hour
+def test_the_clock_counts_the_wraps_of_a_short_counter():
+    rate, bits = 19_200_000, 36  # it wraps every hour
     clock, first = Clock(rate, bits), 2**bits - rate
     for seconds in (0, 5, 3, 100_000, 100_001):  # the first wraps while it runs, and the third is read out of order
         start, end = first + seconds * rate, first + (seconds + 2) * rate

@@ -43,8 +43,11 @@ def builder():
         (lambda: ir.Rearrange(tile(ir.INDEX, 2, 3), (1, 1)), "does not order"),
         (lambda: ir.Rearrange(tile(ir.INDEX, 2, 3), (1, None)), "does not order"),
         (lambda: ir.Reduce(ir.Iota(3), "add", 1), "cannot reduce axis 1"),
-        (lambda: ir.Dot(*(tile(dtypes.float32, *shape) for shape in [(2, 3), (4, 5), (2, 5)])), "cannot add"),
-        (lambda: ir.Dot(*(tile(dtypes.float32, 2, 2) for _ in range(3)), packed=True), "cannot add packed"),
+        (
+            lambda: ir.Dot(*(tile(dtypes.float32, *shape) for shape in [(2, 3), (4, 5), (2, 5)]), "float32", "float32"),
+            "cannot add",
+        ),
+        (lambda: ir.Dot(*(tile(dtypes.float32, 2, 2) for _ in range(3)), "int8", "int8"), "cannot add packed"),
         (lambda: ir.Load(access(ir.Memory("x", 0)), ONE), "the fill must be one float32"),
     ],
 )

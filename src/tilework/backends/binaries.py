@@ -1,4 +1,7 @@
-"""The envelope of a program's binary. It keeps what drivers forget, and stops damaged code before a driver sees it."""
+"""The envelope around a program's binary, which adds its kernels' signatures and a checksum.
+
+Drivers do not keep the signatures, and the checksum stops damaged code before a driver sees it.
+"""
 
 import json
 import zlib
@@ -18,6 +21,7 @@ def _checksum(body: bytes) -> bytes:
 
 
 def seal(kind: str, code: bytes, signatures: Signatures, **notes: object) -> bytes:
+    """Wrap a driver's binary in an envelope. `kind` is the kind of device, and `notes` are any further JSON values."""
     kernels = {
         name: [(each.is_buffer, each.size, None if each.dtype is None else each.dtype.name) for each in parameters]
         for name, parameters in signatures.items()
@@ -27,7 +31,10 @@ def seal(kind: str, code: bytes, signatures: Signatures, **notes: object) -> byt
 
 
 def unseal(kind: str, data: bytes) -> tuple[bytes, Signatures, dict[str, Any]]:
-    """The code, signatures and notes. What has no envelope, such as the output of a vendor's tool, is all code."""
+    """Open an envelope, and return the code, signatures and notes.
+
+    Data that has no envelope, such as the output of a vendor's tool, is taken to be all code.
+    """
     if not _MAGIC.startswith(data[: len(_MAGIC)]):
         return data, {}, {}
     body = data[len(_MAGIC) + 4 :]

@@ -14,6 +14,7 @@ UNIFORM_CONSTANT, CROSS_WORKGROUP = 0, 5  # the storage classes of OpenCL's `con
 
 
 def instructions(module: bytes) -> Iterator[tuple[int, tuple[int, ...]]]:
+    """Yield the opcode and operands of each instruction of a SPIR-V module."""
     if len(module) % 4 or len(module) <= 4 * HEADER_WORDS or module[:4] != struct.pack("<I", MAGIC):
         raise BuildFailure("the IL is not SPIR-V")
     words, at = struct.unpack(f"<{len(module) // 4}I", module), HEADER_WORDS
@@ -26,7 +27,10 @@ def instructions(module: bytes) -> Iterator[tuple[int, tuple[int, ...]]]:
 
 
 def signatures(module: bytes) -> dict[str, tuple[Parameter, ...]]:
-    """By kernel. What is not laid out as SPIR-V raises `BuildFailure`, where a driver might crash."""
+    """Return the parameters of each kernel, by name.
+
+    A malformed module raises `BuildFailure` here, since it might crash a driver.
+    """
     names: dict[int, str] = {}
     types: dict[int, Parameter] = {}
     function_types: dict[int, tuple[Parameter, ...]] = {}

@@ -8,7 +8,6 @@ from typing import Annotated
 import typer
 
 from tilework.cli.failures import ShortErrors
-from tilework.cli.plugins import load_plugins
 from tilework.core.errors import InputError
 
 app = typer.Typer(
@@ -36,23 +35,29 @@ Device = Annotated[str, typer.Option("--device", envvar="TILEWORK_DEVICE", metav
 Precision = Annotated[
     str | None, typer.Option("--precision", metavar="NAME", help="f32, f16 or bf16. Default: the model's own types.")
 ]
+LanguageWeights = Annotated[
+    str | None, typer.Option("--weights", metavar="NAME", help="Quantize a language model to int8 or int4.")
+]
 Page = Annotated[Path | None, typer.Option("--html", metavar="FILE", help="Write one self-contained page.")]
-
-
-def load_plugin_files(paths: list[Path] | None) -> list[Path] | None:
-    load_plugins(paths or [])
-    return paths
-
-
 Plugins = Annotated[
     list[Path] | None,
     typer.Option(
-        "--plugin",
-        metavar="FILE",
-        callback=load_plugin_files,
-        help="A Python file that defines operators. Can be repeated.",
+        "--plugin", metavar="FILE", help="A Python file of operators, ejected kernels or tunings. Can be repeated."
     ),
 ]
+
+
+def is_language_model(source: str, weights: str | None, onnx_options: dict[str, object]) -> bool:
+    """Whether a command was given a language model. Options for the other kind of model are refused."""
+    from tilework.llm.files import sources
+
+    if not sources.is_language_model(source):
+        if weights is not None:
+            raise InputError("--weights is for a language model: a GGUF file, or a folder or hub name with safetensors")
+        return False
+    if given := [name for name, value in onnx_options.items() if value]:
+        raise InputError(f"a language model takes no {' and no '.join(given)}")
+    return True
 
 
 def print_version(wanted: bool) -> None:
@@ -69,7 +74,7 @@ def tilework(
         bool, typer.Option("--version", callback=print_version, is_eager=True, help="Show the version and exit.")
     ] = False,
 ) -> None:
-    """Compile ONNX models to native code, and run them."""
+    """Compile ONNX models and language models to native code, and run them."""
 
 
 @app.command()
@@ -87,15 +92,54 @@ def run(
     plugins: Plugins = None,
 ) -> None:
     """Run a model once, and print or save its outputs."""
-    from tilework.cli.feeds import InputRequest
     from tilework.cli.run import run_model
+    from tilework.cli.tensors.feeds import InputRequest
 
-    run_model(model, InputRequest.parse(inputs, dimensions, seed), save, device, threads, precision)
+    run_model(model, InputRequest.parse(inputs, dimensions, seed), save, device, threads, precision, plugins or [])
+
+
+@app.command()
+def chat(
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL", help="A GGUF file, a folder with safetensors, or a Hugging Face name.")
+    ],
+    prompt: Annotated[
+        str | None, typer.Argument(metavar="PROMPT", help="One message. Without it, each line of input is one.")
+    ] = None,
+    system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system message, to go first.")] = None,
+    max_tokens: Annotated[int | None, typer.Option(min=1, metavar="N", help="The most tokens in a reply.")] = None,
+    temperature: Annotated[float, typer.Option(metavar="X", help="0 always takes the likeliest token.")] = 0,
+    top_k: Annotated[int | None, typer.Option(metavar="N", help="Draw from only this many tokens.")] = None,
+    top_p: Annotated[float, typer.Option(metavar="X", help="Draw from the fewest tokens with this probability.")] = 1,
+    min_p: Annotated[float, typer.Option(metavar="X", help="Drop tokens under this share of the likeliest.")] = 0,
+    repetition_penalty: Annotated[float, typer.Option(metavar="X", help="Above 1, weigh against repeats.")] = 1,
+    stop: Annotated[
+        list[str] | None, typer.Option(metavar="TEXT", help="End a reply before this text. Can be repeated.")
+    ] = None,
+    seed: Annotated[int | None, typer.Option(min=0, metavar="N", help="Draw the same tokens each time.")] = None,
+    weights: LanguageWeights = None,
+    context: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="The most tokens in the chat. Default: up to 4096.")
+    ] = None,
+    threads: Threads = None,
+    device: Device = "cpu",
+) -> None:
+    """Chat with a language model."""
+    from dataclasses import asdict
+
+    from tilework.cli.llm.chat import run_chat
+    from tilework.cli.llm.loading import LoadRequest
+    from tilework.llm.generation import stop_strings
+    from tilework.llm.sampling import Sampling
+
+    sampling = Sampling(temperature, top_k, top_p, min_p, repetition_penalty, seed)
+    options = {**asdict(sampling), "max_tokens": max_tokens, "stop": stop_strings(stop)}
+    raise typer.Exit(run_chat(LoadRequest(model, weights, context, device, threads), prompt, system, options))
 
 
 @app.command()
 def bench(
-    model: ModelFile,
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="An ONNX file, or a language model as for `chat`.")],
     inputs: Inputs = None,
     against: Annotated[
         list[str] | None,
@@ -113,16 +157,24 @@ def bench(
     device: Device = "cpu",
     precision: Precision = None,
     plugins: Plugins = None,
+    weights: LanguageWeights = None,
 ) -> None:
     """Measure a model's latency, compile time and memory."""
-    from tilework.cli.bench import benchmark
-    from tilework.cli.bench_report import print_json, print_table
-    from tilework.cli.engines import installed_peers
-    from tilework.cli.feeds import InputRequest
+    onnx_options = {"inputs": inputs, "--against": against, "--concurrency": concurrency > 1, "--dim": dimensions}
+    if is_language_model(model, weights, {**onnx_options, "--precision": precision, "--plugin": plugins}):
+        from tilework.cli.llm.bench import bench_language_model
+        from tilework.cli.llm.loading import LoadRequest
+
+        return bench_language_model(LoadRequest(model, weights, None, device, threads), seed, as_json)
+
+    from tilework.cli.bench.engines import installed_peers
+    from tilework.cli.bench.measure import benchmark
+    from tilework.cli.bench.report import print_json, print_table
+    from tilework.cli.tensors.feeds import InputRequest
 
     peers = installed_peers(",".join(against or []))
     request = InputRequest.parse(inputs, dimensions, seed)
-    report = benchmark(model, request, peers, device, threads, precision, concurrency)
+    report = benchmark(Path(model), request, peers, device, threads, precision, concurrency, plugins or [])
     (print_json if as_json else print_table)(report)
 
 
@@ -142,10 +194,11 @@ def verify(
     plugins: Plugins = None,
 ) -> None:
     """Check the compiled model against its unoptimized graph, and find where a difference or a NaN starts."""
-    from tilework.cli.feeds import InputRequest
+    from tilework.cli.tensors.feeds import InputRequest
     from tilework.cli.verify import verify_model
 
-    is_right = verify_model(model, InputRequest.parse(inputs, dimensions, seed), tolerance, device, threads, precision)
+    request = InputRequest.parse(inputs, dimensions, seed)
+    is_right = verify_model(model, request, tolerance, device, threads, precision, plugins or [])
     raise typer.Exit(0 if is_right else 1)
 
 
@@ -161,10 +214,31 @@ def inspect(
     plugins: Plugins = None,
 ) -> None:
     """Show a model's inputs, outputs, steps and memory, and why nodes were not fused or not run in int8."""
-    from tilework.cli.feeds import InputRequest
     from tilework.cli.inspection import inspect_model
+    from tilework.cli.tensors.feeds import InputRequest
 
-    inspect_model(model, InputRequest.parse(inputs, dimensions, seed), device, as_json, precision)
+    inspect_model(model, InputRequest.parse(inputs, dimensions, seed), device, as_json, precision, plugins or [])
+
+
+@app.command()
+def eject(
+    model: ModelFile,
+    node: Annotated[str, typer.Argument(metavar="NODE", help="An ONNX node, as `inspect` or a profile names it.")],
+    inputs: Inputs = None,
+    save: Annotated[
+        Path | None, typer.Option("--save", metavar="FILE", help="Write a new .py file. Default: print it.")
+    ] = None,
+    dimensions: Dimensions = None,
+    seed: Seed = 0,
+    device: Device = "cpu",
+    precision: Precision = None,
+    plugins: Plugins = None,
+) -> None:
+    """Write the kernel that runs a node as a plugin, which you can edit and give to --plugin."""
+    from tilework.cli.eject import eject_node
+    from tilework.cli.tensors.feeds import InputRequest
+
+    eject_node(model, node, InputRequest.parse(inputs, dimensions, seed), save, device, precision, plugins or [])
 
 
 @app.command()
@@ -190,8 +264,10 @@ def quantize(
     plugins: Plugins = None,
 ) -> None:
     """Write a model with int8 weights, and report each layer's error."""
+    from tilework.cli.plugins import define_operators
     from tilework.cli.quantize import quantize_model
 
+    define_operators(plugins or [], "quantize without it, and then eject or tune the quantized model")
     quantize_model(model, folder, save, percentile, exclude or [], reduce_range)
 
 
@@ -200,6 +276,9 @@ def tune(
     model: ModelFile,
     inputs: Inputs = None,
     seconds: Annotated[float, typer.Option("--seconds", metavar="N", help="How long to take.")] = 60,
+    save: Annotated[
+        Path | None, typer.Option("--save", metavar="FILE", help="Also write the choices as a plugin, to keep them.")
+    ] = None,
     dimensions: Dimensions = None,
     seed: Seed = 0,
     threads: Threads = None,
@@ -208,17 +287,20 @@ def tune(
     plugins: Plugins = None,
 ) -> None:
     """Measure kernels and tile sizes for a model on this device, and keep the fastest in the cache."""
-    from tilework.cli.feeds import InputRequest
+    from tilework.cli.tensors.feeds import InputRequest
     from tilework.cli.tune import tune_model
 
     request = InputRequest.parse(inputs, dimensions, seed)
-    completed = tune_model(model, request, seconds, device, threads, precision)
+    completed = tune_model(model, request, seconds, save, device, threads, precision, plugins or [])
     raise typer.Exit(0 if completed else 130)
 
 
 @app.command()
 def profile(
-    source: Annotated[Path, typer.Argument(metavar="MODEL.onnx|SCRIPT.py", help="What to run.")],
+    target: Annotated[
+        str,
+        typer.Argument(metavar="MODEL|SCRIPT.py", help="An ONNX file, a language model as for `chat`, or a script."),
+    ],
     arguments: Annotated[
         list[str] | None,
         typer.Argument(metavar="ARGUMENT", help="A model's inputs, as for `run`, or after -- a script's arguments."),
@@ -245,20 +327,31 @@ def profile(
     threads: Threads = None,
     device: Device = "cpu",
     plugins: Plugins = None,
+    weights: LanguageWeights = None,
 ) -> None:
     """Record a model or a script, and print its hottest nodes and lines."""
-    from tilework.cli.feeds import InputRequest
-    from tilework.cli.profile import Recording, default_mode, profile_model, profile_script
+    from tilework.cli.plugins import define_operators
+    from tilework.cli.profile import ProfileRequest, default_mode, profile_model, profile_script
+    from tilework.cli.tensors.feeds import InputRequest
 
     mode = default_mode(device, backend, data) if mode is None else mode
     options = {"context": context, "data": data, "backend": backend, "mode": mode, "hook": hook}
-    recording = Recording(source.stem if name is None else name, options, html)
-    if source.suffix != ".py":
+    source = Path(target)
+    is_language = is_language_model(target, weights, {"inputs": arguments, "--dim": dimensions, "--plugin": plugins})
+    own_name = source.resolve().name if is_language and source.suffix != ".gguf" else source.stem
+    recording = ProfileRequest(own_name if name is None else name, options, html)
+    if is_language:
+        from tilework.cli.llm.loading import LoadRequest
+        from tilework.cli.llm.profile import profile_language_model
+
+        profile_language_model(LoadRequest(target, weights, None, device, threads), recording, runs, seed)
+    elif source.suffix != ".py":
         request = InputRequest.parse(arguments, dimensions, seed)
-        profile_model(source, request, recording, runs, device, threads)
+        profile_model(source, request, recording, runs, device, threads, plugins or [])
     elif runs or dimensions or seed or threads:
         raise InputError("--runs, --dim, --seed and --threads are for a model; a script's own options go after --")
     else:
+        define_operators(plugins or [], "give it to tilework.compile(..., plugins=[...]) in the script")
         raise typer.Exit(profile_script(source, arguments or [], recording, device))
 
 
@@ -340,12 +433,13 @@ def warm(
     shared: Annotated[bool, typer.Option("--shared", help="Let every user read the cache, as an image needs.")] = False,
     dimensions: Dimensions = None,
     seed: Seed = 0,
+    plugins: Plugins = None,
 ) -> None:
     """Compile a model into the cache, so that it starts warm."""
     from tilework.cli.cache import warm_cache
-    from tilework.cli.feeds import InputRequest
+    from tilework.cli.tensors.feeds import InputRequest
 
-    warm_cache(model, InputRequest.parse(inputs, dimensions, seed), cpus or [], precision, shared)
+    warm_cache(model, InputRequest.parse(inputs, dimensions, seed), cpus or [], precision, shared, plugins or [])
 
 
 def main() -> None:

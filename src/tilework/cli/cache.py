@@ -12,9 +12,15 @@ from tilework.core.errors import InputError, TileworkError
 from tilework.runtime import cache
 
 if TYPE_CHECKING:
-    from tilework.cli.feeds import InputRequest
+    from tilework.cli.tensors.feeds import InputRequest
 
-_KINDS = {".plan": "plans", ".kernel": "kernels", ".tuning": "tuning results", ".partial": "unfinished"}
+_KINDS = {
+    ".plan": "plans",
+    ".kernel": "kernels",
+    ".tuning": "tuning records",
+    ".tokenizer": "tokenizers",
+    ".partial": "unfinished",
+}
 _CLOCK_SLACK = 2  # seconds; some file systems keep coarse times
 
 
@@ -22,8 +28,8 @@ def show_cache() -> None:
     sizes: dict[str, list[int]] = {}
     for path, status in sorted(cache.entries().items(), key=lambda item: item[0].suffix):
         sizes.setdefault(_KINDS.get(path.suffix, "other"), []).append(status.st_size)
-    total = sum(map(sum, sizes.values()))
-    say(f"{cache.folder()} holds {format_bytes(total)}, of at most {format_bytes(cache.SIZE_LIMIT)}.")
+    total, limit = sum(map(sum, sizes.values())), cache.size_limit(map(max, sizes.values()))
+    say(f"{cache.folder()} holds {format_bytes(total)}, of at most {format_bytes(limit)}.")
     if sizes:
         rows = [[kind, f"{len(each):,}", format_bytes(sum(each))] for kind, each in sizes.items()]
         show_table(["", "entries", "size"], rows)
@@ -37,15 +43,34 @@ def clear_cache() -> None:
     say(f"Removed {len(found):,} entries, {size}, from {cache.folder()}.")
 
 
-def warm_cache(path: Path, request: "InputRequest", cpus: Sequence[str], precision: str | None, shared: bool) -> None:
-    from tilework.engine.compiler import compile_model
-    from tilework.engine.declarations import declarations_of
-    from tilework.engine.identity import Source
+def warm_cache(
+    path: Path,
+    request: "InputRequest",
+    cpus: Sequence[str],
+    precision: str | None,
+    shared: bool,
+    plugins: Sequence[Path],
+) -> None:
+    """Compile a model into the cache, for this processor and the CPU levels in `cpus`."""
+    # Imported here so that showing and clearing the cache are quick.
+    from tilework.api.compile import compile_model
+    from tilework.api.declarations import declarations_of
+    from tilework.api.plugins import read_plugins
+    from tilework.executor.model_source import ModelSource
 
-    levels, source, started = _levels(cpus), Source.of(path), time.time() - _CLOCK_SLACK
+    levels, source, started = _levels(cpus), ModelSource.of(path), time.time() - _CLOCK_SLACK
+    for plugin in read_plugins(plugins):
+        if not plugin.is_self_contained:
+            raise InputError(f"no plan is cached with the plugin {plugin.path}, since it may read other files")
     cache.folder().mkdir(0o700, parents=True, exist_ok=True)
     with progress_bar() as progress:
-        model = compile_model(source, device="cpu", precision=precision, progress=progress, warm=levels)
+        model = compile_model(
+            source, device="cpu", precision=precision, plugins=plugins, progress=progress, warm=levels
+        )
+    if model.awaits_tuning and not request.files:
+        raise InputError(
+            f"{path} has an autotuned kernel, so warming it needs input files to tune on, or a saved tuning"
+        )
     declarations_of(source)
     if request.files or request.dimensions or not model.is_one_plan:  # the plans that only a run asks for
         with request.explaining_failure():

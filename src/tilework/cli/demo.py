@@ -1,4 +1,4 @@
-"""`tilework demo`."""
+"""`tilework demo`: classifies handwritten digits with a small built-in network."""
 
 import statistics
 import textwrap
@@ -9,8 +9,11 @@ from pathlib import Path
 
 import numpy as np
 
+from tilework.api.compile import compile_model
+from tilework.cli.profile_report import print_hottest_lines
 from tilework.cli.terminal import console, format_seconds, progress_bar, say, show_table
 from tilework.core.errors import DeviceError
+from tilework.profiler.sessions import private_tree
 
 FILES = Path(__file__).parent / "digits"
 PRECISIONS = ("float32", "int8")
@@ -73,9 +76,6 @@ def run_demo() -> None:
 
 
 def _show_hottest_lines(pictures: np.ndarray) -> None:
-    from tilework.cli.profile_report import print_hottest_lines
-    from tilework.engine.compiler import compile_model
-    from tilework.profiler.sessions import private_tree
 
     model = compile_model(FILES / "float32.onnx", device="cpu")
     with private_tree("pcsampling:interval=200") as tree:
@@ -90,7 +90,7 @@ def _as_batch(pictures: np.ndarray) -> np.ndarray:
 
 
 def draw_gallery(pictures: np.ndarray, captions: dict[str, np.ndarray], width: int, encoding: str) -> str:
-    """The first pictures, in at most two rows, each above a line for every caption."""
+    """Draw the first pictures as text, in at most two rows, with a line under each for every caption."""
     shades = BLOCK_SHADES if encoding.startswith("utf") else ASCII_SHADES
     per_row = min(max(width // CARD_WIDTH, 1), MOST_SHOWN // 2)
     cards = []
@@ -106,7 +106,6 @@ def draw_gallery(pictures: np.ndarray, captions: dict[str, np.ndarray], width: i
 
 
 def _classify(path: Path, pictures: np.ndarray) -> Outcome:
-    from tilework.engine.compiler import compile_model
 
     start = time.perf_counter()
     with progress_bar() as progress:

@@ -1,4 +1,4 @@
-"""Turns what a user can put right into a message and exit status 2, for every command and option."""
+"""Turns any error that a user can fix into a short message and exit status 2, for every command."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import typer
 from typer.core import TyperGroup
 
 from tilework.core.errors import TileworkError
-from tilework.core.shortage import memory_errors, shortage_message
+from tilework.system.shortage import memory_errors, shortage_message
 
 
 class ShortErrors(TyperGroup):

@@ -1,32 +1,35 @@
-"""`tilework profile`."""
+"""`tilework profile`: records a model or a script, and prints what was hottest."""
 
 import os
 import runpy
 import sys
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tilework.cli.feeds import InputRequest
+from tilework.api.compile import compile_model
 from tilework.cli.profile_report import print_hottest
+from tilework.cli.tensors.feeds import InputRequest
 from tilework.cli.terminal import note, progress_bar, say
 from tilework.cli.view import add_limits, check_page, write_page
 from tilework.core.errors import InputError
-from tilework.core.files import check_destination
 from tilework.profiler import analysis, sessions
 from tilework.profiler.frames import Profile
 from tilework.profiler.options import parse_options
 from tilework.profiler.paths import call_as_outermost
+from tilework.system.files import check_destination
 
 SECONDS = 2  # for which a model runs, unless told how often
 
 
 @dataclass(frozen=True)
-class Recording:
+class ProfileRequest:
+    """The profile to record: its name, its options, and any HTML page to write."""
+
     name: str
     options: dict[str, Any]  # as `start` takes them
     page: Path | None
@@ -36,7 +39,7 @@ class Recording:
         return sessions.file_of(self.name, self.options["data"])
 
     def check(self, source: Path) -> None:
-        """Whatever can be refused is, before anything is compiled or run."""
+        """Check the options and the output paths, before anything is compiled or run."""
         parse_options(**self.options)
         check_destination(self.path, [source])
         if self.page and self.options["data"] == "trace":
@@ -46,30 +49,39 @@ class Recording:
 
 
 def default_mode(device: str, backend: str | None, data: str) -> str | None:
-    """Sampling costs little on a CPU, but makes a GPU wait between launches."""
+    """Choose to sample by default only on a CPU, where it costs little. On a GPU it serializes the launches."""
     return "pcsampling" if device.partition(":")[0] == "cpu" and backend in (None, "cpu") and data == "tree" else None
 
 
 def profile_model(
-    path: Path, request: InputRequest, recording: Recording, runs: int | None, device: str, threads: int | None
+    path: Path,
+    request: InputRequest,
+    recording: ProfileRequest,
+    runs: int | None,
+    device: str,
+    threads: int | None,
+    plugins: Sequence[Path],
 ) -> None:
-    from tilework.engine.compiler import compile_model
-
     recording.check(path)
     with progress_bar() as progress:
-        model = compile_model(path, device=device, threads=threads, progress=progress)
+        model = compile_model(path, device=device, threads=threads, plugins=plugins, progress=progress)
     with request.explaining_failure():
         feeds = request.feeds(model.inputs)
         model.run(feeds)  # the first run pays for memory and threads
-    with _recorded(recording):
-        done, end = 0, time.monotonic() + SECONDS
-        while done < runs if runs else time.monotonic() < end:
-            model.run(feeds)
-            done += 1
+    with recorded(recording):
+        repeat(lambda: model.run(feeds), runs)
 
 
-def profile_script(path: Path, arguments: list[str], recording: Recording, device: str) -> int:
-    """Gives the script's exit status."""
+def repeat(run: Callable[[], object], runs: int | None) -> None:
+    """Call a function this many times, or else for a while."""
+    done, end = 0, time.monotonic() + SECONDS
+    while done < runs if runs else time.monotonic() < end:
+        run()
+        done += 1
+
+
+def profile_script(path: Path, arguments: list[str], recording: ProfileRequest, device: str) -> int:
+    """Run a Python script under the profiler, and return its exit status."""
     if not path.is_file():
         raise InputError(f"there is no script {str(path)!r}")
     recording.check(path)
@@ -78,13 +90,14 @@ def profile_script(path: Path, arguments: list[str], recording: Recording, devic
     script, own = os.path.abspath(path), (sys.argv, list(sys.path))
     sys.argv, sys.path[0] = [str(path), *arguments], os.path.dirname(os.path.realpath(path))
     try:
-        with _recorded(recording):
+        with recorded(recording):
             return _status_of(script, lambda: runpy.run_path(script, run_name="__main__"))
     finally:
         sys.argv, sys.path[:] = own
 
 
 def _status_of(script: str, run: Callable[[], object]) -> int:
+    """Run a script and return its exit status. A traceback is printed as Python would, without our own frames."""
     try:
         call_as_outermost(run)
     except SystemExit as ending:
@@ -102,7 +115,8 @@ def _status_of(script: str, run: Callable[[], object]) -> int:
 
 
 @contextmanager
-def _recorded(recording: Recording) -> Iterator[None]:
+def recorded(recording: ProfileRequest) -> Iterator[None]:
+    """Profile the block, then save the profile and print its summary."""
     path, page = recording.path, recording.page and recording.page.absolute()  # a script may change the folder
     process, session = os.getpid(), sessions.start(path, **recording.options)
     try:

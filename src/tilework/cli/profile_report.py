@@ -1,4 +1,4 @@
-"""Profiles on the terminal."""
+"""Prints profiles on the terminal."""
 
 import os
 import shutil
@@ -87,7 +87,10 @@ def print_source(profile: Profile, threshold: float) -> None:
 
 
 def print_difference(before: Summary, after: Summary, threshold: float, depth: int | None) -> None:
-    """A frame is shown if it, or one inside it, has changed by `threshold` per cent of the larger profile."""
+    """Print how two profiles differ.
+
+    A frame is shown if it, or one inside it, has changed by `threshold` per cent of the larger profile.
+    """
     rows: list[list[str]] = []
     needed = 0  # frames above this depth hold one that is shown
     for level, name, old, new in reversed(analysis.difference(before, after)):
@@ -101,7 +104,7 @@ def print_difference(before: Summary, after: Summary, threshold: float, depth: i
 
 
 def _changes(old: Counter[str], new: Counter[str], metric: str) -> list[str]:
-    """A frame that one profile lacks has no totals there."""
+    """The cells that compare a frame in two profiles. Its totals are empty in a profile that lacks it."""
 
     def amount(value: int) -> str:
         return format_seconds(value / 1e9) if metric == TIME else f"{value} samples"
@@ -158,7 +161,10 @@ def _short(name: str) -> str:
 
 
 def _print_rows(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    """Figures, and last a name, which on a terminal loses its middle if it is too long. An empty column is left out."""
+    """Print rows of figures that end with a name.
+
+    An empty column is left out. On a terminal, a name that is too long loses its middle.
+    """
     used = [at for at in range(len(headings) - 1) if any(row[at] for row in rows)]
     widths = [max(cell_len(row[at]) for row in (headings, *rows)) for at in used]
     out = console()

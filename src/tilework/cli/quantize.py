@@ -1,25 +1,22 @@
-"""`tilework quantize`."""
-
-from __future__ import annotations
+"""`tilework quantize`: writes an int8 model, and reports each layer's error."""
 
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tilework.cli.feeds import InputFile, InputRequest
-from tilework.cli.readers import READERS, read_tensors
-from tilework.cli.recipes import recipe_hint
+from tilework.cli.tensors.feeds import InputFile, InputRequest
+from tilework.cli.tensors.readers import READERS, read_tensors
+from tilework.cli.tensors.recipes import recipe_hint
 from tilework.cli.terminal import format_bytes, printable, progress_bar, say, show_table
 from tilework.core.errors import InputError
-from tilework.core.files import check_destination, replacing
-from tilework.core.progress import Progress
-from tilework.engine.signature import TensorInfo
-
-if TYPE_CHECKING:
-    from tilework.quantization.errors import LayerError
+from tilework.executor.signature import TensorInfo
+from tilework.importer.declared_types import declaration
+from tilework.quantization.accuracy import LayerError, layer_errors, output_errors
+from tilework.quantization.quantizer import Quantizer, clipping_percentile
+from tilework.system.files import check_destination, replacing
+from tilework.system.progress import Progress
 
 Sample = list[Path]  # the files that hold one set of inputs
 
@@ -33,11 +30,8 @@ def quantize_model(
     reduce_range: bool,
 ) -> None:
     samples = _find_samples(folder) if folder else []
-    from tilework.importer.models import declaration
-    from tilework.quantization.errors import layer_errors, output_errors
-    from tilework.quantization.quantizer import Quantizer, kept_share
 
-    share = kept_share("minmax" if percentile is None else "percentile", percentile, bool(samples))
+    share = clipping_percentile("minmax" if percentile is None else "percentile", percentile, bool(samples))
     quantizer = Quantizer(path, exclude, reduce_range)
     destination = destination or path.with_name(f"{path.stem}-int8.onnx")
     sources = [path, *quantizer.draft.external_files]
@@ -60,7 +54,10 @@ def quantize_model(
 
 
 def _find_samples(folder: Path) -> list[Sample]:
-    """A file is a sample, and so is a folder of files. ONNX's test data keeps expected outputs there too."""
+    """List a folder's calibration samples, each of which is a file or a folder of files.
+
+    The expected outputs that ONNX's test data keeps beside the inputs are skipped.
+    """
 
     def is_input(file: Path) -> bool:
         return file.is_file() and file.suffix.lower() in READERS and not file.match("output_*.pb")
@@ -79,7 +76,7 @@ def _find_samples(folder: Path) -> list[Sample]:
 def _feeds(
     samples: Sequence[Sample], inputs: Sequence[TensorInfo], stage: str, progress: Progress
 ) -> Iterator[dict[str, np.ndarray]]:
-    """Read as they are needed. A file that is called after an input is that input."""
+    """Read the samples one at a time, as feeds. A file that is named after an input feeds that input."""
     names = [info.name for info in inputs]
     for done, sample in enumerate(samples):
         progress(stage, done, len(samples))

@@ -1,31 +1,40 @@
-"""`tilework run`."""
+"""`tilework run`: runs a model once, and prints or saves its outputs."""
 
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from tilework.cli.feeds import InputRequest
+from tilework.api.compile import compile_model
+from tilework.cli.tensors.feeds import InputRequest
+from tilework.cli.tensors.writers import check_capacity, check_format, save_outputs
 from tilework.cli.terminal import progress_bar, say
-from tilework.cli.writers import check_capacity, check_format, save_outputs
 from tilework.core import dtypes
-from tilework.core.files import check_destination
-from tilework.engine.signature import shape_text
+from tilework.executor.signature import shape_text
+from tilework.system.files import check_destination
 
 MOST_PRINTED = 100  # elements; a larger output is shown by its edges and a summary
 
 
 def run_model(
-    path: Path, request: InputRequest, destination: Path | None, device: str, threads: int | None, precision: str | None
+    path: Path,
+    request: InputRequest,
+    destination: Path | None,
+    device: str,
+    threads: int | None,
+    precision: str | None,
+    plugins: Sequence[Path],
 ) -> None:
     if destination:
         check_destination(destination, [path, *(file.path for file in request.files)])
         check_format(destination)
-    from tilework.engine.compiler import compile_model
 
     with progress_bar() as progress:
-        model = compile_model(path, device=device, threads=threads, precision=precision, progress=progress)
+        model = compile_model(
+            path, device=device, threads=threads, precision=precision, plugins=plugins, progress=progress
+        )
     if destination:
         check_capacity(destination, [info.name for info in model.outputs])
     with request.explaining_failure():
@@ -43,7 +52,7 @@ def run_model(
 
 
 def _as_arrays(outputs: dict[str, Any]) -> dict[str, np.ndarray]:
-    """A sequence `y` becomes `y.0`, `y.1` and so on. An empty optional is left out."""
+    """Flatten outputs to arrays. A sequence `y` becomes `y.0`, `y.1` and so on, and an empty optional is left out."""
     arrays: dict[str, np.ndarray] = {}
     for name, value in outputs.items():
         if isinstance(value, list):

@@ -10,7 +10,7 @@ from rich.progress import BarColumn, TextColumn, TimeElapsedColumn
 from rich.progress import Progress as Bars
 from rich.table import Table
 
-from tilework.core.progress import Progress, silent
+from tilework.system.progress import Progress, silent
 
 QUIET_SECONDS = 0.5  # work that ends sooner shows no bar
 COLUMN_GAP = 2
@@ -62,7 +62,7 @@ def show_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
 
 @contextmanager
 def progress_bar() -> Iterator[Progress]:
-    """Gives a function of (stage, done, total) that draws a bar, on a terminal and once the work has proved long."""
+    """Yield a progress callback that draws a bar. The bar shows only on a terminal, and only once the work is slow."""
     if not sys.stderr.isatty():
         yield silent
         return

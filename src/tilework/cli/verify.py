@@ -1,31 +1,39 @@
-"""`tilework verify`."""
+"""`tilework verify`: compares a compiled model with the NumPy evaluator, and reports where they part."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
-from tilework.cli.feeds import InputRequest
+from tilework.api.compile import compile_model
+from tilework.cli.tensors.feeds import InputRequest
 from tilework.cli.terminal import note, progress_bar, say
-from tilework.engine.compiler import compile_model
-from tilework.engine.inspection.diagnosis import KERNELS, Amplifier
-from tilework.engine.inspection.observed import Observer
-from tilework.engine.inspection.verification import Verdict, verify
+from tilework.inspection.diagnosis import KERNELS, Amplifier
+from tilework.inspection.observed import Observer
+from tilework.inspection.verification import Verdict, verify
 
 _UNEQUAL = "integers, NaNs or infinities differ"  # what an infinite distance means
 
 
 def verify_model(
-    path: Path, request: InputRequest, tolerance: float | None, device: str, threads: int | None, precision: str | None
+    path: Path,
+    request: InputRequest,
+    tolerance: float | None,
+    device: str,
+    threads: int | None,
+    precision: str | None,
+    plugins: Sequence[Path],
 ) -> bool:
-    """Whether the compiled model agrees with the evaluator but for rounding, and gives only finite numbers."""
+    """Check a model and print the verdict. Returns whether it agrees up to rounding, and gives only finite numbers."""
     with progress_bar() as progress:
         model = compile_model(
             path,
             device=device,
             threads=threads,
             precision=precision,
+            plugins=plugins,
             progress=progress,
-            plan_maker=(seen := Observer(progress)),
+            observer=(seen := Observer()),
         )
     with request.explaining_failure():
         outputs = model.run(request.feeds(model.inputs))
@@ -40,8 +48,11 @@ def verify_model(
             say(f"The results part at {found.node}, in {found.stage}.")
             excess = f"the relative distance is {found.distance:.2g}, and {found.allowed:.2g} is allowed"
             say(f"There {excess if np.isfinite(found.distance) else _UNEQUAL}.")
-            say(f"Rounding does not explain that: {'a kernel' if found.stage == KERNELS else 'the pass'} is wrong.")
-            if found.stage == KERNELS:
+            culprit = "the plugin's kernel" if verdict.plugin_kernels else "a kernel"
+            say(f"Rounding does not explain that: {culprit if found.stage == KERNELS else 'the pass'} is wrong.")
+            for kernel in verdict.plugin_kernels:
+                say(f"See {kernel.function} in {kernel.file}, line {kernel.line}.")
+            if found.stage == KERNELS and not verdict.plugin_kernels:
                 _hint_at_winograd(found.node, verdict)
             return False
         if not verdict.is_complete:
@@ -52,7 +63,8 @@ def verify_model(
     for name in filter(distances.__contains__, outputs):
         found_there = f"relative distance {distances[name]:.2g}" if np.isfinite(distances[name]) else _UNEQUAL
         say(f"{name}: {found_there}{', because of that rounding' * (distances[name] > allowed)}")
-    runs = f" in {len(seen.visits)} runs of its segments" * (len(seen.visits) > 1)
+    count = sum(bool(each.plan.compilation.launches) for each in seen.visits)
+    runs = f" in {count} runs of its blocks" * (count > 1)
     if amplifiers:
         pinned = f"Given the reference's values at {'that node' if len(amplifiers) == 1 else 'those nodes'}"
         say(f"No fault was found{runs}. {pinned}, the rest agrees within {allowed:.2g}.")

@@ -1,4 +1,4 @@
-"""`tilework view`."""
+"""`tilework view`: shows a saved profile, or compares two."""
 
 import contextlib
 from collections.abc import Sequence
@@ -8,10 +8,11 @@ from pathlib import Path
 from tilework.cli import profile_report
 from tilework.cli.terminal import say
 from tilework.core.errors import DeviceError, InputError
-from tilework.core.files import check_destination, save_text
 from tilework.profiler import analysis, page
 from tilework.profiler.analysis import PEAK_FLOPS, Summary
 from tilework.profiler.frames import BYTES, FLOPS, Profile
+from tilework.runtime.backend import find_backend
+from tilework.system.files import check_destination, save_text
 
 
 @dataclass(frozen=True)
@@ -47,8 +48,7 @@ def view_profile(path: Path, filters: Filters, before: Path | None, source: bool
 
 
 def add_limits(profile: Profile) -> bool:
-    """Measure those of its devices that have no limits yet and are in this machine. Says whether there were any."""
-    from tilework.runtime.backend import find_backend
+    """Measure the roofline of each profiled device that lacks one and is in this machine. Returns whether any was."""
 
     totals, measured = analysis.summarize(profile).totals, False
     if not (totals[FLOPS] or totals[BYTES]):

@@ -11,21 +11,23 @@ import numpy as np
 import onnx
 from onnx.backend import base
 
+from tilework.api.compile import compile
 from tilework.core.errors import DeviceError, InputError
-from tilework.engine.compiler import compile
-from tilework.engine.model import Model
+from tilework.executor.model import Model
 from tilework.runtime.backend import find_backend
 
 __all__ = ["Backend", "BackendRep", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 
 
 class BackendRep(base.BackendRep):
+    """A compiled model, from `prepare`."""
+
     def __init__(self, model: Model, outputs: Sequence[str]) -> None:
         self._model, self._outputs = model, list(outputs)
         self._results = base.namedtupledict("Outputs", self._outputs)
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """`inputs` is a dict by name, a list in the model's order, or the one array that the model takes."""
+        """Run the model. `inputs` is a dict by name, a list in the model's order, or the model's only array."""
         if not isinstance(inputs, Mapping):
             given = inputs if isinstance(inputs, list | tuple) else [inputs]
             if len(given) > len(self._model.inputs):
@@ -37,11 +39,11 @@ class BackendRep(base.BackendRep):
 
 
 class Backend(base.Backend):
-    """`device` is ONNX's "CPU" or "CUDA:1", or any other of Tilework's, such as "opencl"."""
+    """Tilework as an ONNX back end. A `device` is ONNX's "CPU" or "CUDA:1", or one of Tilework's, such as "opencl"."""
 
     @classmethod
     def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> BackendRep:
-        """Of the keyword arguments, `threads` and `shapes` are as for `tilework.compile`."""
+        """Compile a model. Of the keyword arguments, `threads` and `shapes` are as for `tilework.compile`."""
         options = {name: kwargs[name] for name in ("threads", "shapes") if name in kwargs}
         return BackendRep(compile(model, device.lower(), **options), [each.name for each in model.graph.output])
 
@@ -49,6 +51,7 @@ class Backend(base.Backend):
     def run_node(
         cls, node: onnx.NodeProto, inputs: Any, device: str = "CPU", outputs_info: Any = None, **kwargs: Any
     ) -> tuple[Any, ...]:
+        """Run a single node, by wrapping it in a model."""
         names = list(filter(None, node.input))
         if not isinstance(inputs, Mapping) and len(inputs) != len(names):
             raise InputError(f"{len(inputs)} inputs were given, but the node takes {len(names)}")

@@ -1,1 +1,1 @@
-"""Element types, symbolic sizes, source locations, errors and target descriptions."""
+"""What every layer shares: element types, symbolic sizes, source locations, errors, options and machine records."""

@@ -1,6 +1,5 @@
 """Element types. They are NumPy's own, so that arrays, tiles and graphs need no translation."""
 
-from importlib import import_module
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -25,16 +24,16 @@ SUPPORTED = (bool_, int8, int16, int32, int64, uint8, uint16, uint32, uint64, fl
 string: DType = np.dtype(object)
 
 
-def named(name: str) -> DType:
-    """The type of this name. `ml_dtypes`, which is slow to import, is asked only for what NumPy lacks."""
-    found: DType = np.dtype(
-        name if name == "object" or hasattr(np, name) else getattr(import_module("ml_dtypes"), name)
-    )
-    return found
+def itemsize(name: str) -> int:
+    """The bytes in one element of the type with this name. It knows bfloat16, which NumPy does not."""
+    return 2 if name == "bfloat16" else np.dtype(name).itemsize
 
 
 def storage(dtype: DType) -> DType:
-    """What kernels see of a type: the bits of one that they lack, such as bfloat16, and a number for each string."""
+    """Return the type in which kernels see an array of `dtype`.
+
+    A type that kernels lack, such as bfloat16, is seen as its bits, and a string as an int64 that stands for it.
+    """
     return dtype if dtype in SUPPORTED else int64 if dtype == string else uint16 if dtype.itemsize == 2 else uint8
 
 
@@ -51,14 +50,14 @@ def is_signed(dtype: DType) -> bool:
 
 
 def lowest(dtype: DType) -> int | float:
-    """The value that no other is below: minus infinity for floats."""
+    """Return the least value of a type, which is minus infinity for floats."""
     if dtype == bool_:
         return False
     return -np.inf if is_float(dtype) else int(np.iinfo(dtype).min)
 
 
 def highest(dtype: DType) -> int | float:
-    """The value that no other is above: infinity for floats."""
+    """Return the greatest value of a type, which is infinity for floats."""
     if dtype == bool_:
         return True
     return np.inf if is_float(dtype) else int(np.iinfo(dtype).max)

@@ -13,6 +13,17 @@ class ModelError(TileworkError):
     """A model is damaged or invalid, or uses something that Tilework does not support."""
 
 
+def require(condition: bool, message: str) -> None:
+    """Raise `ModelError` with this message unless the condition holds."""
+    if not condition:
+        raise ModelError(message)
+
+
+def supported(name: str, value: object, *choices: object) -> None:
+    """Raise `ModelError` unless an attribute has one of the supported values."""
+    require(value in choices, f"{name}={value!r} is not supported")
+
+
 class InputError(TileworkError, ValueError):
     """An input or argument does not fit the model or kernel that it was given to."""
 

@@ -1,4 +1,4 @@
-"""Places in a kernel's Python source."""
+"""Source locations in a kernel's Python code, for error messages, line tables and profiles."""
 
 from __future__ import annotations
 
@@ -9,13 +9,16 @@ from dataclasses import dataclass
 
 
 def is_builtin(file: str) -> bool:
-    """Whether a file is the language's own, wherever that was installed. Its code counts for the line that calls it."""
+    """Whether a file belongs to `tilework.language`, wherever that is installed.
+
+    Code in such a file is attributed to the line that calls it.
+    """
     return file.split(os.sep)[-3:-1] == ["tilework", "language"]
 
 
 @dataclass(frozen=True, slots=True)
 class Location:
-    """A line of a kernel. Calls between kernels are inlined, so `caller` keeps the way there."""
+    """A line and column in a kernel. Calls between kernels are inlined, so `caller` records the call site."""
 
     file: str
     line: int
@@ -24,14 +27,14 @@ class Location:
     caller: Location | None = None
 
     def chain(self) -> Iterator[Location]:
-        """This location, then its callers from the inside out."""
+        """Yield this location, then its callers, innermost first."""
         location: Location | None = self
         while location:
             yield location
             location = location.caller
 
     def excerpt(self) -> str:
-        """The call chain in the manner of a traceback, with a caret under each line."""
+        """Format the call chain like a Python traceback, with a caret under each line."""
         lines = []
         for location in reversed(list(self.chain())):
             lines.append(f'  File "{location.file}", line {location.line}, in {location.function}')

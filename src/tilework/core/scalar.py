@@ -1,4 +1,6 @@
-"""What each element-wise operation means. Both IRs use this table, and every back end must agree with it.
+"""Defines each element-wise operation, by its NumPy function and its result type.
+
+Both IRs use this table, and every back end must agree with it.
 
 Operands share one type, except for the condition of `where`. Integers wrap. Nothing traps: an integer divided
 by zero gives 0, and so does its remainder. `maximum` and `minimum` pass a NaN on.
@@ -19,6 +21,8 @@ FLOATS, INTEGERS, NUMBERS, BITS, ANY = "f", "iu", "fiu", "biu", "bfiu"
 
 @dataclass(frozen=True, slots=True)
 class ScalarOp:
+    """An element-wise operation: the operands that it takes, and the NumPy function that defines it."""
+
     arity: int
     kinds: str  # the NumPy kind letters of the operand types that it takes
     compute: Callable[..., Any]
@@ -26,7 +30,7 @@ class ScalarOp:
 
 
 def _divide(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """Integers truncate toward zero, as in C, ONNX and Triton."""
+    """Divide, truncating integers toward zero as C, ONNX and Triton do."""
     return np.asarray(a / b if dtypes.is_float(a.dtype) else (a - np.fmod(a, b)) // b)
 
 
@@ -90,7 +94,7 @@ REDUCTIONS: dict[str, np.ufunc] = {
 
 
 def result_type(op: str, operands: list[DType]) -> DType:
-    """The type that `op` gives. Raises TypeError, in a user's words, if it does not take these operands."""
+    """Return the type of `op`'s result. Raises TypeError, with a message for users, if the operands do not fit."""
     rule = OPS[op]
     if len(operands) != rule.arity:
         raise TypeError(f"{op} takes {rule.arity} operands, not {len(operands)}")
@@ -103,12 +107,13 @@ def result_type(op: str, operands: list[DType]) -> DType:
 
 
 def compute(op: str, *operands: np.ndarray) -> np.ndarray:
+    """Evaluate one of `OPS` in NumPy. This is the reference that compiled code must match."""
     with np.errstate(all="ignore"):
         return np.asarray(OPS[op].compute(*operands), result_type(op, [x.dtype for x in operands]))
 
 
 def identity(op: str, dtype: DType) -> int | float:
-    """The result of reducing nothing with `op`."""
+    """Return a reduction's identity element, which is the result of reducing nothing."""
     return {"add": 0, "or": 0, "mul": 1, "maximum": dtypes.lowest(dtype), "minimum": dtypes.highest(dtype)}[op]
 
 

@@ -1,7 +1,7 @@
-"""Integers that depend on a model's named dimensions.
+"""Symbolic sizes: integers that depend on a model's named dimensions.
 
-A size is an `int` or a polynomial in canonical form, so `==` is true when two sizes are equal for every binding,
-and false when they are not or when that cannot be shown. There is no `<`: ask `bounds`.
+A size is an `int` or a polynomial in canonical form, so `==` is true when two sizes are equal for every binding, and
+false when they are not or when that cannot be shown. There is no `<`: use `at_most` or `bounds`.
 """
 
 from __future__ import annotations
@@ -15,12 +15,20 @@ from typing import TypeAlias
 
 MAX_DIMENSION = 2**31 - 1  # a named dimension is in [0, MAX_DIMENSION]; binding a shape checks it
 
+# What cost models take a symbolic size to be. See `typical`.
+TYPICAL_LENGTH = 120  # of a sequence, or of any other named dimension
+TYPICAL_BATCH = 1  # of images, where a convolution's methods are compared
+TYPICAL_SIDE = 12  # the least for the side of an image, however far strides have cut it down
+_TYPICAL_SOUND = 48_000  # for a dimension that strides would cut down to nothing, as they do a sound's samples
+# This decides which side of a comparison of sizes is compiled first. It exceeds most windows and cut-offs.
+SPECULATED_DIMENSION = 1000
+
 FUNCTIONS = {"floordiv": lambda a, b: a // b if b else 0, "min": min, "max": max}
 
 
 @dataclass(frozen=True, slots=True)
 class Atom:
-    """What a polynomial cannot express: a named dimension, or one of FUNCTIONS applied to two sizes."""
+    """A variable of a polynomial: a named dimension, or one of FUNCTIONS applied to two sizes."""
 
     name: str
     arguments: tuple[Size, ...] = ()
@@ -40,6 +48,8 @@ Terms: TypeAlias = dict[Monomial, int]
 
 @dataclass(frozen=True, slots=True)
 class Symbolic:
+    """A size that is not a constant: a polynomial over atoms, with integer coefficients."""
+
     terms: tuple[tuple[Monomial, int], ...]  # leading term first
 
     def __add__(self, other: Size) -> Size:
@@ -100,10 +110,12 @@ Shape: TypeAlias = tuple[Size, ...]
 
 
 def symbol(name: str) -> Size:
+    """Return the size that stands for a named dimension."""
     return _from_atom(Atom(name))
 
 
 def terms_of(size: Size) -> Terms:
+    """Return a size's coefficients by monomial, leading term first. The constant term's monomial is `()`."""
     if isinstance(size, Symbolic):
         return dict(size.terms)
     return {(): size} if size else {}
@@ -138,7 +150,7 @@ def at_most(a: Size, b: Size) -> bool:
 
 
 def exact_div(a: Size, b: Size) -> Size | None:
-    """The q for which q * b == a as polynomials, if there is one."""
+    """Divide exactly: return the q for which q * b == a as polynomials, or None if there is none."""
     if isinstance(a, int) and isinstance(b, int):
         return a // b if b and a % b == 0 else None
     return None if b == 0 else _long_division(a, b)
@@ -159,7 +171,7 @@ def _long_division(a: Size, b: Size) -> Size | None:
 
 
 def bounds(size: Size) -> tuple[int, int]:
-    """A range, both ends included, that holds the size under every binding."""
+    """Return a range, both ends included, that holds the size under every binding."""
     return (size, size) if isinstance(size, int) else _polynomial_bounds(size)
 
 
@@ -175,12 +187,14 @@ def _polynomial_bounds(size: Size) -> tuple[int, int]:
 
 
 def symbols(size: Size) -> set[str]:
-    """The names of the dimensions that a size depends on."""
+    """Return the names of the dimensions that a size depends on."""
     atoms = [atom for monomial in terms_of(size) for atom in monomial]
     return set().union(*(set().union(*map(symbols, a.arguments)) if a.arguments else {a.name} for a in atoms))
 
 
 def evaluate(size: Size, dimensions: Mapping[str, int]) -> int:
+    """Compute a size from the values of its named dimensions."""
+
     def atom_value(atom: Atom) -> int:
         if not atom.arguments:
             return dimensions[atom.name]
@@ -188,6 +202,30 @@ def evaluate(size: Size, dimensions: Mapping[str, int]) -> int:
         return int(FUNCTIONS[atom.name](a, b))  # type: ignore[operator]
 
     return sum(factor * math.prod(map(atom_value, monomial)) for monomial, factor in terms_of(size).items())
+
+
+def substitute(size: Size, dimensions: Mapping[str, int]) -> Size:
+    """Put numbers in the place of some of a size's named dimensions."""
+
+    def atom_value(atom: Atom) -> Size:
+        if not atom.arguments:
+            return dimensions.get(atom.name, _from_atom(atom))
+        a, b = (substitute(argument, dimensions) for argument in atom.arguments)
+        if isinstance(a, int) and isinstance(b, int):
+            return evaluate(_from_atom(Atom(atom.name, (a, b))), {})
+        return {"floordiv": _floor_div, "min": minimum, "max": maximum}[atom.name](a, b)
+
+    if isinstance(size, int) or symbols(size).isdisjoint(dimensions):
+        return size
+    return sum(factor * product(map(atom_value, monomial)) for monomial, factor in size.terms)
+
+
+def typical(size: Size, least: int = 1) -> int:
+    """Estimate a size as a number, for choices that affect only speed. A symbolic one counts as at least `least`."""
+    if isinstance(size, int):
+        return size
+    values = (evaluate(size, dict.fromkeys(symbols(size), each)) for each in (TYPICAL_LENGTH, _TYPICAL_SOUND))
+    return max(least, next((value for value in values if value > 0), 1))
 
 
 def _monomial(atoms: Iterable[Atom]) -> Monomial:
@@ -207,7 +245,10 @@ def _from_terms(terms: Terms) -> Size:
 
 
 def _floor_div(a: Size, b: Size) -> Size:
-    """Where a symbolic divisor turns out to be zero, the result is unspecified but never an error."""
+    """Divide two sizes, rounding down, and simplify the result as far as is exact.
+
+    If a symbolic divisor turns out to be zero, the result is unspecified but never an error.
+    """
     if (quotient := exact_div(a, b)) is not None:
         return quotient
     if isinstance(b, Symbolic) or b <= 0:

@@ -1,4 +1,4 @@
-"""A NumPy-like way to make nodes: it aligns ranks, folds constants, and assumes what symbolic sizes must satisfy."""
+"""Builds graphs with NumPy-like expressions. It aligns ranks, folds constants and records shape guards."""
 
 from __future__ import annotations
 
@@ -9,19 +9,22 @@ import numpy as np
 
 from tilework.core import dtypes, symbolic
 from tilework.core.dtypes import DType
-from tilework.core.errors import ModelError
+from tilework.core.errors import ModelError, require
 from tilework.core.symbolic import Shape, Size, Symbolic
-from tilework.graph import nodes, serial
-from tilework.graph.assumptions import assume_at_most, assume_equal, guess_equal
+from tilework.graph import nodes, scans
 from tilework.graph.fold import fold
-from tilework.graph.nodes import Node, require
+from tilework.graph.guards import guard_at_most, guard_equal, speculate_equal
+from tilework.graph.nodes import Node
 from tilework.graph.shape_values import sizes_node
 
 Operand: TypeAlias = "Tensor | Size | float"
 
 
 class Tensor:
-    """A node with operators. Numbers and sizes take the type of the tensor that they meet. Axes may be negative."""
+    """A node with NumPy-like operators and methods, each of which builds further nodes.
+
+    Numbers and sizes take the type of the tensor that they are combined with. Axes may be negative.
+    """
 
     __slots__ = ("node",)
 
@@ -53,13 +56,15 @@ class Tensor:
         return self.node.value if isinstance(self.node, nodes.Const) else None
 
     def axis(self, axis: int) -> int:
+        """Check an axis, and make it non-negative."""
         require(-self.rank <= axis < self.rank, f"there is no axis {axis} in a tensor of shape {self.shape}")
         return axis % self.rank
 
     def axes(self, axes: Iterable[int]) -> tuple[int, ...]:
+        """Check the axes, and return them non-negative, distinct and in rising order."""
         return tuple(sorted({self.axis(axis) for axis in axes}))
 
-    # Element by element
+    # Element-wise operations
 
     def __add__(self, other: Operand) -> Tensor:
         return elementwise("add", self, other)
@@ -119,6 +124,7 @@ class Tensor:
         return elementwise("le", other, self)
 
     def apply(self, op: str, *others: Operand) -> Tensor:
+        """Apply one of `scalar.OPS`, with this tensor as its first operand."""
         return elementwise(op, self, *others)
 
     def equal(self, other: Operand) -> Tensor:
@@ -161,21 +167,22 @@ class Tensor:
         sizes = tuple(shape)
         if sizes == self.shape:
             return self
-        assume_equal(self.size, symbolic.product(sizes), f"cannot reshape {self.shape} to {sizes}")
+        guard_equal(self.size, symbolic.product(sizes), f"cannot reshape {self.shape} to {sizes}")
         return Tensor(nodes.Reshape(self.node, sizes))
 
     def with_rank(self, rank: int) -> Tensor:
+        """Add leading axes of size 1, up to this rank."""
         require(self.rank <= rank, f"a tensor of shape {self.shape} has more than {rank} axes")
         return self.reshape((1,) * (rank - self.rank) + self.shape)
 
     def along(self, axis: int, rank: int) -> Tensor:
-        """The elements laid along one axis of a tensor of that rank."""
+        """Reshape to a tensor of this rank that has all the elements along `axis`."""
         return self.reshape(self.size if each == axis else 1 for each in range(rank))
 
     def squeeze(self, axes: Iterable[int]) -> Tensor:
         dropped = self.axes(axes)
         for axis in dropped:
-            assume_equal(self.shape[axis], 1, f"cannot squeeze axis {axis} of {self.shape}")
+            guard_equal(self.shape[axis], 1, f"cannot squeeze axis {axis} of {self.shape}")
         kept = tuple(size for axis, size in enumerate(self.shape) if axis not in dropped)
         return Tensor(nodes.Reshape(self.node, kept)) if dropped else self
 
@@ -192,14 +199,14 @@ class Tensor:
         return self.reshape((*self.shape[:at], 1, *self.shape[at:]))
 
     def part(self, axis: int, start: Size, size: Size) -> Tensor:
-        """A slice whose elements are assumed to exist."""
+        """Slice `size` elements from `start` along one axis, and guard that they exist."""
         problem = f"axis {axis} of {self.shape} has no {size} elements from position {start}"
         for low, high in ((0, start), (0, size), (start + size, self.shape[self.axis(axis)])):
-            assume_at_most(low, high, problem)
+            guard_at_most(low, high, problem)
         return self.slice(axis, start, size)
 
     def at(self, axis: int, index: Size) -> Tensor:
-        """The part at one position of an axis, without that axis."""
+        """Select one position of an axis, and drop that axis."""
         return self.part(axis, index, 1).squeeze([axis])
 
     def flip(self, axis: int) -> Tensor:
@@ -209,7 +216,7 @@ class Tensor:
         return self.transpose([*range(self.rank - 2), -1, -2])
 
     def slice(self, axis: int, start: Size, size: Size, step: int = 1) -> Tensor:
-        """`size` elements along one axis. The caller sees to it that they exist."""
+        """Slice `size` elements along one axis, with no guard: the caller must ensure that they exist."""
         axis = self.axis(axis)
         if (start, size, step) == (0, self.shape[axis], 1):
             return self
@@ -218,7 +225,7 @@ class Tensor:
         return Tensor(nodes.Slice(self.node, starts, steps, (*self.shape[:axis], size, *self.shape[axis + 1 :])))
 
     def fit(self, shape: Sequence[Size]) -> Tensor:
-        """Rename each size to the one in `shape`, which has been assumed equal to it, or to 1 if it broadcasts."""
+        """Rewrite each size as the one in `shape`, which a guard has made equal to it, or as 1 if it broadcasts."""
         result = self
         for axis, size in enumerate(shape):
             if self.shape[axis] not in (1, size):
@@ -226,17 +233,18 @@ class Tensor:
         return result
 
     def expect(self, axis: int, size: Size, problem: str) -> Tensor:
-        """Assume the size of an axis, and call it that from here on."""
-        assume_equal(self.shape[axis], size, problem)
+        """Guard that an axis has this size, and return the tensor with its size written that way."""
+        guard_equal(self.shape[axis], size, problem)
         return self.slice(axis, 0, size)
 
     def broadcast(self, shape: Sequence[Size]) -> Tensor:
-        """Broadcast against `shape`, in both directions."""
+        """Broadcast to the common shape of this tensor and `shape`, as ONNX's Expand does."""
         sizes = common_shape(self.shape, tuple(shape))
         x = self.with_rank(len(sizes)).fit(sizes)
         return x if x.shape == sizes else Tensor(nodes.Broadcast(x.node, sizes))
 
     def broadcast_to(self, shape: Sequence[Size]) -> Tensor:
+        """Broadcast to exactly `shape`, as `np.broadcast_to` does."""
         result = self.with_rank(len(shape))
         for axis, size in enumerate(shape):
             if result.shape[axis] != size:
@@ -245,7 +253,7 @@ class Tensor:
         return result.broadcast(shape)
 
     def window(self, axis: int, start: Size, size: Size, fill: Operand = 0) -> Tensor:
-        """`size` elements along one axis, of which those that do not exist are `fill`."""
+        """Slice `size` elements along one axis, with `fill` for those that lie outside the tensor."""
         axis = self.axis(axis)
         before, after = symbolic.maximum(-start, 0), symbolic.maximum(start + size - self.shape[axis], 0)
         heads, tails = ([amount if each == axis else 0 for each in range(self.rank)] for amount in (before, after))
@@ -257,6 +265,7 @@ class Tensor:
         return Tensor(nodes.Pad(self.node, tuple(before), tuple(after), as_tensor(fill, self.dtype).reshape(()).node))
 
     def take(self, indices: Tensor, axis: int) -> Tensor:
+        """Gather along one axis. Constant indices are checked now, and others by the run."""
         axis = self.axis(axis)
         size, known = self.shape[axis], indices.value
         if isinstance(size, int) and known is not None:
@@ -264,7 +273,7 @@ class Tensor:
                 raise ModelError(f"index {index} is out of range for axis {axis} of {self.shape}")
         return Tensor(nodes.Gather(self.node, indices.node, axis))
 
-    # Sums and products. Reduced axes stay, with size 1.
+    # Reductions and matmuls. Reduced axes stay, with size 1.
 
     def reduce(self, op: str, axes: Iterable[int]) -> Tensor:
         reduced = self.axes(axes)
@@ -278,7 +287,7 @@ class Tensor:
         return self.sum(reduced) / symbolic.product(self.shape[axis] for axis in reduced)
 
     def scan(self, op: str, axis: int) -> Tensor:
-        return Tensor(serial.Scan(op, self.node, self.axis(axis)))
+        return Tensor(scans.Scan(op, self.node, self.axis(axis)))
 
     def softmax(self, axis: int) -> Tensor:
         return Tensor(nodes.Softmax(self.node, self.axis(axis)))
@@ -297,10 +306,12 @@ def constant(value: Any, dtype: DType | None = None) -> Tensor:
 
 
 def from_sizes(sizes: Size | Sequence[Size]) -> Tensor:
+    """An int64 scalar or vector that holds these sizes."""
     return Tensor(sizes_node(np.array(sizes, object)))
 
 
 def as_tensor(x: Operand, dtype: DType) -> Tensor:
+    """Convert a number or a size to a scalar of this type. A tensor is returned as it is."""
     if isinstance(x, Tensor):
         return x
     if isinstance(x, Symbolic):
@@ -314,12 +325,12 @@ def iota(length: Size) -> Tensor:
 
 
 def _is_one(size: Size) -> bool:
-    """Whether a size is 1. One that can only be 0 or 1, as a clamped slice's may be, gets a guess."""
-    return symbolic.at_most(size, 1) and guess_equal(size, 1, usually=True)
+    """Whether a size is 1. It speculates on a size that can only be 0 or 1, as a clamped slice's may be."""
+    return symbolic.at_most(size, 1) and speculate_equal(size, 1, usually=True)
 
 
 def common_shape(*shapes: Shape) -> Shape:
-    """NumPy's broadcasting, in which sizes that can be above 1 are assumed equal."""
+    """Broadcast shapes by NumPy's rules. Sizes that can be above 1 are guarded to be equal."""
     rank = max(map(len, shapes))
     result = []
     for sizes in zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True):
@@ -328,25 +339,26 @@ def common_shape(*shapes: Shape) -> Shape:
             distinct = [size for size in distinct if not _is_one(size)]
         common, *others = distinct or [1]
         for size in others:
-            common = assume_equal(common, size, f"shapes {' and '.join(map(str, shapes))} do not broadcast")
+            common = guard_equal(common, size, f"shapes {' and '.join(map(str, shapes))} do not broadcast")
         result.append(common)
     return tuple(result)
 
 
 def align(*tensors: Tensor) -> list[Tensor]:
-    """The tensors in the form that the IR's strict broadcasting takes."""
+    """Give the tensors equal ranks and identically written sizes, which the IR's strict broadcasting requires."""
     shape = common_shape(*(x.shape for x in tensors))
     return [x.with_rank(len(shape)).fit(shape) for x in tensors]
 
 
 def elementwise(op: str, *operands: Operand) -> Tensor:
+    """Apply one of `scalar.OPS`. Numbers and sizes take the type of the last tensor among the operands."""
     dtype = [x.dtype for x in operands if isinstance(x, Tensor)][-1]
     tensors = align(*(as_tensor(x, dtype) for x in operands))
     return Tensor(nodes.Elementwise(op, tuple(x.node for x in tensors)))
 
 
 def where(condition: Tensor, a: Operand, b: Operand) -> Tensor:
-    """At least one of `a` and `b` is a tensor, which gives the type."""
+    """Select `a` where the condition holds, and else `b`. At least one of them is a tensor, which gives the type."""
     return elementwise("where", condition, a, b)
 
 
@@ -358,7 +370,7 @@ def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
     for other in set(range(parts[0].rank)) - {axis}:
         common = parts[0].shape[other]
         for part in parts:
-            common = assume_equal(common, part.shape[other], problem)
+            common = guard_equal(common, part.shape[other], problem)
         parts = [part.slice(other, 0, common) for part in parts]
     return Tensor(nodes.Concat(tuple(part.node for part in parts), axis)) if len(parts) > 1 else parts[0]
 
@@ -368,12 +380,15 @@ def stack(parts: Sequence[Tensor], axis: int) -> Tensor:
 
 
 def as_matrices(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor, list[int]]:
-    """The operands of `np.matmul` as `MatMul` takes them, and the axes of the product that a vector adds."""
+    """Convert the operands of `np.matmul` to those of a `MatMul` node.
+
+    The third result lists the axes that the product gains from vector operands, for the caller to squeeze.
+    """
     problem = f"cannot multiply {a.shape} by {b.shape}"
     require(a.rank > 0 and b.rank > 0, problem)
     added = [-2] * (a.rank == 1) + [-1] * (b.rank == 1)
     b = b.reshape((*b.shape, 1)) if b.rank == 1 else b
     a, b = a.with_rank(max(a.rank, b.rank)), b.with_rank(max(a.rank, b.rank))
-    depth = assume_equal(a.shape[-1], b.shape[-2], problem)
+    depth = guard_equal(a.shape[-1], b.shape[-2], problem)
     batch = common_shape(a.shape[:-2], b.shape[:-2])
     return a.fit(batch).slice(-1, 0, depth), b.fit(batch).slice(-2, 0, depth), added

@@ -1,4 +1,7 @@
-"""The meaning of every primitive, in NumPy. It folds constants, and is the oracle that kernels are tested against."""
+"""The reference evaluator, which defines the meaning of every primitive in NumPy.
+
+It folds constants, and is the oracle that passes and kernels are tested against.
+"""
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
@@ -7,31 +10,34 @@ import numpy as np
 
 from tilework.core import dtypes, scalar, symbolic
 from tilework.core.errors import InputError, ModelError
-from tilework.core.storage import Codes
 from tilework.core.symbolic import Size
 from tilework.graph import nodes
 from tilework.graph.graph import Graph
 from tilework.graph.nodes import Node
-from tilework.graph.serial import Serial, check_indices
+from tilework.graph.scans import check_indices
+from tilework.system.stored_types import StorageCodec
 
 
 def evaluate(
     graph: Graph, feeds: Mapping[str, np.ndarray], dimensions: Mapping[str, int] | None = None
 ) -> dict[str, np.ndarray]:
-    """`dimensions` gives those that no input's shape does."""
-    codes, outputs = Codes(), set(graph.outputs.values())
-    stored = dict(zip(feeds, codes.stored(list(feeds.values())), strict=True))
+    """Compute the graph's outputs. Feeds and results have the types that the model declares.
+
+    `dimensions` gives the named dimensions that no input's shape determines.
+    """
+    codec, outputs = StorageCodec(), set(graph.outputs.values())
+    stored = dict(zip(feeds, codec.stored(list(feeds.values())), strict=True))
     values = {node: value for node, value in each_value(graph, stored, dimensions) if node in outputs}
     results = [np.array(values[node], order="C") for node in graph.outputs.values()]
     types = [graph.types.get(name, node.dtype) for name, node in graph.outputs.items()]
-    return dict(zip(graph.outputs, codes.restored(results, types), strict=True))
+    return dict(zip(graph.outputs, codec.restored(results, types), strict=True))
 
 
 def each_value(
     graph: Graph, feeds: Mapping[str, np.ndarray], dimensions: Mapping[str, int] | None = None
 ) -> Iterator[tuple[Node, np.ndarray]]:
-    """Every node with its value, operands first. The feeds are of the types that kernels see."""
-    feeds = {nodes.DRAW: np.zeros(2, np.uint64), **feeds}
+    """Yield every node with its value, in topological order. The feeds have their `dtypes.storage` types."""
+    feeds = {nodes.RANDOM_SEED: np.zeros(2, np.uint64), **feeds}
     bound, order = _bind(graph, feeds, dict(dimensions or {})), graph.nodes()
     last_user = {operand: node for node in order for operand in node.operands}
     values: dict[Node, np.ndarray] = {}
@@ -47,13 +53,13 @@ def each_value(
 
 
 def evaluate_node(node: Node, operand_values: list[np.ndarray], dimensions: Mapping[str, int]) -> np.ndarray:
-    """The value of any node but an `Input`. It may share memory with an operand."""
+    """Compute any node but an `Input` from its operands' values. The result may share memory with them."""
     with np.errstate(all="ignore"):
         return np.asarray(_compute(node, operand_values, dimensions), node.dtype)
 
 
 def rearrange(node: Node, values: list[np.ndarray], dimensions: Mapping[str, int]) -> np.ndarray | None:
-    """The value of a node that only moves elements, which may therefore be sizes. None for other nodes."""
+    """Evaluate a node that only moves elements, or return None for any other. The elements may be symbolic sizes."""
     match node:
         case nodes.Reshape():
             return values[0].reshape(_numbers(node.shape, dimensions))
@@ -78,6 +84,8 @@ def rearrange(node: Node, values: list[np.ndarray], dimensions: Mapping[str, int
 
 
 def _compute(node: Node, values: list[np.ndarray], dimensions: Mapping[str, int]) -> np.ndarray:
+    if isinstance(node, nodes.MatMulLike):  # 16-bit floats are widened exactly, and summed in the accumulator's type
+        values = [x.astype(node.dtype) if nodes.is_16_bit_float(x.dtype) else x for x in values]
     match node:
         case nodes.Const():
             return node.value
@@ -93,11 +101,11 @@ def _compute(node: Node, values: list[np.ndarray], dimensions: Mapping[str, int]
             return values[0].view(node.to)
         case nodes.Lookup():
             return np.asarray(node.table[values[0].view(np.uint8)])
-        case Serial():
+        case nodes.SelfEvaluating():
             return node.compute(_numbers(node.shape, dimensions), *values)
         case nodes.Custom():
             raise ModelError(f"{', '.join(node.origin)}: a user's operator has no meaning outside its kernel")
-        case nodes.PackedMatMul():
+        case nodes.BlockQuantizedMatMul():
             a, packed, scales, zeros = values
             codes = packed[..., None] >> np.arange(0, 8, node.bits, dtype=np.uint8) & (2**node.bits - 1)
             weights = (codes.reshape(*scales.shape, -1) - zeros[..., None]) * scales[..., None]
@@ -138,18 +146,22 @@ def _compute(node: Node, values: list[np.ndarray], dimensions: Mapping[str, int]
 
 
 def _bind(graph: Graph, feeds: Mapping[str, np.ndarray], dimensions: dict[str, int]) -> dict[str, int]:
+    """Read the named dimensions off the feeds, and check the feeds' types and shapes and the graph's guards."""
     for node in graph.inputs:
         if node.name not in feeds:
             raise InputError(f"input {node.name!r} is missing")
         value = feeds[node.name]
         pairs = zip(node.shape, value.shape, strict=False)
-        expected = [size if isinstance(size, int) else dimensions.setdefault(str(size), given) for size, given in pairs]
+        for size, given in pairs:
+            if symbolic.symbols(size) == {str(size)}:
+                dimensions.setdefault(str(size), given)
+        expected = _numbers(node.shape, dimensions) if value.ndim == node.rank else []
         if value.dtype != node.dtype or value.ndim != node.rank or tuple(expected) != value.shape:
             raise InputError(f"input {node.name!r} is {value.dtype}{value.shape}, not {node.dtype}{node.shape}")
-    for assumption in graph.assumptions:
-        found = symbolic.evaluate(assumption.value, dimensions)
-        if found < 0 or (assumption.exact and found):
-            raise InputError(f"the graph assumes {assumption.value} {'==' if assumption.exact else '>='} 0")
+    for guard in graph.guards:
+        found = symbolic.evaluate(guard.value, dimensions)
+        if found < 0 or (guard.exact and found):
+            raise InputError(f"the graph assumes {guard.value} {'==' if guard.exact else '>='} 0")
     return dimensions
 
 
@@ -173,7 +185,7 @@ def _matmul(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 def _taps(
     x: np.ndarray, window: nodes.Window, fill: np.ndarray, dimensions: Mapping[str, int]
 ) -> Iterator[tuple[tuple[int, ...], np.ndarray]]:
-    """Each position in the window, with the [N, C, *outputs] elements that it reads."""
+    """Yield each tap of the filter, with the [N, C, *outputs] input elements that it reads."""
     before, outputs = _numbers(window.before, dimensions), _numbers(window.outputs, dimensions)
     lengths = [count * stride for count, stride in zip(outputs, window.strides, strict=True)]
     axes = zip(before, x.shape[2:], lengths, window.taps, window.dilations, strict=True)
@@ -181,7 +193,7 @@ def _taps(
     padded = _pad(x, [0, 0, *before], [*x.shape[:2], *space], fill)
     for tap in itertools.product(*map(range, window.taps)):
         ranges = zip(tap, window.dilations, lengths, window.strides, strict=True)
-        spans = [slice(at * gap, at * gap + length, stride) for at, gap, length, stride in ranges]
+        spans = [slice(at * dilation, at * dilation + length, stride) for at, dilation, length, stride in ranges]
         yield tap, padded[(slice(None), slice(None), *spans)]
 
 
@@ -218,13 +230,14 @@ def _attention(node: nodes.Attention, given: Mapping[str, np.ndarray]) -> np.nda
     # A hidden value is left out, since 0 times NaN or infinity is NaN.
     finite = np.isfinite(value)
     result = _matmul(weights, np.where(finite, value, 0))
-    for at in np.unique(np.nonzero(~finite)[-2]):
+    for at in sorted(set(np.nonzero(~finite)[-2].tolist())):
         taken = visible[..., at, None] & ~finite[..., at, None, :]
         result += np.where(taken, weights[..., at, None] * value[..., at, None, :], 0)
     return result
 
 
 def _visible_keys(node: nodes.Attention, given: Mapping[str, np.ndarray], shape: tuple[int, ...]) -> np.ndarray:
+    """A boolean array of the scores' shape, which is true where a query sees a key."""
     keys, (before, after) = np.arange(shape[-1]), node.window
     ahead = keys - (np.arange(shape[-2])[:, None] + given.get("offset", 0))
     visible = np.ones(shape, bool) & given.get("mask", True) & (given.get("bias", 0) != -np.inf)

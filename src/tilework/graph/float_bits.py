@@ -1,4 +1,4 @@
-"""Between float32 and the bits of a float64, with no operation in float64, which a device may lack."""
+"""Converts between float32 and the bits of a float64 without float64 arithmetic, which a device may lack."""
 
 import numpy as np
 
@@ -15,7 +15,10 @@ def _double_bits(number: float) -> int:
 
 
 def from_double_bits(bits: Tensor) -> Tensor:
-    """The nearest float32, saturated at both ends: what is finite stays finite, and what is not zero stays so."""
+    """Round float64 values, given as int64 bits, to the nearest float32.
+
+    It saturates at both ends: a finite value stays finite, and a nonzero value stays nonzero.
+    """
     size = bits & _MAGNITUDE
     limited = size.clip(_double_bits(SMALLEST), _double_bits(LARGEST)) - (_REBIAS << 52)
     to_even = limited + (2 ** (_EXTRA_BITS - 1) - 1) + (limited >> _EXTRA_BITS & 1) >> _EXTRA_BITS
@@ -25,11 +28,11 @@ def from_double_bits(bits: Tensor) -> Tensor:
 
 
 def to_double_bits(x: Tensor) -> Tensor:
-    """Exactly."""
-    word = x.bitcast(uint32).cast(int64)
-    size = word & 0x7FFFFFFF
+    """Widen float32 values to float64, exactly, and give their bits as int64."""
+    bits = x.bitcast(uint32).cast(int64)
+    size = bits & 0x7FFFFFFF
     subnormal = size < 1 << 23
     # A subnormal's bits are its value in units of 2**-149, so converting them normalizes it.
     normal = where(subnormal, size.cast(float32).bitcast(int32).cast(int64) - (149 << 23), size)
     wide = (normal << _EXTRA_BITS) + (_REBIAS << 52)
-    return where(size.equal(0), 0, where(size >= 0xFF << 23, wide | _INFINITY, wide)) | word >> 31 << 63
+    return where(size.equal(0), 0, where(size >= 0xFF << 23, wide | _INFINITY, wide)) | bits >> 31 << 63

@@ -1,4 +1,4 @@
-"""Replaces a node by its value, where that is known at compile time and not much larger than its operands."""
+"""Constant folding of a single node, which the builder and the passes share."""
 
 import math
 
@@ -13,7 +13,11 @@ MAX_GROWTH = 2**16  # elements that folding may add to the model
 
 
 def fold(node: Node, *, dequantize: bool = False) -> Node:
-    """Quantized weights stay quantized unless `dequantize` is set, so that the int8 pass can find them."""
+    """Return a `Const` or `Sizes` with the node's value if that is known at compile time, or else the node.
+
+    A result that is much larger than its operands is not folded. Quantized weights stay quantized unless `dequantize`
+    is set, so that the int8 pass can find them.
+    """
     if isinstance(node, Input | Const | Sizes | Custom) or (isinstance(node, Dequantize) and not dequantize):
         return node
     operands = node.operands
@@ -30,6 +34,7 @@ def fold(node: Node, *, dequantize: bool = False) -> Node:
 
 
 def _is_static(node: Node) -> bool:
+    """Whether neither the node's shape nor its attributes depend on a named dimension."""
     sizes = node.shape
     match node:
         case Slice():

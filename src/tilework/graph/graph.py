@@ -1,26 +1,26 @@
-"""A whole model in the graph IR."""
+"""A graph: its inputs, outputs and shape guards, and the walk over its nodes."""
 
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from tilework.core.dtypes import DType
-from tilework.core.precision import Precision
+from tilework.core.options import Precision
 from tilework.core.symbolic import Size, evaluate
 from tilework.graph.nodes import Input, Node
 
 
 @dataclass(frozen=True)
-class Assumption:
-    """Something about the named dimensions that the graph needs: `value == 0` if `exact`, else `value >= 0`.
+class ShapeGuard:
+    """A condition on the named dimensions that the graph relies on: `value == 0` if `exact`, else `value >= 0`.
 
-    It is checked when a shape is bound. Where one fails, the model is imported again with those dimensions fixed,
-    which gives either a graph for that shape (a size of 1 that broadcasts, say) or the reason why there is none.
+    Guards are checked when a shape is bound. If one fails, the model is imported again for those dimensions, which
+    gives either a graph for that shape (a size of 1 that broadcasts, say) or the reason why there is none.
     """
 
     value: Size
     exact: bool
-    guessed: bool = False  # it is one outcome of a comparison, and the other would give a graph too
+    speculative: bool = False  # it records one outcome of a comparison, whose other outcome is valid too
 
     def holds(self, dimensions: Mapping[str, int]) -> bool:
         number = evaluate(self.value, dimensions)
@@ -29,7 +29,7 @@ class Assumption:
 
 @dataclass(frozen=True)
 class Refusal:
-    """Why a rule left alone something that looked like its pattern."""
+    """A record of why an optimization did not apply where it seemed to, which `tilework inspect` shows."""
 
     rule: str
     origin: tuple[str, ...]
@@ -38,27 +38,37 @@ class Refusal:
 
 @dataclass(frozen=True)
 class Graph:
+    """Immutable dataflow: a whole model, or a part that has no control flow.
+
+    Its nodes are those that its outputs depend on, and a pass returns a new graph.
+    """
+
     inputs: tuple[Input, ...]
     outputs: dict[str, Node]
-    assumptions: tuple[Assumption, ...] = ()
+    guards: tuple[ShapeGuard, ...] = ()
     files: tuple[Path, ...] = ()  # the external data files that its constants were read from
     refusals: tuple[Refusal, ...] = ()
-    types: Mapping[str, DType] = field(default_factory=dict)  # of the inputs and outputs that kernels see as storage
-    uses_plugins: bool = False
-    passed_on: frozenset[str] = frozenset()  # the outputs that the rest of a segmented model goes on to use
-    precision: Precision = field(default_factory=Precision)  # what the last pass converts it to
-    # The float32 nodes that are float16 in the model. A device may round them, and the graph's meaning does not.
+    # The declared types of the inputs and outputs whose nodes hold only their bits, as for bfloat16 and strings.
+    types: Mapping[str, DType] = field(default_factory=dict)
+    uses_custom_operators: bool = False
+    passed_on: frozenset[str] = frozenset()  # the outputs that later steps of the model read
+    # For each output that is a *state*, the input that it overwrites. The two have one type and shape, and the buffer
+    # lasts from one run to the next.
+    states: Mapping[str, str] = field(default_factory=dict)
+    precision: Precision = field(default_factory=Precision)  # the float types that the user and the device ask for
+    # The float32 nodes that are float16 in the model. A pass may round them for a device; the evaluator does not.
     halves: frozenset[Node] = frozenset()
 
     def nodes(self) -> list[Node]:
-        """Every node that an output needs, operands first."""
+        """Every node that an output depends on, in topological order."""
         return operands_first(self.outputs.values())
 
 
 def operands_first(roots: Iterable[Node], known: Container[Node] = ()) -> list[Node]:
-    """The roots and all that they need, without recursion, since a model may be deeper than Python's stack.
+    """The roots and all that they depend on, in topological order.
 
-    The walk leaves out the `known` nodes, and does not look behind them.
+    The walk leaves out the `known` nodes, and does not look behind them. It does not recurse, since a model may be
+    deeper than Python's stack.
     """
     order: list[Node] = []
     seen: set[Node] = set()

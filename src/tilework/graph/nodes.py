@@ -1,8 +1,8 @@
 """The primitives of the graph IR.
 
 A node is one immutable tensor. Its operands are the fields that hold nodes, and its type follows from them.
-Shapes are logical: where the elements lie in memory is the engine's choice. Axes are never negative.
-A node that breaks its rule raises `ModelError` when it is made.
+Shapes are logical: where the elements lie in memory is the compiler's choice. Axes are never negative.
+Each node checks its operands in `result_type`, and raises `ModelError` from its constructor if they do not fit.
 """
 
 from __future__ import annotations
@@ -10,24 +10,26 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields, replace
-from typing import Any, Self, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
 
 from tilework.core import dtypes, scalar
 from tilework.core.dtypes import DType
-from tilework.core.errors import ModelError
-from tilework.core.forks import cached_property
+from tilework.core.errors import ModelError, require
 from tilework.core.symbolic import Shape, Size, at_most
+from tilework.system.forks import cached_property
 
 T = TypeVar("T")
 BYTES = (dtypes.int8, dtypes.uint8)
-# The name of a last input that the engine supplies to random operators: two uint64, some entropy and the run's number.
-DRAW = "tilework:draw"
+# The name of a hidden last input, which the executor feeds to random operators: two uint64, entropy and a run counter.
+RANDOM_SEED = "tilework:random_seed"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Node:
+    """An operation and the tensor that it produces. Nodes compare and hash by identity."""
+
     origin: tuple[str, ...] = field(default=(), kw_only=True)  # the ONNX nodes that it came from
     dtype: DType = field(init=False)
     shape: Shape = field(init=False)
@@ -43,6 +45,7 @@ class Node:
         return f"{type(self).__name__}<{self.dtype}{list(self.shape)}>"
 
     def result_type(self) -> tuple[DType, Sequence[Size]]:
+        """Check the operands, and infer the result's element type and shape."""
         raise NotImplementedError
 
     @property
@@ -51,13 +54,14 @@ class Node:
 
     @cached_property
     def operands(self) -> list[Node]:
+        """The nodes that this one reads, in the order of its fields."""
         flat = [
             item for value in self.parameters().values() for item in (value if isinstance(value, tuple) else (value,))
         ]
         return [item for item in flat if isinstance(item, Node)]
 
     def map_operands(self, change: Callable[[Node], Node]) -> Self:
-        """The same operation on other operands."""
+        """Copy the node, with each operand `x` replaced by `change(x)`."""
 
         def changed(value: Any) -> Any:
             if isinstance(value, tuple):
@@ -67,11 +71,11 @@ class Node:
         return replace(self, **{name: changed(value) for name, value in self.parameters().items()})
 
     def parameters(self) -> dict[str, Any]:
-        """The fields that say what it computes, operands included."""
+        """The node's operands and attributes by field name: everything that decides what it computes."""
         return {name: getattr(self, name) for name in self._parameter_names()}
 
     def by_field(self, values: Sequence[T]) -> dict[str, T]:
-        """One value for each operand, under the name of its field. For a node that has no tuple of operands."""
+        """Key one value per operand by the operand's field name. The node must have no tuple of operands."""
         names = [name for name, value in self.parameters().items() if isinstance(value, Node)]
         return dict(zip(names, values, strict=True))
 
@@ -81,13 +85,19 @@ class Node:
         return [each.name for each in fields(cls) if each.init and each.name != "origin"]
 
 
-def require(condition: bool, message: str) -> None:
-    if not condition:
-        raise ModelError(message)
+class SelfEvaluating(Node):
+    """A node that carries its own NumPy definition. Those of the others are in `evaluate.py`."""
+
+    def compute(self, shape: list[int], *values: np.ndarray) -> np.ndarray:
+        """Evaluate the node in NumPy. `shape` is its concrete shape, and `values` are its operands'."""
+        raise NotImplementedError
 
 
 def broadcast_shape(*shapes: Shape) -> Shape:
-    """Broadcasting in the IR is strict: ranks are equal, and along an axis every size but a literal 1 is the same."""
+    """The shape that these shapes broadcast to.
+
+    The IR is stricter than NumPy: ranks must be equal, and along an axis every size but a literal 1 must be the same.
+    """
     problem = f"shapes {' and '.join(map(str, shapes))} do not broadcast"
     require(len(set(map(len, shapes))) == 1, problem)
     result = []
@@ -103,9 +113,11 @@ def broadcast_shape(*shapes: Shape) -> Shape:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Input(Node):
+    """A tensor that the caller feeds to each run."""
+
     name: str
     element: DType
-    sizes: Shape  # each an int or one named dimension
+    sizes: Shape
 
     def result_type(self) -> tuple[DType, Shape]:
         return self.element, self.sizes
@@ -113,6 +125,8 @@ class Input(Node):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Const(Node):
+    """A tensor whose elements are known at compile time."""
+
     value: np.ndarray
 
     def result_type(self) -> tuple[DType, Shape]:
@@ -121,7 +135,7 @@ class Const(Node):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Sizes(Node):
-    """A small int64 tensor that is known once a shape is bound. `value` is an object array of sizes."""
+    """A small int64 tensor of symbolic sizes, known once the dimensions are bound. `value` is an object array."""
 
     value: np.ndarray
 
@@ -131,7 +145,7 @@ class Sizes(Node):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Iota(Node):
-    """0, 1, ..., length - 1."""
+    """The int64 vector 0, 1, ..., length - 1."""
 
     length: Size
 
@@ -139,12 +153,12 @@ class Iota(Node):
         return dtypes.int64, (self.length,)
 
 
-# Element by element
+# Element-wise operations
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Elementwise(Node):
-    """One of `scalar.OPS`."""
+    """Apply the operation `scalar.OPS[op]` to each element of the arguments, which broadcast."""
 
     op: str
     arguments: tuple[Node, ...]
@@ -159,7 +173,7 @@ class Elementwise(Node):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Cast(Node):
-    """`scalar.cast`."""
+    """Convert each element to another type, as `scalar.cast` does."""
 
     x: Node
     to: DType
@@ -170,7 +184,7 @@ class Cast(Node):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Bitcast(Node):
-    """The same bits as another type."""
+    """Reinterpret each element's bits as another type of the same size."""
 
     x: Node
     to: DType
@@ -183,7 +197,10 @@ class Bitcast(Node):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Quantize(Node):
-    """`cast(round(x / scale) + float32(zero))` in float32, to the type of `zero`. The three broadcast."""
+    """Quantize floats to the type of `zero`: `cast(round(x / scale) + float32(zero))`. The operands broadcast.
+
+    The arithmetic is in float32.
+    """
 
     x: Node
     scale: Node
@@ -197,7 +214,7 @@ class Quantize(Node):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Dequantize(Node):
-    """`float32(int32(x) - int32(zero)) * scale`. The three broadcast."""
+    """Dequantize integers to float32: `float32(int32(x) - int32(zero)) * scale`. The operands broadcast."""
 
     x: Node
     scale: Node
@@ -212,7 +229,7 @@ class Dequantize(Node):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Lookup(Node):
-    """`table[x]`, where the bits of each byte of `x` are read as a number from 0 to 255."""
+    """Look each byte of `x` up in a table of 256 entries. The byte is read as unsigned, whatever its type."""
 
     x: Node
     table: np.ndarray
@@ -222,11 +239,13 @@ class Lookup(Node):
         return self.table.dtype, self.x.shape
 
 
-# Views. Whoever makes one with symbolic sizes records the assumption that keeps it inside its operand.
+# Views. Code that makes one with symbolic sizes must record the shape guards that keep it inside its operand.
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Reshape(Node):
+    """The elements of `x`, in row-major order, under another shape."""
+
     x: Node
     sizes: Shape
 
@@ -236,6 +255,8 @@ class Reshape(Node):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Transpose(Node):
+    """Permute the axes: axis `i` of the result is axis `order[i]` of `x`."""
+
     x: Node
     order: tuple[int, ...]
 
@@ -246,7 +267,7 @@ class Transpose(Node):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Slice(Node):
-    """Along each axis, `sizes` elements from `starts`, `steps` apart. A step may be negative."""
+    """Along each axis, take `sizes` elements from `starts`, `steps` apart. A step may be negative."""
 
     x: Node
     starts: Shape
@@ -263,12 +284,14 @@ class Slice(Node):
 
 
 def needed_step(step: int, size: Size) -> int:
-    """A slice of at most one element takes no step. Its own might be so large that a stride would overflow."""
+    """The step to give a slice of `size` elements: 1 if it has at most one, since a huge step could overflow."""
     return 1 if at_most(size, 1) else step
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Broadcast(Node):
+    """Repeat `x` along its axes of size 1, up to the shape `sizes`."""
+
     x: Node
     sizes: Shape
 
@@ -278,12 +301,12 @@ class Broadcast(Node):
         return self.x.dtype, self.sizes
 
 
-# Movement
+# Data movement
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Pad(Node):
-    """Surround `x` with `fill`, which has rank 0. No amount is negative."""
+    """Surround `x` with the scalar `fill`. `before` and `after` give each axis's amounts, and none is negative."""
 
     x: Node
     before: Shape
@@ -297,6 +320,8 @@ class Pad(Node):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Concat(Node):
+    """Join tensors along one axis."""
+
     parts: tuple[Node, ...]
     axis: int
 
@@ -309,7 +334,10 @@ class Concat(Node):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Gather(Node):
-    """`np.take`. A negative index counts from the end, and one out of range fails the run with an `InputError`."""
+    """Pick entries of `x` along one axis, as `np.take` does.
+
+    A negative index counts from the end, and one out of range fails the run with an `InputError`.
+    """
 
     x: Node
     indices: Node
@@ -321,12 +349,12 @@ class Gather(Node):
         return self.x.dtype, (*self.x.shape[: self.axis], *self.indices.shape, *self.x.shape[self.axis + 1 :])
 
 
-# Sums and products
+# Reductions, matmuls, convolutions and pools
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Reduce(Node):
-    """`scalar.reduce`: the axes, in rising order, stay with size 1."""
+    """Reduce `x` over `axes` with `op`, as `scalar.reduce` does. The axes are in rising order, and keep size 1."""
 
     op: str
     x: Node
@@ -337,17 +365,49 @@ class Reduce(Node):
         return self.x.dtype, [1 if axis in self.axes else size for axis, size in enumerate(self.x.shape)]
 
 
-def product_type(a: Node, b: Node) -> DType:
-    """Two 8-bit operands of any signs give exact int32 sums. Others share a type of 32 or 64 bits, and give it."""
-    if a.dtype in BYTES and b.dtype in BYTES:
-        return dtypes.int32
-    require(a.dtype == b.dtype and a.dtype.itemsize >= 4, f"cannot multiply {a.dtype} by {b.dtype}")
-    return a.dtype
+def is_16_bit_float(dtype: DType) -> bool:
+    """Whether the type is float16 or bfloat16. It goes by name, since `ml_dtypes` is slow to import."""
+    return dtype.itemsize == 2 and dtype.name in ("float16", "bfloat16")
+
+
+class MatMulLike(Node):
+    """A node that sums products of its *factors*: `MatMul`, `Conv` or `Attention`.
+
+    Each factor has its own type, and the node's `dtype` is that of the accumulator. The factors are widened to it
+    exactly, and then multiplied and summed in it, so no `Cast` is needed in front of a narrow one:
+
+        factors                                      accumulator
+        int8 and uint8, in any mix                   int32
+        float16, bfloat16 and float32, in any mix    float32
+        one other type of 32 or 64 bits              that type
+
+    The importer makes only wide factors, and the passes narrow them. Only a `Const`, or a view of one, is bfloat16.
+    """
+
+    FACTORS: ClassVar[tuple[str, ...]]  # the names of the fields that hold them
+
+    @property
+    def factors(self) -> list[Node]:
+        return [getattr(self, name) for name in self.FACTORS]
+
+    def accumulator_type(self) -> DType:
+        """The type that the products are summed in, by the table in this class's docstring.
+
+        Raises `ModelError` if it has no row for the factors.
+        """
+        types = [x.dtype for x in self.factors]
+        if all(dtype in BYTES for dtype in types):
+            return dtypes.int32
+        wide, *others = (dtypes.float32 if is_16_bit_float(dtype) else dtype for dtype in types)
+        require(set(others) == {wide} and wide.itemsize >= 4, f"cannot multiply {' by '.join(map(str, types))}")
+        return wide
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class MatMul(Node):
-    """`a @ b` for operands of one rank, 2 or more, whose leading axes broadcast."""
+class MatMul(MatMulLike):
+    """The matrix product `a @ b`. The operands have the same rank, 2 or more, and their leading axes broadcast."""
+
+    FACTORS = ("a", "b")
 
     a: Node
     b: Node
@@ -355,12 +415,12 @@ class MatMul(Node):
     def result_type(self) -> tuple[DType, Shape]:
         a, b = self.a.shape, self.b.shape
         require(len(a) == len(b) >= 2 and a[-1] == b[-2], f"cannot multiply {a} by {b}")
-        return product_type(self.a, self.b), (*broadcast_shape(a[:-2], b[:-2]), a[-2], b[-1])
+        return self.accumulator_type(), (*broadcast_shape(a[:-2], b[:-2]), a[-2], b[-1])
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class PackedMatMul(Node):
-    """`a` [rows, depth] by the transpose of `(codes - zeros) * scales`, in float32.
+class BlockQuantizedMatMul(Node):
+    """A float32 matmul of `a` [rows, depth] by block-quantized weights: `a @ ((codes - zeros) * scales).T`.
 
     `codes` is uint8 [width, blocks, bytes], with `bits` to a code and the lowest bits first. `scales` has an entry for
     each block, and `zeros` broadcasts to it.
@@ -381,31 +441,38 @@ class PackedMatMul(Node):
 
 @dataclass(frozen=True)
 class Window:
-    """A sliding window, with one entry per spatial axis in each field.
+    """The geometry of a convolution or pool, with one entry per spatial axis in each field.
 
     Output `o` reads input `o * stride + tap * dilation - before`. Whatever falls outside the input is padding.
     """
 
-    taps: tuple[int, ...]
+    taps: tuple[int, ...]  # the filter's size
     strides: tuple[int, ...]
     dilations: tuple[int, ...]
-    before: Shape
-    outputs: Shape
+    before: Shape  # the leading padding
+    outputs: Shape  # the result's size, which implies the trailing padding
+
+    @property
+    def suits_winograd(self) -> bool:
+        """Whether it is 3 x 3 with no stride, along its last two axes alone."""
+        return self.taps[-2:] == (3, 3) and {*self.taps[:-2], *self.strides} == {1}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Conv(Node):
+class Conv(MatMulLike):
     """Cross-correlate `x` [N, C, *space] with `weight` [O, C / groups, *taps]. Padding reads as the scalar `fill`.
 
     There is no bias: it is an addition, and fuses like any other. The weight's shape is static.
     """
+
+    FACTORS = ("x", "weight")
 
     x: Node
     weight: Node
     window: Window
     groups: int
     fill: Node
-    direct_because: str | None = None  # why each window must be summed by itself, and not by Winograd's method
+    direct_because: str | None = None  # if set, the reason why Winograd's method must not be used
 
     def result_type(self) -> tuple[DType, Shape]:
         x, weight = self.x.shape, self.weight.shape
@@ -413,7 +480,12 @@ class Conv(Node):
         fits = fits and x[1] == weight[1] * self.groups and weight[0] % self.groups == 0
         require(fits, f"cannot convolve {x} with {weight} in {self.groups} group(s)")
         require(self.fill.shape == () and self.fill.dtype == self.x.dtype, f"the fill must be one {self.x.dtype}")
-        return product_type(self.x, self.weight), (x[0], weight[0], *self.window.outputs)
+        return self.accumulator_type(), (x[0], weight[0], *self.window.outputs)
+
+    @property
+    def is_depthwise(self) -> bool:
+        """Whether each of several channels has exactly one filter of its own."""
+        return self.weight.shape[1] == 1 and self.weight.shape[0] == self.groups > 1
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -429,10 +501,11 @@ class Pool(Node):
         return self.x.dtype, (*self.x.shape[:2], *self.window.outputs)
 
 
-# Composites, which stay whole because each has a kernel of its own. They take float32 or float64.
+# Composites, which stay whole because each has a kernel of its own. They compute in float32 or float64.
 
 
 def wide_float(*operands: Node) -> DType:
+    """The type that the operands share, which must be float32 or float64."""
     types = {x.dtype for x in operands}
     require(types in ({dtypes.float32}, {dtypes.float64}), f"expected float32 or float64, not {list(operands)}")
     return types.pop()
@@ -440,6 +513,8 @@ def wide_float(*operands: Node) -> DType:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Softmax(Node):
+    """`exp(x) / sum(exp(x))` along one axis, computed with the maximum subtracted first."""
+
     x: Node
     axis: int
 
@@ -460,8 +535,8 @@ class Normalize(Node):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Attention(Node):
-    """`softmax(cap(scale * query @ key^T) + bias) @ value`, with the softmax over the keys that each query sees.
+class Attention(MatMulLike):
+    """Scaled dot-product attention: `softmax(cap(scale * query @ key^T) + bias) @ value`, over the visible keys.
 
     The shapes are [*batch, queries, depth], [*batch, keys, depth] and [*batch, keys, width], with static depth and
     width. The last axis of the batch may be shorter for the keys and values: neighbouring heads then share them.
@@ -470,10 +545,12 @@ class Attention(Node):
     A key is hidden by `mask`, `causal`, `window`, `key_lengths`, or a bias of minus infinity. It then takes no part,
     whatever it and its value hold, and a query that sees no key gives zeros.
 
-    A model that spells attention out means something else, and says so with `masked_score`. That number replaces the
-    product where `mask` is false, and nothing is hidden: every value is multiplied by its weight, even by 0, and a
-    row whose scores are all minus infinity is NaN.
+    Attention that was recognised from separate operators keeps their meaning, and has a `masked_score`. That number
+    replaces the score where `mask` is false, and no key is hidden: every value is multiplied by its weight, even by 0,
+    and a row whose scores are all minus infinity is NaN.
     """
+
+    FACTORS = ("query", "key", "value")
 
     query: Node
     key: Node
@@ -495,7 +572,8 @@ class Attention(Node):
         fits = len(q) == len(k) >= 2 and q[:-3] == k[:-3] and k[:-1] == v[:-1] and q[-1] == k[-1]
         fits = fits and (len(q) == 2 or q[-3] == self.group * k[-3])
         require(fits and isinstance(q[-1], int) and isinstance(v[-1], int), f"cannot attend with {q}, {k} and {v}")
-        dtype, scores, heads = wide_float(self.query, self.key, self.value), (*q[:-1], k[-2]), (*q[:-2], 1, 1)
+        dtype, scores, heads = self.accumulator_type(), (*q[:-1], k[-2]), (*q[:-2], 1, 1)
+        require(dtypes.is_float(dtype), f"expected floats, not {self.factors}")
         for x, element, shape in (
             (self.bias, dtype, scores),
             (self.mask, dtypes.bool_, scores),
@@ -510,7 +588,7 @@ class Attention(Node):
 
     @property
     def group(self) -> int:
-        """How many heads of queries share one of keys and values."""
+        """The number of query heads that share one key-value head, as in grouped-query attention."""
         match self.query.shape[-3:-2], self.key.shape[-3:-2]:
             case (int(heads),), (int(shared),) if heads and shared:
                 return heads // shared
@@ -518,13 +596,13 @@ class Attention(Node):
 
     @property
     def limits_positions(self) -> bool:
-        """Whether it hides keys for their positions alone."""
+        """Whether causality, a window or key lengths hide some keys by their position."""
         return self.causal or self.window != (None, None) or self.key_lengths is not None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Custom(Node):
-    """Output `number` of a launch of a user's kernel. Only the engine looks inside `launch`."""
+    """One output of a user's kernel, the one at position `number`. `launch` is opaque to the graph and its passes."""
 
     inputs: tuple[Node, ...]
     launch: Any  # hashable by identity

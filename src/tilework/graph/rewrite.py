@@ -1,4 +1,4 @@
-"""Applies local rules to a graph, operands first, until none applies."""
+"""The driver of the rewrite rules: it applies them to a graph, operands first, until none applies."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -12,7 +12,7 @@ from tilework.graph.nodes import Const, Input, Node
 
 @dataclass(frozen=True)
 class Declined:
-    """A rule's answer when it sees its pattern but may not rewrite it."""
+    """What a rule returns when its pattern matches but a condition fails. It is recorded as a `Refusal`."""
 
     reason: str
 
@@ -24,61 +24,70 @@ N = TypeVar("N", bound=Node)
 
 @dataclass(frozen=True)
 class Rule:
+    """A rewrite of single nodes. `apply` returns a replacement, `Declined`, or None if its pattern does not match."""
+
     kinds: tuple[type[Node], ...]
     apply: Callable[[Any, Uses], Outcome]
 
 
 def rule(*kinds: type[Node]) -> Callable[[Callable[[N, Uses], Outcome]], Rule]:
-    """Make a rule for nodes of these types. What it returns must have the node's type and shape."""
+    """Make a function into a rule for nodes of these classes. A replacement must have the node's type and shape."""
     return lambda function: Rule(kinds, function)
 
 
 def merged_origin(nodes: Iterable[Node]) -> tuple[str, ...]:
+    """The ONNX nodes that any of these nodes came from, in order and without repeats."""
     return tuple(dict.fromkeys(name for node in nodes for name in node.origin))
 
 
 def set_origin(node: Node, origin: tuple[str, ...]) -> None:
-    """Only for a node that was just made, and that no graph holds yet."""
+    """Set a node's origin in place. This is only safe for a new node, which no graph holds yet."""
     object.__setattr__(node, "origin", origin)
 
 
 def rewrite(graph: Graph, rules: Sequence[Rule]) -> Graph:
-    """Nodes that a rule makes are rewritten in their turn, so every rule must make progress."""
+    """Apply the rules until none matches. At each node, the first rule that gives a replacement wins.
+
+    The nodes that a rule makes are rewritten too, so every rule must make progress.
+    """
     rewriter = _Rewriter(graph, rules)
-    outputs = {name: rewriter.settle(node) for name, node in graph.outputs.items()}
+    outputs = {name: rewriter.final_form(node) for name, node in graph.outputs.items()}
     refusals = tuple(dict.fromkeys([*graph.refusals, *rewriter.refusals]))
-    halves = frozenset(rewriter.settled[node] for node in graph.halves if node in rewriter.settled)
+    halves = frozenset(rewriter.final[node] for node in graph.halves if node in rewriter.final)
     return replace(graph, outputs=outputs, refusals=refusals, halves=halves)
 
 
 class _Rewriter:
+    """The state of one call of `rewrite`. It keeps the use counts up to date as nodes are replaced."""
+
     def __init__(self, graph: Graph, rules: Sequence[Rule]) -> None:
         self.rules = rules
         self.refusals: list[Refusal] = []
-        self.settled: dict[Node, Node] = {}  # the final form of each node that has been visited
-        self.successors: dict[Node, Node] = {}  # replacements that are yet to settle
+        self.final: dict[Node, Node] = {}  # the final form of each node that has been visited
+        self.successors: dict[Node, Node] = {}  # replacements that are yet to be rewritten themselves
         self.uses: Uses = Counter(graph.outputs.values())
         self.uses.update(operand for node in graph.nodes() for operand in node.operands)
 
-    def settle(self, root: Node) -> Node:
+    def final_form(self, root: Node) -> Node:
+        """Rewrite `root` and all that it depends on, without recursion, and return its final form."""
         stack = [root]
         while stack:
             node = stack[-1]
             needed = [self.successors[node]] if node in self.successors else node.operands
-            if node in self.settled:
+            if node in self.final:
                 stack.pop()
-            elif waiting := [each for each in needed if each not in self.settled]:
+            elif waiting := [each for each in needed if each not in self.final]:
                 stack.extend(reversed(waiting))
             elif node in self.successors:
-                self.settled[node] = self.settled[self.successors.pop(node)]
-            elif any(self.settled[operand] is not operand for operand in needed):
-                self.successors[node] = node.map_operands(self.settled.__getitem__)
+                self.final[node] = self.final[self.successors.pop(node)]
+            elif any(self.final[operand] is not operand for operand in needed):
+                self.successors[node] = node.map_operands(self.final.__getitem__)
                 self.uses[self.successors[node]] = self.uses.pop(node, 0)
             elif (replacement := self._first_match(node)) is not None:
                 self._substitute(node, replacement)
             else:
-                self.settled[node] = node
-        return self.settled[root]
+                self.final[node] = node
+        return self.final[root]
 
     def _first_match(self, node: Node) -> Node | None:
         for each in self.rules:
@@ -94,7 +103,7 @@ class _Rewriter:
 
     def _substitute(self, old: Node, new: Node) -> None:
         """Move the uses of `old` to `new`, and the origins of the nodes that die to the nodes that are made."""
-        made = operands_first([new], self.settled)
+        made = operands_first([new], self.final)
         self.uses.update(operand for node in made for operand in node.operands)
         self.uses[new] += self.uses.pop(old, 0)
         self.successors[old] = new

@@ -1,4 +1,4 @@
-"""Evaluates the arithmetic that a model does on shapes, over object arrays of sizes."""
+"""Symbolic evaluation of the arithmetic that a model does on shapes, over object arrays of sizes."""
 
 import operator
 from collections.abc import Callable
@@ -9,9 +9,9 @@ import numpy as np
 
 from tilework.core import dtypes, symbolic
 from tilework.core.symbolic import Size
-from tilework.graph.assumptions import guess_at_most, guess_equal
 from tilework.graph.evaluate import rearrange
 from tilework.graph.graph import operands_first
+from tilework.graph.guards import speculate_at_most, speculate_equal
 from tilework.graph.nodes import Cast, Const, Elementwise, Gather, Node, Reduce, Sizes, Slice
 
 MAX_ELEMENTS = 256
@@ -35,7 +35,7 @@ _LOGIC: dict[str, Callable[..., Any]] = {
 
 
 class _UnknownError(Exception):
-    """The value cannot be written as sizes."""
+    """Raised where a tensor's value cannot be written as symbolic sizes."""
 
 
 @dataclass(frozen=True)
@@ -47,32 +47,32 @@ class _Ratio:
 
 
 def sizes_node(values: np.ndarray) -> Node:
-    """The int64 node for an object array of sizes."""
+    """Make the int64 node for an object array of sizes: a `Const` if all of them are numbers, else a `Sizes`."""
     if all(isinstance(size, int) for size in values.flat):
         return Const(values.astype(np.int64))
     return Sizes(values)
 
 
 def fold_sizes(node: Node) -> Node:
-    """Fold a node whose operands are `Const` or `Sizes`, if that takes no assumption."""
+    """Fold a node whose operands are `Const` or `Sizes`. It is returned unchanged if that would take a guard."""
     if node.dtype not in (dtypes.int64, dtypes.bool_):
         return node
     try:
-        values = _value(node, [_value(operand, [], guess=False) for operand in node.operands], guess=False)
+        values = _value(node, [_value(operand, [], speculate=False) for operand in node.operands], speculate=False)
         return Const(values.astype(bool)) if node.dtype == dtypes.bool_ else sizes_node(values)
     except (_UnknownError, OverflowError):
         return node
 
 
 def resolve(node: Node) -> list[Size] | None:
-    """The elements of a tensor that decides a shape, or None if it depends on data.
+    """Evaluate a tensor that decides a shape to symbolic sizes. Returns None if it depends on data.
 
-    Unlike `fold_sizes`, it sees through other element types, and settles open comparisons by assuming their outcome.
+    Unlike `fold_sizes`, it looks through other element types, and speculates on comparisons that could go either way.
     """
     values: dict[Node, np.ndarray] = {}
     try:
         for each in small_sources(node) or ():
-            values[each] = _value(each, [values[operand] for operand in each.operands], guess=True)
+            values[each] = _value(each, [values[operand] for operand in each.operands], speculate=True)
     except _UnknownError:
         return None
     sizes = list(values[node].flat) if values else None
@@ -80,12 +80,13 @@ def resolve(node: Node) -> list[Size] | None:
 
 
 def is_small(node: Node) -> bool:
+    """Whether the node has a static shape, and few enough elements to be part of a shape computation."""
     is_static = all(isinstance(size, int) for size in node.shape)
     return is_static and symbolic.at_most(symbolic.product(node.shape), MAX_ELEMENTS)
 
 
 def small_sources(node: Node) -> list[Node] | None:
-    """The node and all that it needs, operands first, if none of them is too large to be a shape."""
+    """The node and all that it depends on, in topological order. None if any of them is not `is_small`."""
 
     class Large:
         def __contains__(self, each: Any) -> bool:
@@ -95,7 +96,8 @@ def small_sources(node: Node) -> list[Node] | None:
     return order if order and all(is_small(operand) for each in order for operand in each.operands) else None
 
 
-def _value(node: Node, operands: list[np.ndarray], guess: bool) -> np.ndarray:
+def _value(node: Node, operands: list[np.ndarray], speculate: bool) -> np.ndarray:
+    """Evaluate one node over sizes, or raise `_UnknownError`. `speculate` allows it to record guards."""
     if not is_small(node):
         raise _UnknownError
     match node:
@@ -104,9 +106,9 @@ def _value(node: Node, operands: list[np.ndarray], guess: bool) -> np.ndarray:
         case Const() if np.isfinite(node.value).all() and (node.value == np.trunc(node.value)).all():
             return _each(int, node.value)
         case Cast():
-            return _each(lambda size: _cast(node, size, guess), *operands)
+            return _each(lambda size: _cast(node, size, speculate), *operands)
         case Elementwise():
-            return _each(lambda *sizes: _elementwise(node, sizes, guess), *operands)
+            return _each(lambda *sizes: _elementwise(node, sizes, speculate), *operands)
         case Reduce() if node.dtype == dtypes.int64 and operands[0].size:
             result = operands[0]
             for axis in node.axes:
@@ -126,18 +128,18 @@ def _each(function: Callable[..., Any], *arrays: np.ndarray) -> np.ndarray:
     return np.asarray(np.frompyfunc(function, len(arrays), 1)(*arrays), object)
 
 
-def _cast(node: Cast, size: Size | _Ratio, guess: bool) -> Size:
+def _cast(node: Cast, size: Size | _Ratio, speculate: bool) -> Size:
     if isinstance(size, _Ratio):
         if not dtypes.is_integer(node.to):
             raise _UnknownError
         size = size.dividend // size.divisor
     if node.to == dtypes.bool_:
-        return 1 - _is_zero(size, guess)
-    return _within_type(size, node, guess)
+        return 1 - _is_zero(size, speculate)
+    return _within_type(size, node, speculate)
 
 
-def _within_type(size: Size, node: Node, guess: bool) -> Size:
-    """Sizes neither wrap nor round, so a value must be one that the node's type holds exactly."""
+def _within_type(size: Size, node: Node, speculate: bool) -> Size:
+    """Return `size` if the node's type holds it exactly, or raise `_UnknownError`: sizes never wrap or round."""
     if node.dtype == dtypes.int64:
         return size
     if node.dtype == dtypes.float16:
@@ -145,12 +147,12 @@ def _within_type(size: Size, node: Node, guess: bool) -> Size:
     low, high = (-FLOAT32_INTEGERS, FLOAT32_INTEGERS)
     if not dtypes.is_float(node.dtype):
         low, high = int(dtypes.lowest(node.dtype)), int(dtypes.highest(node.dtype))
-    if not (_not_negative(size - low, guess) and _not_negative(high - size, guess)):
+    if not (_not_negative(size - low, speculate) and _not_negative(high - size, speculate)):
         raise _UnknownError
     return size
 
 
-def _elementwise(node: Elementwise, sizes: tuple[Any, ...], guess: bool) -> Any:
+def _elementwise(node: Elementwise, sizes: tuple[Any, ...], speculate: bool) -> Any:
     match node.op, sizes:
         case "floor", (_Ratio(a, b),):
             return a // b
@@ -161,34 +163,34 @@ def _elementwise(node: Elementwise, sizes: tuple[Any, ...], guess: bool) -> Any:
         case "floor" | "ceil" | "round", (a,):
             return a
         case op, _ if op in _EXACT:
-            return _within_type(_EXACT[op](*sizes), node, guess)
+            return _within_type(_EXACT[op](*sizes), node, speculate)
         case op, _ if op in _LOGIC and node.dtype == dtypes.bool_:
             return _LOGIC[op](*sizes)
         case "where", (condition, a, b):
             return a if condition else b
         case "eq" | "ne", (a, b):
-            return int(_is_zero(a - b, guess) == (node.op == "eq"))
+            return int(_is_zero(a - b, speculate) == (node.op == "eq"))
         case "lt" | "le", (a, b):
-            return int(_not_negative(b - a - (node.op == "lt"), guess))
-        case "div" | "rem", (a, b) if _not_negative(b - 1, guess):
+            return int(_not_negative(b - a - (node.op == "lt"), speculate))
+        case "div" | "rem", (a, b) if _not_negative(b - 1, speculate):
             if node.op == "div" and dtypes.is_float(node.dtype):
-                if not _not_negative(a, guess):
+                if not _not_negative(a, speculate):
                     raise _UnknownError
                 return _Ratio(a, b) if (exact := symbolic.exact_div(a, b)) is None else exact
-            quotient = a // b if _not_negative(a, guess) else -(-a // b)
+            quotient = a // b if _not_negative(a, speculate) else -(-a // b)
             return quotient if node.op == "div" else a - quotient * b
     raise _UnknownError
 
 
-def _not_negative(size: Size, guess: bool) -> bool:
+def _not_negative(size: Size, speculate: bool) -> bool:
     low, high = symbolic.bounds(size)
-    if low < 0 <= high and not guess:
+    if low < 0 <= high and not speculate:
         raise _UnknownError
-    return guess_at_most(0, size)
+    return speculate_at_most(0, size)
 
 
-def _is_zero(size: Size, guess: bool) -> bool:
+def _is_zero(size: Size, speculate: bool) -> bool:
     low, high = symbolic.bounds(size)
-    if low <= 0 <= high and low != high and not guess:
+    if low <= 0 <= high and low != high and not speculate:
         raise _UnknownError
-    return guess_equal(size, 0)
+    return speculate_equal(size, 0)

@@ -1,4 +1,4 @@
-"""Turns as many of a scope's nodes as it can into one graph, and says what holds up the rest."""
+"""Converts as many of a scope's ONNX nodes as possible into one graph, and records why the others must wait."""
 
 import zlib
 from collections import ChainMap
@@ -10,181 +10,213 @@ from onnx import TensorProto
 
 from tilework.core import dtypes
 from tilework.core.dtypes import DType
-from tilework.core.errors import ModelError
-from tilework.core.limits import check_inner_tensor, check_tensor
+from tilework.core.errors import ModelError, require
 from tilework.core.symbolic import Shape
 from tilework.graph import nodes
 from tilework.graph.builder import Tensor, constant
-from tilework.graph.graph import Assumption, Graph, operands_first
-from tilework.graph.nodes import Input, Node, require
+from tilework.graph.graph import Graph, ShapeGuard, operands_first
+from tilework.graph.nodes import Input, Node
 from tilework.graph.rewrite import set_origin
 from tilework.graph.shape_values import small_sources
+from tilework.importer.data_dependent_sizes import (
+    NeedsDimensions,
+    NeedsHost,
+    NeedsValue,
+    known_sizes,
+    using_computed_values,
+)
 from tilework.importer.element_types import as_result, decode, encode, from_array, is_unrounded, type_of
 from tilework.importer.legacy import aligned
-from tilework.importer.questions import NeedsDimensions, NeedsHost, NeedsValue, answering, known_sizes
-from tilework.importer.registry import Tensors, Value
+from tilework.importer.registry import TensorSequence, Value
 from tilework.importer.scopes import Operation, Scope
+from tilework.system.limits import check_inner_tensor, check_tensor
 
 Values = MutableMapping[str, Value]
 _SHAPE_ARITHMETIC = (
     *(nodes.Input, nodes.Const, nodes.Sizes, nodes.Elementwise, nodes.Cast, nodes.Reduce, nodes.Gather),
     *(nodes.Reshape, nodes.Transpose, nodes.Slice, nodes.Broadcast, nodes.Concat),
 )
-_MOST_SIZES = 16  # a longer input is data, unless an operator takes it for a shape as it is
+_MAX_SHAPE_ELEMENTS = 16  # a longer input is data, unless an operator takes it for a shape as it is
 
 
 @dataclass
-class Demands:
-    """What a conversion must be told of its inputs before it can go further."""
+class SpecializationRequest:
+    """What the converter must know about its inputs at compile time before it can go further."""
 
-    sizes: set[str] = field(default_factory=set)  # inputs whose elements it needs as dimensions
-    constants: set[str] = field(default_factory=set)  # inputs whose elements it needs as constants
-    dimensions: set[str] = field(default_factory=set)  # that it needs fixed
+    sizes: set[str] = field(default_factory=set)  # inputs whose elements must become dimensions
+    constants: set[str] = field(default_factory=set)  # inputs whose elements must be compiled in
+    dimensions: set[str] = field(default_factory=set)  # dimensions whose sizes must be compiled in
 
     def __bool__(self) -> bool:
         return bool(self.sizes or self.constants or self.dimensions)
 
 
-def answer_name(operation: Operation, what: str) -> str:
+def data_dependent_name(operation: Operation, what: str) -> str:
+    """The name under which a graph outputs a value that `operation` needs at compile time."""
     return f"the {what} for {operation.first_output}"
 
 
 class Converter:
-    """`values` holds what has been converted. `done` and `hosted` sort the operations that have been reached, and
-    `questions` are the tensors that others wait for.
+    """Builds a graph by calling the definition of each operation in order.
+
+    The outcome is left in its attributes:
+
+    - `values` holds the converted tensors and sequences, by ONNX name.
+    - `converted` lists the operations that are now part of the graph.
+    - `needs_host` holds those that cannot be part of a graph: host operators and control flow.
+    - `branches` names the branch that an If among those takes, where that is known.
+    - `data_dependent` holds the tensors that must be computed before an operation can be converted.
+    - `request` says which inputs to specialize on instead, where that keeps the graph whole.
+    - `errors` has a message for each invalid operation.
     """
 
     def __init__(self, scope: Scope) -> None:
         self.scope = scope
         self.values: Values = {}
-        self.done: list[Operation] = []
-        self.hosted: set[Operation] = set()
-        self.questions: dict[str, tuple[Operation, Tensor]] = {}
-        self.demands = Demands()
-        self.problems: dict[Operation, str] = {}
+        self.converted: list[Operation] = []
+        self.needs_host: set[Operation] = set()
+        self.branches: dict[Operation, str] = {}
+        self.data_dependent: dict[str, tuple[Operation, Tensor]] = {}
+        self.request = SpecializationRequest()
+        self.errors: dict[Operation, str] = {}
         self.inputs: list[Input] = []
         self._types: dict[str, DType] = {}
         self._constants: dict[tuple[int, str], Value | None] = {}
-        self._stamped: set[Node] = set()
-        self._halves: set[Node] = set()
-        self._draw: Input | None = None
-        self._uses_plugins = False
+        self._with_origin: set[Node] = set()
+        self._float16_nodes: set[Node] = set()
+        self._random_seed: Input | None = None
+        self._uses_custom_operators = False
 
     def declare(self, name: str, dtype: DType, shape: Shape) -> None:
+        """Add an input to the graph."""
         self.inputs.append(Input(name, dtypes.storage(dtype), shape))
-        self._stamped.add(self.inputs[-1])
+        self._with_origin.add(self.inputs[-1])
         self.values[name] = decode(Tensor(self.inputs[-1]), dtype)
         self._types[name] = dtype
 
     def declare_unrounded(self, name: str) -> None:
-        """Take a float32 value for the float16 that an earlier segment left unrounded."""
+        """Mark a float32 input as a float16 that an earlier graph left unrounded."""
         if isinstance(x := self.values[name], Tensor):
             self.values[name] = as_result(x, dtypes.float16)
-            self._halves.add(x.node)
+            self._float16_nodes.add(x.node)
 
-    def convert(self, operations: Iterable[Operation], opaque: Collection[str] = ()) -> None:
-        """`opaque` names what is at hand but is no tensor."""
+    def convert(self, operations: Iterable[Operation], elsewhere: Collection[str] = ()) -> None:
+        """Convert each operation whose operands are available.
+
+        `elsewhere` names values that exist at run time, though the graph may not have them, such as sequences.
+        """
         for operation in operations:
             missing = [name for name in operation.variables if name not in self.values]
-            if operation in self.problems or any(name not in opaque for name in missing):
+            if operation in self.errors or any(name not in elsewhere for name in missing):
                 continue
             try:
-                if missing or operation.never_compiles:
+                if missing or operation.is_host_only or operation.is_loop:
                     raise NeedsHost
                 self.values.update(self._results(operation, self.values))
-                self.done.append(operation)
+                self.converted.append(operation)
             except NeedsHost:
-                self.hosted.add(operation)
+                self.needs_host.add(operation)
             except NeedsValue as need:
-                if not self._demand(need):
-                    self.questions[answer_name(operation, need.what)] = operation, need.tensor
+                if not self._request_inputs(need):
+                    self.data_dependent[data_dependent_name(operation, need.what)] = operation, need.tensor
             except NeedsDimensions as need:
-                self.demands.dimensions |= need.names
-            except _FailedBefore:
+                self.request.dimensions |= need.names
+            except _MissingOperand:
                 pass
             except ModelError as error:
-                self.problems[operation] = str(error)
+                self.errors[operation] = str(error)
 
-    def raise_problems(self) -> None:
-        if self.problems:
-            order = sorted(self.problems, key=lambda each: (*each.scope.path[::2], each.position))
+    def raise_errors(self) -> None:
+        """Raise one `ModelError` that lists every invalid node, if there are any."""
+        if self.errors:
+            order = sorted(self.errors, key=lambda each: (*each.scope.path[::2], each.position))
             count = f"{len(order)} node{'s' * (len(order) > 1)}"
-            lines = [f"  {each}: {self.problems[each]}" for each in order]
+            lines = [f"  {each}: {self.errors[each]}" for each in order]
             raise ModelError("\n".join([f"cannot import {count} of {self.scope.file.label}:", *lines]))
 
     def value(self, name: str) -> Value | None:
-        """None if the tensor has not been converted."""
+        """Look up a value by name, converting it first if it is a constant. Returns None if it is not available."""
         try:
             return self._value(self.scope, name, self.values)
-        except _FailedBefore:
+        except _MissingOperand:
             return None
 
-    def graph(self, outputs: Mapping[str, Tensor], assumptions: Iterable[Assumption]) -> Graph:
+    def graph(self, outputs: Mapping[str, Tensor], guards: Iterable[ShapeGuard]) -> Graph:
+        """Build the graph that computes `outputs` from the declared inputs."""
         types = self._types | {name: type_of(x) for name, x in outputs.items()}
         results = {name: encode(x).node for name, x in outputs.items()}
         needed = set(operands_first(results.values()))
         return Graph(
-            (*self.inputs, *([self._draw] if self._draw and self._draw in needed else [])),
+            (*self.inputs, *([self._random_seed] if self._random_seed and self._random_seed in needed else [])),
             results,
-            tuple(assumptions),
+            tuple(guards),
             tuple(self.scope.file.external.files),
             types={name: dtype for name, dtype in types.items() if dtype not in dtypes.SUPPORTED},
-            uses_plugins=self._uses_plugins,
-            halves=frozenset(self._halves & needed),
+            uses_custom_operators=self._uses_custom_operators,
+            halves=frozenset(self._float16_nodes & needed),
         )
 
-    def _demand(self, need: NeedsValue) -> bool:
-        """Ask for inputs themselves, if the value is one of them or a little arithmetic on a few integers."""
+    def _request_inputs(self, need: NeedsValue) -> bool:
+        """Ask to specialize on the inputs that a needed value comes from. Returns False if it must be computed first.
+
+        That works if the value is an input itself, or simple arithmetic on a few small integer inputs.
+        """
         node = need.tensor.node
-        if isinstance(node, Input) and node is not self._draw:
+        if isinstance(node, Input) and node is not self._random_seed:
             as_sizes = not need.constant and dtypes.is_integer(node.dtype)
-            (self.demands.sizes if as_sizes else self.demands.constants).add(node.name)
+            (self.request.sizes if as_sizes else self.request.constants).add(node.name)
             return True
         sources = small_sources(node) or []
         inputs = [each for each in sources if isinstance(each, Input)]
         plain = all(isinstance(each, _SHAPE_ARITHMETIC) and each.dtype.kind in "ib" for each in sources)
         if need.constant or not plain or not all(x.dtype.itemsize >= 4 and x.rank <= 1 for x in inputs):
             return False
-        if any(Tensor(x).size not in range(_MOST_SIZES + 1) for x in inputs):
+        if any(Tensor(x).size not in range(_MAX_SHAPE_ELEMENTS + 1) for x in inputs):
             return False
-        self.demands.sizes.update(x.name for x in inputs)
+        self.request.sizes.update(x.name for x in inputs)
         return bool(inputs)
 
     def _results(self, operation: Operation, values: Values) -> dict[str, Value]:
+        """Convert one operation, check its results against the size limits, and record it as their origin."""
         inputs = [self._value(operation.scope, name, values) if name else None for name in operation.inputs]
         try:
-            with answering(lambda what: self._answer(operation, what)):
+            with using_computed_values(lambda what: self._computed_value(operation, what)):
                 results = self._apply(operation, inputs, values)
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
             # Attributes of the wrong type or length fail somewhere inside a definition.
             raise ModelError(f"its inputs or attributes are invalid ({error})") from None
-        tensors = [x for result in results if result for x in (result if isinstance(result, Tensors) else [result])]
+        tensors = [
+            x for result in results if result for x in (result if isinstance(result, TensorSequence) else [result])
+        ]
         for x in tensors:
             check_tensor("its result", x.shape, x.dtype.itemsize)
-        self._halves.update(x.node for x in tensors if is_unrounded(x))
-        for made in operands_first([x.node for x in tensors], self._stamped):
+        self._float16_nodes.update(x.node for x in tensors if is_unrounded(x))
+        for made in operands_first([x.node for x in tensors], self._with_origin):
             check_inner_tensor(made.shape)
             set_origin(made, (operation.name,))
-            self._stamped.add(made)
+            self._with_origin.add(made)
         named = {name: x for name, x in zip(operation.outputs, results, strict=False) if name and x is not None}
         for name in filter(None, operation.outputs):
             require(name in named or name not in operation.scope.wanted, f"its output {name!r} is not supported")
         return named
 
-    def _answer(self, operation: Operation, what: str) -> Tensor | None:
-        found = self.values.get(answer_name(operation, what)) if operation.scope is self.scope else None
+    def _computed_value(self, operation: Operation, what: str) -> Tensor | None:
+        """The data-dependent value that an earlier graph computed for this operation, if there is one."""
+        found = self.values.get(data_dependent_name(operation, what)) if operation.scope is self.scope else None
         return found if isinstance(found, Tensor) else None
 
     def _apply(self, operation: Operation, inputs: list[Value | None], values: Values) -> Sequence[Value | None]:
+        """Build an operation's results from its definition, an If's known branch, or its function body."""
         if operation.broadcast_axis is not None:
             inputs = aligned(inputs, operation.broadcast_axis)
-        if definition := operation.compiled:
-            self._uses_plugins |= operation.is_plugin
+        if definition := operation.definition:
+            self._uses_custom_operators |= operation.is_custom_operator
+            self.scope.file.uses_custom_operators |= operation.is_custom_operator
             context: dict[str, object] = {"opset": operation.opset, "outputs": len(operation.outputs)}
-            if "draw" in definition.context:
-                self._draw = self._draw or Input(nodes.DRAW, dtypes.uint64, (2,))
+            if "random_seed" in definition.context:
+                self._random_seed = self._random_seed or Input(nodes.RANDOM_SEED, dtypes.uint64, (2,))
                 salt = zlib.crc32(repr((operation.scope.path, operation.position)).encode())
-                context["draw"] = Tensor(self._draw) + constant([salt << 32, 0], dtypes.uint64)
+                context["random_seed"] = Tensor(self._random_seed) + constant([salt << 32, 0], dtypes.uint64)
             keywords = operation.attributes() | {name: context[name] for name in definition.context}
             return definition.apply(inputs, keywords, operation.schema)
         if operation.key == ("", "If"):
@@ -192,40 +224,44 @@ class Converter:
             outcome = known_sizes(condition) if isinstance(condition, Tensor) else None
             if outcome is None or len(outcome) != 1:
                 raise NeedsHost
-            return self._inline(operation.subgraphs["then_branch" if outcome[0] else "else_branch"], values)
-        if operation.hosted:
+            self.branches[operation] = "then_branch" if outcome[0] else "else_branch"
+            return self._inline(operation.subgraphs[self.branches[operation]], values)
+        if operation.host_definition or operation.is_loop:
             raise NeedsHost
         body = operation.body(tuple((type_of(x), x.rank) if isinstance(x, Tensor) else None for x in inputs))
-        for inner, problem in body.problems():
+        for inner, problem in body.errors():
             raise ModelError(f"its definition uses {inner.key[1]}: {problem}")
         results = dict(zip(body.outputs, self._inline(body, values), strict=True))
         return [results.get(name) for name in operation.outputs]
 
     def _inline(self, scope: Scope, outer: Values) -> list[Value]:
-        """A subgraph becomes part of this graph if all of it can. Otherwise it is a plan of its own."""
+        """Convert a subgraph into this graph. If any part of it cannot be, raises `NeedsHost` so that it runs by
+        itself.
+        """
         values: Values = ChainMap({}, outer)
         if scope.strings:
             raise NeedsHost
         for operation in scope.operations:
-            if operation in self.problems:
-                raise _FailedBefore
+            if operation in self.errors:
+                raise _MissingOperand
             try:
                 values.update(self._results(operation, values))
             except NeedsValue as need:
-                if self._demand(need):
-                    raise _FailedBefore from None
+                if self._request_inputs(need):
+                    raise _MissingOperand from None
                 raise NeedsHost from None
             except ModelError as error:
                 if scope.label:
                     raise
-                raise NeedsHost from error  # the branch may be a guess, which no run takes
+                raise NeedsHost from error  # the branch may be speculative, and never taken
         return [self._value(scope, name, values) for name in scope.outputs]
 
     def _value(self, scope: Scope, name: str, values: Values) -> Value:
+        """Look up a value. Constants are converted on first use, without recursion, since their chains can be long."""
         source = scope.constant(name)
         if source is None:
             if name not in values:
-                raise _FailedBefore
+                raise _MissingOperand
             return values[name]
         stack = [(source, name)]
         while stack:
@@ -246,18 +282,18 @@ class Converter:
                 results = self._constant_results(each)
                 self._constants.update({(id(each), output): results.get(output) for output in each.outputs})
         if (found := self._constants[id(source), name]) is None:
-            raise _FailedBefore
+            raise _MissingOperand
         return found
 
     def _constant_results(self, operation: Operation) -> dict[str, Value]:
         try:
-            return {} if operation in self.problems else self._results(operation, {})
-        except _FailedBefore:
+            return {} if operation in self.errors else self._results(operation, {})
+        except _MissingOperand:
             return {}
         except ModelError as error:
-            self.problems[operation] = str(error)
+            self.errors[operation] = str(error)
             return {}
 
 
-class _FailedBefore(Exception):
-    """Something that an operation needs is missing, for a reason that has been recorded."""
+class _MissingOperand(Exception):
+    """An operand is not available, for a reason that has already been recorded."""

@@ -1,11 +1,11 @@
-"""A model's declarations and metadata, as plain data."""
+"""Reads a model's declared inputs, outputs and metadata as plain data, without importing its nodes."""
 
 from pathlib import Path
 from typing import Any
 
 from onnx import TensorProto, TypeProto, ValueInfoProto
 
-from tilework.importer.formats import read_model
+from tilework.importer.loading import read_model
 
 
 def read_declarations(source: Path | bytes) -> dict[str, Any]:
@@ -28,7 +28,7 @@ def read_declarations(source: Path | bytes) -> dict[str, Any]:
 
 
 def _text(value: str | bytes) -> str:
-    """Protobuf gives bytes for a string that is not UTF-8."""
+    """Decode a protobuf string, which arrives as bytes if it is not UTF-8."""
     return value if isinstance(value, str) else value.decode(errors="replace")
 
 
@@ -40,18 +40,19 @@ def _declared(info: ValueInfoProto) -> dict[str, Any]:
     ]
     return {
         "name": _text(info.name),
-        "type": _spelled(info.type),
+        "type": _type_string(info.type),
         "shape": sizes if tensor.HasField("shape") else None,
         "denotations": [_text(each.denotation) for each in tensor.shape.dim],
     }
 
 
-def _spelled(kind: TypeProto) -> str | None:
+def _type_string(kind: TypeProto) -> str | None:
+    """Write a type as ONNX does, such as "seq(tensor(float))". Returns None for any other kind of type."""
     match kind.WhichOneof("value"):
         case "tensor_type" if kind.tensor_type.elem_type in TensorProto.DataType.values()[1:]:
             return f"tensor({TensorProto.DataType.Name(kind.tensor_type.elem_type).lower()})"
-        case "sequence_type" if inner := _spelled(kind.sequence_type.elem_type):
+        case "sequence_type" if inner := _type_string(kind.sequence_type.elem_type):
             return f"seq({inner})"
-        case "optional_type" if inner := _spelled(kind.optional_type.elem_type):
+        case "optional_type" if inner := _type_string(kind.optional_type.elem_type):
             return f"optional({inner})"
     return None

@@ -1,4 +1,4 @@
-"""Tensors whose data is in a file beside the model."""
+"""Reads tensors whose data is in a file beside the model."""
 
 import math
 import os
@@ -15,14 +15,17 @@ from tilework.importer.formats import LFS_POINTER
 
 
 class ExternalData:
-    """`files` holds those read so far, with the size and change time that each had at first."""
+    """The reader of one model's external data files.
+
+    `files` holds those read so far, each with the size and change time that it had when first read.
+    """
 
     def __init__(self, model: Path | None) -> None:
         self._folder = model.absolute().parent if model else None
         self.files: dict[Path, tuple[int, int]] = {}
 
     def array(self, tensor: TensorProto, dtype: DType) -> np.ndarray:
-        """Raises ValueError or OSError."""
+        """Read a tensor from its file. Raises ValueError or OSError if the file is missing, short or changed."""
         if dtype.hasobject:
             raise ValueError("strings cannot be in another file")
         entries = {entry.key: entry.value for entry in tensor.external_data}
@@ -44,14 +47,16 @@ class ExternalData:
             raise ValueError(f"{file} has changed since the model was loaded")
         data = np.fromfile(file, np.uint8, size, offset=offset)
         if bits < 8:
-            packed = TensorProto(data_type=tensor.data_type, dims=tensor.dims, raw_data=data.tobytes())
-            return onnx.numpy_helper.to_array(packed)
+            sub_byte = TensorProto(data_type=tensor.data_type, dims=tensor.dims, raw_data=data.tobytes())
+            return onnx.numpy_helper.to_array(sub_byte)
         return data.view(dtype).reshape(tuple(tensor.dims))
 
     def _locate(self, location: str) -> Path:
-        """The location is the model's word, so it is judged as text. Links are the user's own, and are followed.
+        """Resolve a data file's location, refusing one that is outside the model's folder.
 
-        It is opened in its normal form, since a ".." after a link would lead out of the link's target.
+        The location comes from the untrusted model, so it is checked as text. Symbolic links are the user's own, and
+        are followed. The normalized path is the one opened, since a ".." after a link would lead out of the link's
+        target.
         """
         if self._folder is None:
             raise ValueError("its data is in another file, so the model must be given by its path")

@@ -1,15 +1,14 @@
-"""From a file or bytes to a `ModelProto`, in ONNX's binary form or one of its three text forms."""
+"""Handles a file that is not a binary ONNX model: one of ONNX's three text forms, or something else altogether."""
 
 import re
 import warnings
-from pathlib import Path
 
 import onnx
 from onnx import ModelProto
 
 from tilework.core.errors import ModelError
-from tilework.core.shortage import raise_if_out_of_memory, require_memory
 from tilework.importer import limits
+from tilework.system.shortage import raise_if_out_of_memory, require_memory
 
 LFS_POINTER = b"version https://git-lfs"
 _EXPORT = "\nhint: export the network to ONNX first, as with torch.onnx.export"
@@ -35,23 +34,9 @@ _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 _TEXT_FORMS = {"json": rb"\{", "textproto": rb"#|\w+\s*[:{]", "onnxtxt": rb"<|\w+\s*\("}  # by how each starts
 
 
-def read_model(source: Path | bytes) -> ModelProto:
-    """The form is told from the contents, so a file may have any name."""
-    label = str(source) if isinstance(source, Path) else "the model"
-    try:
-        content = source.read_bytes() if isinstance(source, Path) else source
-    except OSError as error:
-        raise_if_out_of_memory(error)
-        raise ModelError(f"cannot read {label}: {error.strerror}") from None
-    try:
-        model: ModelProto = ModelProto.FromString(content)
-    except Exception as error:  # protobuf's own error type differs between its implementations
-        raise_if_out_of_memory(error)
-        reason = _DAMAGED
-    else:
-        if model.graph.output:
-            return model
-        reason = "it has no graph outputs"
+def from_other_form(content: bytes, label: str, is_protobuf: bool) -> ModelProto:
+    """Parse a model in a text form, or say what the file is instead. Its contents decide that, never its name."""
+    reason = "it has no graph outputs" if is_protobuf else _DAMAGED
     start = content[:_START].removeprefix(_BYTE_ORDER_MARK)
     if other := next((what for pattern, what in _OTHER_FILES.items() if re.match(pattern, start, re.DOTALL)), None):
         raise ModelError(f"{label} is not an ONNX model: {other}")
@@ -61,14 +46,14 @@ def read_model(source: Path | bytes) -> ModelProto:
                 return _from_text(content.decode("utf-8-sig"), form)
             except Exception as error:  # each parser has errors of its own
                 raise_if_out_of_memory(error)
-                detail = error.args[0].decode(errors="replace") if _says_bytes(error) else str(error)
+                detail = error.args[0].decode(errors="replace") if _message_is_bytes(error) else str(error)
                 reason = f"as {form} text it is invalid: {' '.join(detail.split())[:200]}"
     if reason == _DAMAGED:  # older versions of protobuf give one error for damage and for lack of memory
         require_memory(2 * len(content), f"reading {label}")
     raise ModelError(f"{label} is not an ONNX model: {reason}")
 
 
-def _says_bytes(error: Exception) -> bool:
+def _message_is_bytes(error: Exception) -> bool:
     return bool(error.args) and isinstance(error.args[0], bytes)
 
 

@@ -1,4 +1,4 @@
-"""Operators that Tilework does not define, through the function bodies that the ONNX specification gives them."""
+"""Expands operators that have no definition here into the function bodies that the ONNX specification gives them."""
 
 from typing import Any, TypeAlias
 
@@ -9,8 +9,8 @@ from onnx.defs import OpSchema
 
 from tilework.core.dtypes import DType
 from tilework.core.errors import ModelError
-from tilework.core.shortage import raise_if_out_of_memory
 from tilework.importer.node_names import domain_of
+from tilework.system.shortage import raise_if_out_of_memory
 
 InputTypes: TypeAlias = tuple[tuple[DType, int] | None, ...]  # each input's type and rank
 _DOMAIN = "tilework.body"
@@ -23,7 +23,10 @@ def has_function_body(schema: Any) -> bool:
 def function_body(
     node: NodeProto, schema: OpSchema, opset: int, types: InputTypes
 ) -> tuple[GraphProto, dict[str, int]]:
-    """A graph that reads the node's inputs by their own names and writes its outputs, and the opsets that it uses."""
+    """Expand a node into a graph of other operators. Also returns the opsets that the graph uses.
+
+    The graph reads the node's inputs and writes its outputs under their own names.
+    """
     call = NodeProto.FromString(node.SerializeToString())
     given = {each.name for each in call.attribute}
     call.attribute.extend(
@@ -49,6 +52,7 @@ def function_body(
 
 
 def _function(call: NodeProto, schema: Any, opset: int, types: InputTypes) -> Any:
+    """Get the schema's function for this opset. Some functions depend on the node's attributes and input types."""
     if schema.has_function:
         version = max(each for each in schema.function_opset_versions if each <= opset)
         return FunctionProto.FromString(schema.get_function_with_opset_version(version))

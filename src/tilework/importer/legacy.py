@@ -1,4 +1,4 @@
-"""Nodes from before opset 7, in the terms of the later definitions.
+"""Upgrades nodes from before opset 7, so that the definitions of later opsets serve them.
 
 onnx's own converter is not used, since it needs every shape to be static, and cannot broadcast along an `axis`.
 """
@@ -11,14 +11,17 @@ from tilework.graph.builder import Tensor
 from tilework.importer.registry import Value
 
 OLDEST_OPSET = 7
-_IDLE = ("consumed_inputs", "is_test", "output_sequence")  # a model is never trained here
+_IGNORED = ("consumed_inputs", "is_test", "output_sequence")  # a model is never trained here
 _RENAMED = {"paddings": "pads"}
 
 
 def upgraded(node: NodeProto) -> tuple[NodeProto, int | None]:
-    """The node with later attributes, and the axis of its first input at which its second one starts, if it says."""
+    """Return a copy of the node with opset 7's attributes, and its broadcast axis if it has one.
+
+    The broadcast axis is the axis of the first input at which the second input's shape starts.
+    """
     given: dict[str, Any] = {
-        _RENAMED.get(each.name, each.name): each for each in node.attribute if each.name not in _IDLE
+        _RENAMED.get(each.name, each.name): each for each in node.attribute if each.name not in _IGNORED
     }
     axis = 1 if node.op_type == "PRelu" else None
     if given.pop("broadcast", None) and "axis" in given:
@@ -36,6 +39,7 @@ def upgraded(node: NodeProto) -> tuple[NodeProto, int | None]:
 
 
 def aligned(inputs: list[Value | None], axis: int) -> list[Value | None]:
+    """Reshape the second of two inputs so that NumPy broadcasting lines it up with `axis` of the first."""
     match inputs:
         case [Tensor() as a, Tensor() as b] if 0 < b.rank < a.rank:
             return [a, b.reshape([*b.shape, *[1] * (a.rank - a.axis(axis) - b.rank)])]

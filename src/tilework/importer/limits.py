@@ -1,4 +1,4 @@
-"""Limits on a model, which is untrusted data. They are checked from declarations, before anything is allocated."""
+"""Checks an untrusted model against the size limits, from its declarations and before anything is allocated."""
 
 import itertools
 import re
@@ -6,29 +6,31 @@ from collections.abc import Iterable, Iterator
 
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto
 
-from tilework.core.errors import ModelError
-from tilework.core.limits import MAX_NESTING, MAX_NODES, check_tensor
-from tilework.graph.nodes import require
+from tilework.core.errors import ModelError, require
 from tilework.importer.element_types import element_type
+from tilework.system.limits import MAX_NESTING, MAX_NODES, check_tensor
 
 _MAX_BRACKETS = 8 * MAX_NESTING  # a text form takes a few for each subgraph
 _TOO_DEEP = f"its subgraphs and functions are nested more than {MAX_NESTING} deep"
 
 
 def check_brackets(text: str) -> None:
-    """ONNX's own text parser recurses in native code, with nothing to stop it."""
+    """Refuse text whose brackets nest too deeply, since ONNX's native text parser recurses with no limit of its own."""
     marks = re.findall(r'"(?:[^"\\]++|\\.)*+"?|#.*|([(\[{}\])])', text)
     depths = itertools.accumulate((1 if mark in "([{" else -1 for mark in marks if mark), lambda a, b: max(a + b, 0))
     require(max(depths, default=0) <= _MAX_BRACKETS, _TOO_DEEP)
 
 
 def check_model(model: ModelProto) -> None:
-    """A few small functions that call each other can stand for billions of nodes, so those are counted first."""
-    _Census(model.functions).of_graph(model.graph, 0)
+    """Refuse a model that has too many nodes, too much nesting, too large a tensor, or a name that is not UTF-8.
+
+    Call this before inlining: a few small functions that call each other can stand for billions of nodes.
+    """
+    _NodeCounter(model.functions).of_graph(model.graph, 0)
 
 
-class _Census:
-    """Each method gives the number of nodes once functions are inlined, and how deep they go."""
+class _NodeCounter:
+    """Counts nodes as if functions were inlined. Each method returns the count and the depth of nesting."""
 
     def __init__(self, functions: Iterable[FunctionProto]) -> None:
         self._functions = {(each.domain, each.name, each.overload): each for each in functions}
@@ -68,7 +70,7 @@ class _Census:
 
 
 def _subgraphs(attributes: Iterable[AttributeProto]) -> Iterator[GraphProto]:
-    """The attributes that are tensors are checked on the way."""
+    """Yield the subgraphs among these attributes, and check the tensors among them along the way."""
     for each in attributes:
         _check_names([each.name])
         if each.HasField("t"):

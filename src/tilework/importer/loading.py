@@ -3,38 +3,64 @@
 import copy
 import functools
 import os
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
 from onnx import AttributeProto, ModelProto, TensorProto
 
-from tilework.core.errors import InputError, ModelError
-from tilework.core.shortage import raise_if_out_of_memory, require_memory
-from tilework.graph.nodes import require
+from tilework.core.errors import InputError, ModelError, require
 from tilework.importer import limits, local_functions
 from tilework.importer.element_types import element_type
 from tilework.importer.external_data import ExternalData
-from tilework.importer.formats import read_model
+from tilework.importer.formats import from_other_form
 from tilework.importer.node_names import domain_of
+from tilework.system.shortage import raise_if_out_of_memory, require_memory
 
-Source: TypeAlias = str | os.PathLike[str] | bytes | ModelProto
+OnnxSource: TypeAlias = str | os.PathLike[str] | bytes | ModelProto
+CustomOperators: TypeAlias = Mapping[tuple[str, str], Callable[..., Any]]  # definitions, by domain and name
+NO_CUSTOM_OPERATORS: CustomOperators = MappingProxyType({})
 
 
 @functools.cache
 def _load_schemas() -> None:
-    """`onnx` builds them at their first use, and leaves out for good any that it has no memory for."""
+    """Make `onnx` build its operator schemas now, after checking that there is memory for them.
+
+    It builds them at their first use, and silently drops for good any that it has no memory for.
+    """
     require_memory(16 << 20, "loading ONNX's operators")
     onnx.defs.has("Identity")
 
 
-class ModelFile:
-    """A parsed model with its local functions inlined. It reads external data on demand, and never changes `source`."""
+def read_model(source: Path | bytes) -> ModelProto:
+    """Parse a model, or raise a `ModelError` that says what the file is instead."""
+    label = str(source) if isinstance(source, Path) else "the model"
+    try:
+        content = source.read_bytes() if isinstance(source, Path) else source
+    except OSError as error:
+        raise_if_out_of_memory(error)
+        raise ModelError(f"cannot read {label}: {error.strerror}") from None
+    try:
+        model: ModelProto = ModelProto.FromString(content)
+    except Exception as error:  # protobuf's own error type differs between its implementations
+        raise_if_out_of_memory(error)
+        return from_other_form(content, label, is_protobuf=False)
+    return model if model.graph.output else from_other_form(content, label, is_protobuf=True)
 
-    def __init__(self, source: Source) -> None:
+
+class ModelFile:
+    """A parsed and checked ONNX model, with its local functions inlined and the custom operators that apply to it.
+
+    External data is read on demand. Opening a `ModelProto` does not change it.
+    """
+
+    def __init__(self, source: OnnxSource, *, operators: CustomOperators = NO_CUSTOM_OPERATORS) -> None:
         _load_schemas()
+        self.custom_operators = dict(operators)
+        self.uses_custom_operators = False  # so far
         self.path = Path(source) if isinstance(source, str | os.PathLike) else None
         self.label, self.external = str(self.path or "the model"), ExternalData(self.path)
         self.model = self._parse(source)
@@ -51,7 +77,8 @@ class ModelFile:
 
     def _inline_functions(self, is_borrowed: bool) -> None:
         try:
-            self.model = local_functions.inlined(copy.deepcopy(self.model) if is_borrowed else self.model)
+            model = copy.deepcopy(self.model) if is_borrowed else self.model
+            self.model = local_functions.inlined(model, self.custom_operators)
         except Exception as error:  # the C++ inliner raises many types
             raise_if_out_of_memory(error)
             raise ModelError(f"the functions of {self.label} are invalid: {error}") from None
@@ -67,7 +94,10 @@ class ModelFile:
         return source
 
     def feed(self, names: Collection[str]) -> None:
-        """Drop these initializers from a model that was read here, so that the inputs of their names must be given."""
+        """Remove the named initializers, so that the inputs of the same names must be given at run time.
+
+        This changes the model in place, so it is only for one that was parsed here, from a path or from bytes.
+        """
         graph = self.model.graph
         for at in reversed([at for at, each in enumerate(graph.initializer) if each.name in names]):
             del graph.initializer[at]
@@ -75,6 +105,7 @@ class ModelFile:
             del graph.sparse_initializer[at]
 
     def array(self, tensor: TensorProto) -> np.ndarray:
+        """Read a tensor's data, from the model or from its external file."""
         dtype = element_type(tensor.data_type)
         try:
             if min(tensor.dims, default=0) < 0:
@@ -87,6 +118,7 @@ class ModelFile:
             raise ModelError(f"cannot read the tensor {tensor.name!r} of {self.label}: {error}") from None
 
     def sparse_array(self, tensor: onnx.SparseTensorProto) -> np.ndarray:
+        """Read a sparse tensor as a dense array."""
         values, indices = self.array(tensor.values), self.array(tensor.indices)
         try:
             dense = np.zeros(tuple(tensor.dims), values.dtype)
@@ -96,6 +128,7 @@ class ModelFile:
         return dense
 
     def attribute(self, attribute: AttributeProto) -> Any:
+        """An attribute's value in Python: arrays for tensors, and `str` for strings."""
         match attribute.type:
             case AttributeProto.TENSOR:
                 return self.array(attribute.t)

@@ -1,42 +1,26 @@
-"""A whole model: its declared inputs, and its import as one graph."""
+"""The importer's entry points: import a whole model as one graph or as a function, or read only its declared inputs."""
 
 from collections.abc import Collection, Mapping, Sequence
 from numbers import Integral
-from typing import Literal, NamedTuple
-
-import onnx
 
 from tilework.core import symbolic
-from tilework.core.dtypes import DType
-from tilework.core.errors import InputError, ModelError
-from tilework.graph.assumptions import collect_assumptions
+from tilework.core.errors import InputError, ModelError, require
 from tilework.graph.builder import Tensor
 from tilework.graph.graph import Graph
-from tilework.graph.nodes import require
+from tilework.graph.guards import collect_guards
+from tilework.graph.regions import Function, Variable
 from tilework.importer.convert import Converter
-from tilework.importer.element_types import element_type
-from tilework.importer.loading import ModelFile, Source
+from tilework.importer.declared_types import UNNAMED, Declaration, declaration
+from tilework.importer.loading import NO_CUSTOM_OPERATORS, CustomOperators, ModelFile, OnnxSource
+from tilework.importer.regions.builder import RegionBuilder
+from tilework.importer.regions.cases import Cases
+from tilework.importer.regions.values import Boxed, Entry, Guess, Stored
+from tilework.importer.regions.walk import Walk
 from tilework.importer.scopes import Scope
 
-UNNAMED = ("", "?", "*", "-1", "None")
 
-
-class Declaration(NamedTuple):
-    """The type of an input or output, or of a sequence's tensors. None stands for what the model leaves open."""
-
-    name: str
-    dtype: DType | None
-    shape: tuple[int | str, ...] | None
-    kind: Literal["tensor", "sequence"] = "tensor"
-    optional: bool = False
-
-    @property
-    def is_plain(self) -> bool:
-        return self.kind == "tensor" and not self.optional and self.shape is not None
-
-
-class NeedsSegments(ModelError):
-    """A valid model is not one graph: it has control flow, host operators, or sizes that depend on data."""
+class NeedsRegions(ModelError):
+    """Raised for a valid model that is not one graph: it has control flow, host operators or sizes from data."""
 
     def __init__(self, scope: Scope, inputs: list[Declaration]) -> None:
         super().__init__(f"{scope.file.label} is not one graph: part of it depends on what only a run knows")
@@ -44,73 +28,108 @@ class NeedsSegments(ModelError):
 
 
 def import_model(
-    source: Source,
+    source: OnnxSource,
     *,
     shapes: Mapping[str, int] | None = None,
     outputs: Sequence[str] | None = None,
     example: Mapping[str, int] | None = None,
     fed: Collection[str] = (),
     declared: Mapping[str, tuple[int | str, ...] | None] | None = None,
+    operators: CustomOperators = NO_CUSTOM_OPERATORS,
 ) -> Graph:
-    """The graph that computes `outputs`, which are the model's own by default.
+    """Import an ONNX model as one graph. Raises `NeedsRegions`, for `import_function`, if it is not one.
 
-    `shapes` fixes named dimensions, and the graph's guesses about the others will hold for `example`. `fed` names
-    initializers that are to be inputs instead. `declared` replaces the declared shapes of inputs.
+    - `shapes` fixes the sizes of named dimensions.
+    - `outputs` names the tensors to compute. By default they are the model's own outputs.
+    - `example` gives sizes for the other dimensions. Speculative shape guards are chosen to hold for them.
+    - `fed` names initializers that are to be inputs instead.
+    - `declared` replaces the declared shapes of inputs.
+    - `operators` are custom operators. They replace built-in operators and local functions of the same name.
     """
-    file = ModelFile(source)
-    file.feed(fed)
-    scope = Scope(file, file.model.graph, [outputs] if isinstance(outputs, str) else outputs)
-    inputs = _declare_inputs(scope, shapes or {}, declared or {})
-    if not scope.outputs:
-        raise InputError("outputs must name at least one tensor")
-    for name in scope.outputs:
-        if outputs is not None and not scope.defines(name):
-            raise InputError(f"the model has no tensor named {name!r}")
-        require(scope.defines(name), f"nothing in the model defines the tensor {name!r}")
+    scope, inputs = open_model(source, shapes or {}, outputs, fed, declared or {}, operators)
     converter = Converter(scope)
-    converter.problems.update(scope.problems())
-    with collect_assumptions(example) as assumptions:
+    converter.errors.update(scope.errors())
+    with collect_guards(example) as guards:
         for each in inputs:
             if each.is_plain and each.dtype is not None and each.shape is not None:
                 sizes = (symbolic.symbol(size) if isinstance(size, str) else size for size in each.shape)
                 converter.declare(each.name, each.dtype, tuple(sizes))
         converter.convert(scope.operations)
         results = {name: x for name in scope.outputs if isinstance(x := converter.value(name), Tensor)}
-    converter.raise_problems()
+    converter.raise_errors()
     if len(converter.inputs) < len(inputs) or any(name not in results for name in scope.outputs):
-        raise NeedsSegments(scope, inputs)
-    return converter.graph(results, assumptions)
+        raise NeedsRegions(scope, inputs)
+    return converter.graph(results, guards)
 
 
-def declared_inputs(source: Source, shapes: Mapping[str, int], fed: Collection[str]) -> list[Declaration]:
-    """The inputs that `import_model` would declare, without importing any node."""
-    file = ModelFile(source)
+def open_model(
+    source: OnnxSource,
+    shapes: Mapping[str, int],
+    outputs: Sequence[str] | None,
+    fed: Collection[str],
+    declared: Mapping[str, tuple[int | str, ...] | None],
+    operators: CustomOperators,
+) -> tuple[Scope, list[Declaration]]:
+    """Read a model's main graph and its inputs, without importing any node. The arguments are `import_model`'s."""
+    file = ModelFile(source, operators=operators)
+    file.feed(fed)
+    scope = Scope(file, file.model.graph, [outputs] if isinstance(outputs, str) else outputs)
+    inputs = _declare_inputs(scope, shapes, declared)
+    if not scope.outputs:
+        raise InputError("outputs must name at least one tensor")
+    for name in scope.outputs:
+        if outputs is not None and not scope.defines(name):
+            raise InputError(f"the model has no tensor named {name!r}")
+        require(scope.defines(name), f"nothing in the model defines the tensor {name!r}")
+    return scope, inputs
+
+
+def import_function(scope: Scope, inputs: Sequence[Declaration], cases: Cases) -> Function:
+    """Import a model that is not one graph, from what `open_model` gives."""
+    variables, values = [], dict[str, Entry]()
+    for each in inputs:
+        if each.is_plain:
+            shape = tuple(symbolic.symbol(size) if isinstance(size, str) else size for size in each.shape or ())
+            variables.append(x := Variable(each.name, each.dtype, shape))
+            values[each.name] = Stored(x)
+        else:
+            variables.append(x := Variable(each.name))
+            rank = None if each.shape is None else len(each.shape)
+            values[each.name] = Boxed(x, Guess(each.dtype, rank, each.kind == "sequence"))
+    builder = RegionBuilder(
+        scope, values, {name for x in variables for size in x.shape for name in symbolic.symbols(size)}
+    )
+    results = dict(zip(scope.outputs, Walk(cases).scope(builder), strict=False))
+    outputs = [builder.variable(name, entry) for name, entry in results.items()]
+    return Function(tuple(variables), builder.region(outputs), tuple(dict.fromkeys(scope.outputs)))
+
+
+def declared_outputs(scope: Scope) -> list[Declaration]:
+    """The types that a model declares for the outputs that were asked of it."""
+    described = scope.described
+    return [
+        declaration(described[x]) if x in described else Declaration(x, None, None)
+        for x in dict.fromkeys(scope.outputs)
+    ]
+
+
+def declared_inputs(
+    source: OnnxSource,
+    shapes: Mapping[str, int],
+    fed: Collection[str],
+    *,
+    operators: CustomOperators = NO_CUSTOM_OPERATORS,
+) -> list[Declaration]:
+    """List the inputs that `import_model` would declare, without importing any node."""
+    file = ModelFile(source, operators=operators)
     file.feed(fed)
     return _declare_inputs(Scope(file, file.model.graph), shapes, {})
-
-
-def declaration(info: onnx.ValueInfoProto) -> Declaration:
-    """An unnamed dimension is called after its tensor and axis."""
-    optional = info.type.HasField("optional_type")
-    outer = info.type.optional_type.elem_type if optional else info.type
-    is_sequence = outer.HasField("sequence_type")
-    inner = outer.sequence_type.elem_type if is_sequence else outer
-    require(inner.WhichOneof("value") in ("tensor_type", None), "only tensors and sequences of them are supported")
-    shape = tuple(_declared_size(dim, f"{info.name}.{axis}") for axis, dim in enumerate(inner.tensor_type.shape.dim))
-    dtype = element_type(inner.tensor_type.elem_type) if inner.tensor_type.elem_type else None
-    declared = shape if inner.tensor_type.HasField("shape") else None
-    return Declaration(info.name, dtype, declared, "sequence" if is_sequence else "tensor", optional)
-
-
-def _declared_size(dim: onnx.TensorShapeProto.Dimension, fallback: str) -> int | str:
-    if dim.HasField("dim_value") and dim.dim_value >= 0:
-        return int(dim.dim_value)
-    return fallback if dim.dim_param in UNNAMED else str(dim.dim_param)
 
 
 def _declare_inputs(
     scope: Scope, fixed: Mapping[str, int], replaced: Mapping[str, tuple[int | str, ...] | None]
 ) -> list[Declaration]:
+    """Read the inputs' declarations, with `replaced` shapes for the file's own and `fixed` sizes filled in."""
     for name, size in fixed.items():
         if not isinstance(size, Integral) or not 0 <= size <= symbolic.MAX_DIMENSION:
             raise InputError(f"the dimension {name!r} cannot be {size!r}")

@@ -1,4 +1,4 @@
-"""The names of a model's nodes, those in subgraphs included."""
+"""Names a model's nodes, and walks its subgraphs."""
 
 import difflib
 from collections.abc import Iterable, Iterator
@@ -9,11 +9,12 @@ from tilework.core.errors import InputError
 
 
 def domain_of(name: str) -> str:
+    """Normalize an operator domain. ONNX's own is always ""."""
     return "" if name == "ai.onnx" else name
 
 
 def node_name(node: NodeProto) -> str:
-    """An unnamed node is known by its operator and first output, as in "Conv:y"."""
+    """A node's name. An unnamed node is known by its operator and first output, as in "Conv:y"."""
     return str(node.name or f"{node.op_type}:{next(filter(None, node.output), '')}")
 
 
@@ -22,6 +23,7 @@ def subgraphs(node: NodeProto) -> list[GraphProto]:
 
 
 def every_graph(graph: GraphProto) -> Iterator[GraphProto]:
+    """Yield a graph and all of its subgraphs, at any depth."""
     yield graph
     for node in graph.node:
         for inner in subgraphs(node):
@@ -29,6 +31,7 @@ def every_graph(graph: GraphProto) -> Iterator[GraphProto]:
 
 
 def check_node_names(graph: GraphProto, names: Iterable[str]) -> None:
+    """Raise `InputError`, with a suggestion, for a name that no node has."""
     known = {node_name(node) for each in every_graph(graph) for node in each.node}
     for name in names:
         if name not in known:

@@ -1,8 +1,8 @@
-"""The tables of ONNX operators: those that are compiled, and those that run on the host.
+"""The registry of ONNX operators: those that are compiled, and those that run on the host.
 
-An operator is a function. It takes the node's inputs by position, with None for one left out, and its attributes
-by name, so an attribute that it does not name is reported and never ignored. A parameter that was an attribute in
-early opsets and is an input now serves as both. It may also ask for any of `CONTEXT`.
+An operator's definition is a function. It takes the node's inputs by position, with None for one left out, and its
+attributes by name, so an attribute that it does not name is reported and never ignored. A parameter that was an
+attribute in early opsets and is an input now serves as both. It may also take any of the parameters in `CONTEXT`.
 """
 
 import functools
@@ -13,14 +13,15 @@ from typing import Any, TypeAlias, TypeVar
 import onnx
 
 from tilework.core import dtypes
-from tilework.core.errors import ModelError
+from tilework.core.errors import ModelError, require
+from tilework.executor.host.operators import DEFINITIONS, HELPERS
 from tilework.graph.builder import Tensor
-from tilework.graph.nodes import require
-from tilework.importer.element_types import Carried, as_result, is_unrounded, narrowed, widened
+from tilework.importer.element_types import CarriedTensor, as_result, is_unrounded, narrowed, widened
 
 MICROSOFT = "com.microsoft"
-# The node's opset, its number of outputs, and two uint64 for random numbers: some entropy, and the run's number.
-CONTEXT = ("opset", "outputs", "draw")
+# Keyword parameters that the importer fills in: the node's opset, its number of outputs, and the random seed, which is
+# two uint64: some entropy, and the run's number.
+CONTEXT = ("opset", "outputs", "random_seed")
 _ATTRIBUTE_TYPES: dict[Any, int] = {
     int: onnx.AttributeProto.INT,
     float: onnx.AttributeProto.FLOAT,
@@ -33,14 +34,20 @@ Function: TypeAlias = Callable[..., Any]
 Definition = TypeVar("Definition", bound=Function)
 
 
-class Tensors(tuple[Tensor, ...]):
-    """A sequence whose length is known at compile time."""
+class TensorSequence(tuple[Tensor, ...]):
+    """An ONNX sequence whose length is known at compile time."""
 
 
-Value: TypeAlias = Tensor | Tensors
+Value: TypeAlias = Tensor | TensorSequence
 
 
 class Operator:
+    """An operator's definition, with what its Python signature says about inputs and attributes.
+
+    With `narrows`, it is always given true float16, as a user's kernel expects. `operator` explains the other
+    arguments.
+    """
+
     def __init__(
         self,
         define: Function,
@@ -50,7 +57,6 @@ class Operator:
         *,
         narrows: bool = False,
     ) -> None:
-        """One that `narrows` is given true float16, as a user's kernel expects. `operator` explains the rest."""
         self.define, self.widens, self.narrows, self.typed_by = define, widens, narrows, typed_by
         self.signature = inspect.signature(define)
         self.context = [name for name in CONTEXT if name in self.signature.parameters]
@@ -60,12 +66,12 @@ class Operator:
             self.attributes |= {name: each for name, each in forwarded if each.kind == each.KEYWORD_ONLY}
 
     def attribute_type(self, name: str) -> int | None:
-        """The type that a parameter's annotation asks for, if it is a plain one."""
+        """The `AttributeProto` type that a parameter's annotation asks for, or None if it is not a simple one."""
         annotation = self.attributes[name].annotation
         return next((kind for plain, kind in _ATTRIBUTE_TYPES.items() if annotation in (plain, plain | None)), None)
 
     def check(self, inputs: Sequence[object], attributes: Sequence[str]) -> None:
-        """Find what is wrong with a node without knowing its operands."""
+        """Raise `ModelError` if a node's inputs and attribute names do not fit the definition's signature."""
         for name in attributes:
             require(name in self.attributes, f"the attribute {name!r} is not supported")
         try:
@@ -80,12 +86,15 @@ class Operator:
     def apply(
         self, inputs: Sequence[Value | None], keywords: Mapping[str, Any], schema: onnx.defs.OpSchema | None
     ) -> list[Value | None]:
-        """Build the node's results. One whose type is a carried input's is carried as that type too."""
+        """Call the definition.
+
+        A result that shares its type with a `CarriedTensor` input is carried as that type too.
+        """
         operands = self._operands(inputs)
         result = self.define(*operands, **keywords)
-        results: list[Value | None] = [result] if isinstance(result, Tensor | Tensors) else list(result)
+        results: list[Value | None] = [result] if isinstance(result, Tensor | TensorSequence) else list(result)
         for at, x in reversed(list(enumerate(operands))):
-            if isinstance(x, Carried):
+            if isinstance(x, CarriedTensor):
                 require(x.declared != dtypes.string or _takes_strings(schema, at), "it does not take strings")
                 for number, y in enumerate(results):
                     if type(y) is Tensor and y.dtype == x.dtype and self._share_type(schema, at, number):
@@ -93,12 +102,16 @@ class Operator:
         return results
 
     def _operands(self, inputs: Sequence[Value | None]) -> list[Value | None]:
-        """The inputs with every float16 in one form: all true float16, or all carried in float32."""
-        tensors = [x for each in inputs for x in (each if isinstance(each, Tensors) else [each])]
-        form = widened if not self.narrows and (self.widens or any(map(is_unrounded, tensors))) else narrowed
-        return [Tensors(map(form, x)) if isinstance(x, Tensors) else None if x is None else form(x) for x in inputs]
+        """Give all float16 inputs one representation: true float16, or carried in float32."""
+        tensors = [x for each in inputs for x in (each if isinstance(each, TensorSequence) else [each])]
+        represent = widened if not self.narrows and (self.widens or any(map(is_unrounded, tensors))) else narrowed
+        return [
+            TensorSequence(map(represent, x)) if isinstance(x, TensorSequence) else None if x is None else represent(x)
+            for x in inputs
+        ]
 
     def _share_type(self, schema: onnx.defs.OpSchema | None, operand: int, result: int) -> bool:
+        """Whether the operand and the result at these positions must have the same element type."""
         if schema is None:
             return self.typed_by is None or (operand, result) == (self.typed_by, 0)
         return _formal(schema.inputs, operand).type_str == _formal(schema.outputs, result).type_str
@@ -118,8 +131,7 @@ def find_schema(domain: str, name: str, opset: int) -> onnx.defs.OpSchema | None
 
 
 OPERATORS: dict[tuple[str, str], Operator] = {}
-HOST_OPERATORS: dict[tuple[str, str], Operator] = {}
-VARYING_AXES: dict[tuple[str, str], tuple[int, ...]] = {}
+HOST_OPERATORS = {("", name): Operator(define) for name, define in DEFINITIONS.items() if name not in HELPERS}
 
 
 def operator(
@@ -129,14 +141,15 @@ def operator(
     forwards_to: Function | None = None,
     typed_by: int | None = None,
 ) -> Callable[[Definition], Definition]:
-    """Register a definition. One that `widens` is given float16 as float32, which any that does arithmetic needs.
+    """Register a function as the definition of the named ONNX operators.
 
-    The others only move or compare elements. They are given true float16 where no input is unrounded, so that tables
-    stay small.
+    With `widens`, it is given float16 as float32, which any operator that does arithmetic needs. Those that only move
+    or compare elements are given true float16 unless an input is unrounded, so that tables stay small.
 
-    One that `forwards_to` another function takes that function's attributes too, as keyword arguments.
-    Where onnx has no schema, an operator gives floats of the type that it takes. If it may take two types, `typed_by`
-    is the input whose type its first output has.
+    With `forwards_to`, it also takes the attributes of that other function, as keyword arguments.
+
+    `typed_by` is for an operator that has no schema in onnx, whose float results are assumed to have the type of its
+    inputs. If the inputs may have two types, it is the position of the one whose type the first output has.
     """
 
     def register(define: Definition) -> Definition:
@@ -144,20 +157,3 @@ def operator(
         return define
 
     return register
-
-
-def host_operator(*names: str, varying: tuple[int, ...] = ()) -> Callable[[Definition], Definition]:
-    """Register a definition over arrays, lists for sequences and None for an empty optional. It gives one output, or a
-    tuple of them. The sizes of their `varying` axes depend on data.
-    """
-
-    def register(define: Definition) -> Definition:
-        HOST_OPERATORS.update({("", name): Operator(define) for name in names})
-        VARYING_AXES.update({("", name): varying for name in names})
-        return define
-
-    return register
-
-
-def supported(name: str, value: object, *choices: object) -> None:
-    require(value in choices, f"{name}={value!r} is not supported")

@@ -1,43 +1,46 @@
-"""The window of a convolution or pool, as kernels take it."""
+"""The sliding window of a convolution or pool, as kernels take it."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import tilework.language as tl
-from tilework.language import Array
-from tilework.language.arrays import Index
+from tilework.language import Array, Index
 from tilework.language.jit import jit
 
 _SHORT_WINDOW = 7
 
 
 class Geometry(NamedTuple):
-    """A window over three spatial axes, with an entry for each in every field.
+    """A sliding window. Each field has an entry for each of the spatial axes z, y and x.
 
-    The last two hold sizes: symbolic ones in the engine, which a kernel sees as scalars.
+    An image with fewer axes has leading ones of size 1. `before` and `outputs` may be symbolic sizes in the compiler,
+    which a kernel sees as scalars.
     """
 
-    taps: Sequence[int]
+    taps: Sequence[int]  # the window's size
     strides: Sequence[int]
     dilations: Sequence[int]
-    before: Sequence[Any]
-    outputs: Sequence[Any]
+    before: Sequence[Any]  # the padding before the input
+    outputs: Sequence[Any]  # the output's size
 
 
 @jit
 def taps_to_visit(
     x: Array, window: Geometry, firsts: Sequence[Index], counts: Sequence[Index], is_pool: bool
 ) -> list[tuple[Index, Index]]:
-    """A range along each axis, for so many outputs from the first on. Padding leaves a pool unchanged, so a window
-    that dwarfs its input costs no more than that input.
+    """The start and stop of the taps to loop over along each axis, for `counts` outputs from `firsts` on.
+
+    A pool with a long window skips the taps that read only padding, which cannot change its result. So a window that is
+    much larger than the input costs no more than that input. Everything else visits every tap.
     """
     spans: list[tuple[Index, Index]] = []
     for axis, taps in enumerate(window.taps):
         span: tuple[Index, Index] = 0, taps
         if is_pool and taps > _SHORT_WINDOW:
-            stride, gap = window.strides[axis], window.dilations[axis]
+            stride, dilation = window.strides[axis], window.dilations[axis]
             start = tl.zeros([], tl.int64) + firsts[axis] * stride - window.before[axis]
             last_start = start + (counts[axis] - 1) * stride
-            span = tl.maximum(0, -last_start // gap), tl.minimum(taps, tl.cdiv(x.shape[1 + axis] - start, gap))
+            first = tl.maximum(0, -last_start // dilation)
+            span = first, tl.minimum(taps, tl.cdiv(x.shape[1 + axis] - start, dilation))
         spans = [*spans, span]
     return spans

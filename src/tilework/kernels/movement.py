@@ -1,16 +1,15 @@
-"""Kernels that move elements. With a fused prologue, `copy` is also every element-wise kernel."""
+"""Kernels that move elements: copy, transpose, pad and gather."""
 
 from collections.abc import Sequence
 
 import tilework.language as tl
-from tilework.language import Array, Tile, constexpr
-from tilework.language.arrays import Index
+from tilework.language import Array, Index, Tile, constexpr
 from tilework.language.jit import jit
 
 
 @jit
 def unravel(flat: Tile, sizes: Sequence[Index]) -> list[Tile]:
-    """An index for each axis. Only the first is out of range when `flat` is."""
+    """Split a row-major position into an index for each axis. Only the first index can be out of range."""
     indices: list[Tile] = []
     for size in reversed(sizes[1:]):
         indices, flat = [flat % size, *indices], flat // size
@@ -19,7 +18,15 @@ def unravel(flat: Tile, sizes: Sequence[Index]) -> list[Tile]:
 
 @jit
 def copy(x: Array, out: Array, ROWS: constexpr, COLUMNS: constexpr, SPAN: constexpr) -> None:
-    """One program takes `SPAN` columns of `ROWS` rows."""
+    """Copy `x` to `out`. With a prologue fused into `x`, this is also every element-wise kernel.
+
+    Arguments:
+        x, out: [row, column].
+        ROWS, COLUMNS: the shape of one tile.
+        SPAN: the columns that one program takes, a multiple of `COLUMNS`.
+
+    Grid: (spans of columns, tiles of rows).
+    """
     start, row = tl.program_id(0) * SPAN, tl.program_id(1) * ROWS
     for column in range(start, tl.minimum(start + SPAN, out.shape[1]), COLUMNS):
         out.store([row, column], x.load([row, column], [ROWS, COLUMNS], fill=None))
@@ -27,9 +34,15 @@ def copy(x: Array, out: Array, ROWS: constexpr, COLUMNS: constexpr, SPAN: conste
 
 @jit
 def transpose(x: Array, out: Array, SIDE: constexpr, SPAN: constexpr) -> None:
-    """[batch, rows, columns] to [batch, columns, rows], by squares, so that both sides are touched in whole vectors.
+    """Swap the last two axes. It moves square tiles, so that it both reads and writes whole vectors.
 
-    One program takes `SPAN` rows, which are then still in cache for the next columns.
+    Arguments:
+        x: [batch, row, column].
+        out: [batch, column, row].
+        SIDE: the side of a tile.
+        SPAN: the rows that one program takes, a multiple of `SIDE`. They are still in cache for the next columns.
+
+    Grid: (tiles of columns, spans of rows, batch).
     """
     column, start, batch = tl.program_id(0) * SIDE, tl.program_id(1) * SPAN, tl.program_id(2)
     for row in range(start, tl.minimum(start + SPAN, x.shape[1]), SIDE):
@@ -38,7 +51,16 @@ def transpose(x: Array, out: Array, SIDE: constexpr, SPAN: constexpr) -> None:
 
 @jit
 def pad(x: Array, fill: Array, out: Array, before: Sequence[Index], COLUMNS: constexpr) -> None:
-    """One program takes one row. A load that is clipped at the edges is all that padding needs."""
+    """Pad `x` with a constant, or crop it. A load that is clipped at the edges does all the work.
+
+    Arguments:
+        x, out: arrays of any one rank.
+        fill: an array with no axes, which holds the constant.
+        before: for each axis, the padding before `x`. A negative amount crops.
+        COLUMNS: the length of one tile, along the last axis.
+
+    Grid: (rows of `out`), counted over all its axes but the last.
+    """
     at = unravel(tl.program_id(0), out.shape[:-1])
     source = [index - amount for index, amount in zip(at, before[:-1], strict=True)]
     value = fill.load([])
@@ -47,8 +69,8 @@ def pad(x: Array, fill: Array, out: Array, before: Sequence[Index], COLUMNS: con
 
 
 @jit
-def checked(indices: Tile, length: Index) -> Tile:
-    """Indices from data, with the negative ones counted from the end. One that is out of range fails the run."""
+def checked_indices(indices: Tile, length: Index) -> Tile:
+    """Check indices that come from data, and count the negative ones from the end. One out of range fails the run."""
     index = indices.to(tl.int64)
     inside = (index >= -length) & (index < length)
     if index.shape:
@@ -61,16 +83,34 @@ def checked(indices: Tile, length: Index) -> Tile:
 
 @jit
 def gather(x: Array, indices: Array, out: Array, COLUMNS: constexpr) -> None:
-    """out[outer, entry, :] = x[outer, indices[entry], :]."""
+    """Gather rows: out[outer, entry, :] = x[outer, indices[entry], :].
+
+    Arguments:
+        x: [outer, length, column].
+        indices: [entry]. A negative one counts from the end, and one out of range fails the run.
+        out: [outer, entry, column].
+        COLUMNS: the length of one tile.
+
+    Grid: (entry, outer).
+    """
     entry, outer = tl.program_id(0), tl.program_id(1)
-    row = checked(indices.load([entry]), x.shape[1])
+    row = checked_indices(indices.load([entry]), x.shape[1])
     for column in range(0, out.shape[2], COLUMNS):
         out.store([outer, entry, column], x.load([outer, row, column], [COLUMNS], fill=None))
 
 
 @jit
 def gather_elements(x: Array, indices: Array, out: Array, COLUMNS: constexpr) -> None:
-    """out[outer, entry] = x[outer, indices[entry]]."""
+    """Gather single elements: out[outer, entry] = x[outer, indices[entry]].
+
+    Arguments:
+        x: [outer, length].
+        indices: [entry]. A negative one counts from the end, and one out of range fails the run.
+        out: [outer, entry].
+        COLUMNS: the entries in one tile.
+
+    Grid: (tiles of entries, outer).
+    """
     entry, outer = tl.program_id(0) * COLUMNS, tl.program_id(1)
-    places = checked(indices.load([entry], [COLUMNS]), x.shape[1])
+    places = checked_indices(indices.load([entry], [COLUMNS]), x.shape[1])
     out.store([outer, entry], x.load([outer, places], [COLUMNS], fill=None))

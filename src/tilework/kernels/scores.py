@@ -1,7 +1,7 @@
 """What the attention kernels of all devices share: which keys a query sees, their scores, and their weights.
 
-The `Attention` node defines all of it. These functions work on tiles of either orientation: `at` is a tile's place in
-the bias and the mask, and `keys` holds the position of each element's key.
+The graph's `Attention` node defines all of it. These functions work on tiles of queries by keys or of keys by queries:
+`at` is a tile's place in the bias and the mask, and `keys` holds the position of each element's key.
 """
 
 import math
@@ -10,10 +10,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import tilework.language as tl
-from tilework.language import Tile, constexpr
-from tilework.language.arrays import Index
+from tilework.language import Index, Tile, constexpr
 from tilework.language.jit import jit
-from tilework.language.math import exp_with_cutoff
 
 # A weight below exp(-76), or 1e-33, is 0. Its products with the values would be subnormal, which is slow on many CPUs.
 _CUTOFF = -76.0
@@ -22,22 +20,22 @@ Spans = tuple[Tile, Tile] | None  # for each query, the first key that it may se
 
 @dataclass(frozen=True)
 class Scoring:
-    """The constant fields of an `Attention` node."""
+    """How attention turns products into weights: the constant fields of an `Attention` node."""
 
-    scale: float
-    soft_cap: float
-    group: int
-    masked_score: float | None
-    nan_guard: bool
+    scale: float  # multiplies the products of queries and keys
+    soft_cap: float  # if positive, a score is soft_cap * tanh(product / soft_cap)
+    group: int  # how many query heads share one head of keys and values
+    masked_score: float | None  # replaces a masked product; if None, a hidden key takes no part at all
+    nan_guard: bool  # whether weights that are NaN become 0
 
 
 class Masks(NamedTuple):
-    """Arrays, of which any may be None. `starts` and `stops` are [head, query], and hold `Spans`."""
+    """The arrays that hide keys or change their scores. Any may be None."""
 
-    bias: Any
-    mask: Any
-    starts: Any
-    stops: Any
+    bias: Any  # added to the scores
+    mask: Any  # true where a query sees a key
+    starts: Any  # [head, query]: the first key that causality, the window and the key lengths let a query see
+    stops: Any  # [head, query]: the key after the last such
 
 
 @jit
@@ -52,7 +50,7 @@ def hides_keys(masks: Masks, S: constexpr) -> bool:
 def key_spans(
     masks: Masks, at: Sequence[Index], shape: constexpr, keys: Index, BLOCK: constexpr
 ) -> tuple[Spans, Index, Index]:
-    """The spans of a program's queries, and the range of keys that holds them all.
+    """Load the spans of a program's queries. Returns them, and the start and stop of a range of keys that holds them.
 
     That range starts on a whole block, so that a row is summed in the same blocks whatever its neighbours see.
     """
@@ -66,7 +64,7 @@ def key_spans(
 
 @jit
 def unmasked(masks: Masks, spans: Spans, at: Sequence[Index], shape: constexpr, keys: Index) -> Tile:
-    """`visible`, leaving the bias aside."""
+    """Which keys the spans and the mask let each query see. Unlike `visible`, this ignores the bias."""
     seen = tl.full(shape, True, tl.int1)
     if spans is not None:
         position = tl.cast(keys, tl.int32)
@@ -87,7 +85,10 @@ def visible(masks: Masks, spans: Spans, at: Sequence[Index], shape: constexpr, k
 
 @jit
 def scored(products: Tile, masks: Masks, spans: Spans, at: Sequence[Index], keys: Tile, S: constexpr) -> Tile:
-    """The scores of scaled products. A masked product is replaced, not added to, so a NaN in it has no effect."""
+    """Turn scaled products into scores, by applying the soft cap, the mask, the spans and the bias.
+
+    A masked product is replaced, not added to, so a NaN in it has no effect.
+    """
     scores = tl.tanh(products / S.soft_cap) * S.soft_cap if S.soft_cap > 0 else products
     if S.masked_score is not None and masks.mask is not None:
         scores = tl.where(masks.mask.load(at, scores.shape, fill=None), scores, S.masked_score)
@@ -102,17 +103,20 @@ def scored(products: Tile, masks: Masks, spans: Spans, at: Sequence[Index], keys
 @jit
 def weight(score: Tile) -> Tile:
     """The softmax's numerator, for a score from which the highest has been subtracted."""
-    return exp_with_cutoff(score, _CUTOFF)
+    return tl.exp_nonpositive(score, cutoff=_CUTOFF)
 
 
 @jit
 def guarded(weights: Tile, S: constexpr) -> Tile:
-    """What the values are multiplied by. The row's total keeps a NaN, so that `row_scale` can zero the whole row."""
-    return tl.where(weights == weights, weights, 0.0) if S.nan_guard else weights
+    """Replace NaN weights with 0, if `S.nan_guard` is set, before they multiply the values.
+
+    The row's total is summed without this and keeps the NaN, so that `row_scale` can zero the whole row.
+    """
+    return tl.where(weights >= 0, weights, 0.0) if S.nan_guard else weights  # only a NaN fails this test
 
 
 @jit
 def row_scale(total: Tile, has_key: Tile, S: constexpr) -> Tile:
-    """What a row's weighted sum is multiplied by, given the total of its weights."""
+    """The factor that normalizes a row's weighted sum: 1 / `total`, or 0 for a query that sees no key."""
     scale = tl.where(has_key, 1.0 / total, 0.0)
     return tl.where(scale < math.inf, scale, 0.0) if S.nan_guard else scale

@@ -1,11 +1,16 @@
-"""The tile language: `import tilework.language as tl`. Only the names in `__all__` are public."""
+"""The tile language: `import tilework.language as tl`. Only the names in `__all__` are public.
+
+A `@jit` function is never run as Python. `frontend` walks its syntax tree, and each operation on a tile or an array
+adds tile IR to the function being built. `launcher` compiles that IR for a launch's arguments, and runs it.
+"""
 
 from numpy import dtype
 
 from tilework.core.dtypes import bool_ as int1
 from tilework.core.dtypes import float16, float32, float64, int8, int16, int32, int64, uint8, uint16, uint32, uint64
 from tilework.language import math
-from tilework.language.arrays import Array, scratch
+from tilework.language.arrays import Array, Index
+from tilework.language.assertions import check, device_assert, static_assert
 from tilework.language.bits import bit_extract, bit_insert, bit_reverse, leading_zeros, popcount, trailing_zeros, umulhi
 from tilework.language.builtins import (
     add,
@@ -30,14 +35,11 @@ from tilework.language.builtins import (
 )
 from tilework.language.debug import (
     assume,
-    check,
     debug_barrier,
-    device_assert,
     device_print,
     max_constancy,
     max_contiguous,
     multiple_of,
-    static_assert,
     static_print,
 )
 from tilework.language.descriptors import (
@@ -56,11 +58,13 @@ from tilework.language.math import (
     erf,
     exp,
     exp2,
+    exp_nonpositive,
     fdiv,
     floor,
     fma,
     log,
     log2,
+    mul_rn,
     pow,
     round,
     rsqrt,
@@ -92,6 +96,7 @@ from tilework.language.reductions import (
     histogram,
     max,
     min,
+    prod,
     reduce,
     reduce_or,
     softmax,
@@ -114,8 +119,10 @@ from tilework.language.shapes import (
     ravel,
     reshape,
     split,
+    subscript,
     trans,
 )
+from tilework.language.strided import scratch
 from tilework.language.tiles import METHODS, Tile
 from tilework.language.types import MissingType, PropagateNan, bfloat16, constexpr, pointer_type
 
@@ -123,21 +130,22 @@ tensor, view = Tile, reshape
 float8e4nv, float8e5 = MissingType("float8e4nv"), MissingType("float8e5")
 
 __all__ = [
-    "Array", "PropagateNan", "Tile", "abs", "add", "advance", "arange", "argmax", "argmin", "associative_scan",
+    "Array", "Index", "PropagateNan", "Tile", "abs", "add", "advance", "arange", "argmax", "argmin", "associative_scan",
     "assume", "atomic_add", "atomic_and", "atomic_cas", "atomic_max", "atomic_min", "atomic_or", "atomic_xchg",
     "atomic_xor", "bfloat16", "bit_extract", "bit_insert", "bit_reverse", "broadcast", "broadcast_to", "cast", "cat",
     "cdiv", "ceil", "check", "clamp", "constexpr", "cos", "cumprod", "cumsum", "debug_barrier", "device_assert",
-    "device_print", "div_rn", "dot", "dtype", "erf", "exp", "exp2", "expand_dims", "fdiv", "flip", "float8e4nv",
-    "float8e5", "float16", "float32", "float64", "floor", "fma", "full", "gather", "histogram", "int1", "int8", "int16",
-    "int32", "int64", "interleave", "item", "join", "leading_zeros", "load", "load_tensor_descriptor", "log", "log2",
-    "make_block_ptr", "make_tensor_descriptor", "math", "max", "max_constancy", "max_contiguous", "maximum", "min",
-    "minimum", "mul", "multiple_of", "num_programs", "permute", "philox", "pointer_type", "popcount", "pow",
-    "program_id", "rand", "rand4x", "randint", "randint4x", "randn", "randn4x", "range", "ravel", "reduce", "reduce_or",
-    "reshape", "round", "rsqrt", "scratch", "sigmoid", "sin", "softmax", "sort", "split", "sqrt", "sqrt_rn",
-    "static_assert", "static_print", "static_range", "store", "store_tensor_descriptor", "sub", "sum", "swizzle2d",
-    "tanh", "tensor", "tensor_descriptor", "topk", "trailing_zeros", "trans", "uint8", "uint16", "uint32", "uint64",
-    "umulhi", "view", "where", "xor_sum", "zeros", "zeros_like",
+    "device_print", "div_rn", "dot", "dtype", "erf", "exp", "exp2", "exp_nonpositive", "expand_dims", "fdiv", "flip",
+    "float8e4nv", "float8e5", "float16", "float32", "float64", "floor", "fma", "full", "gather", "histogram", "int1",
+    "int8", "int16", "int32", "int64", "interleave", "item", "join", "leading_zeros", "load", "load_tensor_descriptor",
+    "log", "log2", "make_block_ptr", "make_tensor_descriptor", "math", "max", "max_constancy", "max_contiguous",
+    "maximum", "min", "minimum", "mul", "mul_rn", "multiple_of", "num_programs", "permute", "philox", "pointer_type",
+    "popcount", "pow", "prod", "program_id", "rand", "rand4x", "randint", "randint4x", "randn", "randn4x", "range",
+    "ravel", "reduce", "reduce_or", "reshape", "round", "rsqrt", "scratch", "sigmoid", "sin", "softmax", "sort",
+    "split", "sqrt", "sqrt_rn", "static_assert", "static_print", "static_range", "store", "store_tensor_descriptor",
+    "sub", "sum", "swizzle2d", "tanh", "tensor", "tensor_descriptor", "topk", "trailing_zeros", "trans", "uint8",
+    "uint16", "uint32", "uint64", "umulhi", "view", "where", "xor_sum", "zeros", "zeros_like",
 ]  # fmt: skip
 
 # As in Triton, `x.sum()` is `tl.sum(x)`.
 METHODS.update({name: globals()[name] for name in __all__ if type(globals()[name]) is type(load)})
+METHODS["__getitem__"] = subscript

@@ -1,4 +1,7 @@
-"""A launch's arguments: what the compiled code depends on, and the values that it is passed."""
+"""Sorts a launch's arguments into kinds, which the code is specialised on, and the values that the code is passed.
+
+Each kind's `declare` adds its parameters to the function being built, and returns what the kernel sees.
+"""
 
 import ast
 import sys
@@ -12,8 +15,8 @@ import numpy as np
 from tilework.core import dtypes
 from tilework.core.dtypes import DType
 from tilework.core.errors import InputError
-from tilework.language.arrays import StridedArray
 from tilework.language.context import builder
+from tilework.language.strided import StridedArray
 from tilework.language.tiles import Tile, emit
 from tilework.language.types import bfloat16
 from tilework.runtime.backend import find_backend
@@ -27,7 +30,10 @@ _ANNOTATED = {dtype.name: dtype for dtype in (*dtypes.SUPPORTED, bfloat16)} | {"
 
 @dataclass(frozen=True)
 class ArrayKind:
-    """Its parameters are the memory, the first element's offset in it, the sizes, and the strides."""
+    """An array argument. Its IR parameters are the memory, the first element's offset in it, the sizes and strides.
+
+    `unit_stride` says that the last axis is contiguous. Arrays that may overlap have the same `group`.
+    """
 
     dtype: DType
     rank: int
@@ -45,7 +51,10 @@ class ArrayKind:
 
 @dataclass(frozen=True)
 class ScalarKind:
-    """As in Triton, an integer that is 1 is compiled in, since that is how a stride shows that it is contiguous."""
+    """A number that is passed as an argument.
+
+    As in Triton, an integer that is 1 is compiled in, since that is how a stride shows contiguity.
+    """
 
     dtype: DType
     is_one: bool = False
@@ -61,8 +70,10 @@ class ScalarKind:
 
 @dataclass(frozen=True)
 class ConstantKind:
+    """An argument whose value is compiled in."""
+
     value: Hashable
-    spelling: str  # tells apart what compares equal: 1, 1.0 and True, or the two zeros
+    spelling: str  # the `repr`, which tells apart values that compare equal: 1, 1.0 and True, or the two zeros
 
     def declare(self, name: str) -> Any:
         return self.value
@@ -70,6 +81,8 @@ class ConstantKind:
 
 @dataclass(frozen=True)
 class TupleKind:
+    """A tuple or named tuple of arguments."""
+
     items: tuple["Kind", ...]
     container: Any
 
@@ -82,7 +95,10 @@ Kind = ArrayKind | ScalarKind | ConstantKind | TupleKind
 
 
 def annotations(tree: ast.FunctionDef) -> dict[str, Any]:
-    """`CONSTANT` or an element type, for each parameter that has one. They are read as text, so they can be lazy."""
+    """Map each annotated parameter to `CONSTANT` or to its element type.
+
+    The annotations are read as source text, so those in quotes or with postponed evaluation work too.
+    """
     found: dict[str, Any] = {}
     for parameter in (*tree.args.posonlyargs, *tree.args.args, *tree.args.kwonlyargs):
         name = ast.unparse(parameter.annotation).strip("'").rpartition(".")[2] if parameter.annotation else ""
@@ -92,6 +108,8 @@ def annotations(tree: ast.FunctionDef) -> dict[str, Any]:
 
 
 def constant_kind(name: str, x: Any) -> ConstantKind:
+    """The kind of a constexpr argument. Lists become tuples, so that the value can be hashed."""
+
     def frozen(x: Any) -> Any:
         return tuple(map(frozen, x)) if isinstance(x, list) or type(x) is tuple else x  # a named tuple keeps its names
 
@@ -103,11 +121,15 @@ def constant_kind(name: str, x: Any) -> ConstantKind:
 
 
 def is_always_constant(x: Any) -> bool:
+    """Whether an argument is compiled in even without `constexpr`: None, a string, a type or a function."""
     return x is None or x is bfloat16 or isinstance(x, str | np.dtype) or callable(x)
 
 
 def scalar_value(name: str, x: Any, dtype: DType | None = None) -> np.generic:
-    """A Python float is float32, and an int is the first of int32, int64 and uint64 that holds it."""
+    """Convert a number to the NumPy scalar that a kernel is passed, of type `dtype` if that is given.
+
+    Otherwise a Python float is float32, and an int is the first of int32, int64 and uint64 that holds it.
+    """
     if isinstance(x, np.generic) and x.dtype in dtypes.SUPPORTED:
         natural = x.dtype
     elif isinstance(x, bool | float):
@@ -135,7 +157,7 @@ def _detached(x: Any) -> Any:
 
 
 def host_view(x: Any) -> np.ndarray:
-    """Another library's array on the host, with no copy."""
+    """View another library's host array as a NumPy array, with no copy."""
     if _is_torch(x) and x.device.type == "cpu":
         return np.asarray(x.detach().numpy())
     view = np.from_dlpack(_detached(x))
@@ -149,7 +171,11 @@ def host_view(x: Any) -> np.ndarray:
 
 
 class Arguments:
-    """`values` has an entry for each parameter of the compiled function. A memory's is bytes, or a device's array."""
+    """The arguments of one launch: their `kinds`, their `arrays` by name, and the `backend` that they run on.
+
+    `values` has an entry for each parameter of the compiled function. That of a memory is a NumPy array of bytes, or a
+    device's array.
+    """
 
     def __init__(self, given: Mapping[str, Any], annotated: Mapping[str, Any]) -> None:
         self.values: list[Any] = []
@@ -168,6 +194,7 @@ class Arguments:
         }
 
     def _find_arrays(self, name: str, x: Any) -> None:
+        """Record each array in an argument, with the memory that it covers."""
         if isinstance(x, tuple):
             for at, item in enumerate(x):
                 self._find_arrays(f"{name}[{at}]", item)
@@ -188,6 +215,7 @@ class Arguments:
             self.arrays[name] = array
 
     def _describe(self, name: str, x: Any, dtype: DType | None) -> Kind:
+        """Return an argument's kind, and append its values to `values`."""
         if name in self.arrays:
             array = self.arrays[name]
             strides = [stride // array.dtype.itemsize for stride in array.strides]
@@ -209,7 +237,7 @@ class Arguments:
 
 
 def _device_among(values: tuple[Any, ...]) -> str | None:
-    """An array on a GPU decides where a kernel runs."""
+    """The name of the GPU that holds one of these arrays, or None. That device runs the kernel."""
     for x in values:
         if isinstance(x, tuple) and (found := _device_among(x)):
             return found
@@ -221,7 +249,7 @@ def _device_among(values: tuple[Any, ...]) -> str | None:
 
 
 def _overlap_groups(extents: dict[str, tuple[int, int]]) -> dict[str, int]:
-    """A number for each array, the same for any two that may share memory."""
+    """Number the arrays' alias groups: any two that may share memory get the same number."""
     groups: dict[str, int] = {}
     for number, (name, (start, size)) in enumerate(extents.items()):
         touched = {group for other, group in groups.items() if -size < start - extents[other][0] < extents[other][1]}
@@ -230,7 +258,7 @@ def _overlap_groups(extents: dict[str, tuple[int, int]]) -> dict[str, int]:
 
 
 def _bytes_under(name: str, x: np.ndarray) -> np.ndarray:
-    """The bytes from an array's lowest element to its highest."""
+    """A byte view of the memory from an array's lowest element to its highest."""
     if x.dtype not in dtypes.SUPPORTED or not x.flags.aligned:
         raise InputError(f"argument '{name}' must be an aligned array of plain numbers, not of {x.dtype}")
     if x.flags.c_contiguous:

@@ -1,39 +1,44 @@
-"""Arrays as a kernel sees them: tiles are loaded and stored by element offset, clipped at the edges."""
+"""Arrays and pointers: the two styles in which a kernel addresses memory.
+
+An array loads and stores tiles by index, clipped at its edges. A pointer is Triton's: an array, and a tile of element
+offsets from its start. Adding to an array gives a pointer. Both describe the elements that they touch as a `Region`.
+"""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator, Sequence
+import functools
+import operator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 from tilework.core import dtypes
 from tilework.core.dtypes import DType
 from tilework.core.errors import CompileError
-from tilework.core.forks import cached_property
+from tilework.language.assertions import device_assert
 from tilework.language.context import builder
 from tilework.language.tiles import (
+    METHODS,
     Operand,
     Tile,
     as_index,
     as_tile,
     element_type,
-    emit,
     expand,
     positions,
     static_shape,
     value_of,
     with_rank,
 )
-from tilework.language.types import bfloat16
+from tilework.language.types import pointer_type
+from tilework.system.forks import cached_property
 from tilework.tile import ir
+from tilework.tile.affine import mask_bounds
 from tilework.tile.intervals import always_holds, interval
-
-if TYPE_CHECKING:
-    from tilework.language.pointers import Pointer
 
 Index: TypeAlias = int | Tile
 _LONGEST_FILL_ROW = 1 << 16
+_SHAPE_METHODS = ("broadcast_to", "expand_dims", "permute", "ravel", "reshape", "trans", "view")
 
 
 @dataclass(frozen=True)
@@ -53,6 +58,7 @@ class Region:
         return inside
 
     def access(self, memory: ir.Memory, dtype: DType, row: Index, column: Index) -> ir.Access:
+        """The IR's access to `memory` at the element offsets `row + column`, under this region's bounds."""
         start, offset = value_of(row, ir.INDEX), value_of(column, ir.INDEX)
         low, high = interval(offset)
         row_length = high + 1 if low >= 0 and high < _LONGEST_FILL_ROW else None
@@ -60,7 +66,11 @@ class Region:
 
 
 class Array:
-    """A kernel's view of a tensor. `shape` holds a constant or a scalar for each axis."""
+    """A kernel's view of a tensor. `shape` holds a constant or a scalar for each axis.
+
+    A subclass implements `_read` and `_write`. It may be plain memory, or compute its elements, which is how the
+    compiler fuses other operations into a kernel.
+    """
 
     def __init__(self, dtype: DType, shape: Sequence[Index]) -> None:
         self.dtype = dtype
@@ -114,15 +124,13 @@ class Array:
 
     def pointer(self) -> Pointer:
         """The array as Triton sees it: the address of its first element."""
-        from tilework.language.pointers import Pointer  # which is built on this class
-
         if self._flat is None:
             raise CompileError("this array has no address; do pointer arithmetic on a whole argument")
         return Pointer(self._flat, as_tile(0, ir.INDEX))
 
     @cached_property
     def _flat(self) -> Array | None:
-        """The memory from the first element on, as one axis."""
+        """The memory from the first element on, as an array of one axis. None if this array has no address."""
         return None
 
     def __repr__(self) -> str:
@@ -133,22 +141,25 @@ class Array:
         raise CompileError("an array cannot be unpacked or looped over; loop over range(array.shape[0])")
 
     def _read(self, region: Region, fill: Tile | None) -> Tile:
+        """Load the elements of a region. Those out of bounds read as `fill`, or as any value if that is None."""
         raise CompileError("this array cannot be read")
 
     def _write(self, region: Region, value: Tile) -> None:
         raise CompileError("this array cannot be written")
 
     def _locate(self, region: Region) -> ir.Access:
+        """The IR's access to a region, which an atomic needs."""
         raise CompileError("this array takes no atomics")
 
     def _viewed_as(self, dtype: DType) -> tuple[Array, Index]:
-        """All of the memory as another type, and how many of this array's own elements precede its first."""
+        """Reinterpret the whole memory as `dtype`. Also returns this array's offset in it, in its own elements."""
         raise CompileError("this array cannot be read as another type")
 
     def _prefetch(self, indices: tuple[Tile, ...]) -> None:
         pass
 
     def _region(self, at: Sequence[Index], sizes: tuple[int, ...], inside: bool) -> Region:
+        """The region that a tile of shape `sizes` covers at the indices `at`. See `load`."""
         if not isinstance(at, list | tuple) or len(at) != len(self.shape):
             raise CompileError(f"this array has {len(self.shape)} axes, so it takes a list of that many indices")
         indices = [with_rank(as_index(entry), len(sizes)) for entry in at]
@@ -162,23 +173,26 @@ class Array:
         return Region(tuple(indices), _open_bounds(indices, self.shape, inside))
 
     def _extend(self, region: Region, index: Tile, inside: bool) -> Region:
-        """A region of `self[index]` as a region of the whole array."""
+        """Convert a region of `self[index]` to a region of the whole array."""
         return Region((index, *region.indices), _open_bounds([index], self.shape[:1], inside) + region.bounds)
 
 
 def _open_bounds(indices: Sequence[Tile], shape: Sequence[Index], promised: bool) -> tuple[ir.Bound, ...]:
+    """The bounds checks of these indices, without those that interval analysis proves to hold."""
     pairs = zip(indices, shape, strict=True)
     bounds = [ir.Bound(value_of(index), value_of(size, ir.INDEX), bool(promised)) for index, size in pairs]
     return tuple(bound for bound in bounds if not always_holds(bound))
 
 
 def _aligned_shape(at: Sequence[Index], sizes: tuple[int, ...]) -> tuple[int, ...]:
-    """`sizes` with leading ones, up to the rank of the index tiles."""
+    """Pad `sizes` with leading ones, up to the rank of the index tiles in `at`."""
     rank = max([len(x.shape) for x in at if isinstance(x, Tile)], default=0) if isinstance(at, list | tuple) else 0
     return (1,) * (rank - len(sizes)) + sizes
 
 
 class _Part(Array):
+    """`whole[index]`: the part of an array at one index of its first axis."""
+
     def __init__(self, whole: Array, index: Tile) -> None:
         super().__init__(whole.dtype, whole.shape[1:])
         self._whole, self._index = whole, index
@@ -200,49 +214,106 @@ class _Part(Array):
         self._whole._prefetch((self._index, *indices))
 
 
-class StridedArray(Array):
-    """An array in memory. Its offset and strides count elements."""
+def _comparison(compare: Callable[[Tile, Tile], Any]) -> Callable[[Pointer, Any], Any]:
+    """Make a comparison method of `Pointer`, which compares offsets."""
 
-    def __init__(
-        self, memory: ir.Memory, dtype: DType, shape: Sequence[Index], strides: Sequence[Index], offset: Index = 0
-    ) -> None:
-        super().__init__(dtype, shape)
-        self._memory, self._strides, self._offset = memory, strides, offset
-        self._stored = dtypes.uint16 if dtype is bfloat16 else dtype
+    def method(self: Pointer, other: Any) -> Any:
+        if not is_pointer(other):
+            return NotImplemented
+        if as_pointer(other).array is not self.array:
+            raise CompileError("only pointers into one array can be compared")
+        return compare(self.offset, as_pointer(other).offset)
 
-    @cached_property
-    def _flat(self) -> Array:
-        return StridedArray(self._memory, self.dtype, [0], [1], self._offset)
-
-    def _viewed_as(self, dtype: DType) -> tuple[Array, Index]:
-        return StridedArray(self._memory, dtype, [0], [1]), self._offset
-
-    def _locate(self, region: Region) -> ir.Access:
-        offsets = [index * stride for index, stride in zip(region.indices, self._strides, strict=True)]
-        *leading, last = offsets or [as_tile(0)]
-        return region.access(self._memory, self._stored, sum(leading, as_tile(self._offset)), last)
-
-    def _read(self, region: Region, fill: Tile | None) -> Tile:
-        filler = self._as(as_tile(0 if fill is None else fill, self.dtype), self._stored)
-        return self._as(emit(ir.Load(self._locate(region), value_of(filler))), self.dtype)
-
-    def _write(self, region: Region, value: Tile) -> None:
-        builder().append(ir.Store(self._locate(region), value_of(self._as(value, self._stored))))
-
-    def _as(self, tile: Tile, dtype: DType) -> Tile:
-        return tile if self.dtype is self._stored else tile.to(dtype, bitcast=True)
-
-    def _prefetch(self, indices: tuple[Tile, ...]) -> None:
-        access = self._locate(Region(indices, ()))
-        offset = (Tile(access.row) + Tile(access.column)) * self.dtype.itemsize
-        builder().append(ir.Prefetch(self._memory, value_of(offset)))
+    return method
 
 
-def scratch(shape: Sequence[int], dtype: DType) -> Array:
-    """An array private to one program. Its contents are undefined until they are stored."""
-    sizes, dtype = static_shape(shape), element_type(dtype)
-    return row_major(builder().scratch(math.prod(sizes) * dtype.itemsize), dtype, sizes)
+@dataclass(frozen=True, eq=False)
+class Pointer:
+    """A tile of Triton's pointers: an array, and element offsets from its start."""
+
+    array: Array  # of one axis
+    offset: Tile
+
+    @property
+    def dtype(self) -> DType:
+        return self.array.dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.offset.shape
+
+    @property
+    def T(self) -> Pointer:
+        return Pointer(self.array, self.offset.T)
+
+    def __add__(self, offset: Operand) -> Pointer:
+        return Pointer(self.array, self.offset + _as_offset(offset))
+
+    __radd__ = __add__
+
+    def __sub__(self, offset: Operand) -> Pointer:
+        return Pointer(self.array, self.offset - _as_offset(offset))
+
+    __lt__, __le__, __gt__, __ge__ = map(_comparison, (operator.lt, operator.le, operator.gt, operator.ge))
+    __eq__, __ne__ = map(_comparison, (operator.eq, operator.ne))
+
+    def __getitem__(self, key: Any) -> Pointer:
+        return Pointer(self.array, self.offset[key])
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in (*_SHAPE_METHODS, "cast", "store") and not name.startswith("atomic_"):
+            raise AttributeError(f"a pointer has no attribute {name!r}")
+        return functools.partial(METHODS[name], self)
+
+    def __iter__(self) -> Any:
+        raise CompileError("a pointer cannot be unpacked or looped over")
+
+    def __repr__(self) -> str:
+        return f"<pointer to {ir.TileType(self.dtype, self.shape)}>"
+
+    def to(self, dtype: Any, bitcast: bool = False) -> Pointer:
+        """Reinterpret the memory as the element type of a `pointer_type`. Widening asserts alignment."""
+        if not isinstance(dtype, pointer_type):
+            raise CompileError(f"a pointer converts only to tl.pointer_type(...), not to {dtype}")
+        element = element_type(dtype.element_ty)
+        if element == self.dtype:
+            return self
+        array, start = self.array._viewed_as(element)
+        offset = self.offset + as_index(start)
+        if element.itemsize <= self.dtype.itemsize:
+            return Pointer(array, offset * (self.dtype.itemsize // element.itemsize))
+        ratio = element.itemsize // self.dtype.itemsize
+        device_assert(offset % ratio == 0, f"a pointer to {element} must be aligned to {element.itemsize} bytes")
+        return Pointer(array, offset // ratio)
+
+    def aligned(self, mask: Operand | None, *values: Tile) -> tuple[Region, tuple[int, ...], list[Tile]]:
+        """Broadcast this pointer, a mask and some values against each other, for a load, store or atomic.
+
+        Returns the region where the mask is true, the common shape, and the values at that shape's rank.
+        """
+        flag = as_tile(True if mask is None else mask)
+        if dtypes.is_float(flag.dtype):
+            raise CompileError(f"a mask must be bool, not {flag.dtype}")
+        tiles = [self.offset, as_tile(flag, dtypes.bool_), *values]
+        offset, flag, *rest = tiles = [with_rank(x, max(len(each.shape) for each in tiles)) for x in tiles]
+        shape = ir.broadcast(*(x.shape for x in tiles))
+        bounds = [bound for bound in mask_bounds(builder(), value_of(flag)) if not always_holds(bound)]
+        return Region((expand(offset, shape),), tuple(bounds)), shape, rest
 
 
-def row_major(memory: ir.Memory, dtype: DType, shape: Sequence[Any]) -> Array:
-    return StridedArray(memory, dtype, shape, [math.prod(shape[axis + 1 :]) for axis in range(len(shape))])
+def _as_offset(x: Operand) -> Tile:
+    if is_pointer(x):
+        raise CompileError("two pointers cannot be added or subtracted")
+    return as_index(as_tile(x, dtypes.int32) if as_tile(x).dtype == dtypes.bool_ else x)
+
+
+def is_pointer(x: Any) -> bool:
+    """Whether `x` is a pointer or an array, which stands for a pointer to its first element."""
+    return isinstance(x, Pointer | Array)
+
+
+def as_pointer(x: Any) -> Pointer:
+    if not is_pointer(x):
+        raise CompileError(f"expected an array or a pointer into one, not {x!r}")
+    pointer: Pointer = x.pointer() if isinstance(x, Array) else x
+    return pointer

@@ -9,6 +9,7 @@ from tilework.language.tiles import Operand, Tile, as_tile, common_type
 
 
 def _word_type(*operands: Operand) -> DType:
+    """The operands' common type, which must be a 32- or 64-bit integer. A word is one value of that type."""
     dtype = common_type(operands)
     if not dtypes.is_integer(dtype) or dtype.itemsize < 4:
         raise CompileError(f"bit operations take 32- and 64-bit integers, not {dtype}")
@@ -22,7 +23,7 @@ def _unsigned(x: Operand, dtype: DType) -> Tile:
 
 
 def _field(dtype: DType, offset: Operand, width: Operand) -> tuple[Tile, Tile]:
-    """The offset, and a mask of `width` low bits. Both counts are taken modulo the word size."""
+    """A bit field's offset, and a mask of `width` low bits. Both counts are taken modulo the word size."""
     start, length = (_unsigned(x, dtype) & (8 * dtype.itemsize - 1) for x in (offset, width))
     return start, (1 << length) - 1
 
@@ -32,7 +33,8 @@ def _stripes(run: int, dtype: DType) -> int:
     return ((1 << 8 * dtype.itemsize) - 1) // ((1 << run) + 1)
 
 
-def _runs(dtype: DType) -> list[int]:
+def _run_lengths(dtype: DType) -> list[int]:
+    """The powers of two below the word size."""
     return [1 << power for power in range((8 * dtype.itemsize).bit_length() - 1)]
 
 
@@ -51,7 +53,7 @@ def bit_insert(base: Operand, field: Operand, offset: Operand, width: Operand) -
 
 
 def popcount(x: Operand) -> Tile:
-    """How many bits are set."""
+    """Count the bits that are set."""
     dtype = _word_type(x)
     word = _unsigned(x, dtype)
     word -= word >> 1 & _stripes(1, dtype)
@@ -62,31 +64,32 @@ def popcount(x: Operand) -> Tile:
 
 
 def leading_zeros(x: Operand) -> Tile:
-    """How many zeros lie above the highest set bit: the word size, for 0."""
+    """Count the zeros above the highest set bit. For 0 that is the word size."""
     dtype = _word_type(x)
     word = _unsigned(x, dtype)
-    for run in _runs(dtype):
+    for run in _run_lengths(dtype):
         word |= word >> run
     return popcount(~word).to(dtype)
 
 
 def trailing_zeros(x: Operand) -> Tile:
-    """How many zeros lie below the lowest set bit: the word size, for 0."""
+    """Count the zeros below the lowest set bit. For 0 that is the word size."""
     dtype = _word_type(x)
     word = _unsigned(x, dtype)
     return popcount(~word & (word - 1)).to(dtype)
 
 
 def bit_reverse(x: Operand) -> Tile:
+    """Reverse the order of the bits."""
     dtype = _word_type(x)
     word = _unsigned(x, dtype)
-    for run in _runs(dtype):
+    for run in _run_lengths(dtype):
         word = word >> run & _stripes(run, dtype) | (word & _stripes(run, dtype)) << run
     return word.to(dtype)
 
 
 def umulhi(x: Operand, y: Operand) -> Tile:
-    """The upper word of the unsigned product."""
+    """The upper half of the unsigned product, which has twice the operands' width."""
     dtype = _word_type(x, y)
     a, b = (_unsigned(each, dtype).to(dtypes.uint64) for each in (x, y))
     if dtype.itemsize == 4:

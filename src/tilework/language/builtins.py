@@ -9,32 +9,31 @@ from typing import Any
 from tilework.core import dtypes
 from tilework.core.dtypes import DType
 from tilework.core.errors import CompileError
-from tilework.language.arrays import Index
+from tilework.core.target import GRID_AXES
+from tilework.language.arrays import Index, Pointer, as_pointer, is_pointer
 from tilework.language.context import builder
-from tilework.language.pointers import Pointer, as_pointer, is_pointer
 from tilework.language.shapes import concatenate
 from tilework.language.tiles import (
     Operand,
     Tile,
     apply,
     as_tile,
-    checked_axis,
     common_type,
     element_type,
     emit,
     expand,
     from_index,
-    rearrange,
     static_shape,
     value_of,
 )
+from tilework.language.types import HALVES
 from tilework.tile import ir
 
 _MAX_UNROLL = 1024
 
 
 def _grid_axis(axis: int) -> int:
-    if not isinstance(axis, int) or not 0 <= axis < ir.GRID_AXES:
+    if not isinstance(axis, int) or not 0 <= axis < GRID_AXES:
         raise CompileError(f"a grid axis is 0, 1 or 2, not {axis!r}")
     return axis
 
@@ -45,6 +44,7 @@ def program_id(axis: int) -> Tile:
 
 
 def num_programs(axis: int) -> Tile:
+    """The grid's size along an axis."""
     return from_index(emit(builder().function.grid[_grid_axis(axis)]))
 
 
@@ -59,7 +59,7 @@ def next_power_of_2(n: int) -> int:
 
 
 def swizzle2d(i: Operand, j: Operand, size_i: Operand, size_j: Operand, size_g: Operand) -> tuple[Tile, Tile]:
-    """Row-major positions reordered to run down groups of `size_g` rows, so that neighbours share operands."""
+    """Reorder row-major positions to run down groups of `size_g` rows, so that neighbouring programs share operands."""
     number, group = as_tile(i) * size_j + j, as_tile(size_g) * size_j
     first = number // group * size_g
     height = minimum(size_i - first, size_g)
@@ -75,6 +75,7 @@ def arange(start: int, end: int) -> Tile:
 
 
 def full(shape: Sequence[int], value: Operand, dtype: DType) -> Tile:
+    """A tile of this shape and type, with `value` in every element."""
     return expand(as_tile(value, element_type(dtype)), shape)
 
 
@@ -87,6 +88,7 @@ def zeros_like(input: Tile) -> Tile:
 
 
 def cast(input: Any, dtype: DType, fp_downcast_rounding: str | None = None, bitcast: bool = False) -> Any:
+    """Convert a tile or a pointer, as its `to` method does."""
     return input.to(dtype) if is_pointer(input) else as_tile(input).to(dtype, fp_downcast_rounding, bitcast)
 
 
@@ -111,6 +113,7 @@ def minimum(x: Operand, y: Operand, propagate_nan: Any = None) -> Tile:
 
 
 def clamp(x: Operand, min: Operand, max: Operand, propagate_nan: Any = None) -> Tile:
+    """Limit `x` to the range from `min` to `max`. A NaN stays NaN."""
     return minimum(maximum(x, min), max)
 
 
@@ -126,17 +129,8 @@ def mul(x: Operand, y: Operand, sanitize_overflow: bool = True) -> Tile:
     return apply("mul", x, y)
 
 
-def reduce_with(op: str, x: Tile, axis: int | None, keep_dims: bool) -> Tile:
-    x = as_tile(x)
-    rank = len(x.shape)
-    axes = builtins.range(rank) if axis is None else [checked_axis(x, axis)]
-    for each in axes:
-        x = emit(ir.Reduce(value_of(x), op, each)) if x.shape[each] > 1 else x
-    return x if keep_dims else rearrange(x, [each for each in builtins.range(rank) if each not in axes])
-
-
 def summed_type(dtype: DType) -> DType:
-    """Narrow types are summed in 32 bits."""
+    """The type that elements of `dtype` are summed in: 32 bits for a narrower one, and otherwise itself."""
     return dtype if dtype.itemsize >= 4 else dtypes.float32 if dtypes.is_float(dtype) else dtypes.int32
 
 
@@ -167,18 +161,27 @@ def dot(
     if len(a.shape) != 2 or len(b.shape) != 2:
         raise CompileError(f"dot takes tiles of two axes, or of three with one batch, not {a.shape} and {b.shape}")
     dtype = dtypes.int32 if packed else summed_type(common_type([a, b, *([] if acc is None else [acc])]))
-    if not packed:
+    if not packed and not (a.dtype == b.dtype and a.dtype in HALVES and dtype == dtypes.float32):
         a, b = as_tile(a, dtype), as_tile(b, dtype)
     wanted = as_tile(acc).dtype if acc is not None else dtype if out_dtype is None else element_type(out_dtype)
     halves = (wanted, dtype) == (dtypes.float16, dtypes.float32)
     start = zeros((a.shape[0], b.shape[1]), dtype) if acc is None else as_tile(acc, dtype) if halves else acc
-    per_word = 4 if packed is True else int(packed)
-    result = emit(ir.Dot(value_of(a), value_of(b), value_of(start), per_word, int(pairs_fit)))
+    a_type, b_type = (_packed_type(x, packed) if packed else x.dtype.name for x in (a, b))
+    result = emit(ir.Dot(value_of(a), value_of(b), value_of(start), a_type, b_type, int(pairs_fit)))
     return result.to(wanted) if halves else result
+
+
+def _packed_type(words: Tile, packed: int) -> str:
+    """The type of the integers that each of a tile's words holds."""
+    if packed is not True and packed not in (2, 4):
+        raise CompileError(f"packed must be True or 4 for bytes, or 2 for int16, not {packed!r}")
+    return "int16" if packed == 2 else "uint8" if words.dtype == dtypes.uint32 else "int8"
 
 
 @dataclass(frozen=True)
 class Range:
+    """The bounds and unroll factor of a run-time loop, as `range` returns them to a `for` statement."""
+
     start: Index
     stop: Index
     step: Index

@@ -1,7 +1,8 @@
-"""How variables cross the edge of a run-time loop or branch.
+"""Turns Python variables into the SSA values that cross the edge of a run-time loop or branch.
 
-A variable may be a pointer or a tuple, so it crosses as its leaves: the tiles and numbers in it. A tile of offsets that
-only moves by scalars crosses as that one scalar. The tile itself stays outside, where it is still seen to be affine.
+`LoopCarried` makes a loop-carried value, and `Merge` makes a branch's result, or phi. A variable may be a pointer or a
+tuple, so it crosses as its leaves: the tiles and numbers in it. A tile of offsets that only moves by scalars crosses as
+that one scalar. The tile itself stays outside, where it is still seen to be affine.
 """
 
 from collections.abc import Iterator, Sequence
@@ -10,10 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from tilework.language.arrays import Array
+from tilework.language.arrays import Array, Pointer, Region, as_pointer
 from tilework.language.context import builder
 from tilework.language.descriptors import BlockPointer
-from tilework.language.pointers import OneOf, Pointer, as_pointer, choices
 from tilework.language.tiles import Number, Operand, Tile, apply, as_tile, common_type, expand, value_of
 from tilework.tile import ir
 from tilework.tile.affine import is_affine, split_scalars
@@ -26,40 +26,42 @@ class Unavailable:
     reason: str
 
 
-def _take_apart(value: Any) -> tuple[Any, list[Operand]]:
-    """An outline of what must not change, and the leaves."""
+def _flatten(value: Any) -> tuple[Any, list[Operand]]:
+    """Split a value into its structure, which a loop or branch must not change, and its leaves."""
     leaves: list[Operand] = []
-    return _outline(value, leaves), leaves
+    return _structure(value, leaves), leaves
 
 
-def _outline(value: Any, leaves: list[Operand]) -> Any:
+def _structure(value: Any, leaves: list[Operand]) -> Any:
+    """Return a value's structure, and append its leaves to `leaves`."""
     match value:
         case Tile() | bool() | int() | float() | np.generic():
             leaves.append(value)
             return None
         case Array() if value._flat:
-            return _outline(value.pointer(), leaves)
+            return _structure(value.pointer(), leaves)
         case Pointer(array, offset):
-            return array, _outline(offset, leaves)
+            return array, _structure(offset, leaves)
         case BlockPointer(descriptor, offsets):
-            return descriptor, _outline(offsets, leaves)
+            return descriptor, _structure(offsets, leaves)
         case tuple() | list():
-            return [_outline(item, leaves) for item in value]
+            return [_structure(item, leaves) for item in value]
     return repr(value) if isinstance(value, str | np.dtype) else id(value)
 
 
-def _put_together(like: Any, leaves: Iterator[Any]) -> Any:
+def _unflatten(like: Any, leaves: Iterator[Any]) -> Any:
+    """Build a value with the structure of `like` from new leaves. This is the inverse of `_flatten`."""
     match like:
         case Tile() | bool() | int() | float() | np.generic():
             return next(leaves)
         case Array() if like._flat:
-            return _put_together(like.pointer(), leaves)
+            return _unflatten(like.pointer(), leaves)
         case Pointer():
             return replace(like, offset=next(leaves))
         case BlockPointer(_, offsets):
-            return replace(like, offsets=_put_together(offsets, leaves))
+            return replace(like, offsets=_unflatten(offsets, leaves))
         case tuple() | list():
-            items = [_put_together(item, leaves) for item in like]
+            items = [_unflatten(item, leaves) for item in like]
             return type(like)(*items) if hasattr(like, "_fields") else type(like)(items)
     return like
 
@@ -69,19 +71,20 @@ def _type_of(leaf: Operand) -> ir.TileType:
 
 
 def _typed(leaf: Operand, wanted: ir.TileType) -> Tile:
-    """A leaf as a tile. A Python number takes the wanted type, if that is of its kind or a higher one."""
+    """Convert a leaf to a tile. A Python number takes the wanted type, if that is of its kind or a higher one."""
     if isinstance(leaf, Number) and common_type([as_tile(0, wanted.dtype), leaf]) == wanted.dtype:
         return expand(as_tile(leaf, wanted.dtype), wanted.shape)
     return as_tile(leaf)
 
 
 def _base(leaf: Operand) -> ir.Value | None:
-    """The tile of integers that a leaf is a scalar away from."""
+    """Write a tile of signed integers as `base + scalars`, and return the base. None for any other leaf."""
     moves = isinstance(leaf, Tile) and leaf.shape and leaf.dtype.kind == "i"
     return split_scalars(value_of(leaf))[0] if moves else None
 
 
 def _distance(leaf: Operand) -> Tile:
+    """The sum of the scalars by which a leaf differs from its `_base`."""
     total = as_tile(0, as_tile(leaf).dtype)
     for op, step in split_scalars(value_of(leaf))[1]:
         total = apply(op, total, Tile(step))
@@ -90,8 +93,10 @@ def _distance(leaf: Operand) -> Tile:
 
 @dataclass
 class _Slot:
+    """How one leaf crosses the edge: `sent` gives the IR value that crosses, and `received` rebuilds the leaf."""
+
     initial: Operand
-    base: ir.Value | None
+    base: ir.Value | None  # if set, the leaf is this tile plus a scalar, and only the scalar is carried
     types: list[ir.TileType] = field(default_factory=list)  # those that have been tried, the last being the present one
 
     def sent(self, leaf: Operand) -> ir.Value:
@@ -101,7 +106,10 @@ class _Slot:
         return Tile(variable, self.types[-1].dtype) if self.base is None else Tile(self.base) + Tile(variable)
 
     def adapt(self, final: Operand) -> bool:
-        """Whether another trial of the body is needed. A Python number has no type: it takes the one that it gets."""
+        """Adjust the slot to the leaf's value at the end of a loop's body. True if the body must be traced again.
+
+        That is so if the base has changed, or if a Python number, which has no type of its own, has taken a new one.
+        """
         if self.base is not None and _base(final) is not self.base:
             self.base = None
             return True
@@ -112,38 +120,45 @@ class _Slot:
         return True
 
 
-class Carried:
-    """A variable that a loop assigns, and that has a value before it."""
+class LoopCarried:
+    """A loop-carried variable: one that a loop assigns, and that has a value before it."""
 
     def __init__(self, name: str, initial: Any) -> None:
         self.name, self._initial = name, initial
-        self._outline, leaves = _take_apart(initial)
+        self._structure, leaves = _flatten(initial)
         self._slots = [_Slot(leaf, self._likely_base(leaf), [_type_of(leaf)]) for leaf in leaves]
 
     def _likely_base(self, leaf: Operand) -> ir.Value | None:
-        """A wrong guess costs another trial of the body, so an accumulator is not tried."""
+        """Guess whether the loop only adds scalars to this leaf, and if so return its base.
+
+        A wrong guess costs another trace of the body, so what looks like an accumulator is not tried.
+        """
         base = _base(leaf)
         counts = base is not None and is_affine(base) and not isinstance(base, ir.Broadcast)
         return base if counts or isinstance(self._initial, Pointer) else None
 
     def send(self, value: Any) -> list[ir.Value]:
-        return [slot.sent(leaf) for slot, leaf in zip(self._slots, _take_apart(value)[1], strict=True)]
+        """The IR values that carry `value` into an iteration."""
+        return [slot.sent(leaf) for slot, leaf in zip(self._slots, _flatten(value)[1], strict=True)]
 
     def receive(self, variables: Iterator[ir.Value]) -> Any:
-        return _put_together(self._initial, iter([slot.received(next(variables)) for slot in self._slots]))
+        """Rebuild the variable from the next of the loop's IR variables."""
+        return _unflatten(self._initial, iter([slot.received(next(variables)) for slot in self._slots]))
 
     def adapt(self, final: Any) -> bool:
-        outline, leaves = _take_apart(final)
-        if outline != self._outline:
+        """Adjust the slots to the value at the end of the body. True if the body must be traced again."""
+        structure, leaves = _flatten(final)
+        if structure != self._structure:
             return False
         adapted = [slot.adapt(leaf) for slot, leaf in zip(self._slots, leaves, strict=True)]
         return any(adapted)
 
     def mismatch(self, final: Any) -> Unavailable | None:
+        """Why the value at the end of the body cannot be carried to the next iteration, or None if it can."""
         if isinstance(final, Unavailable):
             return final
-        outline, leaves = _take_apart(final)
-        if outline != self._outline:
+        structure, leaves = _flatten(final)
+        if structure != self._structure:
             rule = "only tiles, numbers and pointers into one array can change in a run-time loop"
             return Unavailable(f"'{self.name}' is {self._initial!r} before the loop and {final!r} in it; {rule}")
         for slot, leaf in zip(self._slots, leaves, strict=True):
@@ -153,13 +168,49 @@ class Carried:
 
 
 def _common(leaves: Sequence[Operand]) -> ir.TileType | None:
+    """The type that the leaves from both sides of a branch can share, or None if they have none."""
     kinds = {_type_of(leaf) for leaf in leaves if not isinstance(leaf, Number)}
     kind = ir.TileType(common_type(leaves), next(iter(kinds)).shape if kinds else ())
     return kind if kinds <= {kind} else None
 
 
+class _OneOf(Array):
+    """One of several arrays, picked by the run-time scalar `which`.
+
+    Every access goes to them all, and is masked off for all but that one.
+    """
+
+    def __init__(self, arrays: Sequence[Array], which: Tile) -> None:
+        super().__init__(arrays[0].dtype, [0])
+        self.arrays, self.which = arrays, which
+
+    def _regions(self, region: Region) -> Iterator[tuple[Array, Region]]:
+        for number, array in enumerate(self.arrays):
+            picked = ir.Bound(value_of(self.which - number), value_of(1, ir.INDEX))
+            yield array, Region(region.indices, (picked, *region.bounds))
+
+    def _read(self, region: Region, fill: Tile | None) -> Tile:
+        result, *others = (array._read(own, fill) for array, own in self._regions(region))
+        for number, other in enumerate(others, 1):
+            result = apply("where", self.which == number, other, result)
+        return result
+
+    def _write(self, region: Region, value: Tile) -> None:
+        for array, own in self._regions(region):
+            array._write(own, value)
+
+
+def _choices(pointer: Pointer) -> tuple[Sequence[Array], Tile]:
+    """The arrays that a pointer may point into, and a scalar that says which of them it does."""
+    array = pointer.array
+    return (array.arrays, array.which) if isinstance(array, _OneOf) else ([array], as_tile(0, ir.INDEX))
+
+
 class Merge:
-    """What the two sides of a branch gave one variable. `send` it before the branch is added, and `receive` after."""
+    """Merges the values that the two sides of a run-time branch gave one variable.
+
+    Call `send` before the branch is added to the IR, and `receive` after.
+    """
 
     def __init__(self, name: str, sides: Sequence[Any], blocks: Sequence[ir.Block]) -> None:
         self._blocks = blocks
@@ -172,8 +223,8 @@ class Merge:
         if any(isinstance(value, Unavailable) for value in sides):
             self._like = Unavailable(f"'{name}' has a value on only one side of a run-time branch")
             return
-        (outline, first), (other, second) = map(_take_apart, sides)
-        if outline == other:
+        (structure, first), (other, second) = map(_flatten, sides)
+        if structure == other:
             for a, b in zip(first, second, strict=True):
                 if a is b:
                     self._slots.append((None, (a, b)))
@@ -186,19 +237,21 @@ class Merge:
         self._slots = []
 
     def _numbered(self, pointer: Pointer, block: ir.Block) -> tuple[Tile, Tile]:
-        """Where the sides point into different arrays, what crosses is the number of one, and the offset."""
-        arrays, which = choices(pointer)
+        """Encode a pointer as an array's number and an offset, for sides that point into different arrays."""
+        arrays, which = _choices(pointer)
         with builder().inside(block):
             number = which + len(self._arrays)
         self._arrays += arrays
         return number, pointer.offset
 
     def send(self) -> None:
+        """Make each side's block yield its values."""
         for side, block in enumerate(self._blocks):
             with builder().inside(block):
                 block.yields += tuple(slot.sent(leaves[side]) for slot, leaves in self._slots if slot)
 
     def receive(self, results: Iterator[ir.Value]) -> Any:
+        """Rebuild the variable from the next of the branch's results."""
         merged = [slot.received(next(results)) if slot else leaves[0] for slot, leaves in self._slots]
-        value = _put_together(self._like, iter(merged))
-        return Pointer(OneOf(self._arrays, value[0]), value[1]) if self._arrays and merged else value
+        value = _unflatten(self._like, iter(merged))
+        return Pointer(_OneOf(self._arrays, value[0]), value[1]) if self._arrays and merged else value

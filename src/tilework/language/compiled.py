@@ -1,4 +1,4 @@
-"""A kernel, specialised on its arguments, for one device."""
+"""A kernel that has been specialised on its arguments and compiled for one device."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -6,25 +6,34 @@ from typing import Any
 
 import numpy as np
 
-from tilework.core.forks import cached_property
-from tilework.runtime.backend import FIRST_TENSOR, LAUNCH_HEADER, NO_BASE, Backend, Binding, Context, Label, Table
+from tilework.runtime import dump
+from tilework.runtime.backend import (
+    FIRST_TENSOR,
+    LAUNCH_HEADER,
+    NO_BASE,
+    Backend,
+    Context,
+    Label,
+    LaunchTable,
+    RunSetup,
+)
+from tilework.system.forks import cached_property
 from tilework.tile import ir
 from tilework.tile.intervals import interval
 from tilework.tile.printer import to_text
 
-_GREAT_COST = 1 << 30  # of a program whose loops have no known end
+_UNBOUNDED_COST = 1 << 30  # of a program whose loops have no known end
 _ELEMENTS_PER_CYCLE = 8
 _MOST_IDLE_BYTES = 1 << 20  # a GPU's context keeps its copies of host arrays, so only one with small copies is kept
-_NO_WEIGHTS = np.zeros(0, np.uint8)
 
 
 class CompiledKernel:
-    """What a launch returns. Only `name` and `asm` are public."""
+    """A kernel compiled for one device, which is what a launch returns. Only `name` and `asm` are public."""
 
     def __init__(self, function: ir.Function, backend: Backend) -> None:
         self.name = function.name
         self._function, self._backend = function, backend
-        self._cost = min(program_cost(function.body), _GREAT_COST)
+        self._cost = min(program_cost(function.body), _UNBOUNDED_COST)
         memories = [x for x in function.parameters if isinstance(x, ir.Memory)]
         self._bases = [FIRST_TENSOR + memories.index(x) if x in memories else NO_BASE for x in function.parameters]
         self._written = [at for at, memory in enumerate(memories) if memory in function.written()]
@@ -39,42 +48,45 @@ class CompiledKernel:
         return f"<kernel {self.name}, compiled for {self._backend.description}>"
 
     @cached_property
-    def _table(self) -> Table:
-        """A launch is a table of one step, whose inputs are the arrays."""
-        binaries, launches = [self._backend.compile(self._function)], [(0, len(self._bases))]
-        table = self._backend.load(binaries, launches, [NO_BASE] * LAUNCH_HEADER + self._bases, _NO_WEIGHTS, None)
+    def _table(self) -> LaunchTable:
+        """Compile and load the code, as a launch table with one entry, whose inputs are the arrays."""
+        binaries = [self._backend.compile(self._function, dump.folder_from_environment())]
+        launches = [(0, len(self._bases))]
+        table = self._backend.load(binaries, launches, [NO_BASE] * LAUNCH_HEADER + self._bases, (), None)
         table.labels = [Label(self.name)]
         return table
 
     def _loaded(self) -> "CompiledKernel":
+        """Compile the code and make a context now, so that the next run does neither. Returns `self`."""
         if not self._idle:
             self._idle.append(self._table.context())
         return self
 
     def _run(self, grid: Sequence[int], values: list[Any], metadata: Callable[[], Any] | None = None) -> None:
-        words = [int.from_bytes(x.tobytes(), "little") if isinstance(x, np.generic) else 0 for x in values]
-        binding = Binding(
-            np.array([*grid, math.prod(grid) * self._cost, *words], np.uint64).view(np.int64), metadata=metadata
+        """Run the kernel and wait for it. `values` has an entry for each parameter of the IR function."""
+        slots = [int.from_bytes(x.tobytes(), "little") if isinstance(x, np.generic) else 0 for x in values]
+        setup = RunSetup(
+            np.array([*grid, math.prod(grid) * self._cost, *slots], np.uint64).view(np.int64), metadata=metadata
         )
         inputs = [x for x in values if not isinstance(x, np.generic)]
         try:
             context = self._idle.pop()
         except IndexError:
             context = self._table.context()
-        context.run(binding, inputs, [at for at in self._written if isinstance(inputs[at], np.ndarray)])
+        context.run(setup, inputs, [at for at in self._written if isinstance(inputs[at], np.ndarray)])
         if self._backend.in_place or sum(x.nbytes for x in inputs if isinstance(x, np.ndarray)) < _MOST_IDLE_BYTES:
             self._idle.append(context)
 
 
 def program_cost(block: ir.Block) -> int:
-    """Rough cycles, by which a small launch stays on the calling thread."""
+    """Estimate the cycles that one program takes. A launch that costs little stays on the calling thread."""
     return sum(map(_cost, block.ops))
 
 
 def _cost(op: ir.Op) -> int:
     elements = math.prod(op.shape) if isinstance(op, ir.Value | ir.Store) else 1
     work = elements * op.a.shape[1] if isinstance(op, ir.Dot) else elements
-    turns = 1
+    iterations = 1
     if isinstance(op, ir.For):
-        turns = max(abs(a - b) for a in interval(op.start) for b in interval(op.stop)) // abs(op.step)
-    return -(-work // _ELEMENTS_PER_CYCLE) + turns * sum(map(program_cost, op.blocks))
+        iterations = max(abs(a - b) for a in interval(op.start) for b in interval(op.stop)) // abs(op.step)
+    return -(-work // _ELEMENTS_PER_CYCLE) + iterations * sum(map(program_cost, op.blocks))

@@ -1,4 +1,4 @@
-"""The function being built. It is ambient so that builtins and operators need no builder argument."""
+"""Holds the IR builder of the kernel being traced, so that builtins and operators need no builder argument."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -15,6 +15,7 @@ elementwise: ContextVar[bool] = ContextVar("elementwise", default=False)
 
 
 def builder() -> Builder:
+    """The builder of the kernel being traced. Raises CompileError outside a kernel."""
     current = _current.get()
     if current is None:
         raise CompileError("the tile language works only inside a @jit kernel; launch one as kernel[grid](...)")
@@ -27,6 +28,7 @@ def is_building() -> bool:
 
 @contextmanager
 def setting(variable: ContextVar[Any], value: T) -> Iterator[T]:
+    """Set a context variable for the length of a `with` block."""
     token = variable.set(value)
     try:
         yield value
@@ -35,4 +37,5 @@ def setting(variable: ContextVar[Any], value: T) -> Iterator[T]:
 
 
 def building(new: Builder) -> AbstractContextManager[Builder]:
+    """Make `new` the current builder for the length of a `with` block."""
     return setting(_current, new)

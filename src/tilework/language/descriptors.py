@@ -1,4 +1,4 @@
-"""Triton's tensor descriptors and block pointers. Both are arrays that a kernel describes for itself."""
+"""Triton's tensor descriptors and block pointers: arrays whose shape and strides a kernel gives itself."""
 
 from __future__ import annotations
 
@@ -10,20 +10,20 @@ from typing import Any
 from tilework.core import dtypes
 from tilework.core.dtypes import DType
 from tilework.core.errors import CompileError
-from tilework.language.arrays import Array, Index, Region
-from tilework.language.pointers import Pointer, as_pointer
+from tilework.language.arrays import Array, Index, Pointer, Region, as_pointer
 from tilework.language.tiles import Operand, Tile, apply, as_index, as_tile, expand, static_shape, value_of
 from tilework.tile import ir
 
 
 class Described(Array):
-    """Axes laid over the memory at a pointer."""
+    """An array with a given shape and strides, over the memory at a pointer."""
 
     def __init__(self, base: Pointer, shape: Sequence[Index], strides: Sequence[Index]) -> None:
         super().__init__(base.dtype, shape)
         self._base, self.strides = base, tuple(strides)
 
     def _flattened(self, region: Region) -> Region:
+        """Convert a region of this array to element offsets in the base pointer's array."""
         offsets = (index * stride for index, stride in zip(region.indices, self.strides, strict=True))
         return Region((sum(offsets, self._base.offset),), region.bounds)
 
@@ -66,6 +66,8 @@ class tensor_descriptor:
 
 @dataclass(frozen=True, eq=False)
 class BlockPointer:
+    """What `make_block_ptr` returns: a tensor descriptor, and the offsets of the current block."""
+
     descriptor: tensor_descriptor
     offsets: tuple[Tile, ...]
 
@@ -78,7 +80,7 @@ class BlockPointer:
         return replace(self, offsets=tuple(at + step for at, step in zip(self.offsets, steps, strict=True)))
 
     def region(self, boundary_check: Sequence[int] | int) -> tuple[Array, Region]:
-        """Only the axes in `boundary_check` have edges."""
+        """The array and the region of the current block. Only the axes in `boundary_check` are checked."""
         array, rank = self.descriptor._array, len(self.offsets)
         axes = [boundary_check] if isinstance(boundary_check, int) else boundary_check
         if not all(axis in range(rank) for axis in axes):
@@ -89,6 +91,7 @@ class BlockPointer:
 
 
 def padding(option: str, dtype: DType) -> Tile:
+    """The value that elements outside the array read as, for Triton's `padding_option`."""
     if option not in ("", "zero", "nan") or (option == "nan" and not dtypes.is_float(dtype)):
         raise CompileError(f"padding_option is 'zero', or 'nan' for floats, not {option!r}")
     return as_tile(math.nan if option == "nan" else 0, dtype)
@@ -104,6 +107,7 @@ def _scalars(what: str, values: Any, count: int) -> list[Tile]:
 def make_tensor_descriptor(
     base: Any, shape: Sequence[Index], strides: Sequence[Index], block_shape: Any, padding_option: str = "zero"
 ) -> tensor_descriptor:
+    """Describe the memory at `base` as an array, to be loaded and stored in blocks of `block_shape`."""
     pointer, block = as_pointer(base), static_shape([block_shape] if isinstance(block_shape, int) else block_shape)
     if pointer.shape:
         raise CompileError(f"the base must be one pointer, not {pointer!r}")
@@ -120,11 +124,13 @@ def store_tensor_descriptor(desc: tensor_descriptor, offsets: Sequence[Index], v
 
 
 def make_block_ptr(base: Any, shape: Any, strides: Any, offsets: Any, block_shape: Any, order: Any) -> BlockPointer:
+    """Point at the block at `offsets` of an array at `base`, for `load` and `store`. `order` is ignored."""
     descriptor = make_tensor_descriptor(base, shape, strides, block_shape)
     return BlockPointer(descriptor, tuple(_scalars("offsets", offsets, len(descriptor.block_shape))))
 
 
 def advance(base: BlockPointer, offsets: Sequence[Index]) -> BlockPointer:
+    """Move a block pointer by `offsets` elements along each axis."""
     if not isinstance(base, BlockPointer):
         raise CompileError(f"advance takes what tl.make_block_ptr gives, not {base!r}")
     return base.advance(offsets)

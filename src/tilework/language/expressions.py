@@ -12,13 +12,13 @@ from typing import Any
 from tilework.core import dtypes
 from tilework.core.errors import CompileError, TileworkError
 from tilework.core.location import Location
-from tilework.core.shortage import raise_if_out_of_memory
 from tilework.language import builtins, debug
 from tilework.language.arrays import Array
 from tilework.language.carried import Unavailable
 from tilework.language.context import builder
-from tilework.language.source import Source
+from tilework.language.source import PythonSource
 from tilework.language.tiles import Tile, as_tile
+from tilework.system.shortage import raise_if_out_of_memory
 
 _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv,
@@ -33,6 +33,8 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
 
 
 def _also_for_tiles(plain: Callable[..., Any], tiled: Callable[[Any, Any], Tile]) -> Callable[..., Any]:
+    """Extend Python's `min` or `max`, so that it uses `tiled` when any operand is a tile."""
+
     def either(*values: Any) -> Any:
         items = values if len(values) > 1 else list(values[0])
         return functools.reduce(tiled, items) if any(isinstance(x, Tile) for x in items) else plain(items)
@@ -49,7 +51,9 @@ _PYTHON_BUILTINS = {
 
 
 class Evaluator:
-    def __init__(self, source: Source, variables: dict[str, Any], caller: Location | None) -> None:
+    """Evaluates the expressions of one call of a `@jit` function. The frontend's subclass adds the statements."""
+
+    def __init__(self, source: PythonSource, variables: dict[str, Any], caller: Location | None) -> None:
         self.source, self.variables, self.caller = source, variables, caller
 
     def branch(self, condition: Tile, *sides: Callable[[], dict[str, Any]]) -> dict[str, Any]:
@@ -57,7 +61,7 @@ class Evaluator:
         raise NotImplementedError
 
     def either(self, condition: Tile, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
-        """What the side of a run-time branch that runs gives."""
+        """Build a run-time branch, and return the value of whichever side runs."""
         name = "the result"
         value = self.branch(condition, lambda: {name: then()}, lambda: {name: otherwise()})[name]
         if isinstance(value, Unavailable):
@@ -66,7 +70,7 @@ class Evaluator:
 
     @contextmanager
     def at(self, node: ast.stmt | ast.expr) -> Iterator[None]:
-        """Mark what is built with this place, and blame it for any error that has no place yet."""
+        """Give this node's source location to the IR that is built, and to any error that has no location yet."""
         current = builder()
         outer, here = current.location, self.source.locate(node, self.caller)
         current.location = here
@@ -84,6 +88,7 @@ class Evaluator:
             current.location = outer
 
     def assign(self, target: ast.expr, value: Any) -> None:
+        """Bind a value to a name, or unpack it into a tuple of names."""
         match target:
             case ast.Name(name):
                 self.variables[name] = value
@@ -182,7 +187,7 @@ class Evaluator:
 
 
 def _logical(is_and: bool, values: Iterator[Any]) -> Any:
-    """`and` or `or`: Python's own until a tile comes, and from there element by element."""
+    """Evaluate `and` or `or`. It short-circuits as in Python until an operand is a tile, and then is element-wise."""
     result = next(values)
     while not isinstance(result, Tile):
         if bool(result) != is_and or (following := next(values, values)) is values:

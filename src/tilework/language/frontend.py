@@ -1,7 +1,7 @@
-"""Walks a kernel's statements to build tile IR.
+"""The frontend: walks a kernel's statements to build tile IR.
 
-Whatever involves no tile is plain Python, done at compile time. A `for` over `range`, a `while`, and an `if` on a
-tile become loops and branches of the IR, which carry the variables that their bodies assign.
+Whatever involves no tile is plain Python, done at compile time. A `for` over `range`, a `while`, and an `if` on a tile
+become loops and branches of the IR, which carry the variables that their bodies assign.
 """
 
 from __future__ import annotations
@@ -15,18 +15,19 @@ from typing import Any
 
 from tilework.core import dtypes
 from tilework.core.errors import CompileError
-from tilework.language import debug
+from tilework.language.assertions import device_assert, static_assert
 from tilework.language.builtins import Range, cdiv, maximum, where
-from tilework.language.carried import Carried, Merge, Unavailable
-from tilework.language.context import builder, elementwise
+from tilework.language.carried import LoopCarried, Merge, Unavailable
+from tilework.language.context import builder, building, elementwise
 from tilework.language.expressions import Evaluator
-from tilework.language.source import Source
+from tilework.language.source import PythonSource
 from tilework.language.tiles import Tile, as_index, as_tile, from_index, value_of
 from tilework.tile import ir
+from tilework.tile.builder import Builder
 from tilework.tile.intervals import interval
 
 _MAX_CALL_DEPTH = 32
-_REMEMBERED_NODES = 4096
+_CACHED_NODES = 4096
 _ENDLESS = Range(0, 2**63 - 1, 1, 1)
 
 
@@ -35,8 +36,19 @@ class _Returned:
     value: Any
 
 
-def inline(source: Source, arguments: dict[str, Any], caller: bool = True) -> Any:
-    """Add a function's body to the kernel being built, and give what it returns."""
+def trace(source: PythonSource, arguments: Callable[[], dict[str, Any]], grid: Sequence[int | None]) -> ir.Function:
+    """Build the tile IR of a launched kernel. `arguments` declares its parameters, and gives their values by name."""
+    with building(Builder(source.name, source.start, grid)) as current:
+        if inline(source, arguments(), caller=False) is not None:
+            raise CompileError("a launched kernel cannot return a value; store it in an array", source.start)
+        return current.finish()
+
+
+def inline(source: PythonSource, arguments: dict[str, Any], caller: bool = True) -> Any:
+    """Add a function's body to the kernel being built, and give what it returns.
+
+    `caller` is false for the launched kernel itself, whose locations have no call site.
+    """
     outer = builder().location
     if caller and len(list(outer.chain())) > _MAX_CALL_DEPTH:
         raise CompileError(f"calls are inlined, and these nest more than {_MAX_CALL_DEPTH} deep")
@@ -48,8 +60,13 @@ def inline(source: Source, arguments: dict[str, Any], caller: bool = True) -> An
 
 
 class _Frame(Evaluator):
+    """One inlined call of a `@jit` function: its variables, and the translation of its statements."""
+
     def run(self, statements: Sequence[ast.stmt], tail: bool = False) -> _Returned | None:
-        """`tail` says that the function ends with these statements, so a run-time branch among them may return."""
+        """Translate statements in order. Returns their `return`, or None if they fall through.
+
+        `tail` says that the function ends with these statements, so a run-time branch among them may return.
+        """
         for position, statement in enumerate(statements):
             with self.at(statement):
                 if isinstance(statement, ast.If) and _returns(statement):
@@ -81,7 +98,7 @@ class _Frame(Evaluator):
                 self._loop(statement, _ENDLESS)
             case ast.Assert(test, message):
                 condition = self.evaluate(test)
-                assertion = debug.device_assert if isinstance(condition, Tile) else debug.static_assert
+                assertion = device_assert if isinstance(condition, Tile) else static_assert
                 assertion(condition, self.evaluate(message) if message else "")
             case ast.Pass() | ast.AnnAssign():
                 pass
@@ -90,6 +107,7 @@ class _Frame(Evaluator):
         return None
 
     def _for(self, loop: ast.For) -> _Returned | None:
+        """Translate a `for`: to a run-time loop if it is over a `range`, and otherwise by unrolling it."""
         steps = self.evaluate(loop.iter)
         if isinstance(steps, Range):
             self._loop(loop, steps)
@@ -101,22 +119,23 @@ class _Frame(Evaluator):
         return None
 
     def _loop(self, loop: ast.For | ast.While, steps: Range) -> None:
+        """Build a run-time loop, which carries the variables that its body assigns."""
         if _returns(loop):
             raise CompileError("a kernel cannot return from inside a run-time loop")
         targets, before = [loop.target] if isinstance(loop, ast.For) else [], self.variables
-        guard = self._guard(loop)
+        condition = self._while_condition(loop)
         start, stop, step, to_index = _normalise(steps)
         index = ir.Variable(ir.TileType(ir.INDEX), _index_interval(start, stop, step))
         assigned = _assigned(*targets, *loop.body)
         names = [name for name in assigned if name not in _assigned(*targets) and _is_set(before[name])]
-        carried = [Carried(name, before[name]) for name in names]
+        carried = [LoopCarried(name, before[name]) for name in names]
         lost = {name: Unavailable(f"'{name}' is set only inside a loop; give it a value before") for name in assigned}
         # How each variable is carried depends on what the body does to it, so the body may be walked again.
         while True:
-            initial = [*guard, *(value for each in carried for value in each.send(before[each.name]))]
+            initial = [*condition, *(value for each in carried for value in each.send(before[each.name]))]
             variables = tuple(ir.Variable(value.type) for value in initial)
             with builder().inside(ir.Block()) as body, _unchanging_lists(before):
-                self.variables = before | _received(carried, variables[len(guard) :])
+                self.variables = before | _received(carried, variables[len(condition) :])
                 for target in targets:
                     self.assign(target, to_index(Tile(index)))
                 self.run(loop.body)
@@ -129,25 +148,29 @@ class _Frame(Evaluator):
                 }
                 if not mismatches:
                     sent = [value for each, final in zip(carried, finals, strict=True) for value in each.send(final)]
-                    body.yields = (*self._guard(loop), *sent)
+                    body.yields = (*self._while_condition(loop), *sent)
                     break
-            # A name that is only being used again for something else is never read, and so is no error.
+            # A variable that changes type is not carried. That is an error only if the carried value is read.
             before, lost = before | mismatches, lost | mismatches
             carried = [each for each in carried if each.name not in mismatches]
         results = tuple(ir.Variable(x.type) for x in variables)
         builder().append(
-            ir.For(index, start, stop, step, tuple(initial), variables, body, results, steps.unroll, bool(guard))
+            ir.For(index, start, stop, step, tuple(initial), variables, body, results, steps.unroll, bool(condition))
         )
-        self.variables = before | lost | _received(carried, results[len(guard) :])
+        self.variables = before | lost | _received(carried, results[len(condition) :])
 
-    def _guard(self, loop: ast.For | ast.While) -> list[ir.Value]:
-        """A `while` carries its condition, which is computed before the loop and again at the end of the body."""
+    def _while_condition(self, loop: ast.For | ast.While) -> list[ir.Value]:
+        """Evaluate a `while` loop's condition, as a list of one value. A `for` gives an empty list.
+
+        The loop carries the condition, so it is evaluated before the loop and again at the end of the body.
+        """
         if isinstance(loop, ast.For):
             return []
         condition = self.evaluate(loop.test)
         return [_flag(condition if isinstance(condition, Tile) else as_tile(bool(condition)), "loop")]
 
     def _if(self, statement: ast.If, then: list[ast.stmt], otherwise: list[ast.stmt], tail: bool) -> _Returned | None:
+        """Translate an `if`: at compile time if its condition is a constant, and otherwise to a run-time branch."""
         condition = self.evaluate(statement.test)
         if not isinstance(condition, Tile):
             return self.run(then if condition else otherwise, tail)
@@ -191,6 +214,8 @@ class _Frame(Evaluator):
         return first | {name: merge.receive(remaining) for name, merge in merges.items()}
 
     def _both_sides(self, condition: Tile, *sides: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+        """If-conversion, for a condition that is a whole tile: evaluate both sides, and select with `where`."""
+
         def chosen(a: Any, b: Any) -> Any:
             if a is b or not _is_set(a) or not _is_set(b):
                 return b if _is_set(a) else a
@@ -209,19 +234,23 @@ def _is_set(value: Any) -> bool:
 
 
 def _flag(condition: Tile, what: str) -> ir.Value:
+    """Convert the condition of a loop or branch to a scalar bool."""
     if condition.numel > 1:
         raise CompileError(f"a {what} needs a scalar condition, not one of shape {condition.shape}; try tl.where")
     return value_of(condition.item(), dtypes.bool_)
 
 
-def _received(carried: Sequence[Carried], variables: Sequence[ir.Variable]) -> dict[str, Any]:
+def _received(carried: Sequence[LoopCarried], variables: Sequence[ir.Variable]) -> dict[str, Any]:
     remaining = iter(variables)
     return {each.name: each.receive(remaining) for each in carried}
 
 
 @contextmanager
 def _unchanging_lists(variables: dict[str, Any]) -> Iterator[None]:
-    """A run-time body is walked once however often it runs, so `items.append(...)` there cannot mean what it says."""
+    """Raise CompileError if the enclosed run-time body mutates a list, dict or set in `variables`.
+
+    Such a body is traced once however often it runs, so `items.append(...)` there cannot mean what it says.
+    """
 
     def contents(value: Any) -> list[Any]:
         items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple | set) else ()
@@ -234,13 +263,15 @@ def _unchanging_lists(variables: dict[str, Any]) -> Iterator[None]:
             raise CompileError(f"'{name}' exists only at compile time, so a run-time loop or branch cannot change it")
 
 
-@functools.lru_cache(_REMEMBERED_NODES)
+@functools.lru_cache(_CACHED_NODES)
 def _returns(statement: ast.stmt) -> bool:
+    """Whether a statement contains a `return`."""
     return any(isinstance(node, ast.Return) for node in ast.walk(statement))
 
 
-@functools.lru_cache(_REMEMBERED_NODES)
+@functools.lru_cache(_CACHED_NODES)
 def _assigned(*nodes: ast.AST) -> list[str]:
+    """The names that these nodes assign, in order, without the variables of comprehensions."""
     inner = [each for node in nodes for each in ast.walk(node)]
     private = {name for each in inner if isinstance(each, ast.comprehension) for name in ast.walk(each.target)}
     names = [each for each in inner if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store)]
@@ -248,7 +279,10 @@ def _assigned(*nodes: ast.AST) -> list[str]:
 
 
 def _normalise(steps: Range) -> tuple[ir.Value, ir.Value, int, Callable[[Tile], Tile]]:
-    """The bounds and constant step of the IR's loop, and the function from its index to the kernel's."""
+    """Convert a range to an IR loop, whose step must be a constant.
+
+    Returns its start, stop and step, and a function from its index to the value of the kernel's loop variable.
+    """
     bounds = [as_tile(bound) for bound in (steps.start, steps.stop, steps.step)]
     start, stop, stride = map(as_index, bounds)
     if any(bound.shape for bound in bounds):
@@ -260,11 +294,12 @@ def _normalise(steps: Range) -> tuple[ir.Value, ir.Value, int, Callable[[Tile], 
             raise CompileError("a loop's step cannot be zero")
         return value_of(start), value_of(stop), int(steps.step), typed
     direction = (stride > 0).to(ir.INDEX) - (stride < 0).to(ir.INDEX)
-    turns = cdiv(maximum((stop - start) * direction, 0), abs(stride))
-    return value_of(0, ir.INDEX), value_of(turns), 1, lambda turn: typed(start + turn * stride)
+    iterations = cdiv(maximum((stop - start) * direction, 0), abs(stride))
+    return value_of(0, ir.INDEX), value_of(iterations), 1, lambda iteration: typed(start + iteration * stride)
 
 
 def _index_interval(start: ir.Value, stop: ir.Value, step: int) -> ir.Interval:
+    """The lowest and highest values that a loop's index can take."""
     (start_low, start_high), (stop_low, stop_high) = interval(start), interval(stop)
     if step < 0:
         return min(stop_low + 1, start_high), start_high

@@ -1,29 +1,51 @@
-"""`@jit`: a Python function as a kernel."""
+"""The `@jit` decorator, which makes a `Kernel` of a Python function."""
 
 from __future__ import annotations
 
 import copy
 import functools
 import inspect
-from collections.abc import Callable, Sequence
-from typing import Any, Generic, ParamSpec, TypeVar, overload
+from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Protocol, TypeVar, overload
 
 from tilework.core.errors import CompileError
 from tilework.language import frontend
 from tilework.language.compiled import CompiledKernel
-from tilework.language.context import builder, building, is_building
-from tilework.language.launch import Grid, Launch, Launcher, is_interpreting
-from tilework.language.source import Source
+from tilework.language.context import builder, is_building
+from tilework.language.launch import Grid, Launch, is_interpreting
+from tilework.language.launcher import Launcher
+from tilework.language.source import PythonSource
 from tilework.tile import ir
-from tilework.tile.builder import Builder
+
+if TYPE_CHECKING:
+    from tilework.language.tuning import Alternative, Autotuner
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 _HINTS = {"do_not_specialize", "do_not_specialize_on_alignment", "noinline", "debug", "repr", "launch_metadata"}
 
 
+class LaunchRecorder(Protocol):
+    """Takes the launches that a custom operator makes on a model's tensors, so that they do not run."""
+
+    def takes(self, arguments: Iterable[Any]) -> bool:
+        """Whether a launch with these arguments belongs to the model."""
+
+    def record(self, kernel: Kernel[..., Any], grid: Grid, given: dict[str, Any]) -> None:
+        """Add a plain launch to the model."""
+
+    def record_autotuned(self, autotuner: Autotuner, grid: Grid, alternatives: Sequence[Alternative]) -> None:
+        """Add a launch that may be made with any of several configurations."""
+
+
+recorder: ContextVar[LaunchRecorder | None] = ContextVar(
+    "recorder", default=None
+)  # set while a custom operator is defined
+
+
 class Kernel(Generic[Parameters, Result]):
-    """Launch it with `kernel[grid](...)`, or call it from another kernel, which inlines it."""
+    """A `@jit` function. Launch it with `kernel[grid](...)`, or call it from another kernel, which inlines it."""
 
     def __init__(
         self, function: Callable[Parameters, Result], launch_metadata: Callable[..., Any] | None = None
@@ -31,19 +53,18 @@ class Kernel(Generic[Parameters, Result]):
         if not inspect.isfunction(function):
             raise CompileError(f"@jit takes a function, not {function!r}")
         functools.update_wrapper(self, function)
-        self._source, self._launch_metadata = Source(function), launch_metadata
-        self._signature = inspect.signature(function)
+        self._source = PythonSource(function)
         self._arrange: Callable[[dict[str, Any]], dict[str, Any]] = dict
-        self._launcher = Launcher(self, function, self._trace, self._source)
+        self._launcher = Launcher(self._source, launch_metadata)
 
     def __getitem__(self, grid: Grid) -> Callable[..., CompiledKernel]:
         if is_building():
             raise CompileError("a kernel cannot launch another; call it with no grid")
-        return functools.partial(self._launcher.launch, grid)
+        return functools.partial(self._launch, grid)
 
     def __call__(self, *arguments: Parameters.args, **keywords: Parameters.kwargs) -> Result:
         builder()
-        bound = self._signature.bind(*arguments, **keywords)
+        bound = self._source.signature.bind(*arguments, **keywords)
         bound.apply_defaults()
         result: Result = frontend.inline(self._source, bound.arguments)
         return result
@@ -54,23 +75,43 @@ class Kernel(Generic[Parameters, Result]):
         return compiled if is_interpreting() else compiled._loaded()
 
     def __repr__(self) -> str:
-        return f"<kernel {self._source.start.function}>"
+        return f"<kernel {self._name}>"
+
+    @property
+    def _name(self) -> str:
+        return self._source.name
+
+    @property
+    def _parameter_names(self) -> tuple[str, ...]:
+        return tuple(self._source.signature.parameters)
+
+    @property
+    def _annotations(self) -> dict[str, Any]:
+        """`CONSTANT` or an element type, for each parameter that is annotated with one."""
+        return self._launcher.annotations
+
+    def _launch(self, grid: Grid, /, *arguments: Any, **keywords: Any) -> Any:
+        """Run the kernel by a fast path whose guards hold, or else by the full path, unless `recorder` takes it."""
+        for fast_path in self._launcher.recent_fast_paths:
+            if compiled := fast_path(grid, *arguments, **keywords):
+                return compiled
+        given = self._launcher.bind(arguments, keywords)
+        try:
+            if (model := recorder.get()) and model.takes(given.values()):
+                return model.record(self, grid, given)
+            return self._launcher.launch(grid, given)
+        except CompileError as error:
+            raise error.with_traceback(None) from None  # it names the kernel's lines, and the compiler's are no help
 
     def _prepare(self, grid: Grid, arguments: Sequence[Any], keywords: dict[str, Any]) -> Launch:
+        """Make a `Launch` for these arguments, without running it."""
         return self._launcher.prepare(grid, self._launcher.bind(arguments, keywords))
 
     def _arranged(self, arrange: Callable[[dict[str, Any]], dict[str, Any]]) -> Kernel[Parameters, Result]:
-        """This kernel, traced on other arguments, from which `arrange` makes its own."""
+        """A copy of this kernel for `trace`, which passes the declared arguments through `arrange` to get its own."""
         other = copy.copy(self)
         other._arrange = arrange
         return other
-
-    def _trace(self, arguments: Callable[[], dict[str, Any]], grid: Sequence[int | None]) -> ir.Function:
-        start = self._source.start
-        with building(Builder(start.function, start, grid)) as current:
-            if frontend.inline(self._source, self._arrange(arguments()), caller=False) is not None:
-                raise CompileError("a launched kernel cannot return a value; store it in an array", start)
-            return current.finish()
 
 
 @overload
@@ -91,5 +132,9 @@ def jit(function: Any = None, **hints: Any) -> Any:
 def trace(
     kernel: Kernel[..., None], arguments: Callable[[], dict[str, Any]], grid: Sequence[int | None]
 ) -> ir.Function:
-    """A kernel's IR. `arguments` declares the parameters, and `grid` gives the sizes that never change."""
-    return kernel._trace(arguments, grid)
+    """Build a kernel's tile IR.
+
+    `arguments` declares the function's parameters, and returns the kernel's arguments by name. `grid` gives each axis's
+    size if that is the same at every launch, and otherwise None.
+    """
+    return frontend.trace(kernel._source, lambda: kernel._arrange(arguments()), grid)

@@ -33,6 +33,7 @@ _LOG2_NORMAL_TAIL = (
 
 
 def _polynomial(x: Tile, coefficients: Sequence[float]) -> Tile:
+    """Evaluate a polynomial by Horner's rule, the highest power first."""
     total = as_tile(coefficients[0], x.dtype)
     for coefficient in coefficients[1:]:
         total = total * x + coefficient
@@ -40,12 +41,13 @@ def _polynomial(x: Tile, coefficients: Sequence[float]) -> Tile:
 
 
 def _from_exponent_field(field: Tile) -> Tile:
+    """The float32 power of two whose exponent field is the low bits of `field`."""
     return (field << 23).to(float32, bitcast=True)
 
 
 @jit
 def _split_exp(x: Tile) -> tuple[Tile, Tile]:
-    """exp(x) as a factor near 1, and an integer whose low bits are the exponent field of a power of two."""
+    """Range reduction: exp(x) as a factor near 1, and an integer whose low bits are a power of two's exponent field."""
     rounded = x * _LOG2_E + _ROUNDER
     n = rounded - _ROUNDER
     return _polynomial(x - n * _LN2_HIGH - n * _LN2_LOW, _EXP), rounded.to(int32, bitcast=True)
@@ -53,6 +55,7 @@ def _split_exp(x: Tile) -> tuple[Tile, Tile]:
 
 @jit
 def _scaled(factor: Tile, field: Tile) -> Tile:
+    """Multiply `factor` by the power of two that `field` stands for, as `_split_exp` gives them."""
     n = field - as_tile(_ROUNDER).to(int32, bitcast=True)
     # Two steps, because 2**n itself may be out of range where the result is not.
     return factor * _from_exponent_field((n >> 1) + 127) * _from_exponent_field(n - (n >> 1) + 127)
@@ -73,7 +76,7 @@ def _exp2(x: Tile) -> Tile:
 
 
 @jit
-def _exp_of_negative(x: Tile) -> Tile:
+def _exp_nonpositive(x: Tile) -> Tile:
     factor, field = _split_exp(maximum(x, -88.0))
     return factor * _from_exponent_field(field)
 
@@ -107,7 +110,7 @@ def _with_sign_of(x: Tile, magnitude: Tile) -> Tile:
 @jit
 def _tanh(x: Tile) -> Tile:
     size = abs(x)
-    decay = _exp_of_negative(-2.0 * size)
+    decay = _exp_nonpositive(-2.0 * size)
     near_zero = size + size * (x * x) * _polynomial(x * x, _TANH)
     return _with_sign_of(x, where(size < 0.625, near_zero, (1.0 - decay) / (1.0 + decay)))
 
@@ -115,19 +118,19 @@ def _tanh(x: Tile) -> Tile:
 @jit
 def _erf(x: Tile) -> Tile:
     size = minimum(abs(x), 4.0)
-    far = 1.0 - _exp_of_negative(_polynomial(size, _LOG_ERFC))
+    far = 1.0 - _exp_nonpositive(_polynomial(size, _LOG_ERFC))
     return _with_sign_of(x, where(size < 1.0, size * _polynomial(x * x, _ERF), far))
 
 
 @jit
 def _sigmoid(x: Tile) -> Tile:
-    decay = exp_of_negative(-abs(x))
+    decay = exp_nonpositive(-abs(x))
     return where(x < 0.0, decay, 1.0) / (1.0 + decay)
 
 
 @jit
 def _gelu(x: Tile) -> Tile:
-    """x * P(X < x) is relu(x) - |x| * P(X > |x|), which needs one polynomial and no division."""
+    """GELU, as relu(x) - |x| * P(X > |x|). That equals x * P(X < x), and needs one polynomial and no division."""
     size = minimum(abs(x), 6.5)
     power = _polynomial(size, _LOG2_NORMAL_TAIL)
     rounded = power + _ROUNDER
@@ -136,6 +139,7 @@ def _gelu(x: Tile) -> Tile:
 
 
 def _by_type(single: Callable[..., Tile], double: Callable[..., Tile], *operands: Operand) -> Tile:
+    """Apply `double` to float64 operands, and `single` to all others. 16-bit floats are widened, and rounded back."""
     tiles = as_floats(*operands)
     if tiles[0].dtype in HALVES:
         return single(*(x.to(float32) for x in tiles)).to(tiles[0].dtype)
@@ -143,6 +147,7 @@ def _by_type(single: Callable[..., Tile], double: Callable[..., Tile], *operands
 
 
 def _library(op: str) -> Callable[..., Tile]:
+    """A function that emits the IR's own `op`, which a back end turns into a call of its mathematics library."""
     return lambda *tiles: apply(op, *tiles)
 
 
@@ -150,13 +155,14 @@ def exp(x: Operand) -> Tile:
     return _by_type(_exp, _library("exp"), x)
 
 
-def exp_of_negative(x: Operand) -> Tile:
-    """A quicker `exp` for x <= 0, as in a softmax. float32 results below about 1e-38 become 0."""
-    return _by_type(_exp_of_negative, _library("exp"), x)
+def exp_nonpositive(x: Operand, cutoff: float | None = None) -> Tile:
+    """A quicker `exp` for x <= 0, as in a softmax. float32 results below about 1e-38 become 0.
 
-
-def exp_with_cutoff(x: Operand, cutoff: float) -> Tile:
-    """`exp_of_negative`, but in float32 exactly 0 for x < `cutoff`. No step is subnormal if `cutoff` is above -87."""
+    With `cutoff`, a float32 result is exactly 0 wherever x < `cutoff`. If that is above -87, no step of the computation
+    is subnormal, which many CPUs are slow at. float64 takes the ordinary `exp`, with no cutoff.
+    """
+    if cutoff is None:
+        return _by_type(_exp_nonpositive, _library("exp"), x)
     return _by_type(lambda single: _exp_with_cutoff(single, cutoff), _library("exp"), x)
 
 
@@ -222,11 +228,16 @@ def fma(x: Operand, y: Operand, z: Operand) -> Tile:
 
 
 def unfused(x: Tile) -> Tile:
-    """`x`, such that no later sum sees more digits than its type holds, as a fused multiply-add would."""
+    """Return `x`, marked so that if it is a float product, it is rounded and never fused into a multiply-add."""
     match value_of(x):
         case ir.Elementwise("mul", factors) if is_float(x.dtype):
             return emit(ir.Elementwise("rounded_mul", factors))
     return x
+
+
+def mul_rn(x: Operand, y: Operand) -> Tile:
+    """`x * y`, rounded to its type and never fused into a multiply-add, like CUDA's `__fmul_rn`."""
+    return unfused(apply("mul", *as_floats(x, y)))
 
 
 def abs(x: Operand) -> Tile:
@@ -252,5 +263,5 @@ _WRITTEN_HERE: dict[str, Callable[..., Tile]] = {
 
 
 def scalar_op(op: str, *operands: Operand) -> Tile:
-    """Any of `scalar.OPS`, by name."""
+    """Apply one of `scalar.OPS` by name, using this module's approximation where it has one."""
     return _WRITTEN_HERE[op](*operands) if op in _WRITTEN_HERE else apply(op, *operands)

@@ -5,10 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from tilework.core.errors import CompileError
-from tilework.language.arrays import Region
+from tilework.language.arrays import Region, as_pointer
 from tilework.language.context import builder
 from tilework.language.descriptors import BlockPointer, padding
-from tilework.language.pointers import as_pointer
 from tilework.language.tiles import Operand, Tile, apply, as_tile, emit, expand, value_of
 from tilework.language.types import bfloat16
 from tilework.tile import ir
@@ -27,7 +26,7 @@ def load(
     eviction_policy: str = "",
     volatile: bool = False,
 ) -> Tile:
-    """The elements at the pointers. Where `mask` is false nothing is read, and the result is `other`, or 0."""
+    """Read the elements at the pointers. Where `mask` is false nothing is read, and the result is `other`, or 0."""
     if isinstance(pointer, BlockPointer):
         _refuse_mask(mask, other)
         array, region = pointer.region(boundary_check)
@@ -68,7 +67,10 @@ def _refuse_mask(*given: Operand | None) -> None:
 
 
 def _by_whole_vectors(region: Region, read: Callable[[Region], Tile]) -> Tile:
-    """Where columns wrap around only at an edge, a branch gives all other tiles a contiguous read."""
+    """Read a region whose columns may be wrapped or clamped, as by `% n`, with vector loads where possible.
+
+    A run-time branch gives a contiguous read to the tiles that do not reach the edge. Only the others gather.
+    """
     found = without_wrapping(builder(), value_of(region.indices[0]))
     if found is None:
         return read(region)
@@ -94,6 +96,8 @@ def _atomic(op: str, pointer: Any, value: Operand, expected: Operand, mask: Oper
 
 
 def _update(name: str, op: str) -> Callable[..., Tile]:
+    """Make the function `atomic_<name>`, which applies the IR's atomic `op`."""
+
     def atomic(
         pointer: Any, val: Operand, mask: Operand | None = None, sem: str | None = None, scope: str | None = None
     ) -> Tile:

@@ -18,6 +18,7 @@ _BELOW_ONE = (1 - 2.0**-24) * 2.0**-31  # scales a 31-bit integer so that even t
 
 
 def _halves(x: Operand) -> tuple[Tile, Tile]:
+    """The low and high 32 bits of an integer."""
     if not dtypes.is_integer(as_tile(x).dtype):
         raise CompileError(f"a seed or offset must be an integer, not {as_tile(x).dtype}")
     wide = as_tile(x).to(dtypes.uint64)
@@ -36,32 +37,35 @@ def philox(seed: Operand, c0: Operand, c1: Operand, c2: Operand, c3: Operand, n_
 
 
 def randint4x(seed: Operand, offset: Operand, n_rounds: int = _ROUNDS) -> tuple[Tile, ...]:
+    """Four independent random uint32 for each offset."""
     low, high = _halves(offset)
     return tuple(philox(seed, low, high if as_tile(offset).dtype.itemsize == 8 else 0, 0, 0, n_rounds))
 
 
 def randint(seed: Operand, offset: Operand, n_rounds: int = _ROUNDS) -> Tile:
-    """A uint32 for each offset."""
+    """A random uint32 for each offset."""
     return randint4x(seed, offset, n_rounds)[0]
 
 
 def rand4x(seed: Operand, offsets: Operand, n_rounds: int = _ROUNDS) -> tuple[Tile, ...]:
+    """Four independent random float32 for each offset, uniform in [0, 1)."""
     signed = [word.to(dtypes.int32) for word in randint4x(seed, offsets, n_rounds)]
     return tuple((x ^ x >> 31) * _BELOW_ONE for x in signed)
 
 
 def rand(seed: Operand, offset: Operand, n_rounds: int = _ROUNDS) -> Tile:
-    """A float32 for each offset, uniform in [0, 1)."""
+    """A random float32 for each offset, uniform in [0, 1)."""
     return rand4x(seed, offset, n_rounds)[0]
 
 
 def randn4x(seed: Operand, offset: Operand, n_rounds: int = _ROUNDS) -> tuple[Tile, ...]:
+    """Four independent standard normal float32 for each offset, by the Box-Muller transform."""
     uniform = rand4x(seed, offset, n_rounds)
     radii = [math.sqrt(-2.0 * math.log(maximum(x, 1e-7))) for x in uniform[::2]]
     pairs = zip(radii, uniform[1::2], strict=True)
-    return tuple(radius * wave(tau * turn) for radius, turn in pairs for wave in (math.cos, math.sin))
+    return tuple(radius * wave(tau * fraction) for radius, fraction in pairs for wave in (math.cos, math.sin))
 
 
 def randn(seed: Operand, offset: Operand, n_rounds: int = _ROUNDS) -> Tile:
-    """A float32 for each offset, from the standard normal distribution, by the Box-Muller transform."""
+    """A random float32 for each offset, from the standard normal distribution."""
     return randn4x(seed, offset, n_rounds)[0]

@@ -8,7 +8,7 @@ from tilework.core import dtypes
 from tilework.core.dtypes import DType
 from tilework.core.errors import CompileError
 from tilework.language import math
-from tilework.language.builtins import reduce_with, summed_type, where, zeros
+from tilework.language.builtins import summed_type, where, zeros
 from tilework.language.context import elementwise, setting
 from tilework.language.jit import jit
 from tilework.language.shapes import ravel, reshape, stage, take
@@ -21,6 +21,7 @@ from tilework.language.tiles import (
     expand,
     positions,
     rearrange,
+    reduce_with,
     static_shape,
 )
 
@@ -28,6 +29,7 @@ Combine = Callable[..., Any]
 
 
 def _widened(x: Tile, dtype: DType | None) -> Tile:
+    """Convert `x` to `dtype`, or by default to the type of at least 32 bits that it is summed in."""
     own = as_tile(x).dtype
     wide = dtypes.uint32 if own.kind == "u" and own.itemsize < 4 else summed_type(own)
     return as_tile(x, wide if dtype is None else element_type(dtype))
@@ -38,7 +40,13 @@ def sum(input: Tile, axis: int | None = None, keep_dims: bool = False, dtype: DT
     return reduce_with("add", _widened(input, dtype), axis, keep_dims)
 
 
+def prod(input: Tile, axis: int | None = None, keep_dims: bool = False, dtype: DType | None = None) -> Tile:
+    """Multiply along one axis, or all. Types of under 32 bits are widened first."""
+    return reduce_with("mul", _widened(input, dtype), axis, keep_dims)
+
+
 def _extreme(op: str, x: Tile, axis: int | None, indices: bool, leftmost: bool, keep_dims: bool) -> Any:
+    """The implementation of `max` and `min`, with the position of the result if `indices` is set."""
     if not indices:
         return reduce_with(op, x, axis, keep_dims)
     if axis is None:
@@ -58,7 +66,7 @@ def max(
     return_indices_tie_break_left: bool = True,
     keep_dims: bool = False,
 ) -> Any:
-    """The greatest along one axis, or all, and if asked its int32 position too. A NaN wins."""
+    """The greatest element along one axis, or all, and if asked its int32 position. A NaN counts as the greatest."""
     return _extreme("maximum", input, axis, return_indices, return_indices_tie_break_left, keep_dims)
 
 
@@ -69,20 +77,22 @@ def min(
     return_indices_tie_break_left: bool = True,
     keep_dims: bool = False,
 ) -> Any:
-    """As `max`, for the least."""
+    """The least element along one axis, or all, and if asked its int32 position. A NaN counts as the least."""
     return _extreme("minimum", input, axis, return_indices, return_indices_tie_break_left, keep_dims)
 
 
 def argmax(input: Tile, axis: int | None, tie_break_left: bool = True, keep_dims: bool = False) -> Tile:
+    """The int32 position of the greatest element along one axis, or in the flattened tile."""
     return as_tile(max(input, axis, True, tie_break_left, keep_dims)[1])
 
 
 def argmin(input: Tile, axis: int | None, tie_break_left: bool = True, keep_dims: bool = False) -> Tile:
+    """The int32 position of the least element along one axis, or in the flattened tile."""
     return as_tile(min(input, axis, True, tie_break_left, keep_dims)[1])
 
 
 def softmax(x: Tile, dim: int | None = None, keep_dims: bool = False, ieee_rounding: bool = False) -> Tile:
-    """Along `dim`, which as in Triton is the first axis unless it is given."""
+    """The softmax along `dim`. As in Triton, that is the first axis by default."""
     weights = math.exp(x - max(x, dim or 0, keep_dims=True))
     return weights / sum(weights, dim or 0, True)
 
@@ -95,7 +105,7 @@ def _operands(input: Any) -> list[Tile]:
 
 
 def _combined(combine: Combine, left: Sequence[Tile], right: Sequence[Tile]) -> list[Tile]:
-    """The function gets whole tiles, so it combines many pairs at once."""
+    """Apply a user's combining function, which is written for scalars, to whole tiles of pairs at once."""
     with setting(elementwise, True):
         result = combine(*left, *right)
     values = list(result) if isinstance(result, tuple | list) else [result]
@@ -122,15 +132,17 @@ def reduce(input: Any, axis: int | None, combine_fn: Combine, keep_dims: bool = 
 
 
 def xor_sum(input: Tile, axis: int | None = None, keep_dims: bool = False) -> Tile:
+    """The bitwise exclusive or along one axis, or all."""
     return as_tile(reduce(input, axis, operator.xor, keep_dims))
 
 
 def reduce_or(input: Tile, axis: int | None, keep_dims: bool = False) -> Tile:
-    return as_tile(reduce(input, axis, operator.or_, keep_dims))
+    """The bitwise or along one axis, or all."""
+    return reduce_with("or", input, axis, keep_dims)
 
 
 def associative_scan(input: Any, axis: int, combine_fn: Combine, reverse: bool = False) -> Any:
-    """Every prefix of a tile, or of a tuple of them, combined. The function gets the earlier operands first."""
+    """The inclusive scan of a tile, or of a tuple of them together. `combine_fn` gets the earlier operands first."""
     tiles = _operands(input)
     along = checked_axis(tiles[0], axis)
     length = tiles[0].shape[along]
@@ -143,16 +155,21 @@ def associative_scan(input: Any, axis: int, combine_fn: Combine, reverse: bool =
 
 
 def cumsum(input: Tile, axis: int = 0, reverse: bool = False, dtype: DType | None = None) -> Tile:
+    """The inclusive cumulative sum along an axis. Types of under 32 bits are widened first."""
     return as_tile(associative_scan(_widened(input, dtype), axis, operator.add, reverse))
 
 
 def cumprod(input: Tile, axis: int = 0, reverse: bool = False) -> Tile:
+    """The inclusive cumulative product along an axis."""
     return as_tile(associative_scan(input, axis, operator.mul, reverse))
 
 
 @jit
 def _sorted(x: Tile, axis: int, descending: bool) -> Tile:
-    """A bitonic network in which every comparison points the same way, so that any length can be cut off it."""
+    """Sort along an axis with a bitonic network.
+
+    Every comparison points the same way, so the network for a power of two can be cut to any length.
+    """
     length = x.shape[axis]
     me = positions(length, axis, len(x.shape)).to(dtypes.int32)
     for merge in range((length - 1).bit_length()):
@@ -166,12 +183,12 @@ def _sorted(x: Tile, axis: int, descending: bool) -> Tile:
 
 
 def sort(x: Tile, dim: int | None = None, descending: bool = False) -> Tile:
-    """Along `dim`, or the last axis. A NaN counts as the greatest."""
+    """Sort along `dim`, or the last axis. A NaN counts as the greatest."""
     return _sorted(x, checked_axis(as_tile(x), -1 if dim is None else dim), bool(descending))
 
 
 def topk(x: Tile, k: int, dim: int | None = None) -> Tile:
-    """The `k` greatest, in falling order."""
+    """The `k` greatest elements along `dim`, or the last axis, in descending order."""
     axis = checked_axis(as_tile(x), -1 if dim is None else dim)
     if not 0 < k <= x.shape[axis]:
         raise CompileError(f"cannot take the top {k} of an axis of size {x.shape[axis]}")
@@ -188,7 +205,7 @@ def _counted(values: Tile, bins: int) -> Tile:
 
 
 def histogram(input: Tile, num_bins: int, mask: Operand | None = None) -> Tile:
-    """How often each of 0 to `num_bins - 1` occurs."""
+    """Count how often each of 0 to `num_bins - 1` occurs, among the elements where `mask` is true."""
     x, (bins,) = as_tile(input), static_shape([num_bins])
     if not dtypes.is_integer(x.dtype):
         raise CompileError(f"histogram takes integers, not {x.dtype}")

@@ -4,15 +4,16 @@ Those that only add, drop or reorder axes cost nothing. The others store the til
 need nothing of a back end.
 """
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tilework.core.dtypes import DType
 from tilework.core.errors import CompileError
-from tilework.language.arrays import Array, row_major
+from tilework.language.arrays import Array, Pointer, as_pointer, is_pointer
 from tilework.language.context import builder
-from tilework.language.pointers import also_for_pointers
+from tilework.language.strided import row_major
 from tilework.language.tiles import (
     Operand,
     Tile,
@@ -29,25 +30,46 @@ from tilework.language.tiles import (
 from tilework.tile import ir
 
 
+def _also_for_pointers(function: Callable[..., Tile]) -> Callable[..., Any]:
+    """Extend a function that moves a tile's elements to pointers, whose offsets it then moves."""
+
+    @functools.wraps(function)
+    def either(input: Any, *arguments: Any, **keywords: Any) -> Any:
+        if not is_pointer(input):
+            return function(as_tile(input), *arguments, **keywords)
+        pointer = as_pointer(input)
+        return Pointer(pointer.array, function(pointer.offset, *arguments, **keywords))
+
+    return either
+
+
 def _exchange(shape: Sequence[int], dtype: DType) -> Array:
-    """Every use overwrites the one before, so load what was stored before starting another."""
+    """View the kernel's shared exchange scratch as an array.
+
+    Every use overwrites the one before, so load what was stored before starting another.
+    """
     return row_major(builder().exchange(math.prod(shape) * dtype.itemsize), dtype, shape)
 
 
 def stage(x: Tile) -> Array:
+    """Store a tile in the exchange scratch, and return that as an array, from which it can be loaded in any order."""
     array = _exchange(x.shape, x.dtype)
     array.store([0] * len(x.shape), x)
     return array
 
 
 def take(x: Tile, axis: int, *indices: Tile, inside: bool = False) -> list[Tile]:
-    """For each tile of indices, which has the rank of `x`, the elements at those places along an axis, or 0."""
+    """Gather from `x` along an axis, once for each tile of indices.
+
+    Each of those has the rank of `x`. An index outside `x` gives 0.
+    """
     array, rank = stage(x), len(x.shape)
     own = [positions(size, each, rank) for each, size in enumerate(x.shape)]
     return [array.load([*own[:axis], index, *own[axis + 1 :]], inside=inside) for index in indices]
 
 
 def subscript(x: Tile, key: tuple[Any, ...]) -> Tile:
+    """The implementation of `tile[key]`: new axes, constant slices and single positions."""
     entries = list(key)
     ellipses = [at for at, entry in enumerate(entries) if entry is ...]
     missing = len(x.shape) - sum(entry is not None for entry in entries) + len(ellipses)
@@ -66,6 +88,7 @@ def subscript(x: Tile, key: tuple[Any, ...]) -> Tile:
 
 
 def _pick(entry: Any, size: int) -> range | Tile:
+    """The positions that one entry of a subscript takes from an axis: a constant range, or a run-time scalar."""
     if isinstance(entry, Tile):
         if entry.shape:
             raise CompileError("a tile cannot be indexed with another; use tl.gather")
@@ -77,41 +100,44 @@ def _pick(entry: Any, size: int) -> range | Tile:
 
 
 def _listed(items: tuple[Any, ...], named: Any = None) -> Any:
-    """Triton takes sizes and axes either as one sequence or one by one."""
+    """Normalize sizes or axes, which Triton takes as one sequence, one by one, or by keyword, to one sequence."""
     return named if named is not None else items[0] if len(items) == 1 and isinstance(items[0], list | tuple) else items
 
 
-@also_for_pointers
+@_also_for_pointers
 def broadcast_to(input: Tile, *sizes: Any, shape: Sequence[int] | None = None) -> Tile:
     """Repeat a tile along its missing axes and its axes of size 1."""
     return expand(input, _listed(sizes, shape))
 
 
 def broadcast(input: Operand, other: Operand) -> tuple[Tile, Tile]:
+    """Broadcast two tiles to their common shape."""
     a, b = as_tile(input), as_tile(other)
     shape = ir.broadcast(*(with_rank(x, max(len(a.shape), len(b.shape))).shape for x in (a, b)))
     return expand(a, shape), expand(b, shape)
 
 
-@also_for_pointers
+@_also_for_pointers
 def permute(input: Tile, *axes: Any, dims: Sequence[int] | None = None) -> Tile:
+    """Reorder a tile's axes."""
     order = [checked_axis(input, axis) for axis in _listed(axes, dims)]
     if sorted(order) != list(range(len(input.shape))):
         raise CompileError(f"{tuple(order)} does not order the axes of {input.shape}")
     return rearrange(input, order)
 
 
-@also_for_pointers
+@_also_for_pointers
 def trans(input: Tile, *dims: Any) -> Tile:
-    """`permute`, which by default swaps the last two axes."""
+    """Reorder a tile's axes as `permute` does. By default it swaps the last two."""
     rank = len(input.shape)
     if rank < 2 and not dims:
         raise CompileError(f"trans takes a tile of two axes or more, not {input!r}")
     return as_tile(permute(input, *(dims or [*range(rank - 2), rank - 1, rank - 2])))
 
 
-@also_for_pointers
+@_also_for_pointers
 def expand_dims(input: Tile, axis: int | Sequence[int]) -> Tile:
+    """Insert axes of size 1, at these positions of the result."""
     wanted = axis if isinstance(axis, list | tuple) else [axis]
     new, old = {checked_axis(input, each, len(wanted)) for each in wanted}, iter(range(len(input.shape)))
     if len(new) != len(wanted):
@@ -119,9 +145,9 @@ def expand_dims(input: Tile, axis: int | Sequence[int]) -> Tile:
     return rearrange(input, [None if each in new else next(old) for each in range(len(input.shape) + len(new))])
 
 
-@also_for_pointers
+@_also_for_pointers
 def reshape(input: Tile, *sizes: Any, shape: Sequence[int] | None = None, can_reorder: bool = False) -> Tile:
-    """The same elements in row-major order."""
+    """Give a tile another shape, keeping its elements in row-major order."""
     target = static_shape(_listed(sizes, shape))
     if math.prod(target) != input.numel:
         raise CompileError(f"cannot reshape {input.shape} to {target}")
@@ -132,8 +158,9 @@ def reshape(input: Tile, *sizes: Any, shape: Sequence[int] | None = None, can_re
     return _exchange(target, input.dtype).load([0] * len(target), target)
 
 
-@also_for_pointers
+@_also_for_pointers
 def ravel(x: Tile, can_reorder: bool = False) -> Tile:
+    """Flatten a tile to one axis."""
     return as_tile(reshape(x, x.numel))
 
 
@@ -143,6 +170,7 @@ def item(input: Tile) -> Tile:
 
 
 def flip(x: Tile, dim: int | None = None) -> Tile:
+    """Reverse a tile along `dim`, or the last axis."""
     return x[(*[slice(None)] * checked_axis(x, -1 if dim is None else dim), slice(None, None, -1))]
 
 
@@ -154,6 +182,7 @@ def gather(src: Tile, index: Tile, axis: int) -> Tile:
 
 
 def concatenate(parts: Sequence[Tile], axis: int) -> Tile:
+    """Join any number of tiles along an existing axis."""
     shapes = {(*x.shape[:axis], *x.shape[axis + 1 :]) for x in parts}
     if len(shapes) > 1 or len({len(x.shape) for x in parts}) > 1:
         raise CompileError(f"cannot join {' and '.join(str(x.shape) for x in parts)} along axis {axis}")
@@ -166,6 +195,7 @@ def concatenate(parts: Sequence[Tile], axis: int) -> Tile:
 
 
 def cat(input: Tile, other: Tile, can_reorder: bool = False, dim: int = 0) -> Tile:
+    """Join two tiles along an existing axis."""
     return concatenate([as_tile(input), as_tile(other)], checked_axis(as_tile(input), dim))
 
 
@@ -176,7 +206,7 @@ def join(a: Operand, b: Operand) -> Tile:
 
 
 def split(a: Tile) -> tuple[Tile, Tile]:
-    """The inverse of `join`."""
+    """Take apart a tile whose last axis has size 2. This is the inverse of `join`."""
     if as_tile(a).shape[-1:] != (2,):
         raise CompileError(f"split takes a tile whose last axis has size 2, not {a!r}")
     array, shape = stage(a), a.shape[:-1]
@@ -185,6 +215,6 @@ def split(a: Tile) -> tuple[Tile, Tile]:
 
 
 def interleave(a: Tile, b: Tile) -> Tile:
-    """Take elements from each in turn along the last axis."""
+    """Alternate the elements of two tiles along the last axis."""
     pairs = join(a, b)
     return as_tile(reshape(pairs, *pairs.shape[:-2], math.prod(pairs.shape[-2:])))

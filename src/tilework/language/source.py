@@ -8,17 +8,20 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from tilework.core.errors import CompileError
-from tilework.core.forks import cached_property
 from tilework.core.location import Location
 from tilework.language.reads import current_reads, is_ours, may_be_rebound
 from tilework.language.types import triton_attribute
+from tilework.system.forks import cached_property
 
 _MISSING = object()
 
 
-class Source:
+class PythonSource:
+    """The Python function behind a kernel: its name, signature and syntax tree, and the outside names that it sees."""
+
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
+        self.name, self.signature = function.__name__, inspect.signature(function)
         self._cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
         self.start = Location(function.__code__.co_filename, function.__code__.co_firstlineno, 0, function.__name__)
         # Taken now, because the file may have been edited by the time of the first launch.
@@ -27,6 +30,7 @@ class Source:
 
     @cached_property
     def tree(self) -> ast.FunctionDef:
+        """The function's syntax tree, with the line and column numbers that it has in its file."""
         if self._function.__code__.co_name == "<lambda>" or inspect.iscoroutinefunction(self._function):
             raise CompileError("a kernel must be written with def", self.start)
         missing = CompileError(f"the source of {self.start.function} cannot be found; define it in a file")
@@ -46,6 +50,7 @@ class Source:
         return Location(self.start.file, node.lineno, node.col_offset, self.start.function, caller)
 
     def look_up(self, name: str) -> Any:
+        """The value of a closure variable, global or builtin. The read is recorded in `current_reads`."""
         value = self._outside(name)
         if value is _MISSING:
             raise CompileError(f"name '{name}' is not defined")
@@ -54,6 +59,7 @@ class Source:
         return value
 
     def attribute(self, owner: Any, name: str) -> Any:
+        """The value of `owner.name`. The read is recorded in `current_reads` if it may change."""
         value = triton_attribute(owner, name)
         if (reads := current_reads.get()) and may_be_rebound(owner, name):
             reads.note_name(owner, lambda key: getattr(owner, key, _MISSING), name, value)

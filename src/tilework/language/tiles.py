@@ -22,10 +22,13 @@ _MAX_ELEMENTS = 2**31 - 1
 _MAX_MULTIPLIED_POWER = 16
 _KIND_RANK = {"b": 0, "i": 1, "u": 1, "f": 2}
 _AS_ONE_BIT = {"add": "xor", "sub": "xor", "mul": "and"}
-METHODS: dict[str, Callable[..., Any]] = {}  # the functions that can also be called as `tile.name(...)`
+# The methods of a tile that later modules define, such as `sum`. The package's `__init__` fills this in.
+METHODS: dict[str, Callable[..., Any]] = {}
 
 
 def _operator(op: str, reflected: bool = False) -> Callable[[Tile, Operand], Tile]:
+    """Make the method of `Tile` for a binary operator. If `reflected`, the tile is the right operand."""
+
     def method(self: Tile, other: Operand) -> Tile:
         if op == "add" and not isinstance(other, Tile | Number | np.generic) and hasattr(other, "__radd__"):
             return NotImplemented  # an offset to the left of a pointer
@@ -41,7 +44,7 @@ class Tile:
     __array_ufunc__ = None  # so that a NumPy scalar on the left leaves the operator to us
 
     def __init__(self, value: ir.Value, dtype: DType | None = None) -> None:
-        """`dtype` is the value's own, or bfloat16 for a float32 value that has been rounded to that."""
+        """Wrap an IR value. `dtype` is the value's own, or bfloat16 for a float32 value that is rounded to that."""
         self._value, self.dtype = value, value.dtype if dtype is None else dtype
 
     @property
@@ -71,9 +74,7 @@ class Tile:
 
     def __getitem__(self, key: Any) -> Tile:
         """Add axes, as in `x[:, None]`, and take constant slices or single positions, as in `x[0, 2:8]`."""
-        from tilework.language.shapes import subscript  # which is built on this class
-
-        return subscript(self, key if isinstance(key, tuple) else (key,))
+        return METHODS["__getitem__"](self, key if isinstance(key, tuple) else (key,))  # type: ignore[no-any-return]
 
     def __getattr__(self, name: str) -> Any:
         if name not in METHODS:
@@ -150,11 +151,12 @@ Operand: TypeAlias = Tile | Number | np.generic
 
 
 def emit(value: ir.Value) -> Tile:
+    """Add a value to the kernel being built, and return it as a tile."""
     return Tile(builder().value(value))
 
 
 def _through_bfloat16(x: Tile, dtype: DType, bitcast: bool) -> Tile:
-    """A bfloat16 is the upper half of a float32."""
+    """Convert or bitcast to or from bfloat16, whose bits are the upper half of a float32's."""
     if x.dtype is dtype:
         return x
     if bitcast and x.dtype.itemsize != dtype.itemsize:
@@ -173,6 +175,7 @@ def _through_bfloat16(x: Tile, dtype: DType, bitcast: bool) -> Tile:
 
 
 def element_type(dtype: Any) -> DType:
+    """Check that a user's `dtype` is one of the language's types, and return its canonical form."""
     if isinstance(dtype, type(bfloat16)):
         return bfloat16
     if isinstance(dtype, MissingType):
@@ -185,6 +188,7 @@ def element_type(dtype: Any) -> DType:
 
 
 def static_shape(shape: Any) -> tuple[int, ...]:
+    """Check that a user's `shape` is a list of positive constants, and return it as a tuple."""
     if not isinstance(shape, tuple | list) or not all(isinstance(n, int | np.integer) and n > 0 for n in shape):
         raise CompileError(f"a shape must be a list of positive constants, not {shape!r}")
     sizes = tuple(map(int, shape))
@@ -194,7 +198,7 @@ def static_shape(shape: Any) -> tuple[int, ...]:
 
 
 def as_tile(x: Operand, dtype: DType | None = None) -> Tile:
-    """`x` as a tile of this type. Without one, a Python float is float32, and an int is int32 if it fits."""
+    """Convert `x` to a tile of this type. Without one, a Python float is float32, and an int is int32 if it fits."""
     if isinstance(x, np.generic):
         x = Tile(builder().constant(element_type(x.dtype).type(x)))
     if isinstance(x, Tile):
@@ -213,10 +217,12 @@ def as_tile(x: Operand, dtype: DType | None = None) -> Tile:
 
 
 def value_of(x: Operand, dtype: DType | None = None) -> ir.Value:
+    """The IR value of a tile or number, converted to `dtype` if that is given."""
     return as_tile(x, dtype)._value
 
 
 def as_index(x: Operand) -> Tile:
+    """Convert an integer to int64, for use in an address. The int32 sums and products in it are redone in 64 bits."""
     tile = as_tile(x)
     if not dtypes.is_integer(tile.dtype):
         raise CompileError(f"an index must be an integer, not {tile.dtype}")
@@ -224,13 +230,14 @@ def as_index(x: Operand) -> Tile:
 
 
 def from_index(index: Tile) -> Tile:
-    """An int64 as the kernel's own integer type. An address that uses it gets the int64 back."""
+    """Convert an int64 to the kernel's own integer type, noting that it fits, so that `as_index` can undo this."""
     narrow = as_tile(index, builder().integer)
     builder().unwrapped.add(narrow._value)
     return narrow
 
 
 def checked_axis(x: Tile, axis: Any, extra: int = 0) -> int:
+    """Check a user's axis, and count a negative one from the end. `extra` is how many axes are being added."""
     rank = len(x.shape) + extra
     if not isinstance(axis, int) or not -rank <= axis < rank:
         raise CompileError(f"a tile of shape {x.shape} has no axis {axis!r}")
@@ -238,6 +245,7 @@ def checked_axis(x: Tile, axis: Any, extra: int = 0) -> int:
 
 
 def _natural_type(x: Any) -> DType:
+    """The type of a tile, or the type that a Python number takes by itself."""
     if isinstance(x, Tile | np.generic):
         return x.dtype
     if not isinstance(x, Number):
@@ -248,7 +256,11 @@ def _natural_type(x: Any) -> DType:
 
 
 def common_type(operands: Sequence[Operand]) -> DType:
-    """The highest kind wins, then the widest type, then unsigned. A Python number counts only for its kind."""
+    """The type that operands are promoted to.
+
+    The highest kind wins (bool, integer, float), then the widest type, then unsigned. A Python number counts only for
+    its kind.
+    """
 
     def precedence(x: Operand) -> tuple[int, bool, int, bool]:
         dtype = _natural_type(x)
@@ -263,16 +275,18 @@ def common_type(operands: Sequence[Operand]) -> DType:
 
 
 def as_floats(*operands: Operand) -> list[Tile]:
+    """Convert operands to their common type, or to float32 if that is not a float."""
     dtype = common_type(operands)
     return [as_tile(x, dtype if dtypes.is_float(dtype) else dtypes.float32) for x in operands]
 
 
 def rearrange(x: Tile, axes: Sequence[int | None]) -> Tile:
+    """Add, drop or reorder axes. Each entry of `axes` is an axis of `x`, or None for a new one of size 1."""
     return Tile(builder().value(ir.Rearrange(x._value, tuple(axes))), x.dtype)
 
 
 def positions(length: int, axis: int, rank: int) -> Tile:
-    """The int64 tile that counts along one axis."""
+    """The int64 tile 0, ..., length - 1 along `axis`, with size 1 along its other axes."""
     return rearrange(emit(ir.Iota(length)), [0 if each == axis else None for each in range(rank)])
 
 
@@ -289,7 +303,7 @@ def expand(x: Operand, shape: Sequence[int]) -> Tile:
 
 
 def apply(op: str, *operands: Operand) -> Tile:
-    """One of `scalar.OPS`, after promotion and broadcasting."""
+    """Apply one of `scalar.OPS` element by element, after promotion and broadcasting."""
     conditions = [as_tile(x, dtypes.bool_) for x in operands[: op == "where"]]
     values = operands[len(conditions) :]
     dtype = common_type(values)
@@ -301,7 +315,7 @@ def apply(op: str, *operands: Operand) -> Tile:
 
 
 def _dividing(*operands: Operand) -> list[Operand]:
-    """As in Triton, `/` and `%` take 16-bit floats as float32."""
+    """Widen the operands of `/` or `%` from 16-bit floats to float32, as Triton does."""
     return [as_tile(x, dtypes.float32) if common_type(operands) in HALVES else x for x in operands]
 
 
@@ -312,9 +326,22 @@ def _integer_quotient(a: Operand, b: Operand) -> Tile:
 
 
 def _shifted_right(x: Operand, count: Operand) -> Tile:
-    """As in Triton, a signed number shifts in its sign even where the count makes the result unsigned."""
+    """Compute `x >> count`.
+
+    As in Triton, a signed number shifts in its sign even where the count makes the result unsigned.
+    """
     dtype = common_type([x, count])
     if dtype.kind != "u" or isinstance(x, Number) or not dtypes.is_signed(x.dtype):
         return apply("shr", x, count)
     signed: DType = np.dtype(f"i{dtype.itemsize}")
     return apply("shr", as_tile(x, signed), as_tile(count, signed)).to(dtype)
+
+
+def reduce_with(op: str, x: Tile, axis: int | None, keep_dims: bool) -> Tile:
+    """Reduce along one axis, or all, with one of `scalar.REDUCTIONS`. The type is not widened."""
+    x = as_tile(x)
+    rank = len(x.shape)
+    axes = range(rank) if axis is None else [checked_axis(x, axis)]
+    for each in axes:
+        x = emit(ir.Reduce(value_of(x), op, each)) if x.shape[each] > 1 else x
+    return x if keep_dims else rearrange(x, [each for each in range(rank) if each not in axes])

@@ -3,33 +3,38 @@
 from __future__ import annotations
 
 import functools
+import hashlib
 import inspect
 import math
-import struct
+import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tilework.core.errors import CompileError, InputError
-from tilework.language import timing
-from tilework.language.jit import Kernel
-from tilework.language.launch import Grid, Launch, Launcher, is_interpreting, recorder
-from tilework.language.shortcut import OPTIONS, settings
-from tilework.runtime import cache
+from tilework.core.options import Tuning
+from tilework.core.symbolic import Symbolic
+from tilework.language.jit import Kernel, recorder
+from tilework.language.launch import OPTIONS, Grid, Launch, is_interpreting, settings
+from tilework.language.source import PythonSource
+from tilework.runtime import timing
+from tilework.runtime.search import Search
+from tilework.runtime.tuning_records import TuningRecords
+from tilework.system.shortage import raise_if_out_of_memory
 from tilework.tile.printer import to_text
 
 Hook = Callable[..., Any]
-_TIME = struct.Struct("<d")
 
 
 @dataclass(eq=False)
 class Config:
-    """Values for some of a kernel's parameters. `pre_hook` is called with every argument by name before a launch.
+    """One configuration for `autotune`: `kwargs` holds values for some of a kernel's parameters.
 
-    The other fields matter only to a kernel that has a parameter of that name.
+    `pre_hook` is called before a launch, with every argument by name. The other fields are Triton's launch options, and
+    matter only to a kernel that has a parameter of that name.
     """
 
     kwargs: Mapping[str, Any]
@@ -41,6 +46,14 @@ class Config:
 
     def all_kwargs(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name in OPTIONS} | dict(self.kwargs)
+
+
+class Alternative(NamedTuple):
+    """One way to make an autotuned launch: a configuration of each `@autotune`, and the kernel's arguments under it."""
+
+    configs: tuple[Config, ...]  # the outermost decorator's first
+    kernel: Kernel[..., Any]
+    given: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -56,13 +69,15 @@ class _Options:
 
 
 class _Wrapper:
+    """A kernel, or another wrapper, with some keyword arguments chosen at each launch."""
+
     def __init__(self, fn: Any) -> None:
         if not isinstance(fn, Kernel | _Wrapper):
             raise CompileError(f"this decorator goes above @jit, but it was given {fn!r}")
         self.fn, self.__doc__ = fn, fn.__doc__
-        self._launcher: Launcher = fn._launcher
+        self._source: PythonSource = fn._source
         kinds = inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD
-        parameters = self._launcher.signature.parameters.items()
+        parameters = self._source.signature.parameters.items()
         self._positional = [name for name, each in parameters if each.kind in kinds]
         self._defaults = {name: each.default for name, each in parameters if each.default is not each.empty}
 
@@ -79,14 +94,26 @@ class _Wrapper:
         return self.fn._prepare(grid, arguments, self._complete(grid, arguments, keywords))
 
     def _named(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> dict[str, Any]:
+        """All the arguments of a call by name, with the defaults."""
         return self._defaults | dict(zip(self._positional, arguments, strict=False)) | keywords
 
     def _complete(self, grid: Grid, arguments: Sequence[Any], keywords: dict[str, Any]) -> dict[str, Any]:
-        """The keywords, and those that this wrapper chooses."""
+        """Return `keywords` with those that this wrapper chooses added."""
         raise NotImplementedError
+
+    def _alternatives(self, grid: Grid, arguments: Sequence[Any], keywords: dict[str, Any]) -> list[Alternative]:
+        """List every way to complete a call. Nothing is run, so the arguments may be a model's tensors."""
+        return self._inner_alternatives(grid, arguments, self._complete(grid, arguments, keywords))
+
+    def _inner_alternatives(self, grid: Grid, arguments: Sequence[Any], keywords: dict[str, Any]) -> list[Alternative]:
+        if isinstance(self.fn, _Wrapper):
+            return self.fn._alternatives(grid, arguments, keywords)
+        return [Alternative((), self.fn, self.fn._launcher.bind(arguments, keywords))]
 
 
 class Heuristics(_Wrapper):
+    """What `@heuristics` makes: a kernel with some arguments computed from the others."""
+
     def __init__(self, fn: Any, values: Mapping[str, Hook]) -> None:
         super().__init__(fn)
         self.values = dict(values)
@@ -98,6 +125,8 @@ class Heuristics(_Wrapper):
 
 
 class Autotuner(_Wrapper):
+    """What `@autotune` makes: a kernel that is launched with the quickest of several configurations."""
+
     def __init__(self, fn: Any, configs: Sequence[Config], key: Sequence[str], options: _Options) -> None:
         super().__init__(fn)
         self.configs, self._key, self._options = list(configs) or [Config({})], list(key), options
@@ -105,17 +134,31 @@ class Autotuner(_Wrapper):
         self.configs_timings: dict[Config, float] = {}  # in milliseconds, from the last choice
         self.cache: dict[Hashable, Config] = {}
         for name in (*key, *options.reset_to_zero, *options.restore_value):
-            if name not in self._launcher.signature.parameters:
-                raise InputError(f"autotune names {name!r}, which is not a parameter of {self._launcher.name}")
+            if name not in self._source.signature.parameters:
+                raise InputError(f"autotune names {name!r}, which is not a parameter of {self._source.name}")
+
+    def _milliseconds(self, run: Callable[[], object]) -> float:
+        """Time a function by this autotuner's `do_bench`."""
+        return float(np.ravel(self._options.do_bench(run, quantiles=(0.5, 0.2, 0.8)))[0])
+
+    def _launch(self, grid: Grid, /, *arguments: Any, **keywords: Any) -> Any:
+        if (model := recorder.get()) and model.takes([*arguments, *keywords.values()]):
+            return model.record_autotuned(self, grid, self._alternatives(grid, arguments, keywords))
+        return super()._launch(grid, *arguments, **keywords)
+
+    def _alternatives(self, grid: Grid, arguments: Sequence[Any], keywords: dict[str, Any]) -> list[Alternative]:
+        return [
+            inner._replace(configs=(config, *inner.configs))
+            for config in self._candidates_in_model(arguments, keywords)
+            for inner in self._inner_alternatives(grid, arguments, self._keywords(config, keywords))
+        ]
 
     def _complete(self, grid: Grid, arguments: Sequence[Any], keywords: dict[str, Any]) -> dict[str, Any]:
         named = self._named(arguments, keywords)
-        if recorder.get():  # in a model there are no arrays to time on
-            return self._keywords(self.configs[0], keywords)
         sizes = tuple(getattr(x, "shape", None) or repr(x) for x in map(named.get, self._key))
         key = sizes, *((x.dtype, getattr(x, "device", None)) for x in named.values() if hasattr(x, "dtype"))
-        if (config := self.cache.get((key, *settings()))) is None:
-            config = self.cache[key, *settings()] = self._choose(grid, arguments, keywords, key)
+        if (config := self.cache.get(entry := (key, *settings().values()))) is None:
+            config = self.cache[entry] = self._choose(grid, arguments, keywords, key)
         self.best_config, keywords = config, self._keywords(config, keywords)
         if config.pre_hook:
             config.pre_hook(self._named(arguments, keywords))
@@ -123,55 +166,102 @@ class Autotuner(_Wrapper):
 
     def _keywords(self, config: Config, keywords: dict[str, Any]) -> dict[str, Any]:
         if both := sorted(config.kwargs.keys() & keywords.keys()):
-            raise InputError(f"{', '.join(both)} is given to {self._launcher.name} and also set by its autotuner")
+            raise InputError(f"{', '.join(both)} is given to {self._source.name} and also set by its autotuner")
         return config.all_kwargs() | keywords
 
-    def _candidates(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> list[Config]:
-        configs, rules = self.configs, self._options.prune_configs_by
-        if prune := rules.get("early_config_prune"):
+    def _pruned(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> list[Config]:
+        """The configurations that `early_config_prune` leaves."""
+        configs = self.configs
+        if prune := self._options.prune_configs_by.get("early_config_prune"):
             configs = list(prune(configs, dict(zip(self._positional, arguments, strict=False)), **keywords))
-        if model := rules.get("perf_model"):
-            count = rules.get("top_k", 1.0)
-            count = max(1, int(count * len(self.configs))) if isinstance(count, float) else count
-            configs = sorted(configs, key=lambda each: model(**self._named(arguments, self._keywords(each, keywords))))
-            configs = configs[:count]
         if not configs:
-            raise InputError(f"prune_configs_by left {self._launcher.name} no configuration")
+            raise InputError(f"prune_configs_by left {self._source.name} no configuration")
         return configs
 
+    def _likeliest(self, configs: list[Config], arguments: Sequence[Any], keywords: dict[str, Any]) -> list[Config]:
+        """The `top_k` configurations by `perf_model`, or all of them if there is no such model."""
+        rules = self._options.prune_configs_by
+        if not (model := rules.get("perf_model")):
+            return configs
+        count = rules.get("top_k", 1.0)
+        count = max(1, int(count * len(self.configs))) if isinstance(count, float) else count
+        ranked = sorted(configs, key=lambda each: model(**self._named(arguments, self._keywords(each, keywords))))
+        if not (configs := ranked[:count]):
+            raise InputError(f"prune_configs_by left {self._source.name} no configuration")
+        return configs
+
+    def _candidates_in_model(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> list[Config]:
+        """Prune the configurations for a launch in a model, where a symbolic size may defeat the user's rules.
+
+        Without `perf_model`, more are timed. Without `early_config_prune`, any might be wrong for some sizes, and
+        timing one size would not show that. So only the first is kept.
+        """
+        configs = None
+        try:
+            configs = self._pruned(arguments, keywords)
+            return self._likeliest(configs, arguments, keywords)
+        except Exception as error:
+            raise_if_out_of_memory(error)
+            values = [*arguments, *keywords.values()]
+            if not any(isinstance(size, Symbolic) for x in values for size in (x, *getattr(x, "shape", ()))):
+                raise
+            if configs is None:
+                problem = f"early_config_prune fails on a size that depends on a named dimension ({error})"
+                outcome = f"so {self._source.name} uses its first configuration; shapes= can fix the dimension"
+                warnings.warn(f"{problem}, {outcome}", RuntimeWarning, stacklevel=4)
+            return configs or self.configs[:1]
+
     def _choose(self, grid: Grid, arguments: Sequence[Any], keywords: dict[str, Any], key: Hashable) -> Config:
-        configs = self._candidates(arguments, keywords)
+        """Return the quickest configuration for a launch."""
+        configs = self._likeliest(self._pruned(arguments, keywords), arguments, keywords)
         if len(configs) == 1 or is_interpreting():
             return configs[0]
-        timings: dict[Config, float] = {}
-        known: dict[str, float] = {}  # configurations that differ only in what is ignored here are timed once
-        errors = []
-        for config in configs:
-            complete = self._keywords(config, keywords)
-            named = self._named(arguments, complete)
-            try:
-                launch = self.fn._prepare(grid, arguments, complete)
-                backend = launch.arguments.backend
-                # The code is in the key, so an edit to the kernel, or a new configuration, is timed afresh.
-                text = to_text(launch.specialisation.function)
-                entry = cache.key("timing", text, config.kwargs, key, backend.target, backend.workers(None))
-                if entry not in known:
-                    if (stored := cache.load(entry)) is None:
-                        cache.store(entry, [stored := _TIME.pack(self._time(launch, config, named))])
-                    (known[entry],) = _TIME.unpack(stored)
-                timings[config] = known[entry]
-            except CompileError as error:  # such as tiles too large for this device
-                errors.append(error)
-                timings[config] = math.inf
-        if len(errors) == len(configs):
-            raise errors[0]
-        self.configs_timings = timings
-        return min(configs, key=timings.__getitem__)
+        search = _LaunchSearch(self, configs, grid, arguments, keywords, key)
+        best = search.finish().candidate
+        self.configs_timings = dict.fromkeys(configs, math.inf) | dict(search.times)
+        return best
 
-    def _time(self, launch: Launch, config: Config, named: dict[str, Any]) -> float:
-        options = self._options
 
-        def trial() -> None:
+class _LaunchSearch(Search[Config, tuple[Config, Launch]]):
+    """The search among an autotuner's configurations, on the arguments of one launch."""
+
+    def __init__(
+        self,
+        autotuner: Autotuner,
+        configs: Sequence[Config],
+        grid: Grid,
+        arguments: Sequence[Any],
+        keywords: dict[str, Any],
+        key: Hashable,
+    ) -> None:
+        super().__init__(configs)
+        self._autotuner, self._grid, self._arguments, self._keywords = autotuner, grid, arguments, keywords
+        self._key = key
+        self._known: dict[str, Tuning] = {}
+
+    def build(self, candidate: Config) -> tuple[Config, Launch]:
+        keywords = self._autotuner._keywords(candidate, self._keywords)
+        return candidate, self._autotuner.fn._prepare(self._grid, self._arguments, keywords)
+
+    def time(self, trial: tuple[Config, Launch]) -> float:
+        """A configuration's milliseconds. It is timed only if it has no tuning record."""
+        (config, launch), kernel = trial, self._autotuner._source.name
+        backend = launch.arguments.backend
+        records = TuningRecords(kernel, self._key, backend.target, backend.workers(None))
+        # The name holds the code, so an edited kernel is timed afresh. It leaves out the launch options that are
+        # ignored here, so configurations that differ only in those are timed once.
+        name = hashlib.sha256(repr((to_text(launch.specialisation.function), config.kwargs)).encode()).hexdigest()
+        self._known = self._known or records.load()
+        if name not in self._known:
+            self._known[name] = Tuning(kernel, {}, self._measure(config, launch))
+            records.add({name: self._known[name]})
+        return self._known[name].time
+
+    def _measure(self, config: Config, launch: Launch) -> float:
+        options = self._autotuner._options
+        named = self._autotuner._named(self._arguments, self._autotuner._keywords(config, self._keywords))
+
+        def run() -> None:
             for name in options.reset_to_zero:
                 _array(launch, named, name)[...] = 0
             for name in options.restore_value:
@@ -187,11 +277,11 @@ class Autotuner(_Wrapper):
         touched = {*written, *options.restore_value, *options.reset_to_zero}
         with _restoring({name: _array(launch, named, name) for name in touched}) as restore:
             launch.compiled._loaded()
-            return float(np.ravel(options.do_bench(trial, quantiles=(0.5, 0.2, 0.8)))[0])
+            return self._autotuner._milliseconds(run)
 
 
 def _array(launch: Launch, named: dict[str, Any], name: str) -> Any:
-    """An argument in a form that can be copied and assigned to."""
+    """The array argument `name`, in a form that can be copied and assigned to."""
     array = launch.arguments.arrays.get(name)
     if isinstance(array, np.ndarray):
         return array
@@ -203,6 +293,7 @@ def _array(launch: Launch, named: dict[str, Any], name: str) -> Any:
 
 @contextmanager
 def _restoring(arrays: dict[str, Any]) -> Iterator[Callable[[str], None]]:
+    """Save copies of arrays, and put them back on exit. Yields a function that puts one back earlier, by name."""
     saved = {name: x.clone() if hasattr(x, "clone") else x.copy() for name, x in arrays.items()}
 
     def restore(name: str) -> None:
@@ -232,7 +323,8 @@ def autotune(
     """Launch with the quickest of `configs`. They are timed for each set of types and of values of the `key` arguments.
 
     Each configuration's time is kept in the disk cache. The arrays that the kernel writes are put back afterwards.
-    `reset_to_zero` and `restore_value` name arrays to clear or put back before every trial too.
+    `reset_to_zero` and `restore_value` name arrays to clear or put back before every trial too. In a custom operator,
+    the kernel is tuned once, at the model's first run.
     """
     timer = functools.partial(timing.do_bench, warmup=5 if warmup is None else warmup, rep=25 if rep is None else rep)
     options = _Options(
@@ -242,5 +334,5 @@ def autotune(
 
 
 def heuristics(values: Mapping[str, Hook]) -> Callable[[Any], Heuristics]:
-    """Compute some arguments from the others. Each function gets those so far, as a dict."""
+    """Compute some of a kernel's arguments from the others. Each function gets the arguments so far, as a dict."""
     return lambda fn: Heuristics(fn, values)

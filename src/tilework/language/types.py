@@ -1,4 +1,7 @@
-"""What Triton's kernels say about types. Ours are NumPy's, so the attributes that those lack are supplied here."""
+"""`constexpr`, bfloat16 and Triton's other names for types.
+
+Element types are NumPy's, so the attributes that Triton's have and those lack are supplied here.
+"""
 
 import enum
 from collections.abc import Callable
@@ -32,7 +35,10 @@ class MissingType:
 
 @dataclass(frozen=True, repr=False)
 class _BFloat16:
-    """The IR lacks this type. A tile of it is float32 that is rounded after each operation, and an array is uint16."""
+    """The type bfloat16, which the IR lacks. A tile of it is float32, rounded after each operation.
+
+    An array of it is stored as uint16.
+    """
 
     name: str = "bfloat16"
     kind: str = "f"
@@ -54,11 +60,13 @@ class pointer_type:
 
 
 class PropagateNan(enum.Enum):
+    """Triton's option for `maximum`, `minimum` and `clamp`. It is ignored: they always pass a NaN on."""
+
     NONE = enum.auto()
     ALL = enum.auto()
 
 
-_QUESTIONS: dict[str, Callable[[DType], bool]] = {
+_PREDICATES: dict[str, Callable[[DType], bool]] = {
     "is_floating": dtypes.is_float,
     "is_standard_floating": dtypes.is_float,
     "is_int": lambda dtype: not dtypes.is_float(dtype),
@@ -72,13 +80,14 @@ _QUESTIONS: dict[str, Callable[[DType], bool]] = {
 
 
 def triton_attribute(owner: Any, name: str) -> Any:
+    """`getattr` for kernels. It adds Triton's attributes, such as `dtype.element_ty` and `constexpr.value`."""
     if isinstance(owner, np.dtype) or owner is bfloat16:
         if name in ("element_ty", "scalar"):
             return owner
         if name in ("primitive_bitwidth", "int_bitwidth"):
             return 1 if owner == dtypes.bool_ else 8 * owner.itemsize
-        if name in _QUESTIONS:
-            return lambda: _QUESTIONS[name](owner)
+        if name in _PREDICATES:
+            return lambda: _PREDICATES[name](owner)
     elif name == "type" and not hasattr(owner, name) and hasattr(owner, "dtype"):
         return owner.dtype
     elif name == "value" and type(owner) in (bool, int, float, str):

@@ -1,4 +1,4 @@
-"""Profiles from a scope down to the ONNX node, the kernel and its Python line. The names in `__all__` are public."""
+"""The profiler, which attributes time to scopes, ONNX nodes, kernels and Python lines. `__all__` is public."""
 
 from tilework.profiler.scopes import cpu_timed_scope, scope, state
 from tilework.profiler.sessions import activate, deactivate, finalize, profile, start

@@ -1,4 +1,4 @@
-"""Questions about a profile: totals, rates, the hottest steps and lines, filters and differences."""
+"""Analyses of a profile: totals, rates, the hottest steps and lines, filters and differences."""
 
 from __future__ import annotations
 
@@ -12,13 +12,13 @@ from tilework.core.errors import InputError
 from tilework.profiler.frames import BYTE_FLOPS, BYTES, FLOPS, SAMPLES, TIME, WAITING, Frame, Line, Profile
 
 PEAK_FLOPS, PEAK_BYTE_FLOPS, PEAK_BYTES = "peak flop/s", "peak flop8/s", "peak byte/s"  # among a device's facts
-_LEAST_TIME = "least time (ns)"
+_ROOFLINE_TIME = "least time (ns)"
 _WIDTHS = ("flops8", "flops16", "flops32", "flops64")  # Proton's hooks give these in place of `flops`
 
 
 @dataclass
 class Summary:
-    """A frame with the totals of everything in it."""
+    """A frame with its inclusive totals: its own metrics plus those of the frames below it."""
 
     name: str
     totals: Counter[str]
@@ -30,27 +30,28 @@ class Summary:
         return self.totals[TIME] / 1e9
 
     def rate(self, metric: str) -> float | None:
+        """The amount of a metric per second, or None if either is zero."""
         return self.totals[metric] / self.seconds if self.totals[metric] and self.seconds else None
 
     @property
     def share_of_limit(self) -> float | None:
-        """The least time in which the device could do its operations and move its bytes, over the time it took."""
-        return self.totals[_LEAST_TIME] / self.totals[TIME] if self.totals[_LEAST_TIME] and self.seconds else None
+        """The share of the roofline that was reached: the device's least time for this work, over the time it took."""
+        return self.totals[_ROOFLINE_TIME] / self.totals[TIME] if self.totals[_ROOFLINE_TIME] and self.seconds else None
 
     def walk(self, depth: int = 0) -> list[tuple[int, Summary]]:
         return [(depth, self), *(pair for child in self.children for pair in child.walk(depth + 1))]
 
 
 def summarize(profile: Profile) -> Summary:
-    """Children are in order of their time, and then of their samples."""
-    summed = {*profile.root.metrics, FLOPS, _LEAST_TIME}
+    """Add up a profile's metrics from the leaves to the root. Children are sorted by time, and then by samples."""
+    summed = {*profile.root.metrics, FLOPS, _ROOFLINE_TIME}
 
     def summary(frame: Frame) -> Summary:
         totals = Counter({name: x for name, x in frame.metrics.items() if not isinstance(x, str)})
         totals[FLOPS] = totals[FLOPS] or sum(totals[name] for name in _WIDTHS)
         if frame.is_step:
             device = profile.devices.get(frame.metrics["device_type"], {}).get(str(frame.metrics.get("device_id")), {})
-            totals[_LEAST_TIME] = _least_time(totals, device)  # type: ignore[assignment]
+            totals[_ROOFLINE_TIME] = _roofline_time(totals, device)  # type: ignore[assignment]
         children = sorted(map(summary, frame.children.values()), key=lambda x: (-x.totals[TIME], -x.totals[SAMPLES]))
         for child in children:
             totals.update({name: x for name, x in child.totals.items() if name in summed})
@@ -60,10 +61,12 @@ def summarize(profile: Profile) -> Summary:
 
 
 def peak(device: dict[str, Any], name: str) -> float | None:
+    """One of a device's measured peak rates, or None if it is missing or implausible."""
     return value if isinstance(value := device.get(name), int | float) and 0 < value < 1e30 else None
 
 
-def _least_time(totals: Counter[str], device: dict[str, Any]) -> float:
+def _roofline_time(totals: Counter[str], device: dict[str, Any]) -> float:
+    """The least nanoseconds that a step could take at the device's peak rates, or 0 if a needed rate is unknown."""
     amounts = {
         PEAK_FLOPS: totals[FLOPS] - totals[BYTE_FLOPS],
         PEAK_BYTE_FLOPS: totals[BYTE_FLOPS],
@@ -77,7 +80,7 @@ def _least_time(totals: Counter[str], device: dict[str, Any]) -> float:
 
 
 def steps(root: Summary) -> list[Summary]:
-    """Each once, whatever scopes it ran in, the longest first. Their children are merged too."""
+    """List the steps, the longest first. A step that ran in several scopes is merged into one, with its children."""
     merged: dict[str, Summary] = {}
     for _, step in root.walk():
         if step.is_step:
@@ -97,11 +100,16 @@ def lines(among: list[Summary]) -> dict[Line, Counter[str]]:
 
 
 def waiting_samples(among: list[Summary]) -> int:
+    """Count the samples of these steps that found a worker waiting in the thread pool."""
     return sum(child.totals[SAMPLES] for step in among for child in step.children if child.name == WAITING)
 
 
 def selected(profile: Profile, include: str | None, exclude: str | None) -> Profile:
-    """Keep the paths that pass through a frame that `include` finds, and drop what lies in one that `exclude` finds."""
+    """Filter a profile by regular expressions on frame names.
+
+    It keeps the paths through a frame that matches `include`, and drops every frame that matches `exclude`, with all
+    below it.
+    """
     wanted, unwanted = _finder(include, True), _finder(exclude, False)
 
     def kept(frame: Frame, found: bool) -> Frame | None:
@@ -124,13 +132,13 @@ def _finder(pattern: str | None, otherwise: bool) -> Callable[[str], bool]:
 
 
 def share(frame: Summary, root: Summary) -> float:
-    """Of the time, or for a frame that has none, such as a line, of the samples."""
+    """A frame's share of the root's time. For a frame with no time, such as a line, it is the share of samples."""
     metric = TIME if frame.totals[TIME] else SAMPLES
     return abs(frame.totals[metric] / root.totals[metric]) if root.totals[metric] else 0
 
 
 def pruned(root: Summary, threshold: float, depth: int | None) -> Summary:
-    """Without the frames under `threshold` per cent or below `depth`. What they held still counts in those above."""
+    """Drop the frames under `threshold` per cent or deeper than `depth`. Their metrics still count in their parents."""
 
     def prune(frame: Summary, left: int | None) -> Summary:
         large = [child for child in frame.children if 100 * share(child, root) >= threshold and left != 0]
@@ -142,7 +150,10 @@ def pruned(root: Summary, threshold: float, depth: int | None) -> Summary:
 def difference(
     before: Summary | None, after: Summary | None, depth: int = 0
 ) -> list[tuple[int, str, Counter[str], Counter[str]]]:
-    """Each frame of either, by depth and name, with its totals in both. The largest change comes first."""
+    """Compare two trees, with a row of (depth, name, totals before, totals after) for each frame of either.
+
+    Among siblings, the largest change comes first.
+    """
     sides = [{child.name: child for child in side.children} if side else {} for side in (before, after)]
     parts = [difference(sides[0].get(name), sides[1].get(name), depth + 1) for name in sides[0] | sides[1]]
     parts.sort(key=lambda rows: [-abs(rows[0][3][metric] - rows[0][2][metric]) for metric in (TIME, SAMPLES)])

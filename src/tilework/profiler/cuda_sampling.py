@@ -1,4 +1,4 @@
-"""Samples each launch on an NVIDIA GPU by itself, since nodes share kernels and an address cannot name the node."""
+"""PC sampling on NVIDIA GPUs. Each launch is sampled alone, since nodes share kernels and an address names no node."""
 
 import contextlib
 import functools
@@ -12,7 +12,7 @@ from tilework.backends.cuda.driver import call
 from tilework.core.location import is_builtin
 from tilework.profiler.frames import SAMPLES, Line
 from tilework.profiler.options import Sampling
-from tilework.profiler.runs import Target
+from tilework.profiler.runs import Destination
 from tilework.profiler.sources import definition_at
 from tilework.profiler.tree import Tree
 from tilework.runtime import Device
@@ -21,6 +21,8 @@ _DEFAULT_PERIOD, _LEAST_PERIOD, _MOST_PERIOD = 10, 5, 31  # each is a power of t
 
 
 class CudaSampler:
+    """Samples one GPU through CUPTI, for all sessions."""
+
     def __init__(self, device: Device, sampling: Sampling) -> None:
         adapter: Any = device._adapter
         self._driver, self._lock = adapter._driver, threading.Lock()
@@ -33,7 +35,8 @@ class CudaSampler:
             self._cupti: cupti.PcSampling | None = cupti.PcSampling(int(call("cuCtxGetCurrent")), period)
 
     @contextlib.contextmanager
-    def sampling(self, targets: tuple[Target, ...], launch: int) -> Iterator[None]:
+    def sampling(self, destinations: tuple[Destination, ...], launch: int) -> Iterator[None]:
+        """Sample the launch that is made inside this block, and add its lines and stall reasons to the trees."""
         with self._lock, self._driver.current():
             if self._cupti is None:  # another thread has ended the session
                 yield
@@ -46,16 +49,18 @@ class CudaSampler:
             finally:
                 samples = self._cupti.stop()
             lost, self._cupti.dropped = self._cupti.dropped, 0
-        launches = targets[0].launches
+        launches = destinations[0].launches
         cubin = launches.codes[launch]
         # Another library's kernels may run in the same context meanwhile.
         ours = [each for each in samples if each.checksum == self._checksum(cubin) and each.stalls]
-        for target in targets:
-            assert isinstance(target.store, Tree)
-            target.store.add_facts(launches.processor, self._facts, lost)
+        for destination in destinations:
+            assert isinstance(destination.store, Tree)
+            destination.store.add_facts(launches.processor, self._facts, lost)
             for each in ours:
                 line = self._line(cubin, each.function, each.offset, launches.kernels[launch])
-                target.store.add_line(target, launch, line, {SAMPLES: sum(each.stalls.values()), **each.stalls})
+                destination.store.add_line(
+                    destination, launch, line, {SAMPLES: sum(each.stalls.values()), **each.stalls}
+                )
 
     def close(self) -> None:
         with self._lock, self._driver.current():
@@ -65,6 +70,7 @@ class CudaSampler:
 
 
 def _line(cubin: bytes, function: bytes, offset: int, kernel: str) -> Line | None:
+    """The Python line of an offset in a cubin, or None for code from a builtin or a header."""
     place = cupti.source_line(cubin, function, offset)
     if place is None or is_builtin(place[0]) or place[0].endswith((".cu", ".h", ".hpp")):
         return None

@@ -1,4 +1,4 @@
-"""A tree of frames, and its file: Hatchet's JSON, as Proton writes it."""
+"""A profile as a tree of frames, and its file format: Hatchet's JSON, as Proton writes it."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tilework.core.errors import InputError
-from tilework.core.files import save_text
+from tilework.system.files import save_text
 
 Metrics = dict[str, Any]
 TIME, COUNT, SAMPLES, FLOPS, BYTE_FLOPS, BYTES = "time (ns)", "count", "num_samples", "flops", "flops8", "bytes"
@@ -22,6 +22,8 @@ _DEEPEST = 250
 
 
 class Line(NamedTuple):
+    """A line of Python source. As a frame's name it is written `file:line@function`."""
+
     file: str
     line: int
     function: str
@@ -37,19 +39,21 @@ class Line(NamedTuple):
 
 @dataclass
 class Frame:
-    """Its metrics are its own, without those of its children."""
+    """A node of a profile's tree. Its metrics are exclusive: they leave out those of its children."""
 
     name: str
     metrics: Metrics = field(default_factory=dict)
     children: dict[str, Frame] = field(default_factory=dict)
 
     def at(self, path: Iterable[str]) -> Frame:
+        """Return the descendant at this path of names, creating any frame that is missing."""
         frame = self
         for name in path:
             frame = frame.children.get(name) or frame.children.setdefault(name, Frame(name))
         return frame
 
     def add(self, metrics: Metrics) -> None:
+        """Add metrics to the frame. Numbers are summed, and a string replaces the earlier value."""
         for name, value in metrics.items():
             earlier = self.metrics.get(name, 0)
             self.metrics[name] = value if isinstance(value, str) or isinstance(earlier, str) else earlier + value
@@ -61,12 +65,17 @@ class Frame:
 
     @property
     def is_step(self) -> bool:
+        """Whether the frame is a kernel launch or a host node, and not a scope or a line."""
         return "device_type" in self.metrics
 
 
 @dataclass
 class Profile:
-    """`devices` is by type, then by number. `listings` is what `listings.py` makes, and lies in a file of its own."""
+    """A tree of frames, with facts about the devices that it ran on.
+
+    `devices` is keyed by type, then by number. `listings` comes from `Listings.finish`, and is saved in a file of its
+    own.
+    """
 
     root: Frame
     devices: dict[str, dict[str, dict[str, Any]]]
@@ -98,6 +107,7 @@ class Profile:
 
 
 def _fault(error: Exception) -> str:
+    """Describe why a file could not be read as a profile."""
     match error:
         case json.JSONDecodeError():
             return f"it is not valid JSON at line {error.lineno}, column {error.colno}"

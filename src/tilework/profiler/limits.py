@@ -1,4 +1,4 @@
-"""Measures what a device can do at best, with three small kernels: float32 and int8 operations, and memory traffic."""
+"""Measures a device's roofline with three small kernels: peak float32 rate, peak int8 rate and memory bandwidth."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 import tilework.language as tl
-from tilework.core.target import GpuTarget, Target
+from tilework.core.target import CpuTarget, GpuTarget
 from tilework.language import Array, constexpr
 from tilework.language.compiled import CompiledKernel
 from tilework.language.jit import Kernel, jit
@@ -16,8 +16,8 @@ from tilework.profiler.frames import TIME
 from tilework.profiler.sessions import private_tree
 from tilework.runtime.backend import Backend
 
-_TURNS, _DEPTH = 4096, 64
-_STREAMED_BYTES = 256 << 20  # well beyond most caches
+_ITERATIONS, _DEPTH = 4096, 64
+_READ_BYTES = 256 << 20  # well beyond most caches
 _PROGRAM_BYTES = 256 << 10
 _ATTEMPTS = 8
 
@@ -25,7 +25,7 @@ _ATTEMPTS = 8
 @jit
 def multiply_add(x: Array, out: Array, WIDTH: constexpr) -> None:
     acc, factor = x.load([0], [WIDTH]), x.load([1])
-    for _ in range(_TURNS):
+    for _ in range(_ITERATIONS):
         acc = tl.fma(acc, factor, factor)
     out.store([tl.program_id(0) * WIDTH], acc)
 
@@ -33,15 +33,15 @@ def multiply_add(x: Array, out: Array, WIDTH: constexpr) -> None:
 @jit
 def multiply_bytes(a: Array, b: Array, out: Array, ROWS: constexpr, COLUMNS: constexpr, FIT: constexpr) -> None:
     acc = tl.zeros((ROWS, COLUMNS), tl.int32)
-    for turn in range(_TURNS // 2):
-        k = 2 * turn % _DEPTH
+    for iteration in range(_ITERATIONS // 2):
+        k = 2 * iteration % _DEPTH
         left = a.load([0, k], [ROWS, 2], inside=True)
         acc = tl.dot(left, b.load([k, 0], [2, COLUMNS], inside=True), acc, packed=True, pairs_fit=FIT)
     out.store([tl.program_id(0) * ROWS, 0], acc)
 
 
 @jit
-def stream(x: Array, out: Array, WIDTH: constexpr, SPAN: constexpr) -> None:
+def read_memory(x: Array, out: Array, WIDTH: constexpr, SPAN: constexpr) -> None:
     total = tl.zeros((WIDTH,), tl.float32)
     for at in range(0, SPAN, WIDTH):
         total += x.load([tl.program_id(0) * SPAN + at], [WIDTH], inside=True)
@@ -49,33 +49,35 @@ def stream(x: Array, out: Array, WIDTH: constexpr, SPAN: constexpr) -> None:
 
 
 def measure_limits(backend: Backend) -> dict[str, float]:
-    """Per second, on all of the device's cores. This takes about a second."""
+    """Measure a device's peak rates per second, on all of its cores. This takes about a second."""
     target = backend.target
     programs = 16 * (target.compute_units if isinstance(target, GpuTarget) else backend.workers(None))
-    width = target.lanes * (12 if target.registers <= 16 or isinstance(target, GpuTarget) else 24)
+    width = target.parallel_width * (12 if isinstance(target, GpuTarget) or target.registers <= 16 else 24)
     x, out = np.full(width, 0.5, np.float32), np.empty(programs * width, np.float32)
-    limits = {PEAK_FLOPS: 2 * _TURNS * out.size / _least_seconds(backend, multiply_add, programs, x, out, width)}
+    limits = {PEAK_FLOPS: 2 * _ITERATIONS * out.size / _least_seconds(backend, multiply_add, programs, x, out, width)}
     if not isinstance(target, GpuTarget):
         limits[PEAK_BYTE_FLOPS] = _byte_rate(backend, target, programs)
-    programs, width = _STREAMED_BYTES // _PROGRAM_BYTES, 4 * target.lanes
-    x, out = backend.host_memory(_STREAMED_BYTES).view(np.float32), np.empty(programs * width, np.float32)
+    programs, width = _READ_BYTES // _PROGRAM_BYTES, 4 * target.parallel_width
+    x, out = backend.host_memory(_READ_BYTES).view(np.float32), np.empty(programs * width, np.float32)
     x[:] = 1  # pages that were never written are all one page
-    limits[PEAK_BYTES] = x.nbytes / _least_seconds(backend, stream, programs, x, out, width, _PROGRAM_BYTES // 4)
+    limits[PEAK_BYTES] = x.nbytes / _least_seconds(backend, read_memory, programs, x, out, width, _PROGRAM_BYTES // 4)
     return limits
 
 
-def _byte_rate(backend: Backend, target: Target, programs: int) -> float:
+def _byte_rate(backend: Backend, target: CpuTarget, programs: int) -> float:
+    """Measure the peak rate of int8 operations."""
     rows, columns = 4, target.lanes * (2 if target.registers <= 16 else 4)
     a, b = (
-        np.ones((rows, _DEPTH), np.int32 if target.byte_dot == "sdot" else np.uint32),
+        np.ones((rows, _DEPTH), np.int32 if target.activation_type == np.int8 else np.uint32),
         np.ones((_DEPTH, columns), np.int32),
     )
-    out, fit = np.empty((programs * rows, columns), np.int32), 2 * (target.byte_dot == "pairs")
-    return 8 * _TURNS * out.size / _least_seconds(backend, multiply_bytes, programs, a, b, out, rows, columns, fit)
+    instruction = target.dot_instruction(target.activation_type, "int8")
+    out, fit = np.empty((programs * rows, columns), np.int32), 2 if instruction and instruction.saturates else 0
+    return 8 * _ITERATIONS * out.size / _least_seconds(backend, multiply_bytes, programs, a, b, out, rows, columns, fit)
 
 
 def _least_seconds(backend: Backend, kernel: Kernel[..., None], programs: int, *arguments: Any) -> float:
-    """By the profiler's own clock, which on a GPU leaves the copies out."""
+    """Time the fastest of several launches. It uses the profiler's own clock, which on a GPU leaves out the copies."""
     launch: Launch = kernel._prepare((programs,), arguments, {})
     compiled = CompiledKernel(launch.specialisation.function, backend)
     return min(_seconds(lambda: compiled._run(launch.grid, launch.arguments.values)) for _ in range(_ATTEMPTS))

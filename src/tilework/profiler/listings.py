@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from tilework.profiler.frames import Frame, Line
-from tilework.profiler.runs import Launches
+from tilework.profiler.runs import TableInfo
 from tilework.profiler.sources import sources_of
+from tilework.system.forks import lazy_imports
 
 if TYPE_CHECKING:
     from tilework.profiler.symbols import KernelCode
@@ -17,13 +18,14 @@ _CONTEXT = 8  # instructions on each side of one with samples
 
 
 @dataclass
-class _Kernel:
+class _SampledKernel:
     name: str
     code: KernelCode
     steps: dict[str, None] = field(default_factory=dict)
     samples: Counter[int] = field(default_factory=Counter)  # by instruction
 
     def listing(self) -> dict[str, Any]:
+        """The instructions near those with samples, each as its number, offset, text, line and samples."""
         code = self.code
         near = {at + step for at in self.samples for step in range(-_CONTEXT, _CONTEXT + 1)}
         shown = sorted(at for at in near if 0 <= at < len(code.instructions))
@@ -32,16 +34,19 @@ class _Kernel:
 
 
 class Listings:
-    def __init__(self) -> None:
-        self._kernels: dict[bytes, _Kernel] = {}
+    """Collects the samples of CPU kernels by instruction."""
 
-    def add_samples(self, launches: Launches, launch: int, offset: int, count: int) -> Line | None:
-        """Gives the line that they count for."""
+    def __init__(self) -> None:
+        self._kernels: dict[bytes, _SampledKernel] = {}
+
+    def add_samples(self, launches: TableInfo, launch: int, offset: int, count: int) -> Line | None:
+        """Count samples at an offset in a launch's code, and return the Python line that they belong to."""
         if (code := launches.codes[launch]) not in self._kernels:
-            from tilework.profiler.symbols import KernelCode
+            with lazy_imports():
+                from tilework.profiler.symbols import KernelCode
 
             name = launches.kernels[launch]
-            self._kernels[code] = _Kernel(name, KernelCode(name, code, launches.processor.architecture))
+            self._kernels[code] = _SampledKernel(name, KernelCode(name, code, launches.processor.architecture))
         kernel = self._kernels[code]
         kernel.steps[launches.names[launch]] = None
         if (instruction := kernel.code.blamed(offset)) is None:
@@ -50,7 +55,7 @@ class Listings:
         return kernel.code.line(instruction)
 
     def finish(self, root: Frame) -> dict[str, Any]:
-        """An instruction is its number, offset, text, line and samples."""
+        """Return the source of the sampled functions and the listing of each sampled kernel, ready for JSON."""
         lines = {line for step in root.walk() if step.is_step for line in map(Line.parse, step.children) if line}
         if not lines and not self._kernels:
             return {}

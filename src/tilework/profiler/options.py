@@ -1,4 +1,4 @@
-"""What a session is asked to record."""
+"""The options of a profiling session, and their parser."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -14,6 +14,8 @@ _INTERVALS = range(20, 1_000_001)  # any shorter, and a thread would do little b
 
 @dataclass(frozen=True)
 class Sampling:
+    """The settings of the "pcsampling" mode."""
+
     interval: int | None = None  # in microseconds; each back end has its own default
     sampler: str = "auto"
 
@@ -31,6 +33,7 @@ class Options:
     hook: str | None
 
     def covers(self, backend: str | None) -> bool:
+        """Whether the session records this back end. None stands for any."""
         return self.backend is None or backend in (None, self.backend)
 
 
@@ -51,6 +54,7 @@ def parse_options(context: object, data: object, backend: object, mode: object, 
 
 
 def cannot_sample(backend: str) -> str:
+    """The message for a back end that has no sampler."""
     return f"the {backend} back end cannot sample, only time its kernels; {' and '.join(SAMPLING_BACKENDS)} can"
 
 

@@ -1,4 +1,4 @@
-"""A profile as one HTML page that needs nothing else. Names reach it only as JSON, and page.js shows them as text."""
+"""Renders a profile as a self-contained HTML page. Names reach it only as JSON, and page.js shows them as text."""
 
 import base64
 import hashlib
@@ -13,7 +13,7 @@ from tilework.profiler.sources import sources_for
 
 
 def render(title: str, profile: Profile, shown: Summary) -> str:
-    """`shown` is what the flame graph has. Everything else covers the whole of `profile`."""
+    """Return the page's HTML. The flame graph shows `shown`, and everything else covers the whole of `profile`."""
     root = analysis.summarize(profile)
     steps = analysis.steps(root)
     devices = [facts for each in profile.devices.values() for facts in each.values()]
@@ -36,8 +36,8 @@ def render(title: str, profile: Profile, shown: Summary) -> str:
 
 def _device(facts: dict[str, Any]) -> dict[str, Any]:
     peaks = {"flops": PEAK_FLOPS, "byteFlops": PEAK_BYTE_FLOPS, "bytes": PEAK_BYTES}
-    words = {"name": facts.get("name") or facts.get("arch", ""), "lost": facts.get("lost_samples", 0)}
-    return {key: str(x) for key, x in words.items()} | {key: analysis.peak(facts, name) for key, name in peaks.items()}
+    texts = {"name": facts.get("name") or facts.get("arch", ""), "lost": facts.get("lost_samples", 0)}
+    return {key: str(x) for key, x in texts.items()} | {key: analysis.peak(facts, name) for key, name in peaks.items()}
 
 
 def _frame(frame: Summary) -> dict[str, Any]:

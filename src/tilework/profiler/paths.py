@@ -1,4 +1,4 @@
-"""Where in the user's program something happens, as the names of frames from the outermost in."""
+"""Call paths: where in the user's program something happens, as the names of frames from the outermost in."""
 
 import os
 import sys
@@ -14,20 +14,20 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _KEPT_AT_EACH_END = 60  # readers of JSON recurse, so a tree's depth must have a limit
 
 
-class Place(NamedTuple):
-    """Each thread and asynchronous task has its own."""
+class ScopeStack(NamedTuple):
+    """The scopes and the state that a thread or asynchronous task is in. Each has its own."""
 
     scopes: FramePath = ()
     state: FramePath = ()
     since: int = 0  # when the innermost scope was entered
-    outer: "Place | None" = None
+    outer: "ScopeStack | None" = None
 
 
-place: ContextVar[Place] = ContextVar("place", default=Place())  # noqa: B039
+place: ContextVar[ScopeStack] = ContextVar("place", default=ScopeStack())  # noqa: B039
 
 
 def current_path(context: str, scope: str | None = None) -> FramePath:
-    """Of what runs now, or else of the metrics of a scope that has just been left."""
+    """The call path of what runs now or, given `scope`, of the scope of that name that has just been left."""
     here = place.get()
     path = (here.scopes if context == "shadow" else _python_stack()) + (here.state if scope is None else (scope,))
     if len(path) > 2 * _KEPT_AT_EACH_END:
@@ -40,13 +40,12 @@ def _python_stack() -> FramePath:
     frame: FrameType | None = sys._getframe()
     while frame and frame.f_code is not call_as_outermost.__code__:
         file = frame.f_code.co_filename
-        is_ours = file.startswith(_PACKAGE) or "_tw_compiled" in frame.f_globals  # the latter is a launch's shortcut
-        if not is_ours and not file.startswith("<frozen "):
+        if not file.startswith((_PACKAGE, "<frozen ")):
             names.append(str(Line(file, frame.f_lineno, frame.f_code.co_name)))
         frame = frame.f_back
     return tuple(reversed(names))
 
 
 def call_as_outermost(function: Callable[[], object]) -> None:
-    """Python's stack, as a profile shows it, starts inside this call."""
+    """Call a function so that, in a profile, Python's stack starts inside it."""
     function()

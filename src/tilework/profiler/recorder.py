@@ -1,4 +1,4 @@
-"""The runtime's listener: takes each run to the active sessions, and to the samplers."""
+"""The profiler's listener on the runtime, which passes each run to the active sessions and the samplers."""
 
 from __future__ import annotations
 
@@ -20,24 +20,28 @@ import numpy as np
 from tilework.core.errors import DeviceError, ErrorCode, InputError
 from tilework.profiler.frames import COUNT, TIME, Metrics
 from tilework.profiler.options import SAMPLING_BACKENDS, Options, Sampling, cannot_sample
-from tilework.profiler.paths import Place, current_path, place
-from tilework.profiler.runs import Launches, Store, Target, frame_name
-from tilework.runtime.backend import Binding, Label, Listener, Processor, Table, Watch, hook
+from tilework.profiler.paths import ScopeStack, current_path, place
+from tilework.profiler.runs import Destination, SessionStore, TableInfo, frame_name
+from tilework.runtime.backend import Label, LaunchTable, Listener, Processor, RunSetup, Watch, hook
+from tilework.system.forks import lazy_imports
 
 if TYPE_CHECKING:
-    from tilework.profiler.cpu_sampling import CpuSampler, Source
+    from tilework.profiler.cpu_sampling import CpuSampler, SampledThread
     from tilework.profiler.cuda_sampling import CudaSampler
     from tilework.runtime import Device
 
 
 @dataclass(frozen=True, eq=False)
 class Session:
+    """One recording: its file, its options and the data so far."""
+
     path: Path
     options: Options
-    store: Store
+    store: SessionStore
 
 
 def checked_metrics(metrics: object) -> Metrics:
+    """Validate a user's metrics, and convert their values to plain Python types."""
     if not isinstance(metrics, Mapping):
         raise InputError(f"metrics are a dict of values by name, not {metrics!r}")
     checked: Metrics = {}
@@ -50,25 +54,29 @@ def checked_metrics(metrics: object) -> Metrics:
 
 
 class _Run(Watch):
+    """One run in progress, with the sessions and samplers that want its timings."""
+
     def __init__(self, work: np.ndarray | None) -> None:
         self.work = work
-        self.targets: list[tuple[Target, Metrics]] = []
-        self.sampled: tuple[Target, ...] = ()
+        self.destinations: list[tuple[Destination, Metrics]] = []
+        self.sampled: tuple[Destination, ...] = ()
         self.cpu: CpuSampler | None = None
-        self.caller: Source | None = None
+        self.caller: SampledThread | None = None
         self.cuda: CudaSampler | None = None
 
     def launching(self, number: int) -> AbstractContextManager[object]:
         return self.cuda.sampling(self.sampled, number) if self.cuda else contextlib.nullcontext()
 
     def finish(self, times: np.ndarray, spans: np.ndarray | None = None) -> None:
-        for target, metrics in self.targets:
-            target.store.add_run(target, times, spans, self.work, metrics)
+        for destination, metrics in self.destinations:
+            destination.store.add_run(destination, times, spans, self.work, metrics)
         if self.cpu and self.caller and spans is not None:
             self.cpu.end(self.caller, self.sampled, times, spans)
 
 
 class Recorder(Listener):
+    """The process's one listener. It owns the samplers, which the sessions share."""
+
     def __init__(self) -> None:
         self.reset()
 
@@ -76,25 +84,28 @@ class Recorder(Listener):
         self.active: tuple[Session, ...] = ()
         self.cpu: CpuSampler | None = None
         self._gpus: dict[Processor, CudaSampler | None] = {}  # None for one that cannot sample
-        self._launches: WeakKeyDictionary[Table, Launches] = WeakKeyDictionary()
+        self._launches: WeakKeyDictionary[LaunchTable, TableInfo] = WeakKeyDictionary()
         self._lock = threading.Lock()
 
     def listen_for(self, sessions: tuple[Session, ...]) -> None:
+        """Make these the active sessions. With none, the listener is removed, so that runs pay nothing."""
         self.active, hook.listener = sessions, self if sessions else None
 
     def open_samplers(self, options: Options) -> None:
-        """A GPU's is opened at its first run, since only that says which GPU is meant."""
+        """Open the samplers that these options need. A GPU's waits for the first run, which says which GPU is meant."""
         if options.sampling and options.covers("cpu") and not self.cpu:
-            from tilework.profiler.cpu_sampling import CpuSampler
+            with lazy_imports():
+                from tilework.profiler.cpu_sampling import CpuSampler
 
             self.cpu = CpuSampler(options.sampling)
         if options.sampling and options.backend == "cuda":
-            from tilework.backends.cuda import cupti
+            with lazy_imports():
+                from tilework.backends.cuda import cupti
 
             cupti.library()
 
-    def settle_samplers(self, live: list[Session]) -> None:
-        """Bring every session up to date, and close the samplers that none of these needs."""
+    def sync_samplers(self, live: list[Session]) -> None:
+        """Collect the pending samples, and close the samplers that none of the `live` sessions needs."""
         needed = [session.options for session in live if session.options.sampling]
         if self.cpu and any(options.covers("cpu") for options in needed):
             self.cpu.collect()
@@ -106,36 +117,36 @@ class Recorder(Listener):
                 if sampler := self._gpus.pop(processor):
                     sampler.close()
 
-    def watch(self, table: Table, binding: Binding | None) -> Watch | None:
-        launches = self._launches.get(table) or self._launches.setdefault(table, Launches.of(table))
-        kind, run = table.processor.kind, _Run(binding.work if binding else None)
+    def watch(self, table: LaunchTable, setup: RunSetup | None) -> Watch | None:
+        launches = self._launches.get(table) or self._launches.setdefault(table, TableInfo.of(table))
+        kind, run = table.processor.kind, _Run(setup.work if setup else None)
         sampling, described = None, None
         for session in self.active:
             options = session.options
             if not options.covers(kind):
                 continue
             own, metrics = launches, {}
-            if options.hook and binding and binding.metadata:
+            if options.hook and setup and setup.metadata:
                 if described is None:  # the user's function is called once, however many sessions ask
-                    described = checked_metrics(binding.metadata())
+                    described = checked_metrics(setup.metadata())
                 metrics = dict(described)
                 own = launches.renamed(str(metrics.pop("name", launches.names[0])))
-            target = Target(session.store, current_path(options.context), own)
-            run.targets.append((target, metrics))
+            destination = Destination(session.store, current_path(options.context), own)
+            run.destinations.append((destination, metrics))
             run.by_worker |= options.data == "trace" or options.sampling is not None
             if options.sampling:
-                sampling, run.sampled = options.sampling, (*run.sampled, target)
+                sampling, run.sampled = options.sampling, (*run.sampled, destination)
         if sampling and kind != "cpu":
             run.cuda = self._gpu_sampler(table, sampling)
         elif sampling and (cpu := self.cpu):
             run.cpu, run.caller = cpu, cpu.begin()
-        return run if run.targets else None
+        return run if run.destinations else None
 
     @contextlib.contextmanager
     def host_node(self, name: str, has_body: bool) -> Iterator[None]:
-        """The steps of a body have their own times, so its node is only a scope around them."""
+        """Time a node that runs in Python. A node with a body becomes a scope, since its steps have their own times."""
         outer, name, start = place.get(), frame_name(Label("host", (name,))), time.monotonic_ns()
-        place.set(Place((*outer.scopes, name), outer.state, start, outer))
+        place.set(ScopeStack((*outer.scopes, name), outer.state, start, outer))
         try:
             yield
         finally:
@@ -150,12 +161,16 @@ class Recorder(Listener):
                     session.store.add_frame((*current_path(context), name), metrics, start, end)
 
     def add_scope(self, name: str, metrics: Metrics, start: int, end: int) -> None:
+        """Record a scope that has just been left."""
         for session in self.active:
             if metrics or session.options.context == "shadow" or session.options.data == "trace":
                 session.store.add_frame(current_path(session.options.context, name), metrics, start, end)
 
     def _gpu_sampler(self, table: Any, sampling: Sampling) -> CudaSampler | None:
-        """A run is never lost for want of samples: it is timed, after one warning."""
+        """Return the sampler of a table's GPU.
+
+        If it cannot sample, warn once and return None, so runs are only timed.
+        """
         with self._lock:
             if (processor := table.processor) not in self._gpus:
                 self._gpus[processor] = None
@@ -169,7 +184,8 @@ class Recorder(Listener):
 def _open_gpu_sampler(device: Device, sampling: Sampling) -> CudaSampler:
     if device.kind not in SAMPLING_BACKENDS:
         raise DeviceError(cannot_sample(device.kind), ErrorCode.UNSUPPORTED_FEATURE)
-    from tilework.profiler.cuda_sampling import CudaSampler
+    with lazy_imports():
+        from tilework.profiler.cuda_sampling import CudaSampler
 
     return CudaSampler(device, sampling)
 

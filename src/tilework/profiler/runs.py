@@ -1,4 +1,4 @@
-"""A run of a table, as the profiler keeps it."""
+"""What the profiler keeps of a launch table, and the interface of the stores that record its runs."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ import numpy as np
 
 from tilework.profiler.frames import Metrics
 from tilework.profiler.paths import FramePath
-from tilework.runtime.backend import Label, Processor, Table
+from tilework.runtime.backend import Label, LaunchTable, Processor
 
 
 @dataclass(frozen=True, eq=False)
-class Launches:
-    """What stays the same from run to run. It does not keep the table alive."""
+class TableInfo:
+    """The names and code of a launch table's launches. It does not keep the table alive."""
 
     key: str  # equal for equal tables, so that loading a model again and again adds nothing to a tree
     processor: Processor
@@ -27,15 +27,16 @@ class Launches:
     extents: np.ndarray  # on a CPU, the address of each one's code, and a bound on its length
 
     @staticmethod
-    def of(table: Table) -> Launches:
+    def of(table: LaunchTable) -> TableInfo:
         loaded: list[Any] = [kernel for kernel, _ in table.launches]
         labels = table.labels or [Label("kernel")] * len(loaded)
         names, codes = list(map(frame_name, labels)), [kernel.code for kernel in loaded]
         key = hashlib.sha256(repr((table.processor, names, list(map(hash, codes)))).encode()).hexdigest()
         extents = np.array([(getattr(kernel, "entry", 0), len(kernel.code)) for kernel in loaded], np.int64)
-        return Launches(key, table.processor, names, [label.kernel for label in labels], codes, extents)
+        return TableInfo(key, table.processor, names, [label.kernel for label in labels], codes, extents)
 
-    def renamed(self, name: str) -> Launches:
+    def renamed(self, name: str) -> TableInfo:
+        """A copy under another name, for a table of one launch."""
         return replace(self, key=self.key + name, names=[name])
 
 
@@ -43,26 +44,35 @@ def frame_name(label: Label) -> str:
     return f"{', '.join(label.nodes)} [{label.kernel}]" if label.nodes else label.kernel
 
 
-class Target(NamedTuple):
-    """Where one session files a run."""
+class Destination(NamedTuple):
+    """Where one session records a run: a store, a call path in it, and the table that ran."""
 
-    store: Store
+    store: SessionStore
     path: FramePath
-    launches: Launches
+    launches: TableInfo
 
 
-class Store(ABC):
-    """A session's data. Any thread may add to it."""
+class SessionStore(ABC):
+    """A session's recorded data, as a tree or a trace. Any thread may add to it."""
 
     @abstractmethod
     def add_run(
-        self, target: Target, times: np.ndarray, spans: np.ndarray | None, work: np.ndarray | None, metrics: Metrics
+        self,
+        destination: Destination,
+        times: np.ndarray,
+        spans: np.ndarray | None,
+        work: np.ndarray | None,
+        metrics: Metrics,
     ) -> None:
-        """The arrays are as in `Watch.finish` and `Binding`. `metrics` are a hook's, for a table of one launch."""
+        """Record one run of a launch table.
+
+        The arrays are as in `Watch.finish` and `RunSetup`. `metrics` come from a kernel's `launch_metadata`, so only a
+        table of one launch has any.
+        """
 
     @abstractmethod
     def add_frame(self, path: FramePath, metrics: Metrics, start: int, end: int) -> None:
-        """A scope, or a node that ran on the host."""
+        """Record a scope, or a node that ran on the host."""
 
     @abstractmethod
     def save(self, path: Path) -> None: ...

@@ -9,13 +9,15 @@ from typing import Any, Self, TypeVar, cast
 
 from tilework.core.errors import InputError
 from tilework.profiler.frames import Metrics
-from tilework.profiler.paths import Place, place
+from tilework.profiler.paths import ScopeStack, place
 from tilework.profiler.recorder import checked_metrics, recorder
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def around_calls(function: Function, manager: Callable[[], AbstractContextManager[object]]) -> Function:
+    """Wrap a function or coroutine function so that each call runs inside a new `manager()`."""
+
     def call(*arguments: Any, **keywords: Any) -> Any:
         with manager():
             return function(*arguments, **keywords)
@@ -29,7 +31,7 @@ def around_calls(function: Function, manager: Callable[[], AbstractContextManage
 
 
 class _Annotation:
-    """A context manager and a decorator. It keeps nothing of one use, so threads and recursive calls can share it."""
+    """A context manager that is also a decorator. It holds no state, so threads and recursive calls can share it."""
 
     def __init__(self, name: str) -> None:
         if not isinstance(name, str):
@@ -41,17 +43,17 @@ class _Annotation:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        place.set(place.get().outer or Place())
+        place.set(place.get().outer or ScopeStack())
 
     def __call__(self, function: Function) -> Function:
         return around_calls(function, lambda: self)
 
-    def _inside(self, outer: Place) -> Place:
+    def _inside(self, outer: ScopeStack) -> ScopeStack:
         raise NotImplementedError
 
 
 class scope(_Annotation):
-    """A frame around what runs inside. Its `metrics` are added up over its uses."""
+    """Adds a named frame to the profile, around whatever runs inside it. Its `metrics` are summed over its uses."""
 
     def __init__(self, name: str, metrics: Mapping[str, float | str] | None = None) -> None:
         super().__init__(name)
@@ -64,8 +66,8 @@ class scope(_Annotation):
             now = time.monotonic_ns()
             recorder.add_scope(self._name, self._measured(now - since), since, now)
 
-    def _inside(self, outer: Place) -> Place:
-        return Place((*outer.scopes, self._name), outer.state, time.monotonic_ns(), outer)
+    def _inside(self, outer: ScopeStack) -> ScopeStack:
+        return ScopeStack((*outer.scopes, self._name), outer.state, time.monotonic_ns(), outer)
 
     def _measured(self, nanoseconds: int) -> Metrics:
         return self._metrics
@@ -79,7 +81,7 @@ class cpu_timed_scope(scope):
 
 
 class state(_Annotation):
-    """A frame just above each kernel that runs inside. An inner state takes the place of an outer one."""
+    """Adds a named frame directly above each kernel that runs inside it. An inner state replaces an outer one."""
 
-    def _inside(self, outer: Place) -> Place:
-        return Place(outer.scopes, (self._name,), outer.since, outer)
+    def _inside(self, outer: ScopeStack) -> ScopeStack:
+        return ScopeStack(outer.scopes, (self._name,), outer.since, outer)

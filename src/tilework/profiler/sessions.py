@@ -13,12 +13,12 @@ from pathlib import Path
 from typing import Any, overload
 
 from tilework.core.errors import InputError
-from tilework.core.files import check_destination
 from tilework.profiler.options import SUFFIXES, Options, parse_options
 from tilework.profiler.recorder import Session, recorder
 from tilework.profiler.scopes import Function, around_calls
 from tilework.profiler.trace import Trace
 from tilework.profiler.tree import Tree
+from tilework.system.files import check_destination
 
 Name = str | os.PathLike[str] | None
 DEFAULT_NAME = "tilework"
@@ -38,7 +38,7 @@ def start(
     mode: str | None = None,
     hook: str | None = None,
 ) -> int:
-    """Start recording to NAME.hatchet, or for a trace NAME.chrome_trace, and give the session's number.
+    """Start recording to NAME.hatchet, or for a trace NAME.chrome_trace, and return the session's number.
 
     `context` is "shadow", for the frames of `scope`, or "python", for Python's stack. `data` is "tree" or "trace".
     `backend` limits it to one kind of device. `mode` is None, or "pcsampling" with options such as ":interval=100".
@@ -57,6 +57,7 @@ def start(
 
 
 def file_of(name: Name, data: str) -> Path:
+    """The absolute path of the file that a session of this name and kind of data writes."""
     if not isinstance(name, str | os.PathLike | None) or name == "" or "\0" in str(name):
         raise InputError(f"a profile's name is a path, not {name!r}")
     stem = os.fspath(DEFAULT_NAME if name is None else name).removesuffix(SUFFIXES[data])
@@ -107,10 +108,10 @@ def finalize(session: int | None = None, output_format: str | None = None) -> No
 
 
 def _end(number: int) -> None:
-    recorder.settle_samplers(list(_live.values()))
+    recorder.sync_samplers(list(_live.values()))
     _live[number].store.save(_live[number].path)
     del _live[number]
-    recorder.settle_samplers(list(_live.values()))
+    recorder.sync_samplers(list(_live.values()))
 
 
 def _chosen(session: int | None) -> dict[int, Session]:
@@ -154,7 +155,7 @@ def profile(
 
 @contextlib.contextmanager
 def _during_call(begin: Callable[[], int]) -> Iterator[None]:
-    """Calls may nest or overlap, so only the last to end pauses the session."""
+    """Keep a session active during a call. Calls may nest or overlap, so only the last to end pauses it."""
     with _lock:
         before = recorder.active
         number = begin()
@@ -171,7 +172,10 @@ def _during_call(begin: Callable[[], int]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def pinned(session: int) -> Iterator[None]:
-    """While the command line runs a script, the script's `start` gives this session and its `finalize` leaves it."""
+    """Make one session stand for all others: inside the block `start` returns it, and `finalize` leaves it open.
+
+    The command line uses this while it profiles a script that has sessions of its own.
+    """
     _pinned.append(session)
     try:
         yield
@@ -181,7 +185,7 @@ def pinned(session: int) -> Iterator[None]:
 
 @contextlib.contextmanager
 def private_tree(mode: str | None = None) -> Iterator[Tree]:
-    """A session that has no file, for Tilework's own measurements. The others are paused meanwhile."""
+    """Record the block into a tree with no file, for Tilework's own measurements. Other sessions pause meanwhile."""
     with _lock:
         session = Session(Path(), parse_options("shadow", "tree", None, mode, None), tree := Tree())
         others = recorder.active
@@ -191,11 +195,11 @@ def private_tree(mode: str | None = None) -> Iterator[Tree]:
             yield tree
         finally:
             recorder.listen_for(others)
-            recorder.settle_samplers(list(_live.values()))
+            recorder.sync_samplers(list(_live.values()))
 
 
 def _forget_in_child() -> None:
-    """The sessions are the parent's. A sampler's memory is not mapped here, so it must never be unmapped either."""
+    """Drop the parent's sessions after a fork. A sampler is leaked, since its memory is not mapped in the child."""
     global _lock
     if recorder.cpu:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(recorder.cpu))

@@ -36,7 +36,10 @@ def sources_of(lines: Iterable[Line]) -> Sources:
 
 
 def sources_for(profile: Profile, lines: Iterable[Line]) -> Sources:
-    """As they were when it was recorded, or else as they are now. A name from a file leads only to Python source."""
+    """The functions that hold these lines, as saved with the profile or else as they are on disk now.
+
+    A profile may come from anywhere, so only `.py` files are read.
+    """
     kept: Sources | None = profile.listings.get("sources")
     return kept or sources_of(line for line in lines if line.file.endswith(".py") and os.path.isfile(line.file))
 

@@ -1,4 +1,4 @@
-"""From an offset in a CPU kernel to its Python line and its instruction, through the object's DWARF tables."""
+"""Maps an offset in a CPU kernel to its instruction and its Python line, through the object's DWARF tables."""
 
 import bisect
 import io
@@ -12,6 +12,7 @@ from elftools.elf.elffile import ELFFile
 from tilework.backends.cpu.backend import ENTRY
 from tilework.core.location import is_builtin
 from tilework.profiler.frames import Line
+from tilework.system.forks import lazy_imports
 
 _MACHINES = {
     "x86_64": (capstone.CS_ARCH_X86, capstone.CS_MODE_64),
@@ -20,7 +21,7 @@ _MACHINES = {
 _BRANCH = re.compile(r"(?:j\w+|b|b\.\w+|[ct]bn?z) (?:.*[ #])?(0x[0-9a-f]+|\d)")
 
 
-class Instruction(NamedTuple):
+class MachineInstruction(NamedTuple):
     offset: int
     text: str
 
@@ -36,14 +37,19 @@ class _Call(NamedTuple):
 
 
 class KernelCode:
+    """A CPU kernel's ELF object, disassembled and with its line table read."""
+
     def __init__(self, name: str, code: bytes, architecture: str) -> None:
         elf: Any = ELFFile(io.BytesIO(code))
         (symbol,) = elf.get_section_by_name(".symtab").get_symbol_by_name(ENTRY)
         self._start, self._size = symbol["st_value"], symbol["st_size"]
-        reader = capstone.Cs(*_MACHINES[architecture])
+        with lazy_imports():  # each reader tries to import an optional part of Capstone
+            reader = capstone.Cs(*_MACHINES[architecture])
         reader.skipdata = True  # an instruction newer than the disassembler shows as bytes
         text = elf.get_section(symbol["st_shndx"]).data()[self._start : self._start + self._size]
-        self.instructions = [Instruction(at, f"{op} {rest}".strip()) for at, _, op, rest in reader.disasm_lite(text, 0)]
+        self.instructions = [
+            MachineInstruction(at, f"{op} {rest}".strip()) for at, _, op, rest in reader.disasm_lite(text, 0)
+        ]
         self._targets = {int(found[1], 0) for each in self.instructions if (found := _BRANCH.fullmatch(each.text))}
 
         self._dwarf = elf.get_dwarf_info()
@@ -56,10 +62,10 @@ class KernelCode:
         self._calls: dict[int, list[_Call]] = {}
 
     def blamed(self, offset: int) -> int | None:
-        """Which of the instructions a sample counts for.
+        """The index of the instruction that a sample at this offset counts for, or None if it is outside the kernel.
 
-        An interrupt waits for the slow instruction to end, so a sample has the address of the next one. Only where a
-        branch arrives is the one before no guide.
+        This corrects for skid. An interrupt waits for a slow instruction to end, so a sample has the address of the
+        next one. At a branch target the previous instruction is no guide, so the sample stays where it is.
         """
         if offset >= self._size:
             return None
@@ -67,7 +73,7 @@ class KernelCode:
         return bisect.bisect_right(self.instructions, offset, key=lambda each: each.offset) - 1
 
     def line(self, instruction: int) -> Line | None:
-        """The innermost one that is not in the language's builtins."""
+        """The Python line of an instruction: the innermost inlined one that is not in the language's builtins."""
         address = self._start + self.instructions[instruction].offset
         row = bisect.bisect_right(self._rows, address, key=lambda each: each[0]) - 1
         file, line = (self._files[self._rows[row][1]], self._rows[row][2]) if row >= 0 else ("", 0)

@@ -1,4 +1,4 @@
-"""Adds runs and samples up by frame. Its size depends on how many frames there are, not on how long it records."""
+"""Aggregates runs and samples by frame. Its size depends on the number of frames, not on how long it records."""
 
 import threading
 from collections import Counter, defaultdict
@@ -22,8 +22,9 @@ from tilework.profiler.frames import (
     Metrics,
     Profile,
 )
+from tilework.profiler.listings import Listings
 from tilework.profiler.paths import FramePath
-from tilework.profiler.runs import Launches, Store, Target
+from tilework.profiler.runs import Destination, SessionStore, TableInfo
 from tilework.runtime.backend import Processor
 
 IN_POOL = -1  # in place of a sample's offset in its kernel
@@ -32,7 +33,9 @@ _KINDS = ("(inc)", "(exc)", "(pty)")
 
 @dataclass
 class _Totals:
-    launches: Launches
+    """The sums over all runs of one launch table at one call path."""
+
+    launches: TableInfo
     times: np.ndarray  # sums of starts and of ends. They may wrap around, which leaves their difference right.
     work: np.ndarray
     runs: int = 0
@@ -42,13 +45,16 @@ class _Totals:
     samples: Counter[tuple[int, int]] = field(default_factory=Counter)  # by launch and offset
     extra: defaultdict[int, Frame] = field(default_factory=lambda: defaultdict(lambda: Frame("")))  # by launch
 
-    def settle_work(self, following: np.ndarray | None) -> None:
+    def flush_work(self, following: np.ndarray | None) -> None:
+        """Add the counted runs of the latest shape to `work`, and start counting runs whose work is `following`."""
         if self.latest_work is not None:
             self.work += self.latest_work * float(self.repeats)
         self.latest_work, self.repeats = following, 0
 
 
-class Tree(Store):
+class Tree(SessionStore):
+    """A store that sums runs and samples into a `Profile`."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._root = Frame("ROOT")
@@ -57,10 +63,15 @@ class Tree(Store):
         self._facts: dict[Processor, dict[str, Any]] = defaultdict(dict)
 
     def add_run(
-        self, target: Target, times: np.ndarray, spans: np.ndarray | None, work: np.ndarray | None, metrics: Metrics
+        self,
+        destination: Destination,
+        times: np.ndarray,
+        spans: np.ndarray | None,
+        work: np.ndarray | None,
+        metrics: Metrics,
     ) -> None:
         with self._lock:
-            totals = self._totals_of(target)
+            totals = self._totals_of(destination)
             if len(times) < len(totals.times):
                 totals.missed.update(range(len(times), len(totals.times)))
                 rest = (0, len(totals.times) - len(times)), (0, 0)
@@ -68,7 +79,7 @@ class Tree(Store):
             totals.runs += 1
             totals.times += times
             if work is not totals.latest_work:
-                totals.settle_work(work)
+                totals.flush_work(work)
             totals.repeats += 1
             if metrics:
                 self._add_custom(totals.extra[0], metrics)
@@ -77,16 +88,18 @@ class Tree(Store):
         with self._lock:
             self._add_custom(self._root.at(path), metrics)
 
-    def add_samples(self, target: Target, samples: Iterable[tuple[int, int]]) -> None:
-        """Each is a launch's number, and an offset in its code or `IN_POOL`."""
+    def add_samples(self, destination: Destination, samples: Iterable[tuple[int, int]]) -> None:
+        """Count CPU samples. Each is a launch's number, with an offset in its code or `IN_POOL`."""
         with self._lock:
-            self._totals_of(target).samples.update(samples)
+            self._totals_of(destination).samples.update(samples)
 
-    def add_line(self, target: Target, launch: int, line: Line | None, metrics: Metrics) -> None:
+    def add_line(self, destination: Destination, launch: int, line: Line | None, metrics: Metrics) -> None:
+        """Add a GPU's sampled metrics to a line of a launch, or to the launch itself if the line is unknown."""
         with self._lock:
-            self._totals_of(target).extra[launch].at([str(line)] if line else []).add(metrics)
+            self._totals_of(destination).extra[launch].at([str(line)] if line else []).add(metrics)
 
     def add_facts(self, processor: Processor, facts: dict[str, Any], lost: int = 0) -> None:
+        """Record facts about a device, and add to its count of lost samples."""
         with self._lock:
             known = self._facts[processor]
             known |= facts | {"lost_samples": known.get("lost_samples", 0) + lost}
@@ -95,8 +108,7 @@ class Tree(Store):
         self.profile().save(path)
 
     def profile(self) -> Profile:
-        from tilework.profiler.listings import Listings  # only now are the readers of machine code needed
-
+        """Build a profile from what has been recorded so far."""
         root, listings = Frame("ROOT"), Listings()
         with self._lock:
             _merge(root, self._root)
@@ -116,15 +128,15 @@ class Tree(Store):
             root.metrics = {name: 0 for name in (TIME, COUNT, *numbers) if name not in self._unsummed} | root.metrics
         return Profile(root, devices, listings.finish(root))
 
-    def _totals_of(self, target: Target) -> _Totals:
-        key = target.path, target.launches.key
+    def _totals_of(self, destination: Destination) -> _Totals:
+        key = destination.path, destination.launches.key
         if key not in self._totals:
-            shape = len(target.launches.names), 3
-            self._totals[key] = _Totals(target.launches, np.zeros(shape, np.int64), np.zeros(shape))
+            shape = len(destination.launches.names), 3
+            self._totals[key] = _Totals(destination.launches, np.zeros(shape, np.int64), np.zeros(shape))
         return self._totals[key]
 
     def _add_custom(self, frame: Frame, metrics: Metrics) -> None:
-        """A name may end with its kind, as in Proton: inclusive, exclusive or a property."""
+        """Add a user's metrics. As in Proton, a name may end with its kind: inclusive, exclusive or a property."""
         for name, value in metrics.items():
             kind = name[-5:] if name.endswith(_KINDS) else ""
             name = name.removesuffix(kind).strip()
@@ -136,8 +148,9 @@ class Tree(Store):
 
 
 def _add_steps(parent: Frame, totals: _Totals) -> dict[int, Frame]:
+    """Add a frame for each launch that ran, and return the frames by launch number."""
     processor, steps = totals.launches.processor, {}
-    totals.settle_work(None)
+    totals.flush_work(None)
     device = {"device_id": str(processor.number), "device_type": processor.kind.upper()}
     durations = (totals.times[:, 1] - totals.times[:, 0]).tolist()
     for number, name in enumerate(totals.launches.names):

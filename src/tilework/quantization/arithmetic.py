@@ -10,19 +10,21 @@ _LARGEST_BIAS = 2**30  # leaves the other half of int32 for the sums
 
 
 class Encoding(NamedTuple):
+    """How an activation is quantized: `real = (code - zero) * scale`."""
+
     scale: np.float32
     zero: np.uint8
 
 
 def encoding_for(low: float, high: float) -> Encoding:
-    """Zero is always exact, since padding and ReLU make so much of it."""
+    """The encoding that covers [low, high]. Zero is always exact, since padding and ReLU make so much of it."""
     low, high = min(low, 0.0), max(high, 0.0)
     scale = max((high - low) / 255, _SMALLEST_SCALE) if high > low else 1.0
     return Encoding(np.float32(scale), np.uint8(round(-low / scale)))
 
 
 def weight_scales(weights: np.ndarray, axis: int, reduce_range: bool) -> np.ndarray:
-    """One for each position along `axis`."""
+    """Symmetric per-channel scales: one for each position along `axis`."""
     largest = abs(weights).max(tuple(each for each in range(weights.ndim) if each != axis))
     return np.asarray(
         np.maximum(largest / np.float32(_REDUCED_LIMIT if reduce_range else 127), _SMALLEST_SCALE), np.float32
@@ -30,13 +32,14 @@ def weight_scales(weights: np.ndarray, axis: int, reduce_range: bool) -> np.ndar
 
 
 def scales_with_room(scales: np.ndarray, bias: np.ndarray, data_scale: np.float32) -> np.ndarray:
-    """A channel whose weights are next to nothing takes a coarser scale, at which its bias fits in int32."""
+    """Raise the scale of any channel whose weights are so small that its bias would overflow int32."""
     needed = abs(bias.astype(np.float64)) / (float(data_scale) * _LARGEST_BIAS)
     roomy: np.ndarray = np.maximum(scales, needed).astype(np.float32)
     return roomy
 
 
 def along(scales: np.ndarray, axis: int, rank: int) -> np.ndarray:
+    """Reshape a vector so that it broadcasts along `axis` of an array of this rank."""
     return scales.reshape([-1 if each == axis else 1 for each in range(rank)])
 
 

@@ -8,13 +8,13 @@ from onnx import NodeProto
 from tilework.graph.scaling import leaves_range
 from tilework.importer.node_names import node_name
 from tilework.quantization.arithmetic import along
-from tilework.quantization.draft import Draft, attribute, kind
+from tilework.quantization.draft import Draft, attribute, op_type
 
 
 def fold_batch_norms(draft: Draft, excluded: Container[str]) -> None:
     readers, folded = draft.readers(), set()
     for conv in draft.graph.node:
-        if kind(conv) != "Conv" or node_name(conv) in excluded:
+        if op_type(conv) != "Conv" or node_name(conv) in excluded:
             continue
         match readers[conv.output[0]]:
             case [NodeProto() as norm] if _is_fixed_norm(norm) and node_name(norm) not in excluded:
@@ -23,16 +23,19 @@ def fold_batch_norms(draft: Draft, excluded: Container[str]) -> None:
                     conv.input[1:] = draft.constant(f"{stem}_folded", weights), draft.constant(f"{stem}_bias", bias)
                     conv.output[0] = norm.output[0]
                     folded.add(norm.output[0])
-    kept = [node for node in draft.graph.node if kind(node) != "BatchNormalization" or node.output[0] not in folded]
+    kept = [node for node in draft.graph.node if op_type(node) != "BatchNormalization" or node.output[0] not in folded]
     draft.replace_nodes(draft.graph, kept)
 
 
 def _is_fixed_norm(node: NodeProto) -> bool:
-    return kind(node) == "BatchNormalization" and not any(node.output[1:]) and not attribute(node, "training_mode", 0)
+    """Whether the node is a batch norm in inference mode."""
+    return (
+        op_type(node) == "BatchNormalization" and not any(node.output[1:]) and not attribute(node, "training_mode", 0)
+    )
 
 
 def _folded_constants(draft: Draft, conv: NodeProto, norm: NodeProto) -> list[np.ndarray] | None:
-    """The weights and bias of the two together, if they are constants that neither overflow nor underflow."""
+    """The weights and bias of the folded convolution. None if any is not constant, or would overflow or underflow."""
     constants = [draft.floats(name) for name in (conv.input[1], *norm.input[1:], *filter(None, conv.input[2:]))]
     arrays = [x.astype(np.float64) for x in constants if x is not None]
     if len(arrays) < len(constants) or any(x.shape != arrays[0].shape[:1] for x in arrays[1:]):

@@ -7,18 +7,21 @@ from typing import Any
 import numpy as np
 from onnx import ModelProto
 
+from tilework.api.compile import compile_model
 from tilework.core.errors import InputError
-from tilework.core.progress import Progress
-from tilework.engine.compiler import compile_model
 from tilework.quantization.arithmetic import Encoding, encoding_for
+from tilework.system.progress import Progress
 
 Feeds = Mapping[str, Any]
 _DROPPED_BITS = 16  # a bin is the floats that share their other bits, so it is under 1% wide at any magnitude
 _BINS = 1 << 32 - _DROPPED_BITS
 
 
-class Observer:
-    """What has been seen of one tensor, in a fixed amount of memory and whatever the order of the samples."""
+class RangeObserver:
+    """Tracks the range of one tensor, with a histogram if a percentile is wanted.
+
+    It takes a fixed amount of memory, and its result does not depend on the order of the samples.
+    """
 
     def __init__(self, percentile: float) -> None:
         self._tail = 1 - percentile / 100
@@ -26,7 +29,7 @@ class Observer:
         self._counts = np.zeros(_BINS, np.int64) if self._tail else None
 
     def add(self, x: np.ndarray) -> bool:
-        """False if not all of it is finite."""
+        """Record one sample. Returns False if any element is not finite."""
         low, high = float(x.min(initial=0)), float(x.max(initial=0))
         self.low, self.high = min(self.low, low), max(self.high, high)
         if self._counts is not None:
@@ -34,7 +37,7 @@ class Observer:
         return math.isfinite(low) and math.isfinite(high)
 
     def range(self) -> tuple[float, float]:
-        """With the tail cut off at each end, unless nothing but zero would be left."""
+        """The range seen, with the tail beyond the percentile cut off at each end, unless only zero would be left."""
         if self._counts is None:
             return self.low, self.high
         allowed, ends = self._tail * self._counts.sum(), []
@@ -47,7 +50,7 @@ class Observer:
 def each_result(
     model: ModelProto, tensors: Sequence[str], samples: Iterable[Feeds], progress: Progress
 ) -> Iterator[dict[str, np.ndarray]]:
-    """The named tensors for one sample after another."""
+    """Run the model on each sample, and yield the named tensors."""
     compiled = compile_model(model, device="cpu", outputs=tensors, progress=progress)
     for number, feeds in enumerate(samples):
         try:
@@ -60,7 +63,8 @@ def each_result(
 def calibrate(
     model: ModelProto, tensors: Sequence[str], samples: Iterable[Feeds], percentile: float, progress: Progress
 ) -> dict[str, Encoding]:
-    observers, count = {name: Observer(percentile) for name in tensors}, 0
+    """Choose an encoding for each named tensor, from its range over the samples."""
+    observers, count = {name: RangeObserver(percentile) for name in tensors}, 0
     for results in each_result(model, tensors, samples, progress):
         for name, x in results.items():
             if not observers[name].add(x):

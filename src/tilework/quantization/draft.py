@@ -1,4 +1,4 @@
-"""A copy of an ONNX model that is being rewritten."""
+"""The editable copy of an ONNX model that the quantizer rewrites."""
 
 import contextlib
 from collections import defaultdict
@@ -11,23 +11,32 @@ import onnx.version_converter
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from tilework.core.errors import ModelError
-from tilework.core.shortage import raise_if_out_of_memory
-from tilework.importer.loading import ModelFile, Source
+from tilework.core.options import PROCESS_OPERATORS
+from tilework.importer.loading import CustomOperators, ModelFile, OnnxSource
 from tilework.importer.models import import_model
 from tilework.importer.node_names import check_node_names, domain_of, every_graph, node_name, subgraphs
+from tilework.system.shortage import raise_if_out_of_memory
 
 _OPSET, _IR_VERSION = 13, 7  # the first with a scale per channel
 _LARGEST_MODEL = 2**31 - 1
 LAYERS = ("Conv", "Gemm", "MatMul", "Gather")
 ACTIVATIONS = ("Relu", "Clip")  # quantizing saturates, so an engine needs no step for these
-PICKING = ("MaxPool", "Flatten", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Identity")  # they make no new values
+VALUE_PRESERVING = (
+    "MaxPool",
+    "Flatten",
+    "Reshape",
+    "Transpose",
+    "Squeeze",
+    "Unsqueeze",
+    "Identity",
+)  # they only pick values
 _SOFTMAXES = ("Softmax", "LogSoftmax", "Hardmax")
 # The operators whose operands and attributes the quantizer reads. Others are passed on as they are, known or not.
-_READ = (*LAYERS, *ACTIVATIONS, *PICKING, *_SOFTMAXES, "BatchNormalization", "Constant")
+_CHECKED = (*LAYERS, *ACTIVATIONS, *VALUE_PRESERVING, *_SOFTMAXES, "BatchNormalization", "Constant")
 
 
-def kind(node: NodeProto) -> str:
-    """The operator, if it is one of ONNX's own."""
+def op_type(node: NodeProto) -> str:
+    """The name of a node's operator if it is one of ONNX's own, and otherwise ""."""
     return "" if domain_of(node.domain) else str(node.op_type)
 
 
@@ -44,11 +53,14 @@ def copied(node: NodeProto, inputs: Iterable[str] | None = None) -> NodeProto:
 
 
 class Draft:
-    """`model` holds all its data itself, has its nodes in order, and is of an opset that can be quantized."""
+    """A copy of a model, with helpers to look up its constants and to add nodes.
 
-    def __init__(self, source: Source, named: Iterable[str] = ()) -> None:
-        """`named` are nodes that it must have."""
-        file = ModelFile(source)
+    `model` has no external data, has its nodes in topological order, and is of an opset that can be quantized.
+    """
+
+    def __init__(self, source: OnnxSource, named: Iterable[str] = ()) -> None:
+        """Copy and check the model. `named` lists node names that it must have."""
+        file = ModelFile(source, operators=PROCESS_OPERATORS)
         check_node_names(file.model.graph, named)
         self.model = _self_contained(file)
         _check_nodes(self.model, file)
@@ -62,7 +74,7 @@ class Draft:
         _keep(graph.input, lambda each: each.name not in constants)
         self.replace_nodes(graph, _in_order(graph))
         self._taken = {name for each in every_graph(graph) for name in _names(each)}
-        self._sources: dict[str, TensorProto | str | None] = {}
+        self._constants: dict[str, TensorProto | str | None] = {}
         for each in every_graph(graph):
             self._index_constants(each)
 
@@ -70,26 +82,26 @@ class Draft:
         found: dict[str, TensorProto | str | None] = dict.fromkeys(each.name for each in graph.input)
         for node in graph.node:
             found |= dict.fromkeys(node.output)
-            if kind(node) == "Constant" and node.attribute and node.attribute[0].name == "value":
+            if op_type(node) == "Constant" and node.attribute and node.attribute[0].name == "value":
                 found[node.output[0]] = node.attribute[0].t
-            elif kind(node) == "Identity":
+            elif op_type(node) == "Identity":
                 found[node.output[0]] = node.input[0]
         found |= {each.name: each for each in graph.initializer}
         for name, source in found.items():
             # Two subgraphs may each have a tensor of one name. Unless they agree, neither is taken for a constant.
-            self._sources[name] = source if self._sources.get(name, source) == source else None
+            self._constants[name] = source if self._constants.get(name, source) == source else None
 
     def tensor(self, name: str) -> TensorProto | None:
-        """The constant of this name, if it is one."""
+        """The constant of this name, followed through Identity nodes. None if it is not a constant."""
         followed = set()  # the Identity nodes of a damaged subgraph may form a cycle
-        while isinstance(source := self._sources.get(name), str):
+        while isinstance(source := self._constants.get(name), str):
             if source in followed:
                 return None
             followed.add(name := source)
         return source
 
     def floats(self, name: str) -> np.ndarray | None:
-        """The elements of a float32 constant that has some, all of them finite."""
+        """The elements of a float32 constant. None for any other tensor, and for one that is empty or not finite."""
         tensor = self.tensor(name)
         if tensor is None or tensor.data_type != TensorProto.FLOAT:
             return None
@@ -100,7 +112,7 @@ class Draft:
         return array if array.size and np.isfinite(array).all() else None
 
     def readers(self) -> dict[str, list[NodeProto | None]]:
-        """Who reads each tensor of the main graph. None stands for a subgraph or the model's caller."""
+        """The nodes that read each tensor of the main graph. None stands for a subgraph or the model's caller."""
         readers: dict[str, list[NodeProto | None]] = defaultdict(list)
         for node in self.graph.node:
             for name in node.input:
@@ -112,6 +124,7 @@ class Draft:
         return readers
 
     def fresh(self, stem: str) -> str:
+        """Reserve an unused name that starts with `stem`."""
         name, count = stem, 1
         while name in self._taken:
             count += 1
@@ -120,13 +133,13 @@ class Draft:
         return name
 
     def constant(self, stem: str, value: Any) -> str:
-        """It goes in the main graph, where every subgraph sees it."""
+        """Add an initializer to the main graph, where every subgraph sees it, and return its name."""
         self.graph.initializer.append(numpy_helper.from_array(np.asarray(value), name := self.fresh(stem)))
-        self._sources[name] = self.graph.initializer[-1]
+        self._constants[name] = self.graph.initializer[-1]
         return name
 
     def emit(self, nodes: list[NodeProto], operator: str, inputs: Sequence[str], stem: str, **attributes: Any) -> str:
-        """Append a new node to `nodes`, and give its output."""
+        """Append a new node to `nodes`, and return the name of its output."""
         output = self.fresh(stem)
         nodes.append(helper.make_node(operator, inputs, [output], self.fresh(f"{output}/{operator}"), **attributes))
         return output
@@ -137,7 +150,7 @@ class Draft:
         graph.node.extend(copies)
 
     def finished(self) -> ModelProto:
-        """Without the constants that nothing reads any more."""
+        """Return the model, without the constants that nothing reads any more."""
         graphs = list(every_graph(self.graph))
         while _drop_unread(graphs):
             pass
@@ -146,18 +159,19 @@ class Draft:
 
 
 def _drop_unread(graphs: Sequence[GraphProto]) -> bool:
-    """Whether a node went, which may leave more unread."""
+    """Remove unread constants and Identity nodes. Returns whether it removed a node, which may leave more unread."""
     read = {name for each in graphs for node in each.node for name in node.input}
     read |= {output.name for each in graphs for output in each.output}
     before = sum(len(each.node) for each in graphs)
     for each in graphs:
-        _keep(each.node, lambda node: kind(node) not in ("Constant", "Identity") or node.output[0] in read)
+        _keep(each.node, lambda node: op_type(node) not in ("Constant", "Identity") or node.output[0] in read)
         _keep(each.initializer, lambda tensor: tensor.name in read)
         _keep(each.value_info, lambda info: info.name in read)
     return sum(len(each.node) for each in graphs) < before
 
 
 def _keep(items: Any, wanted: Callable[[Any], bool]) -> None:
+    """Filter a repeated protobuf field in place."""
     for at in reversed(range(len(items))):
         if not wanted(items[at]):
             del items[at]
@@ -175,6 +189,7 @@ def _inner_reads(node: NodeProto) -> set[str]:
 
 
 def _in_order(graph: GraphProto) -> list[NodeProto]:
+    """Sort a graph's nodes topologically."""
     missing, order, pending = {name for node in graph.node for name in node.output if name}, [], list(graph.node)
     while pending:
         waiting = []
@@ -191,6 +206,7 @@ def _in_order(graph: GraphProto) -> list[NodeProto]:
 
 
 def _self_contained(file: ModelFile) -> ModelProto:
+    """Copy the model, with its external data read in."""
     model, size = ModelProto(), file.model.ByteSize()
     model.CopyFrom(file.model)
     for graph in every_graph(model.graph):
@@ -209,7 +225,7 @@ def _self_contained(file: ModelFile) -> ModelProto:
 def _check_nodes(model: ModelProto, file: ModelFile) -> None:
     context = onnx.checker.C.CheckerContext()
     context.ir_version, context.opset_imports = model.ir_version, file.opsets
-    for node in (node for graph in every_graph(model.graph) for node in graph.node if kind(node) in _READ):
+    for node in (node for graph in every_graph(model.graph) for node in graph.node if op_type(node) in _CHECKED):
         node.domain = ""  # the checker does not know it as "ai.onnx"
         try:
             onnx.checker.check_node(node, context)
@@ -219,7 +235,8 @@ def _check_nodes(model: ModelProto, file: ModelFile) -> None:
 
 
 def _upgraded(model: ModelProto, file: ModelFile) -> ModelProto:
-    _name_last_axes(model)
+    """Convert the model to the first opset that has per-channel scales."""
+    _mark_last_axis_softmaxes(model, file.custom_operators)
     try:
         return onnx.version_converter.convert_version(model, _OPSET)
     except Exception as error:  # the C++ converter raises many types
@@ -227,11 +244,15 @@ def _upgraded(model: ModelProto, file: ModelFile) -> ModelProto:
         raise ModelError(f"cannot convert {file.label} from opset {file.opsets['']} to {_OPSET}: {error}") from None
 
 
-def _name_last_axes(model: ModelProto) -> None:
-    """Where it cannot tell that an old softmax is over the last axis, the converter hides it between two reshapes."""
-    softmaxes = [node for node in model.graph.node if kind(node) in _SOFTMAXES]
+def _mark_last_axis_softmaxes(model: ModelProto, operators: CustomOperators) -> None:
+    """Set `axis=-1` on each old softmax that is over the last axis.
+
+    Otherwise onnx's version converter may not be able to tell, and hides the softmax between two reshapes.
+    """
+    softmaxes = [node for node in model.graph.node if op_type(node) in _SOFTMAXES]
     with contextlib.suppress(ModelError):  # it is not one graph, so only a run shows its ranks
-        tensors = import_model(model, outputs=[node.output[0] for node in softmaxes]).outputs if softmaxes else {}
+        names = [node.output[0] for node in softmaxes]
+        tensors = import_model(model, outputs=names, operators=operators).outputs if softmaxes else {}
         for node in softmaxes:
             if attribute(node, "axis", 1) == tensors[node.output[0]].rank - 1:
                 del node.attribute[:]

@@ -1,8 +1,8 @@
 """Decides which activations become uint8 in a calibrated model.
 
-Every layer reads a rounded input. Beyond that, a tensor is rounded for all its readers where that keeps a run of nodes
-in integers: after a convolution and its ReLU, and then through the sums, pools and views that follow. A matrix
-product's result stays float, since a norm, a softmax or the model's caller usually takes it.
+Every layer reads a quantized input. Beyond that, a tensor is quantized for all its readers where that keeps a run of
+nodes in integers: after a convolution and its ReLU, and then through the sums, pools and views that follow. A matmul's
+result stays float, since a norm, a softmax or the model's caller usually takes it.
 """
 
 from collections.abc import Container, Mapping, Sequence
@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from onnx import NodeProto
 
 from tilework.importer.node_names import node_name
-from tilework.quantization.draft import ACTIVATIONS, PICKING, Draft, kind
+from tilework.quantization.draft import ACTIVATIONS, VALUE_PRESERVING, Draft, op_type
 
 _COMBINING = ("Add", "Concat", "AveragePool", "GlobalAveragePool")
 _SHAPE_ONLY = ("Shape", "Size")
@@ -19,27 +19,29 @@ _SHAPE_ONLY = ("Shape", "Size")
 
 @dataclass
 class Placement:
-    # For each tensor that is rounded, the one whose range it takes: itself, or what its elements were picked from.
+    """The activations to quantize."""
+
+    # For each tensor that is quantized, the one whose range it takes: itself, or the source of its elements.
     ranges: dict[str, str] = field(default_factory=dict)
-    everywhere: set[str] = field(default_factory=set)  # those that every node reads rounded
+    everywhere: set[str] = field(default_factory=set)  # those that every node reads quantized
 
 
 def place(draft: Draft, layers: Container[int], excluded: Container[str]) -> Placement:
-    """`layers` are the positions of the products that are quantized."""
+    """Choose the activations to quantize. `layers` are the positions of the quantized convolutions and matmuls."""
     nodes, readers, placement = list(draft.graph.node), draft.readers(), Placement()
     feeds_layer: set[str] = set()
     for position, node in reversed(list(enumerate(nodes))):
-        if kind(node) not in _SHAPE_ONLY and (position in layers or feeds_layer.intersection(node.output)):
+        if op_type(node) not in _SHAPE_ONLY and (position in layers or feeds_layer.intersection(node.output)):
             feeds_layer.update(node.input)
     for position, node in enumerate(nodes):
         if position in layers:
             placement.ranges.setdefault(node.input[0], node.input[0])
         if node_name(node) in excluded or len(node.output) != 1 or node.output[0] not in feeds_layer:
             continue
-        if kind(node) in PICKING and node.input[0] in placement.everywhere:
+        if op_type(node) in VALUE_PRESERVING and node.input[0] in placement.everywhere:
             result, source = node.output[0], placement.ranges[node.input[0]]
-        elif (kind(node) == "Conv" and position in layers) or (
-            kind(node) in _COMBINING and placement.everywhere.issuperset(node.input)
+        elif (op_type(node) == "Conv" and position in layers) or (
+            op_type(node) in _COMBINING and placement.everywhere.issuperset(node.input)
         ):
             result = source = _after_activation(node.output[0], readers, excluded)
         else:
@@ -50,7 +52,8 @@ def place(draft: Draft, layers: Container[int], excluded: Container[str]) -> Pla
 
 
 def _after_activation(tensor: str, readers: Mapping[str, Sequence[NodeProto | None]], excluded: Container[str]) -> str:
+    """The result of the Relu or Clip that is a tensor's only reader, or else the tensor itself."""
     match readers[tensor]:
-        case [NodeProto() as node] if kind(node) in ACTIVATIONS and node_name(node) not in excluded:
+        case [NodeProto() as node] if op_type(node) in ACTIVATIONS and node_name(node) not in excluded:
             return str(node.output[0])
     return tensor

@@ -1,4 +1,4 @@
-"""`tilework.quantize`."""
+"""`tilework.quantize`, and the `Quantizer` that takes a model through each step."""
 
 from collections.abc import Iterable, Mapping
 from numbers import Real
@@ -7,16 +7,16 @@ from typing import Literal
 from onnx import GraphProto, ModelProto, NodeProto
 
 from tilework.core.errors import InputError, ModelError
-from tilework.core.progress import Progress, silent
-from tilework.core.shortage import memory_errors
-from tilework.importer.loading import Source
+from tilework.importer.loading import OnnxSource
 from tilework.importer.node_names import node_name, subgraphs
 from tilework.quantization.arithmetic import Encoding
 from tilework.quantization.batch_norms import fold_batch_norms
 from tilework.quantization.calibration import Feeds, calibrate
-from tilework.quantization.draft import Draft, copied, kind
-from tilework.quantization.layers import Weights, Writer, weights_of
+from tilework.quantization.draft import Draft, copied, op_type
+from tilework.quantization.layers import LayerWeights, LayerWriter, weights_of
 from tilework.quantization.placement import place
+from tilework.system.progress import Progress, silent
+from tilework.system.shortage import memory_errors
 
 METHODS = ("minmax", "percentile")
 DEFAULT_PERCENTILE = 99.99
@@ -24,7 +24,7 @@ DEFAULT_PERCENTILE = 99.99
 
 @memory_errors()
 def quantize(
-    source: Source,
+    source: OnnxSource,
     calibration: Iterable[Feeds] | None = None,
     *,
     method: Literal["minmax", "percentile"] = "minmax",
@@ -32,24 +32,24 @@ def quantize(
     exclude: Iterable[str] = (),
     reduce_range: bool = False,
 ) -> ModelProto:
-    """A standard ONNX model with int8 weights, one scale to a channel, from a float32 one, which is left as it is.
+    """Quantize a float32 model into a new, standard ONNX model, with int8 weights and one scale per channel.
 
-    `calibration` gives dicts of inputs, as `Model.run` takes them, and is read once, a sample at a time. Without it,
-    activations are scaled anew in each run. With `method="percentile"`, the values beyond `percentile` (99.99 by
-    default) at either end of a tensor's range saturate. `exclude` names nodes that stay float.
+    `source` is left as it is. `calibration` gives dicts of inputs, as `Model.run` takes them, and is read once, a
+    sample at a time. Without it, activations are scaled anew in each run. With `method="percentile"`, the values beyond
+    `percentile` (99.99 by default) at either end of a tensor's range saturate. `exclude` names nodes that stay float.
     `reduce_range` keeps weights within 64, for engines whose int8 sums saturate on processors without VNNI.
     """
     if isinstance(calibration, Mapping | str | bytes) or not isinstance(calibration, Iterable | None):
         raise InputError(f"calibration is an iterable of dicts, as in [feeds], not a {type(calibration).__name__}")
-    share = kept_share(method, percentile, calibration is not None)
+    clip_at = clipping_percentile(method, percentile, calibration is not None)
     quantizer = Quantizer(source, exclude, reduce_range)
     if calibration is not None:
-        quantizer.calibrate(calibration, share, silent)
+        quantizer.calibrate(calibration, clip_at, silent)
     return quantizer.quantized()
 
 
-def kept_share(method: str, percentile: float | None, has_data: bool) -> float:
-    """The percentile that a method comes to."""
+def clipping_percentile(method: str, percentile: float | None, has_data: bool) -> float:
+    """Check the calibration options, and return the percentile to clip ranges at: 100 for "minmax"."""
     if method not in METHODS:
         raise InputError(f"the method must be 'minmax' or 'percentile', not {method!r}")
     if method == "minmax":
@@ -64,9 +64,12 @@ def kept_share(method: str, percentile: float | None, has_data: bool) -> float:
 
 
 class Quantizer:
-    """Dynamic, unless it is calibrated. Layers in subgraphs are always dynamic, since no sample shows their data."""
+    """Quantizes one model: statically if `calibrate` is called first, and otherwise dynamically.
 
-    def __init__(self, source: Source, exclude: Iterable[str], reduce_range: bool) -> None:
+    Layers in subgraphs are always dynamic, since calibration cannot observe their tensors.
+    """
+
+    def __init__(self, source: OnnxSource, exclude: Iterable[str], reduce_range: bool) -> None:
         if isinstance(exclude, str) or not isinstance(exclude, Iterable):
             raise InputError(f"exclude must be a list of node names, not {exclude!r}")
         self.excluded, self.reduce_range = set(map(str, exclude)), reduce_range
@@ -77,8 +80,9 @@ class Quantizer:
         self._stored: dict[object, list[str]] = {}
 
     def calibrate(self, samples: Iterable[Feeds], percentile: float, progress: Progress) -> None:
+        """Choose the activations to quantize, and find their encodings from the samples."""
         nodes = enumerate(self.draft.graph.node)
-        layers = {at for at, node in nodes if kind(node) != "Gather" and self._weights(node)}
+        layers = {at for at, node in nodes if op_type(node) != "Gather" and self._weights(node)}
         placement = place(self.draft, layers, self.excluded)
         watched = list(dict.fromkeys(placement.ranges.values()))
         found = calibrate(self.draft.model, watched, samples, percentile, progress) if watched else {}
@@ -86,17 +90,17 @@ class Quantizer:
         self._everywhere = placement.everywhere
 
     def quantized(self) -> ModelProto:
-        """This uses up the draft."""
+        """Rewrite the layers and return the quantized model. Call it only once, since it edits the draft in place."""
         self._rewrite(self.draft.graph, self.encodings)
         if not self._stored and not self.excluded:
             raise ModelError("there is nothing to quantize: no Conv, Gemm, MatMul or Gather has float32 weights")
         return self.draft.finished()
 
-    def _weights(self, node: NodeProto) -> Weights | None:
+    def _weights(self, node: NodeProto) -> LayerWeights | None:
         return weights_of(self.draft, node, self.excluded, self.reduce_range)
 
     def _rewrite(self, graph: GraphProto, encodings: Mapping[str, Encoding] | None) -> None:
-        writer, everywhere = Writer(self.draft, encodings, self._stored), self._everywhere if encodings else set()
+        writer, everywhere = LayerWriter(self.draft, encodings, self._stored), self._everywhere if encodings else set()
         for node in graph.node:
             for inner in subgraphs(node):
                 self._rewrite(inner, None)
@@ -105,6 +109,6 @@ class Quantizer:
             elif node_name(node) in self.excluded:
                 writer.nodes.append(node)
             else:
-                inputs = [writer.rounded(name) if name in everywhere else name for name in node.input]
+                inputs = [writer.fake_quantized(name) if name in everywhere else name for name in node.input]
                 writer.nodes.append(copied(node, inputs))
         self.draft.replace_nodes(graph, writer.nodes)

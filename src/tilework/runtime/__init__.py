@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from tilework.core.errors import ErrorCode
+from tilework.system.forks import lazy_imports as _lazy_imports
 
 if TYPE_CHECKING:
     from tilework.runtime.adapter import Limits
@@ -43,6 +44,7 @@ _MODULES = {
 }
 
 
+@_lazy_imports()
 def __getattr__(name: str) -> Any:
     for module, names in _MODULES.items():
         if name in names:

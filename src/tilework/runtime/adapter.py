@@ -1,4 +1,4 @@
-"""What a back end implements for the runtime: thin driver calls on opaque handles. Private.
+"""The private interface between the runtime and a driver: thin calls on opaque handles.
 
 `tilework.backends.<kind>.adapter` has a function `adapters() -> list[Adapter]`, which gives one adapter for each device
 or raises `DeviceError` saying why there is none and what to install. Contexts are made on first use.
@@ -47,7 +47,7 @@ class Limits:
 
 @dataclass(frozen=True)
 class Parameter:
-    """As much as the driver tells of a kernel's parameter. None is unknown."""
+    """What the driver reports about a kernel's parameter. None means unknown."""
 
     is_buffer: bool | None = None
     size: int | None = None  # in bytes
@@ -56,6 +56,8 @@ class Parameter:
 
 @dataclass(frozen=True)
 class KernelInfo:
+    """A kernel's handle, and what the driver reports about it."""
+
     handle: Handle
     parameters: tuple[Parameter, ...] | None  # None if not even their number is known
     max_threads: int
@@ -64,12 +66,14 @@ class KernelInfo:
 
 @dataclass(frozen=True)
 class Built:
+    """The handle of a compiled or linked program, with the compiler's log."""
+
     handle: Handle
     log: str
 
 
 class BuildFailure(Exception):
-    """A compiler, linker or loader refused a program, in these words."""
+    """A compiler, linker or loader refused a program. `log` is its message."""
 
     def __init__(self, log: str) -> None:
         super().__init__(log)
@@ -78,6 +82,8 @@ class BuildFailure(Exception):
 
 @dataclass(frozen=True, slots=True)
 class Launch:
+    """A command that runs a kernel."""
+
     kernel: Handle
     grid: tuple[int, int, int]  # work groups, at least one along each axis
     threads: int  # in a work group, along the first axis
@@ -86,6 +92,8 @@ class Launch:
 
 @dataclass(frozen=True, slots=True)
 class Copy:
+    """A command that copies bytes between buffers."""
+
     destination: Handle
     destination_offset: int
     source: Handle
@@ -113,13 +121,14 @@ class Adapter(ABC):
 
     @abstractmethod
     def allocate(self, size: int) -> Handle:
-        """At least one byte."""
+        """Allocate `size` bytes, which is at least 1."""
 
     def free(self, buffer: Handle) -> None:
-        """Only for what `allocate` gave."""
+        """Free a buffer from `allocate`. It is never called for one from `wrap`."""
         return None
 
     def wrap(self, address: int, size: int) -> Handle:
+        """Make a buffer over device memory that something else owns."""
         raise self.unsupported("use memory by its address")
 
     def address(self, buffer: Handle) -> int | None:
@@ -129,25 +138,33 @@ class Adapter(ABC):
 
     @abstractmethod
     def build(self, form: Form, code: bytes, options: Sequence[str]) -> Built:
-        """A loaded program, or `BuildFailure`. Source is UTF-8. Float32 division and roots are correctly rounded."""
+        """Build and load a program, or raise `BuildFailure`.
+
+        Source is UTF-8. Float32 division and roots must be correctly rounded.
+        """
 
     def compile(self, form: Form, code: bytes, options: Sequence[str]) -> Built:
-        """An object for `link`, or `BuildFailure`. `form` is not "binary". `destroy_program` takes the result too."""
+        """Compile an object for `link`, or raise `BuildFailure`.
+
+        `form` is never "binary". The result is destroyed with `destroy_program`.
+        """
         raise self.unsupported("compile and link separately")
 
     def link(self, objects: Sequence[Handle], options: Sequence[str]) -> Built:
-        """A loaded program that does not need the objects to live, or `BuildFailure`."""
+        """Link objects into a loaded program that can outlive them, or raise `BuildFailure`."""
         raise self.unsupported("compile and link separately")
 
     @abstractmethod
     def binary(self, program: Handle) -> bytes:
-        """What `build` takes as a "binary". This and the next two are only for loaded programs."""
+        """A loaded program's binary, in the form that `build` takes."""
 
     @abstractmethod
-    def kernel_names(self, program: Handle) -> list[str]: ...
+    def kernel_names(self, program: Handle) -> list[str]:
+        """The names of a loaded program's kernels."""
 
     @abstractmethod
-    def create_kernel(self, program: Handle, name: str) -> KernelInfo: ...
+    def create_kernel(self, program: Handle, name: str) -> KernelInfo:
+        """Look up a kernel in a loaded program."""
 
     def destroy_kernel(self, kernel: Handle) -> None:
         return None
@@ -159,32 +176,33 @@ class Adapter(ABC):
 
     @abstractmethod
     def create_queue(self) -> Handle:
-        """One that runs its commands in order."""
+        """Create an in-order queue."""
 
     def destroy_queue(self, queue: Handle) -> None:
         return None
 
     def synchronize(self) -> None:
-        """Wait for all of the device's work, other libraries' too. Only where memory is shared through DLPack."""
+        """Wait for all of the device's work, other libraries' too. Only a device with DLPack support needs this."""
         raise self.unsupported("wait for another library's work")
 
     def stream(self, queue: Handle) -> int | None:
-        """The driver's own handle, as DLPack passes it."""
+        """The driver's own handle for a queue, as DLPack passes it, or None."""
         return None
 
     @abstractmethod
     def write(self, queue: Handle, buffer: Handle, offset: int, host: np.ndarray) -> Handle:
-        """`host` is contiguous uint8 of one axis, and lives until the command ends."""
+        """Queue a copy to the device. `host` is contiguous uint8 of one axis, and lives until the command ends."""
 
     @abstractmethod
-    def read(self, queue: Handle, buffer: Handle, offset: int, host: np.ndarray) -> Handle: ...
+    def read(self, queue: Handle, buffer: Handle, offset: int, host: np.ndarray) -> Handle:
+        """Queue a copy from the device. `host` is as for `write`."""
 
     @abstractmethod
     def enqueue(self, queue: Handle, commands: Sequence[Command]) -> Handle:
-        """One event for them all. With no commands it just marks a place in the queue."""
+        """Queue commands, and return one event for them all. With no commands, the event marks a place in the queue."""
 
     def record(self, commands: Sequence[Command]) -> Handle:
-        """Prepare at least one command for `replay`: as a native graph or list, where the driver has one."""
+        """Record one or more commands for `replay`, as a native graph or list where the driver has one."""
         return commands
 
     def replay(self, queue: Handle, recording: Handle) -> Handle:
@@ -203,7 +221,7 @@ class Adapter(ABC):
 
     @abstractmethod
     def times(self, event: Handle) -> tuple[int, int]:
-        """When an ended command started and ended: nanoseconds on one clock for all of the device's queues."""
+        """When a finished command started and ended, in nanoseconds on one clock for all of the device's queues."""
 
     def destroy_event(self, event: Handle) -> None:
         return None

@@ -1,19 +1,15 @@
 """Memory on a device."""
 
-from typing import TYPE_CHECKING
-
 from tilework.core.errors import DeviceError, ErrorCode
+from tilework.runtime.base_device import BaseDevice
 from tilework.runtime.lifetimes import Resource
 from tilework.runtime.owned import Owned
-
-if TYPE_CHECKING:
-    from tilework.runtime.discovery import Device
 
 
 class Buffer(Owned):
     """Bytes on a device, from `Device.allocate` or `Device.wrap`."""
 
-    def __init__(self, device: "Device", resource: Resource, size: int) -> None:
+    def __init__(self, device: BaseDevice, resource: Resource, size: int) -> None:
         self._size, self._address = size, device._adapter.address(resource.handle)
         super().__init__(device, resource)
 

@@ -1,4 +1,4 @@
-"""The disk cache. It is disposable: whatever goes wrong here costs a compile, never an error or a wrong result."""
+"""The disk cache of kernels, plans and weights. A failure here costs a compile, never an error or a wrong result."""
 
 import contextlib
 import functools
@@ -7,22 +7,27 @@ import os
 import re
 import struct
 import tempfile
+import threading
 import time
 import zlib
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import llvmlite
 import platformdirs
 
-SIZE_LIMIT = 4 << 30
+SIZE_LIMIT = 4 << 30  # but see `size_limit`
 _HEADER = struct.Struct("<QI")  # a section's length and checksum
 _OUR_FILES = re.compile(r"[0-9a-f]{40}\.\w+(\.\w+\.partial)?")
 _ABANDONED_AFTER = 3600  # seconds without a write to an unfinished entry
+_PIECE = 2 << 20  # bytes with a CRC of their own. It is a huge page, so that no two threads wait for one to be zeroed
+_PIECES_PER_THREAD, _MOST_THREADS = 32, 8
 Section = bytes | memoryview
 
 
 def folder() -> Path:
+    """The cache's folder: TILEWORK_CACHE, or else the platform's usual place."""
     if chosen := os.environ.get("TILEWORK_CACHE"):
         return Path(chosen)
     # For a user with no home, as in some containers, platformdirs raises or else leaves the "~" in the path.
@@ -34,24 +39,52 @@ def folder() -> Path:
 
 @functools.cache
 def _compiler_version() -> bytes:
-    """A digest of the package's own source, so that no edit or upgrade finds another's entries."""
+    """A digest of the package's own source. It is in every key, so an edit or upgrade finds no stale entry."""
     digest = hashlib.sha256(llvmlite.__version__.encode())
-    package = Path(__file__).parents[1]
-    for path in sorted(package.rglob("*")):
+    for parent, folders, names in os.walk(Path(__file__).parents[1]):  # every start does this, and pathlib is slow
+        folders[:] = sorted(set(folders) - {"__pycache__"})
         # A deployment may keep only the bytecode, in the place of the source.
-        if path.suffix in (".py", ".pyc", ".ll", ".h") and path.parent.name != "__pycache__":
-            digest.update(path.read_bytes())
+        for name in sorted(each for each in names if each.endswith((".py", ".pyc", ".h"))):
+            with open(f"{parent}/{name}", "rb", buffering=0) as file:
+                digest.update(file.readall())
     return digest.digest()
 
 
 def key(kind: str, *parts: object) -> str:
-    """The name of the entry for whatever `parts` decide, when their `repr` says all about them."""
+    """Make an entry's name by hashing `parts`, whose `repr` must hold everything that the entry depends on."""
     return f"{hashlib.sha256(_compiler_version() + repr(parts).encode()).hexdigest()[:40]}.{kind}"
 
 
 def _checksum(name: str, data: Section) -> int:
-    """The name goes in too, so that neither another entry's bytes nor the zeros that a crash leaves will pass."""
-    return zlib.crc32(data, zlib.crc32(name.encode()))
+    """A CRC of a section and its entry's name, so that another entry's bytes, or a crash's zeros, do not pass."""
+    return _checksum_by_pieces(name, memoryview(data), lambda start, piece: None)
+
+
+def _checksum_by_pieces(name: str, data: memoryview, fill: Callable[[int, memoryview], object]) -> int:
+    """Compute `_checksum`, calling `fill` first on each piece, with its offset.
+
+    Threads share the pieces of a large section, since reading a large model is most of its warm start.
+    """
+    starts = range(0, len(data), _PIECE)
+    waiting, sums, helpers = deque(starts), dict[int, int](), list[threading.Thread]()
+
+    def work() -> None:
+        with contextlib.suppress(IndexError, OSError):  # none is left, or its sum stays missing
+            while True:
+                fill(start := waiting.popleft(), piece := data[start : start + _PIECE])
+                sums[start] = zlib.crc32(piece)
+
+    try:
+        with contextlib.suppress(RuntimeError):  # no more threads can start
+            for _ in range(min(len(starts) // _PIECES_PER_THREAD, os.cpu_count() or 1, _MOST_THREADS) - 1):
+                (helper := threading.Thread(target=work)).start()
+                helpers.append(helper)
+        work()
+    finally:
+        waiting.clear()
+        for helper in helpers:
+            helper.join()
+    return zlib.crc32(repr([name, *map(sums.get, starts)]).encode())
 
 
 class Entry:
@@ -75,15 +108,21 @@ class Entry:
     def section(self, into: memoryview | None = None) -> memoryview:
         header = self._file.read(_HEADER.size)
         length, checksum = _HEADER.unpack(header) if len(header) == _HEADER.size else (self._size + 1, 0)
-        if length > self._size:
+        if (offset := self._file.tell()) + length > self._size:
             raise OSError("the entry is cut short")
         data = memoryview(bytearray(length)) if into is None else into
-        if self._file.readinto(data) != length or _checksum(self._name, data) != checksum:
+
+        def read(start: int, piece: memoryview) -> None:
+            os.preadv(self._file.fileno(), [piece], offset + start)
+
+        if len(data) != length or _checksum_by_pieces(self._name, data, read) != checksum:
             raise OSError("the entry is damaged")
+        self._file.seek(offset + length)
         return data
 
 
 def load(name: str) -> bytes | None:
+    """Read the first section of an entry. Returns None if the entry is missing or damaged."""
     try:
         with contextlib.closing(Entry(name)) as entry:
             return bytes(entry.section())
@@ -92,9 +131,7 @@ def load(name: str) -> bytes | None:
 
 
 def store(name: str, sections: Sequence[Section]) -> None:
-    """Write an entry, which appears whole or not at all."""
-    if sum(map(len, sections)) > SIZE_LIMIT:
-        return
+    """Write an entry atomically. A failure is ignored."""
     with contextlib.suppress(OSError):
         folder().mkdir(0o700, parents=True, exist_ok=True)
         handle, unfinished = tempfile.mkstemp(".partial", f"{name}.", folder())
@@ -112,7 +149,7 @@ def store(name: str, sections: Sequence[Section]) -> None:
 
 
 def entries() -> dict[Path, os.stat_result]:
-    """Unfinished ones too. Other files in the folder are not ours, and are always left alone."""
+    """List the cache's entries, unfinished ones too. Other files in the folder are always left alone."""
     found = {}
     for path in folder().iterdir() if folder().exists() else ():
         if _OUR_FILES.fullmatch(path.name):
@@ -121,12 +158,23 @@ def entries() -> dict[Path, os.stat_result]:
     return found
 
 
+def size_limit(sizes: Iterable[int]) -> int:
+    """The most bytes that the cache holds, given the sizes of its entries.
+
+    A large model must not be evicted by the next few entries, so the limit is at least three times the largest.
+    """
+    return max(SIZE_LIMIT, 3 * max(sizes, default=0))
+
+
 def trim() -> None:
-    """Remove what killed writers have left, and the least recently used entries until the rest fit."""
-    found = entries()
-    excess = sum(status.st_size for status in found.values()) - SIZE_LIMIT
-    for path, status in sorted(found.items(), key=lambda item: item[1].st_mtime):
-        if excess > 0 or (path.suffix == ".partial" and status.st_mtime < time.time() - _ABANDONED_AFTER):
+    """Remove unfinished entries that were abandoned, and the least recently used entries until the rest fit."""
+    total = largest = 0
+    is_full = False
+    for path, status in sorted(entries().items(), key=lambda item: item[1].st_mtime, reverse=True):
+        is_abandoned = path.suffix == ".partial" and status.st_mtime < time.time() - _ABANDONED_AFTER
+        if not is_abandoned:
+            total, largest = total + status.st_size, max(largest, status.st_size)
+            is_full |= total > size_limit([largest])
+        if is_abandoned or is_full:
             with contextlib.suppress(OSError):
                 path.unlink(missing_ok=True)
-                excess -= status.st_size

@@ -1,32 +1,32 @@
-"""Launches and copies: checked once, then given to a queue or kept in a list."""
+"""Validates launches and copies, and keeps them in command lists."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from tilework.core.errors import DeviceError, ErrorCode
-from tilework.core.forks import Lock
 from tilework.runtime import validation
 from tilework.runtime.adapter import Command, Copy, Launch, Parameter
+from tilework.runtime.base_device import BaseDevice
 from tilework.runtime.buffers import Buffer
 from tilework.runtime.lifetimes import Resource
 from tilework.runtime.owned import Owned, expect, expect_device
 from tilework.runtime.programs import Kernel
-
-if TYPE_CHECKING:
-    from tilework.runtime.discovery import Device
+from tilework.system.forks import Lock
 
 Grid: TypeAlias = int | Sequence[int]
 Arguments: TypeAlias = Sequence[Buffer | np.generic | int | float]
 
 
 class Checked(NamedTuple):
+    """Validated commands, with the resources that must stay alive until they end."""
+
     commands: list[Command]  # empty if there is nothing to do
     needs: list[Resource]
 
 
-def checked_launch(device: "Device", kernel: Kernel, grid: Grid, arguments: Arguments, threads: int) -> Checked:
+def checked_launch(device: BaseDevice, kernel: Kernel, grid: Grid, arguments: Arguments, threads: int) -> Checked:
     needs = [expect(kernel, Kernel)._use(device)]
     groups = validation.grid(grid, device.limits)
     threads = validation.count(threads, "the number of threads", ErrorCode.INVALID_WORK_GROUP_SIZE)
@@ -58,7 +58,12 @@ def checked_launch(device: "Device", kernel: Kernel, grid: Grid, arguments: Argu
 
 
 def checked_copy(
-    device: "Device", destination: Buffer, source: Buffer, size: int | None, destination_offset: int, source_offset: int
+    device: BaseDevice,
+    destination: Buffer,
+    source: Buffer,
+    size: int | None,
+    destination_offset: int,
+    source_offset: int,
 ) -> Checked:
     target, origin = (expect(buffer, Buffer)._use(device) for buffer in (destination, source))
     to, start = validation.count(destination_offset, "an offset"), validation.count(source_offset, "an offset")
@@ -72,14 +77,17 @@ def checked_copy(
 
 
 class CommandList(Owned):
-    """Commands to submit again and again. It closes at its first submit, and keeps its kernels and buffers alive."""
+    """A recorded sequence of launches and copies, to submit many times.
 
-    def __init__(self, device: "Device") -> None:
+    It cannot change after its first submit, and it keeps its kernels and buffers alive.
+    """
+
+    def __init__(self, device: BaseDevice) -> None:
         self._contents, self._closed, self._lock = Checked([], []), False, Lock()
         super().__init__(expect_device(device))
 
     def launch(self, kernel: Kernel, grid: Grid, arguments: Arguments, threads: int = 1) -> None:
-        """As `Queue.launch`. The scalars are fixed now; what the buffers hold is read at each run."""
+        """Add a launch, as for `Queue.launch`. The scalars are fixed now, and the buffers are read at each run."""
         self._add(checked_launch(self.device, kernel, grid, arguments, threads))
 
     def copy(
@@ -90,7 +98,7 @@ class CommandList(Owned):
         destination_offset: int = 0,
         source_offset: int = 0,
     ) -> None:
-        """As `Queue.copy`."""
+        """Add a copy, as for `Queue.copy`."""
         self._add(checked_copy(self.device, destination, source, size, destination_offset, source_offset))
 
     def release(self) -> None:
@@ -106,8 +114,8 @@ class CommandList(Owned):
             self._contents.commands.extend(checked.commands)
             self._contents.needs.extend(checked.needs)
 
-    def _close(self, device: "Device") -> Resource | None:
-        """Its recording, or None if it is empty."""
+    def _close(self, device: BaseDevice) -> Resource | None:
+        """Close the list to changes, and return the driver's recording of it, or None if it is empty."""
         with self._lock:
             self._check(device)
             if not self._closed and self._contents.commands:

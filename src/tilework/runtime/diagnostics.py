@@ -46,11 +46,12 @@ class _Traced:
 
 
 def traced(adapter: Adapter) -> Adapter:
+    """Wrap an adapter so that it prints every call, if TILEWORK_TRACE is set."""
     return cast(Adapter, _Traced(adapter)) if _switched_on("TILEWORK_TRACE") else adapter
 
 
 def watch(owned: object) -> None:
-    """Note the line, outside the runtime, that makes this object."""
+    """Record the line outside the runtime that makes this object, if TILEWORK_LEAKS is set."""
     if _switched_on("TILEWORK_LEAKS"):
         here = Path(__file__).parent
         frames = (frame for frame in reversed(traceback.extract_stack()) if Path(frame.filename).parent != here)

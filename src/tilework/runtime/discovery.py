@@ -1,58 +1,31 @@
 """Devices, and how they are found. A driver is loaded when a device of its kind is first asked for."""
 
 import importlib
-import os
 import re
-from collections.abc import Callable
 
 from tilework.core.errors import DeviceError, ErrorCode
-from tilework.core.forks import Lock
-from tilework.core.shortage import memory_errors
-from tilework.runtime import diagnostics, validation
-from tilework.runtime.adapter import Adapter, Handle, Limits
+from tilework.runtime import validation
+from tilework.runtime.base_device import BaseDevice
 from tilework.runtime.buffers import Buffer
-from tilework.runtime.lifetimes import Resource
 from tilework.runtime.queues import Queue
+from tilework.system.forks import Lock, lazy_imports
+from tilework.system.shortage import memory_errors
 
 GPU_KINDS = ("cuda", "hip", "level_zero", "opencl")  # as "auto" prefers them: a vendor's own driver first
 KINDS = ("cpu", *GPU_KINDS)
 
 
-class Device:
+class Device(BaseDevice):
     """A processor with its memory, from `device` or `devices`."""
 
-    def __init__(self, adapter: Adapter) -> None:
-        self._adapter, self._process = diagnostics.traced(adapter), os.getpid()
-
-    @property
-    def name(self) -> str:
-        return f"{self.kind}:{self._adapter.index}"
-
-    @property
-    def kind(self) -> str:
-        return self._adapter.kind
-
-    @property
-    def description(self) -> str:
-        return self._adapter.description
-
-    @property
-    def is_gpu(self) -> bool:
-        """False for the CPU, also where an OpenCL driver runs on it."""
-        return self._adapter.is_gpu
-
-    @property
-    def limits(self) -> Limits:
-        return self._adapter.limits
-
     def allocate(self, size: int) -> Buffer:
-        """`size` bytes, which hold nothing in particular."""
+        """Allocate a buffer of `size` uninitialized bytes."""
         self._check_process()
         size = validation.count(size, "a buffer's size")
         return Buffer(self, self._own(self._adapter.allocate(max(size, 1)), self._adapter.free), size)
 
     def wrap(self, address: int, size: int, owner: object = None) -> Buffer:
-        """A buffer over device memory that something else owns. `owner` is kept alive while the buffer is in use."""
+        """Make a buffer over device memory that something else owns. `owner` is kept alive while it is in use."""
         self._check_process()
         if validation.count(size, "a buffer's size") == 0:
             return self.allocate(0)  # an empty array's address may be null
@@ -62,26 +35,9 @@ class Device:
         return Buffer(self, self._own(handle, lambda handle: None, owner), int(size))
 
     def queue(self) -> Queue:
-        """A new queue. Commands on different queues are in no order."""
+        """Make a new queue. Commands on different queues may run in any order."""
         self._check_process()
         return Queue(self)
-
-    def __repr__(self) -> str:
-        return f"<Device {self.name}: {self.description}>"
-
-    def _own(self, handle: Handle, destroy: Callable[[Handle], None], needs: object = None) -> Resource:
-        return Resource(handle, destroy, self._usable, needs)
-
-    def _usable(self) -> bool:
-        return self._process == os.getpid() or self._adapter.survives_fork
-
-    def _check_process(self) -> None:
-        if not self._usable():
-            raise DeviceError(
-                f"{self.name} was opened before this process was forked, and its driver does not survive that\n"
-                "hint: start processes with 'spawn', or open the device only in the child",
-                ErrorCode.INVALID_OPERATION,
-            )
 
 
 _found: dict[str, list[Device] | str] = {}  # each kind's devices, or why there are none
@@ -89,12 +45,14 @@ _lock = Lock()
 
 
 def devices_of(kind: str) -> list[Device]:
-    """At least one, or else a `DeviceError` that says why not."""
+    """List the devices of one kind. If there are none, raise a `DeviceError` that says why."""
     with _lock:
         if kind not in _found:
             try:
                 with memory_errors():
-                    adapters = importlib.import_module(f"tilework.backends.{kind}.adapter").adapters()
+                    with lazy_imports():
+                        module = importlib.import_module(f"tilework.backends.{kind}.adapter")
+                    adapters = module.adapters()
                 _found[kind] = list(map(Device, adapters)) or "the driver lists no device"
             except DeviceError as error:
                 _found[kind] = str(error)
@@ -116,7 +74,7 @@ def devices() -> list[Device]:
 
 
 def device(name: str) -> Device:
-    """The device of a name such as "cpu", "cuda" or "cuda:1". Only "auto" chooses: a GPU, or else the CPU."""
+    """Find a device by a name such as "cpu", "cuda" or "cuda:1". "auto" chooses a GPU, or else the CPU."""
     validation.text(name, "the device's name")
     if name == "auto":
         gpus = (each for kind in GPU_KINDS for each in _any_of(kind) if each.is_gpu)

@@ -1,4 +1,4 @@
-"""TILEWORK_DUMP: a folder that receives the text of every stage."""
+"""Writes the text of each stage of a compile into the folder that TILEWORK_DUMP names."""
 
 import os
 from collections.abc import Callable
@@ -7,15 +7,16 @@ from pathlib import Path
 from tilework.core.errors import InputError
 
 
-def enabled() -> bool:
-    return bool(os.environ.get("TILEWORK_DUMP"))
+def folder_from_environment() -> Path | None:
+    """The folder that TILEWORK_DUMP names, or None. Entry points read it, and pass it down."""
+    return Path(name).absolute() if (name := os.environ.get("TILEWORK_DUMP")) else None
 
 
-def write(name: str, text: Callable[[], str]) -> None:
-    if enabled():
-        folder = Path(os.environ["TILEWORK_DUMP"])
+def write(folder: Path | None, name: str, text: Callable[[], str]) -> None:
+    """Write one file. Without a folder, its text is not even made."""
+    if folder:
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            (folder / name).write_text(text(), encoding="utf-8")
+            (folder / name).write_text(text(), encoding="utf-8", errors="backslashreplace")
         except OSError as error:
             raise InputError(f"cannot write to TILEWORK_DUMP ({folder}): {error.strerror}") from None

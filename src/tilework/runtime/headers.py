@@ -1,9 +1,10 @@
-"""What GPU source is compiled with, in place of headers on the user's disk."""
+"""The headers that generated GPU source is compiled with, so that the user needs none on disk."""
 
 import importlib
 from importlib import resources
 
 from tilework.core.errors import DeviceError, ErrorCode
+from tilework.system.forks import lazy_imports
 
 _DIALECTS = ("cuda", "hip", "opencl")
 
@@ -26,4 +27,6 @@ def precompiled_header(dialect: str) -> bytes:
     _check(dialect)
     if dialect != "hip":
         raise DeviceError(f"only hip has a precompiled header, not {dialect}", ErrorCode.UNSUPPORTED_FEATURE)
-    return bytes(importlib.import_module("tilework.backends.hip.precompiled").precompiled_header())
+    with lazy_imports():
+        module = importlib.import_module("tilework.backends.hip.precompiled")
+    return bytes(module.precompiled_header())

@@ -1,4 +1,4 @@
-"""Stops a run part of the way through. Whatever can go on for long calls `check` now and then."""
+"""Cooperative cancellation of runs, as for a timeout. Any code that can run for long calls `check` now and then."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -17,6 +17,7 @@ class TimeLimitError(TileworkError, TimeoutError):
 
 
 def check() -> None:
+    """Raise an exception if the current run should stop."""
     for each in _checks.get():
         each()
 
@@ -32,7 +33,7 @@ def checking(stop: Check | None) -> Iterator[None]:
 
 
 def time_limit(seconds: float | None) -> Check | None:
-    """A check that fails once so many seconds have passed."""
+    """Make a check that fails once this many seconds have passed. Returns None if there is no limit."""
     if seconds is None:
         return None
     if not isinstance(seconds, Real) or not float(seconds) >= 0:

@@ -1,4 +1,4 @@
-"""When a driver's handle is destroyed: once nothing needs it, and never at exit or in a child of fork."""
+"""Destroys each driver handle once nothing needs it, but never at exit or in a child of `fork`."""
 
 import contextlib
 import ctypes
@@ -11,7 +11,7 @@ from tilework.runtime.adapter import Handle
 
 
 def keep_for_ever(thing: object) -> None:
-    """Even through the interpreter's shutdown, which clears every module."""
+    """Leak a reference to an object, so that it outlives even the interpreter's shutdown."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
 
 
@@ -21,7 +21,10 @@ keep_for_ever(_held)  # a handle may have a destructor of its own, and its drive
 
 
 class Resource:
-    """A handle, shared by its owner and the commands that use it. What it `needs` outlives it, even in a cycle."""
+    """A reference-counted driver handle, shared by its owner and the commands that use it.
+
+    What it `needs` outlives it, even when the garbage collector frees a cycle.
+    """
 
     __slots__ = ("__weakref__", "handle")
 

@@ -2,17 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from enum import StrEnum
-from typing import TYPE_CHECKING, Any, Self, TypeAlias
+from typing import Any, Self, TypeAlias
 
 from tilework.core.errors import DeviceError, ErrorCode
-from tilework.core.forks import Lock
 from tilework.runtime import validation
 from tilework.runtime.adapter import BuildFailure, Built, Form
+from tilework.runtime.base_device import BaseDevice
 from tilework.runtime.lifetimes import Resource
 from tilework.runtime.owned import Owned, expect, expect_device
-
-if TYPE_CHECKING:
-    from tilework.runtime.discovery import Device
+from tilework.system.forks import Lock
 
 Options: TypeAlias = str | Sequence[str] | None
 _QUERIES = ("source", "il", "binary", "kernel_names", "device", "build_status", "build_options", "build_log")
@@ -28,7 +26,7 @@ class BuildStatus(StrEnum):
 class Program(Owned):
     """Code for one device. Make it with `from_source`, `from_il` or `from_binary`, then `build` it."""
 
-    def __init__(self, device: "Device", form: Form | None, code: bytes) -> None:
+    def __init__(self, device: BaseDevice, form: Form | None, code: bytes) -> None:
         if form is not None and not code:
             raise DeviceError(f"the {'IL' if form == 'il' else form} is empty", ErrorCode.INVALID_SIZE)
         self._form, self._code, self._lock = form, code, Lock()
@@ -36,24 +34,26 @@ class Program(Owned):
         super().__init__(device)
 
     @classmethod
-    def from_source(cls, device: "Device", text: str) -> Self:
-        """`text` is in the dialect that `device.limits` names."""
+    def from_source(cls, device: BaseDevice, text: str) -> Self:
+        """Make a program from source text, in the dialect that `device.limits` names."""
         return cls(expect_device(device), "source", validation.text(text, "the source"))
 
     @classmethod
-    def from_il(cls, device: "Device", data: bytes) -> Self:
+    def from_il(cls, device: BaseDevice, data: bytes) -> Self:
+        """Make a program from the driver's intermediate language, such as PTX or SPIR-V."""
         return cls(expect_device(device), "il", validation.host_bytes(data, "the IL").tobytes())
 
     @classmethod
-    def from_binary(cls, device: "Device", data: bytes) -> Self:
+    def from_binary(cls, device: BaseDevice, data: bytes) -> Self:
+        """Make a program from the `binary` of one that was built earlier."""
         return cls(expect_device(device), "binary", validation.host_bytes(data, "the binary").tobytes())
 
     def build(self, options: Options = "") -> Self:
-        """Make its kernels ready to run. Kernels taken from an earlier build keep that build's code."""
+        """Compile and load the program, so that its kernels can run. Kernels from an earlier build keep their code."""
         return self._translate(self._device._adapter.build, options, BuildStatus.SUCCESS)
 
     def compile(self, options: Options = "") -> Self:
-        """Make it ready for `link`. It may use functions that another program defines."""
+        """Compile the program for `link`. It may use functions that another program defines."""
         self._check()
         if self._form == "binary":
             raise DeviceError("a binary is already compiled; build it instead", ErrorCode.INVALID_OPERATION)
@@ -61,7 +61,7 @@ class Program(Owned):
 
     @classmethod
     def link(cls, programs: Sequence["Program"], options: Options = "") -> Self:
-        """A new, built program from compiled ones."""
+        """Link compiled programs into a new, built one."""
         if programs is None:
             raise DeviceError("the programs to link are missing", ErrorCode.INVALID_NULL_POINTER)
         if not isinstance(programs, Sequence):
@@ -70,9 +70,9 @@ class Program(Owned):
             raise DeviceError("there are no programs to link", ErrorCode.INVALID_SIZE)
         device = expect(programs[0], Program).device
         objects = [expect(program, Program)._compiled(device) for program in programs]
-        line, words = validation.options(options)
+        line, flags = validation.options(options)
         try:
-            built = device._adapter.link([each.handle for each in objects], words)
+            built = device._adapter.link([each.handle for each in objects], flags)
         except BuildFailure as failure:
             raise DeviceError(f"cannot link on {device.name}:\n{failure.log}", ErrorCode.PROGRAM_LINK_FAILURE) from None
         linked = cls(device, None, b"")
@@ -81,6 +81,7 @@ class Program(Owned):
         return linked
 
     def kernel(self, name: str) -> "Kernel":
+        """Look up a kernel of the built program."""
         with self._lock:
             program = self._executable()
             validation.text(name, "the kernel's name")
@@ -101,7 +102,7 @@ class Program(Owned):
 
     @property
     def binary(self) -> bytes | None:
-        """What `from_binary` takes, for the same kind of device and driver. None until there is one."""
+        """The built code, or None until there is any. `from_binary` takes it, on the same kind of device and driver."""
         with self._lock:
             self._check_alive()
             if self._form == "binary":
@@ -132,7 +133,7 @@ class Program(Owned):
         return self._log
 
     def query(self, name: str, destination: Any = None) -> int:
-        """The size in bytes of the property `name`, which is also written to `destination` if there is one.
+        """Return the size in bytes of the property `name`, and write its value to `destination` if there is one.
 
         Text is UTF-8, kernel names are joined by semicolons, a device is its name, and None is no bytes.
         """
@@ -162,9 +163,9 @@ class Program(Owned):
             self._check()
             if self._form is None:
                 raise DeviceError("a linked program is already built", ErrorCode.INVALID_OPERATION)
-            line, words = validation.options(options)
+            line, flags = validation.options(options)
             try:
-                built = step(self._form, self._code, words)
+                built = step(self._form, self._code, flags)
             except BuildFailure as failure:
                 self._status, self._options, self._log, self._resource = BuildStatus.ERROR, line, failure.log, None
                 code = ErrorCode.INVALID_BINARY if self._form == "binary" else ErrorCode.PROGRAM_BUILD_FAILURE
@@ -184,7 +185,7 @@ class Program(Owned):
                 raise DeviceError(message, ErrorCode.INVALID_PROGRAM_EXECUTABLE)
             return self._use()
 
-    def _compiled(self, device: "Device") -> Resource:
+    def _compiled(self, device: BaseDevice) -> Resource:
         with self._lock:
             self._check(device)
             if self._status is not BuildStatus.COMPILED:
@@ -193,9 +194,9 @@ class Program(Owned):
 
 
 class Kernel(Owned):
-    """A function of a built program that a queue can launch. It keeps its code, whatever becomes of the program."""
+    """A function of a built program, which a queue can launch. It stays valid if the program is released or rebuilt."""
 
-    def __init__(self, device: "Device", program: Resource, name: str) -> None:
+    def __init__(self, device: BaseDevice, program: Resource, name: str) -> None:
         info = device._adapter.create_kernel(program.handle, name)
         self._name, self._parameters, self._required_threads = name, info.parameters, info.required_threads
         self._max_threads = min(info.max_threads, device.limits.max_threads)
@@ -208,7 +209,7 @@ class Kernel(Owned):
 
     @property
     def max_threads(self) -> int:
-        """The largest work group that it can run in, which its registers may make smaller than the device's."""
+        """The largest work group that the kernel can run in. Its registers may put this below the device's limit."""
         self._check_alive()
         return self._max_threads
 

@@ -4,26 +4,24 @@ import contextlib
 import weakref
 from collections import deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tilework.core.errors import DeviceError
-from tilework.core.forks import Lock
 from tilework.runtime import validation
 from tilework.runtime.adapter import Handle
+from tilework.runtime.base_device import BaseDevice
 from tilework.runtime.buffers import Buffer
 from tilework.runtime.commands import Arguments, Checked, CommandList, Grid, checked_copy, checked_launch
 from tilework.runtime.lifetimes import Resource
 from tilework.runtime.owned import Owned, expect
 from tilework.runtime.programs import Kernel
-
-if TYPE_CHECKING:
-    from tilework.runtime.discovery import Device
+from tilework.system.forks import Lock
 
 
 class _Unfinished:
-    """The commands of a queue that are not known to have ended: each one's number, event, and what it keeps alive."""
+    """The commands of a queue that are not known to have ended, each with its number, event and resources."""
 
-    def __init__(self, device: "Device") -> None:
+    def __init__(self, device: BaseDevice) -> None:
         self.device, self.lock, self.issued = device, Lock(), 0
         self._commands: deque[tuple[int, Resource, object]] = deque()
 
@@ -33,14 +31,18 @@ class _Unfinished:
         return self.issued
 
     def retire(self, last: int) -> None:
+        """Let go of the commands up to number `last`."""
         with self.lock:
             while self._commands and self._commands[0][0] <= last:
                 self._commands.popleft()
 
-    def ask(self, question: Callable[[Handle], bool | None], number: int, event: Resource) -> bool:
-        """Wait for a command or poll it, and say whether it has ended. One that failed has, and says so once."""
+    def check_ended(self, query: Callable[[Handle], bool | None], number: int, event: Resource) -> bool:
+        """Wait for a command or poll it, as `query` does, and return whether it has ended.
+
+        A command that failed counts as ended, and raises its error once.
+        """
         try:
-            ended = question(event.handle) is not False
+            ended = query(event.handle) is not False
         except DeviceError:
             self.retire(number)
             raise
@@ -50,17 +52,20 @@ class _Unfinished:
 
     def retire_ended(self) -> None:
         with self.lock:
-            while self._commands and self.ask(self.device._adapter.is_done, *self._commands[0][:2]):
+            while self._commands and self.check_ended(self.device._adapter.is_done, *self._commands[0][:2]):
                 pass
 
     def finish(self) -> None:
         with self.lock:
             commands = [command[:2] for command in self._commands]
         for number, event in commands:
-            self.ask(self.device._adapter.wait, number, event)
+            self.check_ended(self.device._adapter.wait, number, event)
 
     def drain(self) -> None:
-        """For a queue that nobody holds any more, whose commands may still be using memory."""
+        """Wait for every command and ignore errors.
+
+        This is for a dropped queue, whose commands may still use memory.
+        """
         while self._commands and self.device._usable():
             with contextlib.suppress(DeviceError):
                 self.finish()
@@ -73,24 +78,24 @@ class Event:
         self._queue, self._resource, self._number = queue, resource, number
 
     def wait(self) -> None:
-        self._ask(self._queue._device._adapter.wait)
+        self._check_ended(self._queue._device._adapter.wait)
 
     @property
     def done(self) -> bool:
-        return self._ask(self._queue._device._adapter.is_done)
+        return self._check_ended(self._queue._device._adapter.is_done)
 
     @property
     def start_ns(self) -> int:
-        """When it started, in nanoseconds on the device's clock. This waits for its end."""
+        """When the command started, in nanoseconds on the device's clock. This waits for it to end."""
         return self._times()[0]
 
     @property
     def end_ns(self) -> int:
         return self._times()[1]
 
-    def _ask(self, question: Callable[[Handle], bool | None]) -> bool:
+    def _check_ended(self, query: Callable[[Handle], bool | None]) -> bool:
         self._queue._device._check_process()
-        return self._queue._unfinished.ask(question, self._number, self._resource)
+        return self._queue._unfinished.check_ended(query, self._number, self._resource)
 
     def _times(self) -> tuple[int, int]:
         self.wait()
@@ -98,9 +103,9 @@ class Event:
 
 
 class Queue(Owned):
-    """Runs commands in order, from `Device.queue`. It keeps what a command uses alive until the command ends."""
+    """An in-order command queue, from `Device.queue`. It keeps what a command uses alive until the command ends."""
 
-    def __init__(self, device: "Device") -> None:
+    def __init__(self, device: BaseDevice) -> None:
         self._adapter, self._unfinished = device._adapter, _Unfinished(device)
         super().__init__(device, device._own(self._adapter.create_queue(), self._adapter.destroy_queue))
         weakref.finalize(self, self._unfinished.drain)
@@ -135,6 +140,7 @@ class Queue(Owned):
         return self._enqueue(checked_launch(self.device, kernel, grid, arguments, threads))
 
     def submit(self, command_list: CommandList) -> Event:
+        """Run the commands of a list, with one event for them all."""
         self._check()
         recording = expect(command_list, CommandList)._close(self._device)
         if recording is None:
@@ -147,7 +153,7 @@ class Queue(Owned):
         self._unfinished.finish()
 
     def release(self) -> None:
-        """Wait for its commands, and end its use."""
+        """Release the queue, and wait for its commands."""
         with self._unfinished.lock:
             super().release()
         self._unfinished.drain()

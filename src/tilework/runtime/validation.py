@@ -13,6 +13,7 @@ from tilework.runtime.adapter import Limits, Parameter
 
 
 def count(value: Any, what: str, code: ErrorCode = ErrorCode.INVALID_SIZE) -> int:
+    """Validate an integer from 0 to 2**63 - 1."""
     try:
         number = operator.index(value)
     except TypeError:
@@ -23,7 +24,7 @@ def count(value: Any, what: str, code: ErrorCode = ErrorCode.INVALID_SIZE) -> in
 
 
 def host_bytes(data: Any, what: str, *, written: bool = False) -> np.ndarray:
-    """The memory of an array or any bytes-like object. Only what is merely read may be copied to be contiguous."""
+    """View an array or bytes-like object as flat uint8. It is copied to be contiguous only if it is not `written`."""
     if data is None:
         raise DeviceError(f"{what} is missing", ErrorCode.INVALID_NULL_POINTER)
     try:
@@ -39,7 +40,7 @@ def host_bytes(data: Any, what: str, *, written: bool = False) -> np.ndarray:
 
 
 def text(value: object, what: str) -> bytes:
-    """UTF-8 that a C string can hold."""
+    """Encode a string as UTF-8 that a C string can hold."""
     if value is None:
         raise DeviceError(f"{what} is missing", ErrorCode.INVALID_NULL_POINTER)
     if not isinstance(value, str):
@@ -53,10 +54,10 @@ def text(value: object, what: str) -> bytes:
 
 
 def options(value: object) -> tuple[str, list[str]]:
-    """Build options as one line, and as words."""
+    """Parse build options, and return them both as one line and as a list."""
     if isinstance(value, list | tuple):
-        words = [text(word, "an option").decode() for word in value]
-        return shlex.join(words), words
+        flags = [text(flag, "an option").decode() for flag in value]
+        return shlex.join(flags), flags
     line = "" if value is None else text(value, "the line of options").decode()
     try:
         return line, shlex.split(line)
@@ -65,6 +66,7 @@ def options(value: object) -> tuple[str, list[str]]:
 
 
 def grid(value: object, limits: Limits) -> tuple[int, int, int]:
+    """Validate a grid of work groups, and pad it to three axes."""
     if value is None:
         raise DeviceError("the grid is missing", ErrorCode.INVALID_NULL_POINTER)
     axes = value if isinstance(value, Sequence) else (value,)
@@ -78,6 +80,7 @@ def grid(value: object, limits: Limits) -> tuple[int, int, int]:
 
 
 def scalar(value: object, parameter: Parameter, what: str) -> np.generic:
+    """Convert a kernel's scalar argument to its parameter's type, or raise `DeviceError`."""
     if parameter.is_buffer:
         raise DeviceError(f"{what} must be a Buffer, not {type(value).__name__}", ErrorCode.INVALID_ARGUMENT)
     dtype = parameter.dtype

@@ -1,1 +1,1 @@
-"""The kernel IR: typed operations on tiles, with a verifier, printer, simplifier and NumPy interpreter."""
+"""The tile IR, in which kernels are compiled: typed operations on tiles, with their analyses and an interpreter."""

@@ -28,6 +28,7 @@ def _apply(builder: Builder, op: str, *operands: ir.Value | int) -> ir.Value:
 
 
 def _rebuilt(builder: Builder, value: ir.Value, change: Callable[[ir.Value], ir.Value]) -> ir.Value:
+    """Rebuild an element-wise or unary value with `change` applied to each operand."""
     if isinstance(value, ir.Elementwise):
         return _apply(builder, value.op, *map(change, value.arguments))
     assert isinstance(value, ir.Unary)
@@ -40,7 +41,10 @@ def _fits_int32(value: ir.Value) -> bool:
 
 
 def widen(builder: Builder, value: ir.Value, trusting: bool = True) -> ir.Value:
-    """An integer as int64. If `trusting`, its sums and products are taken not to overflow, here and in masks."""
+    """Convert an integer to int64, pushing the cast down through its sums and products to keep it affine.
+
+    If `trusting`, those sums and products are assumed not to overflow, both here and in later masks.
+    """
     done: dict[tuple[ir.Value, bool], ir.Value] = {}
 
     def visit(value: ir.Value, trusting: bool, depth: int) -> ir.Value:
@@ -75,7 +79,10 @@ def widen(builder: Builder, value: ir.Value, trusting: bool = True) -> ir.Value:
 
 
 def mask_bounds(builder: Builder, mask: ir.Value, depth: int = 0) -> list[ir.Bound]:
-    """Bounds that hold just where the mask does. They let a run of elements be checked at its two ends."""
+    """Restate a mask as bounds checks that hold exactly where it does.
+
+    A back end can test such a check at the two ends of a run of elements.
+    """
     match mask:
         case _ if depth > _MAX_DEPTH:
             pass
@@ -102,7 +109,10 @@ def mask_bounds(builder: Builder, mask: ir.Value, depth: int = 0) -> list[ir.Bou
 
 
 def _compared_in_64_bits(builder: Builder, mask: ir.Value) -> ir.Value:
-    """A mask in which the offsets of an address do not wrap. If they did, it would let the address run past its end."""
+    """Rebuild a mask so that it compares indices in 64 bits, as addresses are computed.
+
+    If an offset wrapped in the mask and not in the address, the mask would let the access run past its end.
+    """
 
     @functools.cache
     def visit(value: ir.Value, depth: int) -> ir.Value:
@@ -118,24 +128,29 @@ def _compared_in_64_bits(builder: Builder, mask: ir.Value) -> ir.Value:
 
 
 def _clamped(builder: Builder, limit: ir.Value, index: ir.Value) -> ir.Value:
-    """A limit that compares with the index as before, and is too near it for what follows to overflow."""
+    """Clamp `limit` to just outside the index's range.
+
+    Comparisons keep their results, and later sums cannot overflow.
+    """
     low, high = interval(index)
     return _apply(builder, "maximum", _apply(builder, "minimum", limit, high + 1), low - 1)
 
 
 def _below(builder: Builder, index: ir.Value, limit: ir.Value, op: str) -> ir.Bound:
+    """Return the bound for `index < limit`, or `index <= limit` if `op` is "le"."""
     origin = min(interval(index)[0], 0)
     size = _apply(builder, "add", _clamped(builder, limit, index), (op == "le") - origin)
     return ir.Bound(_apply(builder, "sub", index, origin), _apply(builder, "maximum", size, 0))
 
 
 def _above(builder: Builder, index: ir.Value, limit: ir.Value, op: str) -> ir.Bound:
+    """Return the bound for `index > limit`, or `index >= limit` if `op` is "le"."""
     negated = _apply(builder, "sub", 0, _clamped(builder, limit, index))
     return _below(builder, _apply(builder, "sub", 0, index), negated, op)
 
 
 def _tiles_behind(value: ir.Value) -> Iterator[ir.Value]:
-    """A tile and the tiles that it is made from, each once."""
+    """Yield a tile and all the tiles that it is computed from, each once."""
     seen, pending = set(), [value]
     while pending:
         if (tile := pending.pop()).shape and tile not in seen:
@@ -167,9 +182,10 @@ def is_straight(index: ir.Value, may_wrap: bool = False) -> bool:
 
 
 def without_wrapping(builder: Builder, offset: ir.Value) -> tuple[ir.Value, ir.Value] | None:
-    """An offset without the `% n`, `minimum` or `where` that keep its columns inside, and when the two are equal.
+    """Strip from an offset the `% n`, `minimum` or `where` that keeps its columns in range.
 
-    Only the tiles at an edge need those, and the rest can then be read in whole vectors.
+    Returns the plain offset and the scalar condition under which it equals the original, or None if there is nothing to
+    strip. Only tiles at an edge fail that condition, so the rest can be read in whole vectors.
     """
     conditions: list[ir.Value] = []
 
@@ -213,7 +229,7 @@ def without_wrapping(builder: Builder, offset: ir.Value) -> tuple[ir.Value, ir.V
 
 
 def split_scalars(value: ir.Value) -> tuple[ir.Value, list[tuple[str, ir.Value]]]:
-    """A tile as another tile and the scalars that were added to it or subtracted from it."""
+    """Split a tile into a base tile and the scalars that were added to it or subtracted from it."""
     steps: list[tuple[str, ir.Value]] = []
     while value.shape:
         match value:

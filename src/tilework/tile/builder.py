@@ -1,4 +1,4 @@
-"""Builds a function of the tile IR, folding and sharing values as they come."""
+"""Builds a function of the tile IR, with constant folding and common subexpression elimination as values are added."""
 
 from collections import ChainMap
 from collections.abc import Iterator, Sequence
@@ -8,17 +8,23 @@ import numpy as np
 
 from tilework.core.dtypes import DType
 from tilework.core.location import Location
+from tilework.core.target import GRID_AXES, MAX_PROGRAMS
 from tilework.tile import ir
 from tilework.tile.simplify import fold, remove_dead_code
 from tilework.tile.verify import verify
 
 
 class Builder:
-    def __init__(self, name: str, location: Location, grid: Sequence[int | None] = (None,) * ir.GRID_AXES) -> None:
-        """`grid` gives the sizes that are the same at every launch, so that checks on program ids can be dropped."""
+    """Appends operations to a function under construction. `finish` verifies the function and returns it."""
+
+    def __init__(self, name: str, location: Location, grid: Sequence[int | None] = (None,) * GRID_AXES) -> None:
+        """Start a function.
+
+        `grid` gives the sizes that are the same at every launch, so that checks on program ids can be dropped.
+        """
         index = ir.TileType(ir.INDEX)
-        ids = tuple(ir.Variable(index, (0, (size or ir.MAX_PROGRAMS) - 1)) for size in grid)
-        sizes = tuple(ir.Variable(index, (size or 1, size or ir.MAX_PROGRAMS)) for size in grid)
+        ids = tuple(ir.Variable(index, (0, (size or MAX_PROGRAMS) - 1)) for size in grid)
+        sizes = tuple(ir.Variable(index, (size or 1, size or MAX_PROGRAMS)) for size in grid)
         self.function = ir.Function(name, location, ids, sizes)
         self.location = location
         self.integer = ir.INDEX  # the type of program ids, ranges and Python integers
@@ -36,18 +42,23 @@ class Builder:
         return variable
 
     def scratch(self, size: int) -> ir.Memory:
+        """Declare `size` bytes of memory that are private to a program."""
         count = len(self.function.scratch)
         self.function.scratch.append(memory := ir.Memory(f"scratch{count}", -1 - count, size))
         return memory
 
     def exchange(self, size: int) -> ir.Memory:
-        """Scratch that a tile passes through to be reordered. Every such use shares it, as a GPU has little."""
+        """Return the scratch through which tiles are reordered, grown to at least `size` bytes.
+
+        Every such use shares it, since a GPU has little shared memory.
+        """
         self._exchange = self._exchange or self.scratch(size)
         object.__setattr__(self._exchange, "scratch_bytes", max(size, self._exchange.scratch_bytes or 0))
         return self._exchange
 
     @contextmanager
     def integers(self, dtype: DType) -> Iterator[None]:
+        """Within this context, give program ids, ranges and Python integers the type `dtype`."""
         outer, self.integer = self.integer, dtype
         try:
             yield
@@ -58,7 +69,7 @@ class Builder:
         return self._shared.maps[-1].setdefault((number.dtype, number.tobytes()), ir.Constant(number))
 
     def value(self, value: ir.Value) -> ir.Value:
-        """Add a value to the current block, unless an equal one is at hand."""
+        """Add a value to the current block and return it, or return an equal one that is already in scope."""
         folded = fold(value)
         if isinstance(folded, ir.Constant):
             return self.constant(folded.value)
@@ -78,6 +89,7 @@ class Builder:
 
     @contextmanager
     def inside(self, block: ir.Block) -> Iterator[ir.Block]:
+        """Within this context, append to `block`. The values made there go out of scope at its end."""
         outer = self._block, self._shared
         self._block, self._shared = block, self._shared.new_child()
         try:

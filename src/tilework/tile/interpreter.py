@@ -14,9 +14,9 @@ _POISON = 0xFF  # scratch starts as NaN or -1, so that a read before a write sho
 
 
 def interpret(function: ir.Function, grid: Sequence[int], arguments: Sequence[Any]) -> int | None:
-    """Run every program. A memory's argument is an array of bytes.
+    """Run every program of a launch. The argument for a memory is an array of bytes.
 
-    Returns the detail of a check that failed, or None. Raises `InputError` for a broken promise.
+    Returns the detail of an `ir.Check` that failed, or None. Raises `InputError` for a broken promise.
     """
     machine = _Machine(dict(zip(function.parameters, map(np.asarray, arguments), strict=True)))
     machine.assign(function.grid, [np.int64(size) for size in grid])
@@ -30,6 +30,8 @@ def interpret(function: ir.Function, grid: Sequence[int], arguments: Sequence[An
 
 
 class _Machine:
+    """The state of the program that is running: the array for each value and memory."""
+
     def __init__(self, values: dict[Any, np.ndarray]) -> None:
         self.values = values
         self.failure: int | None = None
@@ -98,25 +100,26 @@ class _Machine:
         elements, offsets, inside = self._locate(atomic.access, atomic.shape, atomic)
         values, expected = (np.broadcast_to(self.get(x), atomic.shape)[inside] for x in atomic.operands[-2:])
         found, waiting, bits = np.zeros_like(values), np.arange(len(offsets)), f"u{atomic.dtype.itemsize}"
-        while len(waiting):  # each round serves the first that waits for each address
+        while len(waiting):  # each round does the first waiting update of each address
             first = np.unique(offsets[waiting], return_index=True)[1]
-            turn, waiting = waiting[first], np.delete(waiting, first)
-            old, new = elements[offsets[turn]], values[turn]
+            served, waiting = waiting[first], np.delete(waiting, first)
+            old, new = elements[offsets[served]], values[served]
             if atomic.op == "cas":
-                new = np.where(old.view(bits) == expected[turn].view(bits), new, old)
+                new = np.where(old.view(bits) == expected[served].view(bits), new, old)
             elif atomic.op != "exchange":
                 new = scalar.compute(atomic.op, old, new)
-            found[turn], elements[offsets[turn]] = old, new
+            found[served], elements[offsets[served]] = old, new
         result = np.zeros(atomic.shape, atomic.dtype)
         result[inside] = found
         return result
 
     def _dot(self, dot: ir.Dot) -> np.ndarray:
+        """Multiply, unpacking words of integers and checking a `pairs_fit` promise."""
         a, b, acc = map(self.get, dot.operands)
-        if not dot.packed:
+        if dot.packing == 1:
             with np.errstate(all="ignore"):
-                return np.asarray(acc + a @ b)
-        a, b = (x.copy().view(f"{x.dtype.kind}{4 // dot.packed}").reshape(*x.shape, -1, 2) for x in (a, b))
+                return np.asarray(acc + a.astype(dot.dtype, copy=False) @ b.astype(dot.dtype, copy=False))
+        a, b = (x.copy().view(name).reshape(*x.shape, -1, 2) for x, name in ((a, dot.a_type), (b, dot.b_type)))
         pairs = (a[:, :, None].astype(np.int64) * b[None]).sum(axis=-1)
         runs = pairs.reshape(len(pairs), -1, max(dot.pairs_fit, 1), *pairs.shape[2:])
         if dot.pairs_fit and any((x != x.astype(np.int16)).any() for x in (runs, runs.cumsum(axis=2))):
@@ -124,7 +127,7 @@ class _Machine:
         return np.asarray(acc + pairs.sum(axis=(1, 3)).astype(np.int32))
 
     def _locate(self, access: ir.Access, shape: tuple[int, ...], op: ir.Op) -> tuple[np.ndarray, ...]:
-        """The memory as elements, the offsets that are in bounds, and which those are."""
+        """Resolve an access to its memory as typed elements, the offsets that are in bounds, and the mask of those."""
         inside = np.ones(shape, bool)
         for bound in sorted(access.bounds, key=lambda bound: bound.promised):
             index, size = np.broadcast_to(self.get(bound.index), shape), self.get(bound.size)

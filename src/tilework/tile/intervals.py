@@ -1,4 +1,4 @@
-"""The range of an index, which lets a bounds check be dropped and a division be done unsigned."""
+"""Interval analysis of indices, which lets a bounds check be dropped and a division be done unsigned."""
 
 from weakref import WeakKeyDictionary
 
@@ -10,7 +10,7 @@ _known: WeakKeyDictionary[ir.Value, ir.Interval] = WeakKeyDictionary()
 
 
 def interval(value: ir.Value) -> ir.Interval:
-    """A range that holds every element of an int64 value."""
+    """Return a range that holds every element of an int64 value. For any other type it is `UNKNOWN`."""
     if value not in _known:
         low, high = _derive(value) if value.dtype == ir.INDEX else UNKNOWN
         wraps = low < UNKNOWN[0] or high > UNKNOWN[1]
@@ -19,6 +19,7 @@ def interval(value: ir.Value) -> ir.Interval:
 
 
 def always_holds(bound: ir.Bound) -> bool:
+    """Whether a bounds check can be proved to pass."""
     low, high = interval(bound.index)
     return low >= 0 and high < interval(bound.size)[0]
 

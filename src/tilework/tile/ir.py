@@ -18,8 +18,6 @@ from tilework.core.errors import CompileError
 from tilework.core.location import Location
 
 INDEX = dtypes.int64
-GRID_AXES = 3
-MAX_PROGRAMS = 2**31 - 1
 Interval = tuple[int, int]  # both ends included
 ATOMIC_KINDS = dict.fromkeys(("add", "maximum", "minimum", "exchange", "cas"), scalar.NUMBERS)
 ATOMIC_KINDS |= dict.fromkeys(("and", "or", "xor"), scalar.INTEGERS)
@@ -27,6 +25,8 @@ ATOMIC_KINDS |= dict.fromkeys(("and", "or", "xor"), scalar.INTEGERS)
 
 @dataclass(frozen=True, slots=True)
 class TileType:
+    """A value's element type and static shape. A scalar has the shape `()`."""
+
     dtype: DType
     shape: tuple[int, ...] = ()
 
@@ -35,6 +35,7 @@ class TileType:
 
 
 def broadcast(*shapes: tuple[int, ...]) -> tuple[int, ...]:
+    """Return the shape that these broadcast to. Each must have rank 0 or the same rank as the others."""
     tiles = [shape for shape in shapes if shape]
     if len(set(map(len, tiles))) > 1 or any(len(set(sizes) - {1}) > 1 for sizes in zip(*tiles, strict=True)):
         raise CompileError(f"shapes {' and '.join(map(str, tiles))} do not broadcast")
@@ -43,11 +44,13 @@ def broadcast(*shapes: tuple[int, ...]) -> tuple[int, ...]:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Op:
+    """An operation. Operations are immutable, and compare by identity."""
+
     location: Location | None = field(default=None, kw_only=True)
 
     @property
     def fields(self) -> list[object]:
-        """What the operation was made from, in order."""
+        """The arguments that the operation was constructed with, in order."""
         names: tuple[str, ...] = self.__match_args__
         return [getattr(self, name) for name in names]
 
@@ -62,7 +65,10 @@ class Op:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Value(Op):
-    """An operation that is its own one result. One that breaks its rule raises `CompileError` when it is made."""
+    """An operation with one result, which the operation itself stands for.
+
+    Constructing one checks its operands' types, and raises `CompileError` if they do not fit.
+    """
 
     type: TileType = field(init=False)
 
@@ -83,7 +89,7 @@ class Value(Op):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Variable(Value):
-    """A value that a function, loop or branch defines. `interval` is what is known of an index's range."""
+    """A parameter of a function, or a value that a loop or branch defines. `interval` is an index's known range."""
 
     declared: TileType
     interval: Interval | None = None
@@ -94,7 +100,7 @@ class Variable(Value):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Constant(Value):
-    """A scalar. It belongs to no block, so it can be used anywhere."""
+    """A scalar constant. It belongs to no block, so it can be used anywhere."""
 
     value: np.generic
 
@@ -104,6 +110,8 @@ class Constant(Value):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Iota(Value):
+    """The indices 0 to `length - 1`."""
+
     length: int
 
     def result_type(self) -> TileType:
@@ -131,6 +139,8 @@ class Elementwise(Value):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Unary(Value):
+    """The base of the operations on one tile, `x`."""
+
     x: Value
 
     @property
@@ -140,7 +150,7 @@ class Unary(Value):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Cast(Unary):
-    """`scalar.cast`, or with `bitwise` the same bits read as another type."""
+    """Convert `x` to another type as `scalar.cast` does, or with `bitwise`, reinterpret its bits."""
 
     to: DType
     bitwise: bool = False
@@ -153,6 +163,8 @@ class Cast(Unary):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Broadcast(Unary):
+    """Repeat `x` along its axes of size 1, or repeat a scalar, to fill the shape `sizes`."""
+
     sizes: tuple[int, ...]
 
     def result_type(self) -> TileType:
@@ -163,7 +175,10 @@ class Broadcast(Unary):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Rearrange(Unary):
-    """Result axis `i` is axis `axes[i]` of `x`, or a new one of size 1 for None. Axes left out have size 1."""
+    """Permute the axes of `x`, and add or drop axes of size 1.
+
+    Result axis `i` is axis `axes[i]` of `x`, or a new axis of size 1 for None. Axes that are left out must have size 1.
+    """
 
     axes: tuple[int | None, ...]
 
@@ -176,7 +191,7 @@ class Rearrange(Unary):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Reduce(Unary):
-    """One of `scalar.REDUCTIONS`, in any order. The axis stays, with size 1."""
+    """Reduce one axis by one of `scalar.REDUCTIONS`, in any order. The axis stays, with size 1."""
 
     op: str
     axis: int
@@ -187,45 +202,79 @@ class Reduce(Unary):
         return TileType(self.x.dtype, (*self.x.shape[: self.axis], 1, *self.x.shape[self.axis + 1 :]))
 
 
+# The dots whose accumulator is wider than their elements: (element, the type of the tile that holds it, accumulator).
+_NARROW_OPERANDS = {
+    ("float16", "float16", "float32"),
+    ("bfloat16", "float32", "float32"),
+    ("int16", "int32", "int32"),
+    ("int8", "int32", "int32"),
+    ("uint8", "uint32", "int32"),
+}
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Dot(Value):
     """`acc + a @ b`. The accumulator is an operand so that a back end can keep it in registers.
 
-    If `packed`, each element of `a` and `b` is that many integers that lie along the summed axis: four uint8 in a
-    uint32, four int8 in an int32, or two int16 in an int32. For bytes, `pairs_fit` promises that in every aligned run
-    of so many words the products of bytes 0 and 1, and those of 2 and 3, add up within int16, as does any part of them.
+    `a_type` and `b_type` name the elements that are multiplied, and `acc` has the type in which they are summed.
+    Either all three are the same, or the elements are narrower and their tiles hold them as follows:
+
+    | Element | Tile | Accumulator |
+    |---|---|---|
+    | float16 | float16 | float32 |
+    | bfloat16 | float32, rounded to bfloat16 | float32 |
+    | int16 | int32 words, each of two neighbours along the summed axis | int32 |
+    | int8, uint8 | int32 or uint32 words, each of four such neighbours; the operands may differ | int32 |
+
+    For bytes, `pairs_fit` promises that in every aligned run of so many words the products of bytes 0 and 1, and
+    those of bytes 2 and 3, add up within int16, as does any part of them. That permits an instruction that saturates.
     """
 
     a: Value
     b: Value
     acc: Value
-    packed: int = 0
+    a_type: str
+    b_type: str
     pairs_fit: int = 0
 
     @property
     def operands(self) -> tuple[Value, ...]:
         return self.a, self.b, self.acc
 
+    @property
+    def packing(self) -> int:
+        """How many elements each item of an operand's tile holds."""
+        return 4 if self.a_type in ("int8", "uint8") else 2 if self.a_type == "int16" else 1
+
+    @property
+    def depth(self) -> int:
+        """How many products each sum has."""
+        return self.a.shape[1] * self.packing
+
+    @property
+    def widens(self) -> bool:
+        """Whether the operands' tiles are of a narrower type than the accumulator, which only float16 tiles can be."""
+        return self.a.dtype.itemsize < self.dtype.itemsize
+
     def result_type(self) -> TileType:
         a, b, acc = self.a.type, self.b.type, self.acc.type
-        if self.packed == 2:
-            typed = a.dtype == b.dtype == acc.dtype == dtypes.int32 and not self.pairs_fit
-        elif self.packed:
-            typed = {a.dtype, b.dtype} <= {dtypes.int32, dtypes.uint32} and acc.dtype == dtypes.int32
-            typed &= self.packed == 4 and self.pairs_fit >= 0 and a.shape[-1] % max(self.pairs_fit, 1) == 0
-        else:
-            typed = a.dtype == b.dtype == acc.dtype != dtypes.bool_ and not self.pairs_fit
+        forms = {(self.a_type, a.dtype.name, acc.dtype.name), (self.b_type, b.dtype.name, acc.dtype.name)}
+        of_bytes = {self.a_type, self.b_type} <= {"int8", "uint8"}
+        typed = forms <= _NARROW_OPERANDS and (len(forms) == 1 or of_bytes)
+        typed |= forms == {(acc.dtype.name,) * 3} and acc.dtype.itemsize >= 4
+        if self.pairs_fit:
+            typed &= of_bytes and self.pairs_fit > 0 and a.shape[-1] % self.pairs_fit == 0
         match a.shape, b.shape:
             case (m, k), (rows, n) if typed and k == rows and acc.shape == (m, n):
                 return acc
-        raise CompileError(f"cannot add {'packed ' * bool(self.packed)}{a} @ {b} to {acc}")
+        raise CompileError(f"cannot add {'packed ' * (self.packing > 1)}{a} @ {b} to {acc}")
 
 
 @dataclass(frozen=True, eq=False)
 class Memory:
-    """Untyped bytes: an argument, or `scratch_bytes` private to one program.
+    """Untyped bytes that a kernel accesses: an argument, or `scratch_bytes` that are private to one program.
 
-    Two memories can overlap only if they have the same `group`.
+    `group` is an alias group: two memories can overlap only if they have the same one.
     """
 
     name: str
@@ -235,7 +284,10 @@ class Memory:
 
 @dataclass(frozen=True)
 class Bound:
-    """The condition `0 <= index < size`. If it is `promised`, only the interpreter checks it."""
+    """A bounds check, `0 <= index < size`.
+
+    If it is `promised`, compiled code trusts it and the interpreter checks it.
+    """
 
     index: Value
     size: Value
@@ -244,10 +296,11 @@ class Bound:
 
 @dataclass(frozen=True)
 class Access:
-    """The elements `row + column` of a memory, wherever every bound holds. All the indices broadcast.
+    """The elements that a load, store or atomic touches: offsets `row + column`, wherever every bound holds.
 
-    The address is in two parts for the sake of `row_length`: where that is given, `column` is in [0, row_length).
-    A back end may then point a row that is out of bounds at a row of fill values, and read it with no mask.
+    All the indices broadcast. The offset is in two parts for the sake of `row_length`: where that is given, `column` is
+    in [0, row_length). A back end may then point a row that is out of bounds at a row of fill values, and read it with
+    no mask.
     """
 
     memory: Memory
@@ -259,6 +312,7 @@ class Access:
 
     @property
     def checks(self) -> tuple[Bound, ...]:
+        """The bounds that compiled code must test, which are those that are not promised."""
         return tuple(bound for bound in self.bounds if not bound.promised)
 
     @property
@@ -272,6 +326,8 @@ class Access:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Load(Value):
+    """Read the elements of an access. Those that are out of bounds get the scalar `fill`."""
+
     access: Access
     fill: Value
 
@@ -303,10 +359,10 @@ class Store(Op):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Atomic(Value):
-    """Combine `value` into each element in one indivisible step. Gives what was there, or 0 where a bound fails.
+    """Combine `value` into each element atomically. The result is the old element, or 0 where a bound fails.
 
     `op` is one of `ATOMIC_KINDS`. "cas" writes `value` only over the very bits of `expected`, which the others ignore.
-    If `ordered`, every program sees this one's other accesses stay on their side of it.
+    If `ordered`, it is also a memory fence: no program sees this one's other accesses move across it.
     """
 
     access: Access
@@ -330,7 +386,7 @@ class Atomic(Value):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Prefetch(Op):
-    """A hint that a byte will be wanted, though not at once. Any offset is harmless."""
+    """A hint to fetch the byte at `offset` into the cache, for use a little later. Any offset is harmless."""
 
     memory: Memory
     offset: Value
@@ -342,7 +398,10 @@ class Prefetch(Op):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Check(Op):
-    """If the scalar `condition` is false the program goes on, but the launch fails and reports the index `detail`."""
+    """A run-time assertion of the scalar `condition`.
+
+    If it is false the program goes on, but the launch fails and reports the index `detail`.
+    """
 
     condition: Value
     detail: Value
@@ -354,10 +413,13 @@ class Check(Op):
 
 @dataclass(eq=False)
 class Block:
+    """A sequence of operations. `yields` are the values that it hands to the loop or branch that holds it."""
+
     ops: list[Op] = field(default_factory=list)
     yields: tuple[Value, ...] = ()
 
     def walk(self) -> Iterator[Op]:
+        """Yield every operation in order, including those in nested blocks."""
         for op in self.ops:
             yield op
             for block in op.blocks:
@@ -366,10 +428,10 @@ class Block:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class For(Op):
-    """Python's `for index in range(start, stop, step)`.
+    """Python's `for index in range(start, stop, step)`, with loop-carried values.
 
-    `carried` starts as `initial` and takes the body's yields after each turn; `results` are its last values.
-    A `guarded` loop also ends as soon as the first of them, a scalar bool, is false.
+    `carried` starts as `initial` and takes the body's yields after each iteration; `results` are its last values. A
+    `guarded` loop also ends as soon as the first carried value, a scalar bool, is false.
     """
 
     index: Variable
@@ -394,7 +456,7 @@ class For(Op):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class If(Op):
-    """`results` are the yields of the block that ran."""
+    """A branch on a scalar condition. `results` are the yields of the block that ran."""
 
     condition: Value
     then: Block
@@ -412,7 +474,7 @@ class If(Op):
 
 @dataclass(eq=False)
 class Function:
-    """One program of a kernel. A launch runs it once for each point of a grid, in any order."""
+    """A kernel: the code of one program. A launch runs it once for each point of a grid, in any order."""
 
     name: str
     location: Location
@@ -423,4 +485,5 @@ class Function:
     body: Block = field(default_factory=Block)
 
     def written(self) -> set[Memory]:
+        """Return the memories that the kernel may write to."""
         return {op.access.memory for op in self.body.walk() if isinstance(op, Store | Atomic)}

@@ -1,4 +1,4 @@
-"""The tile IR as text. It holds everything that decides the generated code, so it also serves as a cache key."""
+"""Prints the tile IR. The text holds everything that decides the generated code, so it also serves as a cache key."""
 
 from collections.abc import Iterable
 
@@ -18,6 +18,8 @@ def to_text(function: ir.Function) -> str:
 
 
 class _Printer:
+    """Collects the lines of a function's text, numbering values and files as they first appear."""
+
     def __init__(self) -> None:
         self.lines: list[str] = []
         self.files: dict[str, int] = {}
@@ -69,6 +71,10 @@ class _Printer:
                 return f"({self.declare(op.results)}) = for {self.declare([op.index])} over {steps} {carried}"
             case ir.If():
                 return f"({self.declare(op.results)}) = if {self.text(op.condition)}"
+            case ir.Dot(a, b, acc, a_type, b_type, pairs_fit):
+                product = f"{self.text(a)} of {a_type}, {self.text(b)} of {b_type}"
+                promise = f", pairs_fit {pairs_fit}" if pairs_fit else ""
+                return f"{self.declare([op])} = dot {product}, {self.text(acc)}{promise}"
         parts = ", ".join(map(self.text, op.fields))
         result = f"{self.declare([op])} = " if isinstance(op, ir.Value) else ""
         return f"{result}{type(op).__name__.lower()} {parts}"

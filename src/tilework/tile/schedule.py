@@ -1,7 +1,7 @@
-"""Decides which tiles are computed where they are defined, and which chunk by chunk where they are used.
+"""Decides which tiles are materialized where they are defined, and which are deferred to where they are used.
 
-Deferring is what fuses: an epilogue runs one vector at a time from accumulator to memory, and `dot` reads its operands
-in place.
+A deferred tile is computed one piece at a time by its user. That is what fuses operations within a kernel: an epilogue
+runs one vector at a time from accumulator to memory, and `dot` reads its operands in place.
 """
 
 import math
@@ -19,16 +19,19 @@ _NEEDS_IT_WHOLE = ir.Op()  # a consumer that is in no block, so nothing can be d
 
 
 @dataclass
-class Schedule:
+class TileSchedule:
+    """The tiles of a function that a back end does not materialize at their definition."""
+
     deferred: set[ir.Value] = field(default_factory=set)
-    # Tiles of indices that inner loops use. They are deferred, but computed once where defined too, to stay outside.
+    # Deferred tiles of indices that inner loops use. They are also computed where defined, to hoist them out.
     hoisted: set[ir.Value] = field(default_factory=set)
 
 
-def schedule(function: ir.Function, lanes: int) -> Schedule:
-    result = Schedule()
-    free, too_deep = _classify(function)
-    cheap = _cheap_rows(function, free, lanes)
+def schedule(function: ir.Function, lanes: int) -> TileSchedule:
+    """Choose the tiles to defer. `lanes` is the length of a CPU's vector, or 0 on a GPU."""
+    result = TileSchedule()
+    recomputable, too_deep = _classify(function)
+    cheap = _cheap_rows(function, recomputable, lanes)
     consumers: dict[ir.Value, set[Consumer]] = defaultdict(set)
     used: set[ir.Value] = set()
 
@@ -45,11 +48,11 @@ def schedule(function: ir.Function, lanes: int) -> Schedule:
                 own = consumers[op]
                 # Each yield is evaluated by itself, and may overwrite what it was made from: see `updates_in_place`.
                 single = (len(own) == 1 or op in cheap) and not (op in block.yields and op in used)
-                movable = op in free or isinstance(op, ir.Broadcast | ir.Rearrange)
+                movable = op in recomputable or isinstance(op, ir.Broadcast | ir.Rearrange)
                 if movable or (single and _can_defer(op, own, block, order)):
                     result.deferred.add(op)
                     users = own
-                if op in free and not own <= order.keys():
+                if op in recomputable and not own <= order.keys():
                     result.hoisted.add(op)
             used.update(op.operands)
             for operand in op.operands:
@@ -65,8 +68,11 @@ def schedule(function: ir.Function, lanes: int) -> Schedule:
 
 
 def _classify(function: ir.Function) -> tuple[set[ir.Value], set[ir.Value]]:
-    """The tiles made of scalars and counting alone, which can be made again anywhere; and those that end a chain."""
-    free: set[ir.Value] = set()
+    """Find the tiles that can be recomputed anywhere, and those that must be materialized to end a long chain.
+
+    The first are made only of scalars and `Iota`s.
+    """
+    recomputable: set[ir.Value] = set()
     too_deep: set[ir.Value] = set()
     depths: dict[ir.Value, int] = {}
     for op in function.body.walk():
@@ -77,13 +83,13 @@ def _classify(function: ir.Function) -> tuple[set[ir.Value], set[ir.Value]]:
                 continue
             depths[op] = depth
             pure = not isinstance(op, ir.Load | ir.Dot | ir.Reduce | ir.Atomic)
-            if pure and all(operand in free or not operand.shape for operand in op.operands):
-                free.add(op)
-    return free, too_deep
+            if pure and all(operand in recomputable or not operand.shape for operand in op.operands):
+                recomputable.add(op)
+    return recomputable, too_deep
 
 
-def _cheap_rows(function: ir.Function, free: set[ir.Value], lanes: int) -> set[ir.Value]:
-    """Long rows that cost less to load and compute again at each use than to copy through scratch."""
+def _cheap_rows(function: ir.Function, recomputable: set[ir.Value], lanes: int) -> set[ir.Value]:
+    """Find the long rows that cost less to load and compute again at each use than to copy through scratch."""
     costs: dict[ir.Value, int] = {}
     for op in function.body.walk() if lanes else ():
         if not isinstance(op, ir.Value) or max(op.shape[:-1], default=1) > 1 or math.prod(op.shape) < _LONG_ROW * lanes:
@@ -91,11 +97,12 @@ def _cheap_rows(function: ir.Function, free: set[ir.Value], lanes: int) -> set[i
         if isinstance(op, ir.Load) and all(is_straight(index, may_wrap=True) for index in op.access.indices):
             costs[op] = 1
         elif isinstance(op, ir.Cast) or (isinstance(op, ir.Elementwise) and op.op in _CHEAP_OPS):
-            costs[op] = 1 + sum(costs.get(x, _CHEAP) for x in set(op.operands) if x.shape and x not in free)
+            costs[op] = 1 + sum(costs.get(x, _CHEAP) for x in set(op.operands) if x.shape and x not in recomputable)
     return {value for value, cost in costs.items() if cost <= _CHEAP}
 
 
 def _can_defer(value: ir.Value, consumers: set[Consumer], block: ir.Block, order: dict[Consumer, int]) -> bool:
+    """Whether a value may move to its consumers: all are in its block, and no write comes between a load and them."""
     if isinstance(value, ir.Dot | ir.Reduce | ir.Atomic) or not consumers or not consumers <= order.keys():
         return False
     if not isinstance(value, ir.Load):
@@ -105,12 +112,18 @@ def _can_defer(value: ir.Value, consumers: set[Consumer], block: ir.Block, order
 
 
 def _may_change(op: ir.Op, memory: ir.Memory) -> bool:
-    """An atomic may release a lock, after which another program can write to any argument."""
+    """Whether an operation may change a memory's contents.
+
+    Any atomic may, since it may release a lock, after which another program can write to any argument.
+    """
     return isinstance(op, ir.Atomic) or (isinstance(op, ir.Store) and op.access.memory.group == memory.group)
 
 
 def updates_in_place(loop: ir.For, variable: ir.Variable, result: ir.Value) -> bool:
-    """Whether a carried tile's next value can be written over it: its one use leads there, element by element."""
+    """Whether a loop may write a carried tile's next value over the tile itself.
+
+    That is so if a chain of single uses, each element by element, leads from `variable` to `result`.
+    """
     ops = list(loop.body.walk())
     yielded = [value for block in (loop.body, *(block for op in ops for block in op.blocks)) for value in block.yields]
     value: ir.Value = variable

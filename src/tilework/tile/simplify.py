@@ -1,4 +1,6 @@
-"""Exact rewrites of the tile IR: folding, applied as each value is built, and dead code removal."""
+"""Exact rewrites of the tile IR: folding as each value is built, narrowing of dots, and dead code elimination."""
+
+from dataclasses import replace
 
 import numpy as np
 
@@ -8,7 +10,7 @@ from tilework.tile.intervals import interval
 
 
 def fold(value: ir.Value) -> ir.Value:
-    """A simpler value that equals this one: a constant, one of its operands, or itself."""
+    """Simplify a value to a constant or to one of its operands. Returns the value itself if neither equals it."""
     low, high = interval(value)
     if low == high and not value.shape:
         return ir.Constant(np.int64(low))
@@ -29,6 +31,8 @@ def fold(value: ir.Value) -> ir.Value:
 
 
 def _unchanged_operand(op: str, arguments: tuple[ir.Value, ...]) -> ir.Value | None:
+    """Return the operand that an operation leaves unchanged, as in `x * 1`, or None."""
+
     def equals(value: ir.Value, number: int) -> bool:
         return isinstance(value, ir.Constant) and bool(value.value == number)
 
@@ -50,7 +54,19 @@ def _unchanged_operand(op: str, arguments: tuple[ir.Value, ...]) -> ir.Value | N
     return None
 
 
+def narrow_dot(dot: ir.Dot) -> ir.Dot:
+    """dot(float32(a), float32(b))  ->  dot(a, b), for float16 `a` and `b`. Any other dot is returned as it is.
+
+    `tl.dot` passes float16 tiles on unwidened, so this serves only a kernel that widens them itself.
+    """
+    match dot.a, dot.b:
+        case ir.Cast(a), ir.Cast(b) if a.dtype == b.dtype == dtypes.float16 and dot.dtype == dtypes.float32:
+            return replace(dot, a=a, b=b, a_type="float16", b_type="float16")
+    return dot
+
+
 def remove_dead_code(function: ir.Function) -> None:
+    """Remove, in place, the values that nothing uses. Atomics stay, since they write."""
     live: set[ir.Value] = set()
 
     def sweep(block: ir.Block) -> None:

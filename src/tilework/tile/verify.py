@@ -1,4 +1,4 @@
-"""Checks the rules of the tile IR that no single value can check for itself."""
+"""The verifier: checks the rules of the tile IR that span several operations, such as scopes and a loop's types."""
 
 from collections.abc import Sequence, Set
 
@@ -11,6 +11,7 @@ _FLAG = ir.TileType(dtypes.bool_)
 
 
 def verify(function: ir.Function) -> None:
+    """Raise `CompileError` if a function is malformed."""
     defined = {*function.parameters, *function.scratch, *function.program_ids, *function.grid}
     _verify_block(function.body, defined, ir.Op(location=function.location))
 

@@ -43,17 +43,22 @@ def test_quotas_of_both_versions_of_control_groups(tmp_path, memberships, mounts
 
 
 @pytest.mark.parametrize(
-    ("offered", "byte_dot", "levels"),
+    ("offered", "instructions", "levels"),
     [
-        ("fp asimd evtstrm aes crc32 cpuid", "widen", ["neon"]),
-        ("fp asimd evtstrm aes crc32 atomics fphp asimdhp cpuid asimdrdm lrcpc asimddp", "sdot", ["neon", "neon-dot"]),
+        ("fp asimd evtstrm aes crc32 cpuid", [], ["neon"]),
+        (
+            "fp asimd evtstrm aes crc32 atomics fphp asimdhp cpuid asimdrdm lrcpc asimddp",
+            ["sdot", "udot"],
+            ["neon", "neon-dot"],
+        ),
     ],
 )
-def test_an_arm_core_has_what_the_kernel_offers(monkeypatch, offered, byte_dot, levels):
+def test_an_arm_core_has_what_the_kernel_offers(monkeypatch, offered, instructions, levels):
     monkeypatch.setattr(platform, "machine", lambda: "aarch64")
     monkeypatch.setattr(binding, "get_host_cpu_name", lambda: "neoverse-v1")
     monkeypatch.setattr(binding, "get_host_cpu_features", lambda: {"neon": True, "fp-armv8": True, "crc": True})
     monkeypatch.setattr(linux, "_read", lambda path: f"processor\t: 0\nFeatures\t: {offered}\nCPU implementer\t: 0x41")
     target = targets.host_target.__wrapped__()
-    assert (target.byte_dot, targets.levels_within(target)) == (byte_dot, levels)
+    assert [each.name for each in target.instructions] == instructions
+    assert (target.name, targets.levels_within(target)) == (levels[-1], levels)
     assert "-sve" in target.features.split(",")

@@ -1,4 +1,7 @@
-"""The CPU as a device of the runtime. A command runs on the thread pool before the call that gives it returns."""
+"""The runtime's adapter for the CPU.
+
+A command runs on the thread pool, and ends before the call that submits it returns.
+"""
 
 import ctypes
 import itertools
@@ -14,47 +17,50 @@ from tilework.backends.cpu import linux, programs
 from tilework.backends.cpu.pool import StepList, pool
 from tilework.backends.cpu.targets import host_target
 from tilework.core.errors import DeviceError, ErrorCode
-from tilework.core.forks import Lock
 from tilework.runtime.adapter import Adapter, Built, Command, Copy, Form, Handle, KernelInfo, Launch, Limits
+from tilework.system.forks import Lock
 
-_MOST_GROUPS = 2**32 - 1  # the pool counts a step's programs in half a word
+_MOST_GROUPS = 2**32 - 1  # the pool counts a step's programs in 32 bits
 _COST = 1 << 40  # nothing is known of a user's kernel, so it is always worth sharing out
 
 
 @dataclass(frozen=True)
 class _Memory:
+    """A buffer in host memory. `owner` keeps its memory alive, unless that was wrapped and belongs to the user."""
+
     address: int
     owner: np.ndarray | None = field(default=None, repr=False)
 
 
 class _Launches:
-    """Neighbouring launches, which take one native call."""
+    """Consecutive launches, which run in one native call."""
 
     def __init__(self, launches: Sequence[Launch]) -> None:
         if (groups := max(math.prod(launch.grid) for launch in launches)) > _MOST_GROUPS:
             message = f"the CPU runs at most {_MOST_GROUPS} work groups in a launch, not {groups}"
             raise DeviceError(message, ErrorCode.INVALID_WORK_DIMENSION)
         self._steps = StepList([(launch.kernel, len(launch.arguments)) for launch in launches], pool().size)
-        words = [word for launch in launches for word in (*launch.grid, _COST, *map(_word, launch.arguments))]
-        self._words, self._lock = np.array(words, np.uint64), Lock()
+        values = [value for launch in launches for value in (*launch.grid, _COST, *map(_as_uint64, launch.arguments))]
+        self._arguments, self._lock = np.array(values, np.uint64), Lock()
 
     def run(self) -> None:
         with self._lock:
-            self._steps.run_at(self._words.ctypes.data)
+            self._steps.run_at(self._arguments.ctypes.data)
 
 
-def _word(argument: np.generic | _Memory) -> int:
+def _as_uint64(argument: np.generic | _Memory) -> int:
     return argument.address if isinstance(argument, _Memory) else int.from_bytes(argument.tobytes(), "little")
 
 
 def _move(destination: int, source: int, size: int) -> tuple[int, int]:
+    """Copy bytes, and return the start and end times."""
     start = time.monotonic_ns()
     ctypes.memmove(destination, source, size)
     return start, time.monotonic_ns()
 
 
 class CpuAdapter(Adapter):
-    """An event is just its two times, and Python frees what nothing refers to."""
+    """The CPU as a runtime device. An event is just its start and end times, and garbage collection frees handles."""
 
     kind, index, is_gpu, survives_fork = "cpu", 0, False, True
 
@@ -139,7 +145,7 @@ class CpuAdapter(Adapter):
         return start, time.monotonic_ns()
 
     def wait(self, event: Handle) -> None:
-        """It has already ended."""
+        """Return at once, since every command has ended by the time that its event exists."""
 
     def is_done(self, event: Handle) -> bool:
         return True

@@ -1,4 +1,4 @@
-"""The operations of `core.scalar` on chunks."""
+"""Emits LLVM IR for the element-wise operations and casts of `core.scalar`, one chunk at a time."""
 
 import math
 from collections.abc import Sequence
@@ -19,11 +19,11 @@ _LIBRARY = ("exp", "log", "sin", "cos", "tanh", "erf", "pow")
 _AFFINE_LIMIT = 2**56  # a run of indices is checked at its two ends, which is sound only if it cannot wrap between them
 
 
-def elementwise(emit: Emitter, op: str, chunks: Sequence[Chunk], lanes: int, natural: bool = False) -> Chunk:
-    """`natural` says that no operand is negative."""
+def elementwise(emit: Emitter, op: str, chunks: Sequence[Chunk], lanes: int, non_negative: bool = False) -> Chunk:
+    """Emit one of `scalar.OPS` on chunks. `non_negative` says that no operand is negative."""
     match chunks:
         case [Index() as a, Index() as b]:
-            index = _affine(emit, op, a, b, lanes, natural)
+            index = _affine(emit, op, a, b, lanes, non_negative)
             if index is not None and max(abs(index.offset), abs(index.stride)) < _AFFINE_LIMIT:
                 return index
     width = 1 if all(map(is_uniform, chunks)) else lanes
@@ -47,7 +47,8 @@ def scale_index(emit: Emitter, a: Index, factor: int) -> Index:
     return Index(wrap(a.offset * factor), base, abs(a.multiple * factor), wrap(a.stride * factor))
 
 
-def _affine(emit: Emitter, op: str, a: Index, b: Index, lanes: int, natural: bool) -> Index | None:
+def _affine(emit: Emitter, op: str, a: Index, b: Index, lanes: int, non_negative: bool) -> Index | None:
+    """Apply an operation to two affine indices. Returns None if the result is not known to be affine."""
     if op in ("add", "sub"):
         return add_indices(emit, a, b if op == "add" else scale_index(emit, b, -1))
     if op == "mul" and a == Index(a.offset):
@@ -56,7 +57,7 @@ def _affine(emit: Emitter, op: str, a: Index, b: Index, lanes: int, natural: boo
         return None
     if op == "mul":
         return scale_index(emit, a, b.offset)
-    if op not in ("div", "rem") or not natural or b.offset <= 0:
+    if op not in ("div", "rem") or not non_negative or b.offset <= 0:
         return None
     # The lanes share a quotient if they lie in one aligned run whose length divides the divisor.
     run = math.gcd(a.multiple, b.offset)
@@ -71,6 +72,7 @@ def _affine(emit: Emitter, op: str, a: Index, b: Index, lanes: int, natural: boo
 
 
 def binary(emit: Emitter, instruction: str, a: Register, b: Register) -> Register:
+    """Emit an LLVM instruction of two operands, such as "add" or "icmp slt"."""
     dtype = dtypes.bool_ if instruction[1:4] == "cmp" else a.dtype
     return Register(emit.pure(f"{instruction} {a}, {b.text}"), dtype, a.lanes)
 
@@ -80,12 +82,14 @@ def select(emit: Emitter, condition: Register, a: Register, b: Register) -> Regi
 
 
 def both(emit: Emitter, a: Register, b: Register) -> Register:
+    """Emit the logical and of two masks, folding constants."""
     if a.known is not None:
         return b if a.known else a
     return both(emit, b, a) if b.known is not None else binary(emit, "and", a, b)
 
 
 def _like(x: Register, number: int | float) -> Register:
+    """Return a constant with the type and lanes of `x`."""
     return constant(number, x.dtype, x.lanes)
 
 
@@ -115,6 +119,7 @@ def _float(emit: Emitter, op: str, *operands: Register) -> Register:
 
 
 def _extreme(emit: Emitter, op: str, a: Register, b: Register) -> Register:
+    """Emit a float `maximum` or `minimum` that propagates NaN."""
     if emit.target.architecture == "aarch64":
         return _intrinsic(emit, op, a, b)
     # x86 has `a > b ? a : b` as one instruction, which passes on a NaN in `b` alone.
@@ -150,6 +155,7 @@ def _integer(emit: Emitter, op: str, *operands: Register) -> Register:
 
 
 def _divide(emit: Emitter, instruction: str, a: Register, b: Register) -> Register:
+    """Emit an integer division or remainder that never traps."""
     if b.known is not None and b.known > 0:
         return binary(emit, instruction, a, b)
     # Dividing by 0 traps, and so does the least integer by -1. For both, the quotient is a * b and nothing remains.
@@ -161,6 +167,7 @@ def _divide(emit: Emitter, instruction: str, a: Register, b: Register) -> Regist
 
 
 def _shift(emit: Emitter, op: str, a: Register, count: Register) -> Register:
+    """Emit a shift in which a count beyond the width shifts every bit out. LLVM's own would be poison."""
     last = _like(a, 8 * a.dtype.itemsize - 1)
     if op == "shr" and dtypes.is_signed(a.dtype):
         return binary(emit, "ashr", a, _intrinsic(emit, "umin", count, last))
@@ -169,10 +176,12 @@ def _shift(emit: Emitter, op: str, a: Register, count: Register) -> Register:
 
 
 def convert(emit: Emitter, instruction: str, x: Register, dtype: DType) -> Register:
+    """Emit one of LLVM's conversion instructions, such as "sext"."""
     return Register(emit.pure(f"{instruction} {x} to {llvm_type(dtype, x.lanes)}"), dtype, x.lanes)
 
 
 def cast(emit: Emitter, x: Register, to: DType) -> Register:
+    """Emit `scalar.cast`."""
     if x.dtype == to:
         return x
     require_half_support(emit, x.dtype, to)
@@ -194,6 +203,7 @@ def cast(emit: Emitter, x: Register, to: DType) -> Register:
 
 
 def _saturate(emit: Emitter, x: Register, to: DType) -> Register:
+    """Convert a float to an integer, clamping it to the integer's range. NaN becomes 0."""
     signed, low, high = dtypes.is_signed(to), dtypes.lowest(to), dtypes.highest(to)
     ceiling = x.dtype.type(high)
     if int(ceiling) > high:
@@ -210,7 +220,10 @@ def _saturate(emit: Emitter, x: Register, to: DType) -> Register:
 
 
 def _round_to_odd(emit: Emitter, x: Register) -> Register:
-    """float64 as a float32 that keeps in its last bit whether anything was lost, so that rounding again is exact."""
+    """Convert float64 to float32 by rounding to odd, so that rounding again to float16 is correct.
+
+    The last bit of the result records whether any bit was lost.
+    """
     lost = (1 << 29) - 1
     bits = emit.bitcast(x, dtypes.uint64)
     sticky = binary(emit, "add", binary(emit, "and", bits, _like(bits, lost)), _like(bits, lost))
@@ -219,5 +232,6 @@ def _round_to_odd(emit: Emitter, x: Register) -> Register:
 
 
 def require_half_support(emit: Emitter, *types: DType) -> None:
-    if dtypes.float16 in types and emit.target.architecture == "x86_64" and not emit.target.has("f16c"):
+    """Raise `CompileError` if one of the types is float16 and the target cannot convert it."""
+    if dtypes.float16 in types and not emit.target.reads_float16:
         raise CompileError("float16 needs a processor with the F16C instructions", emit.location)

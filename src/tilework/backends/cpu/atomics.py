@@ -1,4 +1,4 @@
-"""Atomics, one element at a time."""
+"""Lowers atomics for a CPU, one element at a time."""
 
 import numpy as np
 
@@ -44,6 +44,7 @@ def lower_atomic(tiles: Tiles, atomic: ir.Atomic) -> Held:
 
 
 def _update(emit: Emitter, atomic: ir.Atomic, address: str, value: Register, expected: Register) -> Register:
+    """Emit the atomic instruction for one element, and return the old value."""
     dtype, order = atomic.dtype, "seq_cst" if atomic.ordered else "monotonic"
     if atomic.op != "cas":
         name = "xchg" if atomic.op == "exchange" else _SPELLINGS[dtype.kind].get(atomic.op, atomic.op)

@@ -1,109 +1,142 @@
-"""The CPU as the compiler sees it. A run is one native call over a table of words."""
+"""The CPU back end's entry points: compiling tile functions to object code, and running a table of launches."""
+
+from __future__ import annotations
 
 import contextlib
 import functools
 import os
 import struct
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tilework.backends.cpu import linux, llvm
 from tilework.backends.cpu.pool import NativeKernel, StepList, pool
 from tilework.backends.cpu.targets import host_target
-from tilework.core.errors import DeviceError
-from tilework.core.target import Target
-from tilework.runtime import cache, dump
-from tilework.runtime.backend import ARENA, Backend, Binding, Context, Processor, Table
-from tilework.tile import ir
-from tilework.tile.printer import to_text
+from tilework.core.target import CpuTarget
+from tilework.runtime import cache
+from tilework.runtime.backend import ARENA, WEIGHTS, Backend, Context, LaunchTable, Processor, RunSetup, WeightPlace
+from tilework.runtime.driver import DrivenBlock, Driver
+from tilework.runtime.dump import write as write_dump
+from tilework.runtime.guards import LaunchGuards
+from tilework.runtime.plan import Plan
+from tilework.system.forks import cached_property, lazy_imports
+
+if TYPE_CHECKING:  # a start from the cache needs no tile IR
+    from tilework.tile import ir
 
 ENTRY = "kernel"
-_KERNELS_PER_PROCESS = 8  # so many repay starting it
-_MOST_PROCESSES = 3  # they then keep up with the tracing
+_KERNELS_PER_PROCESS = 8  # it takes this many kernels to repay starting a process
+_MOST_PROCESSES = 3  # this many keep up with the tracing
 _HEADER = struct.Struct("<Q")  # a binary is the size of its scratch, then an ELF object
 
 
 @dataclass(eq=False)
-class CpuTable(Table):
+class CpuTable(LaunchTable):
+    """A plan's launches, with their kernels linked into this process."""
+
     processor: Processor
     launches: Sequence[tuple[NativeKernel, int]]
     bases: np.ndarray
-    weights: np.ndarray
+    weights: Sequence[WeightPlace]
     workers: int
+
+    @cached_property
+    def weight_addresses(self) -> np.ndarray:
+        """For each argument whose base is `WEIGHTS`, the address that its offset counts from. The others have 0."""
+        starts = {id(memory): memory for memory, _ in self.weights}
+        starts = {key: memory.ctypes.data for key, memory in starts.items()}
+        addresses = np.zeros(len(self.bases), np.int64)
+        addresses[self.bases == WEIGHTS] = [starts[id(memory)] + shift for memory, shift in self.weights]
+        return addresses
 
     def context(self) -> Context:
         return _Context(self)
 
+    def guarded(self, guards: LaunchGuards) -> Callable[..., Any]:
+        with lazy_imports():  # a model does not need it
+            from tilework.backends.cpu.guarded import guarded_function
+
+        return guarded_function(guards, lambda: StepList(self.launches, self.workers, self))
+
 
 class _Context(Context):
+    """The arena and scratch for one run at a time. A run is one native call over an array of arguments."""
+
     def __init__(self, table: CpuTable) -> None:
         self._table, self._steps = table, StepList(table.launches, table.workers, table)
-        self._arena, self._words = np.empty(0, np.uint8), np.zeros(len(table.bases), np.int64)
+        self._arena, self._arguments = np.empty(0, np.uint8), np.zeros(len(table.bases), np.int64)
         # Asking an array for its address takes microseconds, so those that stay the same are kept.
-        self._own_addresses, self._words_address = [0, table.weights.ctypes.data, 0], self._words.ctypes.data
+        self._own_addresses, self._arguments_address = [0, 0, 0], self._arguments.ctypes.data
 
-    def run(self, binding: Binding, inputs: Sequence[Any], written: Sequence[int] = ()) -> list[Any]:
-        if len(self._arena) < binding.arena_size:
+    def run(self, setup: RunSetup, inputs: Sequence[Any], written: Sequence[int] = ()) -> list[Any]:
+        if len(self._arena) < setup.arena_size:
             # Pages that are never touched cost nothing, and room to spare keeps the ones that were.
-            size = max(binding.arena_size, 2 * len(self._arena))
+            size = max(setup.arena_size, 2 * len(self._arena))
             self._arena = np.empty(0, np.uint8)  # the old one goes first, since the two may not fit together
             self._arena = linux.allocate(size)
             self._own_addresses[ARENA] = self._arena.ctypes.data
-        for offset, contents in binding.arena_contents:
+        for offset, contents in setup.arena_contents:
             self._arena[offset : offset + contents.nbytes] = contents.view(np.uint8)
-        outputs = [np.empty(shape, dtype) for shape, dtype in binding.outputs]
+        outputs = [np.empty(shape, dtype) for shape, dtype in setup.outputs]
         addresses = np.array(self._own_addresses + [x.ctypes.data for x in (*inputs, *outputs)], np.int64)
-        np.add(binding.words, addresses[self._table.bases], self._words)
-        self._steps.run_at(self._words_address, binding)
+        np.add(setup.arguments, addresses[self._table.bases], self._arguments)
+        self._arguments += self._table.weight_addresses
+        self._steps.run_at(self._arguments_address, setup)
         return outputs
-
-    def direct(self) -> tuple[memoryview, Callable[[], None]]:
-        return self._words.data, functools.partial(self._steps.run_at, self._words_address)
 
 
 class CpuBackend(Backend):
+    """Compiles and loads kernels for one `CpuTarget`."""
+
+    target: CpuTarget
+
     in_place = True
 
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: CpuTarget) -> None:
         self.target = target
         self.description = f"{linux.processor_name()} ({target.cpu})"
 
-    def compile(self, function: ir.Function) -> bytes:
-        return self.compile_all([function], 1)[0]
+    def compile(self, function: ir.Function, dump: Path | None = None) -> bytes:
+        return self.compile_all([function], 1, dump)[0]
 
-    def compile_all(self, functions: Iterable[ir.Function], count: int) -> list[bytes]:
-        # A start from the cache needs neither of these.
-        from tilework.backends.cpu.lower import lower
-        from tilework.backends.cpu.workshop import Workshop
+    def compile_all(self, functions: Iterable[ir.Function], count: int, dump: Path | None = None) -> list[bytes]:
+        """Compile functions or fetch them from the cache. LLVM runs in other processes while more are traced."""
+        # A start from the cache needs none of these.
+        with lazy_imports():
+            from tilework.backends.cpu.compile_pool import CompilePool
+            from tilework.backends.cpu.lower import lower
+            from tilework.tile.printer import to_text
 
         keys, binaries, headers = [], {}, {}
         processes = min(pool().size - 1, count // _KERNELS_PER_PROCESS, _MOST_PROCESSES)
-        with contextlib.closing(Workshop(self.target, processes)) as workshop:
+        with contextlib.closing(CompilePool(self.target, processes)) as compile_pool:
             for function in functions:
                 text = to_text(function)
                 keys.append(key := cache.key("kernel", text, self.target))
-                if not dump.enabled() and (binary := cache.load(key)):
+                if not dump and (binary := cache.load(key)):
                     binaries[key] = binary
                 elif key not in headers:
                     module = lower(function, self.target)
-                    self._dump(f"{function.name}-{key[:8]}", text, module.text)
+                    self._dump(dump, f"{function.name}-{key[:8]}", text, module.text)
                     headers[key] = _HEADER.pack(module.scratch_bytes)
-                    workshop.add(module.text)
-            for (key, header), code in zip(headers.items(), workshop.finish(), strict=True):
+                    compile_pool.add(module.text)
+            for (key, header), code in zip(headers.items(), compile_pool.finish(), strict=True):
                 binaries[key] = header + code
                 cache.store(key, [binaries[key]])
         return [binaries[key] for key in keys]
 
-    def _dump(self, stem: str, tile_text: str, llvm_text: str) -> None:
-        dump.write(f"{stem}.tile", lambda: tile_text)
-        dump.write(f"{stem}.ll", lambda: llvm_text)
-        dump.write(f"{stem}.s", lambda: llvm.assembly(llvm_text, self.target))
+    def _dump(self, dump: Path | None, stem: str, tile_text: str, llvm_text: str) -> None:
+        write_dump(dump, f"{stem}.tile", lambda: tile_text)
+        write_dump(dump, f"{stem}.ll", lambda: llvm_text)
+        write_dump(dump, f"{stem}.s", lambda: llvm.assembly(llvm_text, self.target))
 
     def stages(self, function: ir.Function) -> dict[str, str]:
-        from tilework.backends.cpu.lower import lower
+        with lazy_imports():
+            from tilework.backends.cpu.lower import lower
 
         text = lower(function, self.target).text
         return {"llvm": text, "assembly": llvm.assembly(text, self.target)}
@@ -113,13 +146,19 @@ class CpuBackend(Backend):
         binaries: Sequence[bytes],
         launches: Sequence[tuple[int, int]],
         bases: Sequence[int],
-        weights: np.ndarray,
+        weights: Sequence[WeightPlace],
         threads: int | None,
-    ) -> Table:
+    ) -> LaunchTable:
         kernels = list(map(_link, binaries))
         steps = [(kernels[binary], count) for binary, count in launches]
         processor = Processor("cpu", 0, self.description, self.target.architecture)
         return CpuTable(processor, steps, np.array(bases, np.intp), weights, self.workers(threads))
+
+    def driver(self, plan: Plan, blocks: Sequence[DrivenBlock]) -> Driver:
+        with lazy_imports():  # a kernel's launch does not need it
+            from tilework.backends.cpu.driver import CpuDriver
+
+        return CpuDriver(plan, blocks)
 
     def host_memory(self, size: int) -> np.ndarray:
         return linux.allocate(size)
@@ -134,12 +173,10 @@ def _link(binary: bytes) -> NativeKernel:
 
 
 @functools.cache
-def _backend_for(level: str, winograd: bool) -> CpuBackend:
-    return CpuBackend(replace(host_target(level), winograd=winograd))
+def _backend_for(level: str) -> CpuBackend:
+    return CpuBackend(host_target(level))
 
 
 def open_backend() -> CpuBackend:
-    winograd = os.environ.get("TILEWORK_WINOGRAD") or "1"
-    if winograd not in ("0", "1"):
-        raise DeviceError(f"TILEWORK_WINOGRAD must be 0 or 1, not {winograd!r}")
-    return _backend_for(os.environ.get("TILEWORK_CPU", ""), winograd == "1")
+    """Return the back end for this processor, or for the level that TILEWORK_CPU names."""
+    return _backend_for(os.environ.get("TILEWORK_CPU", ""))

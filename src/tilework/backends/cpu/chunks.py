@@ -1,4 +1,4 @@
-"""A chunk is the piece of a tile that one vector register holds. These are the forms that it takes in LLVM IR."""
+"""Chunks, the pieces of a tile that one vector register holds, and their forms in LLVM IR."""
 
 from __future__ import annotations
 
@@ -23,13 +23,13 @@ def llvm_type(dtype: DType, lanes: int = 1) -> str:
 
 
 def mangled(dtype: DType, lanes: int = 1) -> str:
-    """A type as it is spelled in the name of an intrinsic."""
+    """Spell a type as it appears in the name of an LLVM intrinsic, such as "v8f32"."""
     element = f"f{8 * dtype.itemsize}" if dtypes.is_float(dtype) else llvm_type(dtype)
     return element if lanes == 1 else f"v{lanes}{element}"
 
 
 class Register(NamedTuple):
-    """An LLVM value. A scalar stands for a chunk whose lanes are all equal."""
+    """An LLVM value: a vector, or a scalar that stands for a chunk whose lanes are all equal."""
 
     text: str
     dtype: DType
@@ -45,9 +45,10 @@ class Register(NamedTuple):
 
 
 class Index(NamedTuple):
-    """The int64 chunk `base + offset + lane * stride`. `base` is an LLVM scalar, a multiple of `multiple`, or absent.
+    """An int64 chunk in affine form, `base + offset + lane * stride`.
 
-    Indices stay in this form as long as they can, which is how a load finds out that it is contiguous.
+    `base` is an LLVM scalar that is known to be a multiple of `multiple`, or None. Indices stay in this form as long as
+    they can, which is how a load finds out that it is contiguous.
     """
 
     offset: int = 0
@@ -59,6 +60,7 @@ class Index(NamedTuple):
         return self._replace(offset=wrap(self.offset + amount))
 
     def lane(self, lane: int) -> Index:
+        """Return the index in one lane, as a scalar."""
         return Index(wrap(self.offset + lane * self.stride), self.base, self.multiple)
 
 
@@ -66,7 +68,10 @@ Chunk: TypeAlias = Register | Index
 
 
 class Position(NamedTuple):
-    """`lanes` elements of a tile that start at `at` and run along `axis`. One element has no axis."""
+    """Where a chunk lies in a tile: `lanes` elements that start at `at` and run along `axis`.
+
+    A single element has no axis.
+    """
 
     at: tuple[Index, ...] = ()
     axis: int | None = None
@@ -74,24 +79,28 @@ class Position(NamedTuple):
 
     @staticmethod
     def run(at: Sequence[Index], lanes: int) -> Position:
+        """Return the position of `lanes` elements along the last axis."""
         return Position(tuple(at), len(at) - 1 if lanes > 1 else None, lanes)
 
     def within(self, shape: tuple[int, ...]) -> Position:
-        """The same elements of an operand of this shape, which broadcasts."""
+        """Map this position to an operand of `shape` that broadcasts to the tile."""
         if not shape:
             return Position()
         at = tuple(index if size > 1 else Index() for index, size in zip(self.at, shape, strict=True))
         return Position(at, self.axis, self.lanes) if self.axis is not None and shape[self.axis] > 1 else Position(at)
 
     def moved(self, axis: int, index: Index) -> Position:
+        """Return this position with its coordinate on one axis replaced."""
         return self._replace(at=(*self.at[:axis], index, *self.at[axis + 1 :]))
 
 
 def wrap(number: int) -> int:
+    """Wrap an integer to the range of int64."""
     return (number + 2**63) % 2**64 - 2**63
 
 
 def is_uniform(chunk: Chunk) -> bool:
+    """Whether all lanes of a chunk are known to be equal."""
     return chunk.stride == 0 if isinstance(chunk, Index) else chunk.lanes == 1
 
 

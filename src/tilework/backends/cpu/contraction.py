@@ -1,4 +1,4 @@
-"""Decides which products and sums become fused multiply-adds.
+"""Floating-point contraction: decides which products and sums become fused multiply-adds.
 
 LLVM would decide this anew in each copy of the code, such as those for a whole tile and for one at an edge. A row's
 bits would then depend on the tile that it falls in.
@@ -12,14 +12,17 @@ from tilework.tile import ir
 
 
 class MultiplyAdd(NamedTuple):
-    """`a * b + c`, after the operand at position `negated`, if any, has changed its sign."""
+    """The operands of `a * b + c`. The one at position `negated`, if any, is negated first."""
 
     operands: tuple[ir.Value, ...]
     negated: int | None
 
 
 def multiply_adds(function: ir.Function, deferred: set[ir.Value]) -> dict[ir.Value, MultiplyAdd]:
-    """The sums that take in a product: one that has no other use, and whose factors are still at hand."""
+    """Find the sums and differences to emit as fused multiply-adds.
+
+    The product must have no other use, and must be deferred or scalar, so that its factors are still available.
+    """
     ops = list(function.body.walk())
     uses = Counter(operand for op in ops for operand in op.operands)
     uses.update(value for op in ops for block in op.blocks for value in block.yields)
@@ -38,7 +41,10 @@ def multiply_adds(function: ir.Function, deferred: set[ir.Value]) -> dict[ir.Val
 
 
 def _may_fuse(term: ir.Value) -> bool:
-    """A dequantized value is rounded by itself, so that requantization gives the same bits on every CPU."""
+    """Whether a term is a product that may be fused into a sum.
+
+    A dequantized value may not: it is rounded by itself, so that requantization gives the same bits on every CPU.
+    """
     return isinstance(term, ir.Elementwise) and term.op == "mul" and not any(map(_is_converted_integer, term.arguments))
 
 

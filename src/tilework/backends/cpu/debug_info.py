@@ -11,6 +11,8 @@ def _quoted(text: str) -> str:
 
 
 class Metadata:
+    """The numbered metadata nodes of one LLVM module. Equal nodes share a number."""
+
     def __init__(self, kernel: Location) -> None:
         self._nodes: dict[str, str] = {}
         self._locations: dict[Location, str] = {}
@@ -25,6 +27,7 @@ class Metadata:
         return self._nodes.setdefault(text, f"!{len(self._nodes)}")
 
     def loop(self, unroll: int) -> str:
+        """Return a new loop's node, which asks LLVM to unroll it `unroll` times."""
         hint = self.node(f'!{{!"llvm.loop.unroll.count", i32 {unroll}}}')
         return self.node(f"distinct !{{!{len(self._nodes)}, {hint}}}")
 

@@ -10,13 +10,15 @@ from tilework.backends.cpu.debug_info import Metadata
 from tilework.core import dtypes
 from tilework.core.dtypes import DType
 from tilework.core.location import Location
-from tilework.core.target import Target
+from tilework.core.target import CpuTarget
 
-CACHE_LINE = 64
+ALIGNMENT = 64  # of each tile in scratch and of each constant, so that no vector load splits a cache line
 
 
 class Emitter:
-    def __init__(self, target: Target, location: Location) -> None:
+    """Collects the instructions of one function, reusing a pure instruction's result wherever it is in scope."""
+
+    def __init__(self, target: CpuTarget, location: Location) -> None:
         self.target = target
         self.metadata = Metadata(location)
         self.location = location
@@ -29,44 +31,51 @@ class Emitter:
         self._names = 0
 
     def do(self, instruction: str) -> None:
+        """Emit an instruction that has no result."""
         self.lines.append(f"  {instruction}, !dbg {self.metadata.location(self.location)}")
 
     def value(self, instruction: str) -> str:
+        """Emit an instruction, and return the name of its result."""
         name = self._fresh("%v")
         self.do(f"{name} = {instruction}")
         return name
 
     def pure(self, instruction: str) -> str:
-        """The result of an instruction with no effect, which need not be emitted twice."""
+        """Emit an instruction with no side effect, unless the same one is in scope, and return its result's name."""
         if instruction not in self.known:
             self.known[instruction] = self.value(instruction)
         name: str = self.known[instruction]
         return name
 
     def call_text(self, result: str, name: str, arguments: Sequence[Register | tuple[str, str]]) -> str:
-        """A call to a function, which is declared as it is first used. An argument may be a (type, text) pair."""
+        """Return the text of a call, and declare the function at its first use.
+
+        An argument is a register or a (type, text) pair.
+        """
         pairs = [(x.type, x.text) if isinstance(x, Register) else x for x in arguments]
         self.globals.setdefault(name, f"declare {result} @{name}({', '.join(kind for kind, _ in pairs)})")
         return f"call {result} @{name}({', '.join(map(' '.join, pairs))})"
 
     def call(self, name: str, arguments: Sequence[Register], dtype: DType, lanes: int) -> Register:
+        """Emit a call to a function with no side effect."""
         return Register(self.pure(self.call_text(llvm_type(dtype, lanes), name, arguments)), dtype, lanes)
 
-    def finish(self, registers: Sequence[Register]) -> None:
-        """A scheduling barrier: these are computed before any later load. It makes no instruction."""
+    def scheduling_barrier(self, registers: Sequence[Register]) -> None:
+        """Make LLVM compute these registers before any later load. This makes no machine instruction."""
         self.globals.setdefault("llvm.fake.use", "declare void @llvm.fake.use(...)")
         for register in registers:
             self.do(f"call void (...) @llvm.fake.use({register})")
 
     def reserve_scratch(self, size: int) -> str:
+        """Reserve `size` bytes of the worker's scratch memory, and return a pointer to them."""
         offset = self.scratch_bytes
-        self.scratch_bytes += -(-size // CACHE_LINE) * CACHE_LINE
+        self.scratch_bytes += -(-size // ALIGNMENT) * ALIGNMENT
         return self.value(f"getelementptr i8, ptr %scratch, i64 {offset}")
 
     # Between the forms of a chunk
 
     def register(self, chunk: Chunk, lanes: int = 1) -> Register:
-        """A chunk as an LLVM value with this many lanes."""
+        """Materialize a chunk as an LLVM value with this many lanes."""
         if isinstance(chunk, Index):
             if chunk.stride and lanes > 1:
                 steps = ", ".join(f"i64 {wrap(lane * chunk.stride)}" for lane in range(lanes))
@@ -93,6 +102,7 @@ class Emitter:
         return as_chunk(Register(self.pure(f"extractelement {chunk}, i64 {lane}"), chunk.dtype))
 
     def from_lanes(self, scalars: Sequence[Chunk]) -> Chunk:
+        """Build a chunk from one scalar for each lane."""
         if len(set(scalars)) == 1:
             return scalars[0]
         registers = list(map(self.register, scalars))
@@ -102,7 +112,7 @@ class Emitter:
         return vector
 
     def shuffle(self, a: Register, b: Register, picks: Sequence[int]) -> Register:
-        """The lanes `picks` of `a` followed by `b`. Both are vectors."""
+        """Select the lanes `picks` from the concatenation of the vectors `a` and `b`."""
         mask = f"<{len(picks)} x i32> <{', '.join(f'i32 {pick}' for pick in picks)}>"
         return Register(self.pure(f"shufflevector {a}, {b}, {mask}"), a.dtype, len(picks))
 
@@ -120,7 +130,7 @@ class Emitter:
         otherwise: Callable[[], Sequence[Register] | None] = lambda: None,
         likely: bool = False,
     ) -> list[Register]:
-        """Emit both sides, and merge the registers that they give."""
+        """Emit an if-else, and merge the registers that its two sides return. A constant condition emits one side."""
         if condition.known is not None:
             return list((then if condition.known else otherwise)() or ())
         labels, done = [self._fresh("then"), self._fresh("else")], self._fresh("join")
@@ -146,7 +156,10 @@ class Emitter:
         unroll: int = 1,
         guarded: bool = False,
     ) -> list[Register]:
-        """`for index in range(start, stop, step): carried = body(index, carried)`, with `ir.For`'s guard."""
+        """Emit `for index in range(start, stop, step): carried = body(index, carried)`, and return the last `carried`.
+
+        `guarded` means the same as in `ir.For`.
+        """
         first, limit, compare = self.register(start), self.register(stop), "slt" if step > 0 else "sgt"
         head, done, before, location = self._fresh("loop"), self._fresh("done"), self._block, self.location
         enter = self.pure(f"icmp {compare} {first}, {limit.text}")
@@ -196,7 +209,7 @@ class Emitter:
 
 
 def as_chunk(register: Register) -> Chunk:
-    """Every int64 scalar is kept as an `Index`."""
+    """Return a register as a chunk, in which every int64 scalar has the form of an `Index`."""
     if register.dtype != dtypes.int64 or register.lanes > 1:
         return register
     return Index(0, register.text, 1) if register.known is None else Index(int(register.known))

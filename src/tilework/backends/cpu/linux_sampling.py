@@ -1,4 +1,7 @@
-"""Linux's two ways to sample a thread of this process without privilege. A port replaces this module too."""
+"""Samples where a thread of this process is running, by perf events or a timer signal. Neither needs privilege.
+
+Both are specific to Linux, so a port replaces this module.
+"""
 
 import ctypes
 import fcntl
@@ -10,20 +13,31 @@ import signal
 import struct
 import time
 from abc import ABC, abstractmethod
+from typing import Annotated, Any
 
 import numpy as np
 
-from tilework.backends.cpu import linux
-from tilework.backends.cpu.pool import permanent_code
+from tilework.backends.cpu.native import system
+from tilework.backends.cpu.native.intrinsics import (
+    ACQUIRE,
+    RELAXED,
+    RELEASE,
+    architecture_is,
+    atomic_add,
+    atomic_load,
+    atomic_store,
+)
+from tilework.backends.cpu.native.loading import permanent_code
+from tilework.backends.cpu.native.types import FixedArray, Int32, Ptr, native, structure
 from tilework.runtime.lifetimes import keep_for_ever
 
 _CALLS = {
     "x86_64": {"perf_event_open": 298, "timer_create": 222, "timer_settime": 223, "timer_delete": 226},
     "aarch64": {"perf_event_open": 241, "timer_create": 107, "timer_settime": 110, "timer_delete": 111},
 }
-# A sample holds the top of the stack, where a call into the C library has left the way back to the kernel's line.
-_STACK_WORDS = 16
-SAMPLE_WORDS = 3 + _STACK_WORDS
+# A sample holds the top of the stack, where a call into the C library has left its return address in the kernel.
+_STACK_SLOTS = 16
+SAMPLE_FIELDS = 3 + _STACK_SLOTS
 RING_SAMPLES = 1024  # at least
 _MACHINE = platform.machine()
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -37,12 +51,13 @@ def _call(name: str, *arguments: object) -> int:
 
 
 def _from_ring(ring: np.ndarray, start: int, end: int) -> np.ndarray:
+    """Copy the items from `start` to `end` out of a ring buffer."""
     part = ring[start % len(ring) :][: end - start]
     return np.concatenate([part, ring[: end - start - len(part)]])
 
 
 class ThreadSampler(ABC):
-    """Notes where one thread is, every `interval` nanoseconds. It starts paused."""
+    """Records one thread's program counter every `interval` nanoseconds. It starts paused."""
 
     name: str
     interrupts: bool  # whether it breaks into the thread's system calls
@@ -50,7 +65,10 @@ class ThreadSampler(ABC):
 
     @abstractmethod
     def __init__(self, thread: int, interval: int, asleep: int = 0) -> None:
-        """`asleep` is null, or the address of an int32 that is 1 while the thread sleeps. Raises `OSError`."""
+        """Attach to a thread, or raise `OSError`.
+
+        `asleep` is null, or the address of an int32 that is 1 while the thread sleeps.
+        """
 
     @abstractmethod
     def resume(self) -> None: ...
@@ -60,9 +78,10 @@ class ThreadSampler(ABC):
 
     @abstractmethod
     def read(self) -> np.ndarray:
-        """The samples since the last call.
+        """Return the samples since the last call, one in each row.
 
-        A row is an address, a time on the monotonic clock, and then words that may be return addresses, inmost first.
+        A row is an address, a time on the monotonic clock, and then stack slots that may be return addresses, innermost
+        first.
         """
 
     @abstractmethod
@@ -77,16 +96,16 @@ _CONTENTS = 1 | 1 << 2 | 1 << 12 | 1 << 13  # IP, TIME, REGS_USER, STACK_USER
 _REGISTER = {"x86_64": 1 << 7, "aarch64": 1 << 30}  # the link register; x86 has none, so its stack pointer fills in
 _FLAGS = 1 | 1 << 5 | 1 << 6 | 1 << 25  # disabled, exclude_kernel, exclude_hv, use_clockid
 _CLOSE_ON_EXEC, _ENABLE, _DISABLE = 8, 0x2400, 0x2401
-_HEAD, _TAIL = 128, 129  # among the words of the first page
+_HEAD, _TAIL = 128, 129  # among the int64 fields of the first page
 _LOST, _THROTTLE, _UNTHROTTLE, _SAMPLE = 2, 5, 6, 9
 # A sample's record: header, address, time, ABI, register, the stack's size, the stack, and how much of it is filled.
-_RECORD_WORDS = 7 + _STACK_WORDS
-_COLUMNS = [1, 2, 4, *range(6, 6 + _STACK_WORDS)]
+_RECORD_FIELDS = 7 + _STACK_SLOTS
+_COLUMNS = [1, 2, 4, *range(6, 6 + _STACK_SLOTS)]
 _RING_BYTES = 256 << 10  # these pages are locked, and by default a user may lock twice as many for each processor
 
 
 class PerfSampler(ThreadSampler):
-    """The kernel's software clock, which runs while the thread does."""
+    """Samples by `perf_event_open` with Linux's software CPU clock, which runs only while the thread does."""
 
     name, interrupts = "perf", False
 
@@ -101,11 +120,11 @@ class PerfSampler(ThreadSampler):
         except OSError:
             os.close(self._file)
             raise
-        self._words = np.frombuffer(self._mapping, np.int64)
+        self._fields = np.frombuffer(self._mapping, np.int64)
 
     def _open(self, thread: int, read_format: int) -> int:
         first = _SOFTWARE, _ATTRIBUTE.size, _CPU_CLOCK, self._interval, _CONTENTS, read_format, _FLAGS
-        last = _REGISTER[_MACHINE], 8 * _STACK_WORDS, time.CLOCK_MONOTONIC
+        last = _REGISTER[_MACHINE], 8 * _STACK_SLOTS, time.CLOCK_MONOTONIC
         attribute = ctypes.create_string_buffer(_ATTRIBUTE.pack(*first, *last))
         return _call("perf_event_open", attribute, thread, -1, -1, _CLOSE_ON_EXEC)
 
@@ -116,26 +135,29 @@ class PerfSampler(ThreadSampler):
         fcntl.ioctl(self._file, _DISABLE, 0)
 
     def read(self) -> np.ndarray:
-        head, tail = self._words[_HEAD], self._words[_TAIL]
+        head, tail = self._fields[_HEAD], self._fields[_TAIL]
         counts = np.frombuffer(os.read(self._file, 16), np.int64)  # the call also orders the reads around it
-        records = _from_ring(self._words[mmap.PAGESIZE // 8 :], tail // 8, head // 8)
-        self._words[_TAIL] = head
+        records = _from_ring(self._fields[mmap.PAGESIZE // 8 :], tail // 8, head // 8)
+        self._fields[_TAIL] = head
         samples = self._samples_in(records)
         self.lost = self._lost_to_throttling + int(counts[1] if len(counts) > 1 else self._lost_to_room)
         return samples
 
     def _samples_in(self, records: np.ndarray) -> np.ndarray:
-        """A record starts with a word that has its kind at the bottom, and its size in bytes at the top."""
+        """Extract the samples from perf's records, and count the losses that other records report.
+
+        A record starts with an int64 that has its kind in the low bits, and its size in bytes in the top 16.
+        """
         parts = [records[:0]]
         while len(records):
-            headers = records[::_RECORD_WORDS]
-            others = np.flatnonzero((headers & 0xFFFF != _SAMPLE) | (headers >> 48 != 8 * _RECORD_WORDS))
-            end = others[0] * _RECORD_WORDS if len(others) else len(records)
+            headers = records[::_RECORD_FIELDS]
+            others = np.flatnonzero((headers & 0xFFFF != _SAMPLE) | (headers >> 48 != 8 * _RECORD_FIELDS))
+            end = others[0] * _RECORD_FIELDS if len(others) else len(records)
             parts.append(records[:end])
             if len(records := records[end:]):
                 self._note(int(records[0] & 0xFFFF), records[1:3].tolist())
                 records = records[(records[0] >> 48) // 8 :]
-        return np.concatenate(parts).reshape(-1, _RECORD_WORDS)[:, _COLUMNS]
+        return np.concatenate(parts).reshape(-1, _RECORD_FIELDS)[:, _COLUMNS]
 
     def _note(self, kind: int, fields: list[int]) -> None:
         if kind == _LOST:
@@ -146,86 +168,72 @@ class PerfSampler(ThreadSampler):
             self._lost_to_throttling += (fields[0] - self._throttled_at) // self._interval
 
     def close(self) -> None:
-        del self._words
+        del self._fields
         self._mapping.close()
         os.close(self._file)
 
 
-_WRITTEN, _TAKEN, _DROPPED, _ASLEEP, _RING_HEADER = range(5)
-# In ucontext_t, the offsets of the program counter, the stack pointer and the same register as above.
-_SAVED = {"x86_64": (168, 160, 160), "aarch64": (440, 432, 424)}
 _ACTION = struct.Struct("=Q128xi12x")  # struct sigaction: the handler and flags
 _EVENT = struct.Struct("=Qiii44x")  # struct sigevent: the value, signal, manner and thread
 _TIMES = struct.Struct("=4q")  # struct itimerspec
 _WITH_INFO_AND_RESTART, _TO_THREAD = 0x10000004, 4
-_spare_rings: list[np.ndarray] = []  # never freed, since a deleted timer's last signal may still be on its way
+_SI_TIMER = -2
 
 
-def handler_module(triple: str) -> str:
-    architecture = triple.partition("-")[0]
-    counter, stack, link = _SAVED[architecture]
-    return f"""target triple = "{triple}"
-{linux.thread_primitives(architecture)}
-define void @on_signal(i32 %signal, ptr %info, ptr %context) {{
-entry:
-  %cause.at = getelementptr i8, ptr %info, i64 8
-  %cause = load i32, ptr %cause.at
-  %from.timer = icmp eq i32 %cause, -2  ; SI_TIMER
-  br i1 %from.timer, label %look, label %done
-look:
-  %ring.at = getelementptr i8, ptr %info, i64 24  ; si_value
-  %ring = load ptr, ptr %ring.at
-  %asleep.at.at = getelementptr i64, ptr %ring, i64 {_ASLEEP}
-  %asleep.at = load ptr, ptr %asleep.at.at
-  %never.sleeps = icmp eq ptr %asleep.at, null
-  br i1 %never.sleeps, label %measure, label %ask
-ask:
-  %asleep = load atomic i32, ptr %asleep.at monotonic, align 4
-  %awake = icmp eq i32 %asleep, 0
-  br i1 %awake, label %measure, label %done
-measure:
-  %written = load i64, ptr %ring
-  %taken.at = getelementptr i64, ptr %ring, i64 {_TAKEN}
-  %taken = load atomic i64, ptr %taken.at acquire, align 8
-  %held = sub i64 %written, %taken
-  %full = icmp uge i64 %held, {RING_SAMPLES}
-  br i1 %full, label %drop, label %write
-drop:
-  %dropped.at = getelementptr i64, ptr %ring, i64 {_DROPPED}
-  atomicrmw add ptr %dropped.at, i64 1 monotonic
-  br label %done
-write:
-  %counter.at = getelementptr i8, ptr %context, i64 {counter}
-  %counter = load i64, ptr %counter.at
-  %now = call i64 @nanoseconds()
-  %rows = getelementptr i64, ptr %ring, i64 {_RING_HEADER}
-  %row = urem i64 %written, {RING_SAMPLES}
-  %address.at = getelementptr [{SAMPLE_WORDS} x i64], ptr %rows, i64 %row
-  store i64 %counter, ptr %address.at
-  %time.at = getelementptr i64, ptr %address.at, i64 1
-  store i64 %now, ptr %time.at
-  %saved.link.at = getelementptr i8, ptr %context, i64 {link}
-  %link = load i64, ptr %saved.link.at
-  %link.at = getelementptr i64, ptr %address.at, i64 2
-  store i64 %link, ptr %link.at
-  %stack.at = getelementptr i8, ptr %context, i64 {stack}
-  %stack = load ptr, ptr %stack.at
-  %top = load <{_STACK_WORDS} x i64>, ptr %stack, align 1
-  %top.at = getelementptr i64, ptr %address.at, i64 3
-  store <{_STACK_WORDS} x i64> %top, ptr %top.at, align 8
-  %more = add i64 %written, 1
-  store atomic i64 %more, ptr %ring release, align 8
-  br label %done
-done:
-  ret void
-}}
-"""
+@structure
+class _Ring(ctypes.Structure):
+    """The samples of one timer."""
+
+    written: int
+    taken: int
+    dropped: int
+    asleep: Ptr[Int32]  # null, or 1 while the thread sleeps
+    samples: Annotated[FixedArray[int], RING_SAMPLES * SAMPLE_FIELDS]
+
+
+@structure
+class _SignalInfo(ctypes.Structure):
+    """The start of siginfo_t, for a timer's signal."""
+
+    number: Int32
+    error: Int32
+    cause: Int32
+    timer_and_overrun: int
+    ring: Ptr[_Ring]
+
+
+_spare_rings: list[_Ring] = []  # never freed, since a deleted timer's last signal may still be on its way
+
+
+@native
+def on_signal(number: Int32, info: _SignalInfo, context: Ptr[Any]) -> None:
+    """Append a sample to the ring of the timer that fired."""
+    if info.cause != _SI_TIMER:
+        return
+    ring = info.ring[0]
+    if ring.asleep and atomic_load(ring.asleep[0], RELAXED) == 1:
+        return
+    if ring.written - atomic_load(ring.taken, ACQUIRE) >= RING_SAMPLES:
+        atomic_add(ring.dropped, 1, RELAXED)
+        return
+    # In ucontext_t, the offsets of the program counter, the stack pointer and the same register as above.
+    if architecture_is("aarch64"):
+        counter, stack, link = 440, 432, 424
+    else:
+        counter, stack, link = 168, 160, 160
+    sample = ring.samples + ring.written % RING_SAMPLES * SAMPLE_FIELDS
+    sample[0], sample[1], sample[2] = Ptr[int](context + counter)[0], system.nanoseconds(), Ptr[int](context + link)[0]
+    system.memcpy(sample + 3, Ptr[Ptr[int]](context + stack)[0], 8 * _STACK_SLOTS)
+    atomic_store(ring.written, ring.written + 1, RELEASE)
 
 
 @functools.cache
 def _install_handler() -> int:
-    """On a real-time signal that nobody uses, so that SIGPROF stays free for other profilers. It is never removed."""
-    action = _ACTION.pack(permanent_code(handler_module, "on_signal")["on_signal"], _WITH_INFO_AND_RESTART)
+    """Install the signal handler for good, and return its signal's number.
+
+    It takes a real-time signal that nobody uses, so that SIGPROF stays free for other profilers.
+    """
+    action = _ACTION.pack(permanent_code(on_signal).address(on_signal), _WITH_INFO_AND_RESTART)
     present, blocked = ctypes.create_string_buffer(_ACTION.size), signal.pthread_sigmask(signal.SIG_BLOCK, ())
     for number in reversed(range(signal.SIGRTMIN, signal.SIGRTMAX)):
         free = number not in blocked and _libc.sigaction(number, None, present) == 0 and not _ACTION.unpack(present)[0]
@@ -235,15 +243,19 @@ def _install_handler() -> int:
 
 
 class TimerSampler(ThreadSampler):
-    """A timer signal. It follows the monotonic clock, since timers on a thread's own clock fire only at ticks."""
+    """Samples by a timer signal.
+
+    It follows the monotonic clock, since timers on a thread's clock fire only at ticks.
+    """
 
     name, interrupts = "timer", True
 
     def __init__(self, thread: int, interval: int, asleep: int = 0) -> None:
         number, self._interval, timer = _install_handler(), interval, ctypes.c_int()
         self._ring = _spare_rings.pop() if _spare_rings else self._new_ring()
-        self._ring[:_RING_HEADER] = 0, 0, 0, asleep
-        event = _EVENT.pack(self._ring.ctypes.data, number, _TO_THREAD, thread)
+        self._ring.written = self._ring.taken = self._ring.dropped = 0
+        self._ring.asleep = Ptr(asleep)
+        event = _EVENT.pack(ctypes.addressof(self._ring), number, _TO_THREAD, thread)
         try:
             _call("timer_create", time.CLOCK_MONOTONIC, event, ctypes.byref(timer))
         except OSError:
@@ -252,12 +264,12 @@ class TimerSampler(ThreadSampler):
         self._timer = timer.value
 
     @staticmethod
-    def _new_ring() -> np.ndarray:
-        keep_for_ever(ring := np.zeros(_RING_HEADER + SAMPLE_WORDS * RING_SAMPLES, np.int64))
+    def _new_ring() -> _Ring:
+        keep_for_ever(ring := _Ring())
         return ring
 
     def resume(self) -> None:
-        # It keeps to one beat, so that runs shorter than the interval get their share of samples.
+        # The timer keeps one phase across pauses, so that runs shorter than the interval get their share of samples.
         first = self._interval - time.monotonic_ns() % self._interval
         _call("timer_settime", self._timer, 0, _TIMES.pack(*divmod(self._interval, 10**9), *divmod(first, 10**9)), None)
 
@@ -265,9 +277,10 @@ class TimerSampler(ThreadSampler):
         _call("timer_settime", self._timer, 0, bytes(_TIMES.size), None)
 
     def read(self) -> np.ndarray:
-        written, taken, self.lost = self._ring[:_ASLEEP].tolist()
-        samples = _from_ring(self._ring[_RING_HEADER:].reshape(-1, SAMPLE_WORDS), taken, written)
-        self._ring[_TAKEN] = written
+        written, self.lost = self._ring.written, self._ring.dropped
+        rows = np.ctypeslib.as_array(self._ring.samples).reshape(-1, SAMPLE_FIELDS)
+        samples = _from_ring(rows, self._ring.taken, written)
+        self._ring.taken = written
         return samples
 
     def close(self) -> None:

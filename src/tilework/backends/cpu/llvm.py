@@ -1,13 +1,13 @@
-"""LLVM itself: text to an object file, and an object file into this process."""
+"""The calls to LLVM: compiling IR text to an object file or assembly, and linking an object file into this process."""
 
 import functools
 from collections.abc import Callable
 from typing import Any
 
 from tilework.backends.cpu.llvm_library import binding
-from tilework.core import forks
-from tilework.core.shortage import require_memory
-from tilework.core.target import Target
+from tilework.core.target import CpuTarget
+from tilework.system import forks
+from tilework.system.shortage import require_memory
 
 _LIBRARIES_PER_JIT = 32  # starting one costs as much as two links
 # LLVM aborts when an allocation fails, so there must be room before it is called.
@@ -18,7 +18,7 @@ forks.wait_for(_lock)
 
 
 @functools.cache
-def _machine(target: Target) -> Any:
+def _machine(target: CpuTarget) -> Any:
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
     binding.initialize_native_asmparser()  # without it, inline assembly ends the process
@@ -26,7 +26,8 @@ def _machine(target: Target) -> Any:
     return family.create_target_machine(target.cpu, target.features, opt=2, reloc="pic", codemodel="small")
 
 
-def _emit(text: str, target: Target, finish: Callable[[Any, Any], Any]) -> Any:
+def _emit(text: str, target: CpuTarget, finish: Callable[[Any, Any], Any]) -> Any:
+    """Parse, verify and optimize a module, then return what `finish` makes of the target machine and the module."""
     require_memory(_COMPILE_BYTES + _BYTES_PER_CHARACTER * len(text), "compiling a kernel")
     with binding.create_context() as context, binding.parse_assembly(text, context) as module:
         machine = _machine(target)
@@ -46,16 +47,19 @@ def _emit(text: str, target: Target, finish: Callable[[Any, Any], Any]) -> Any:
         return finish(machine, module)
 
 
-def object_code(text: str, target: Target) -> bytes:
+def object_code(text: str, target: CpuTarget) -> bytes:
     return bytes(_emit(text, target, lambda machine, module: machine.emit_object(module)))
 
 
-def assembly(text: str, target: Target) -> str:
+def assembly(text: str, target: CpuTarget) -> str:
     return str(_emit(text, target, lambda machine, module: machine.emit_assembly(module)))
 
 
 class _Linker:
-    """llvmlite frees code only with the whole JIT, which goes with its last library. So each JIT takes just a few."""
+    """Links libraries, starting a new JIT after every few.
+
+    llvmlite frees code only with the whole JIT, which lives as long as its last library.
+    """
 
     def __init__(self) -> None:
         self._jit: Any = None

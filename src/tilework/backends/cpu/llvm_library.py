@@ -1,4 +1,7 @@
-"""Loads llvmlite's shared library, whose initializers abort the process if it only just fits in memory."""
+"""Loads llvmlite's shared library, after checking that there is memory enough.
+
+Its initializers abort the process if the library only just fits.
+"""
 
 import importlib
 import struct
@@ -8,16 +11,16 @@ from typing import Any
 
 import llvmlite
 
-from tilework.core.shortage import require_memory
+from tilework.system.shortage import require_memory
 
 _INITIALIZER_BYTES = 4 << 20
 _ELF64, _PT_LOAD = b"\x7fELF\x02\x01", 1  # little-endian
 
 
 def _mapped_bytes(library: Path) -> int:
-    """The address space that a shared library takes. Its file is larger, by the symbol tables.
+    """Return the address space that a shared library takes. Its file is larger, by the symbol tables.
 
-    Every start runs this, and pyelftools is slow to import.
+    The ELF header is parsed by hand, since every start runs this and pyelftools is slow to import.
     """
     with library.open("rb") as file:
         if not (header := file.read(64)).startswith(_ELF64):

@@ -1,11 +1,11 @@
-"""A function of the tile IR as an LLVM module.
+"""Lowers a function of the tile IR to an LLVM module.
 
 The module's one function runs a range of programs:
 
-    void kernel(int64 *words, int64 begin, int64 end, void *scratch, int64 *status)
+    void kernel(int64 *arguments, int64 begin, int64 end, void *scratch, int64 *status)
 
-`words` is as `Binding` describes, with addresses for memories. A failed check sets status[0] to 1 and status[1] to
-its detail.
+`arguments` is as `RunSetup` describes, with addresses for memories. A failed check sets status[0] to 1 and status[1]
+to its detail.
 """
 
 from collections import defaultdict
@@ -22,23 +22,27 @@ from tilework.backends.cpu.reduce import lower_reduce
 from tilework.backends.cpu.tiles import Held, InRegisters, InScratch, Tiles
 from tilework.core import dtypes
 from tilework.core.errors import CompileError
-from tilework.core.target import Target
+from tilework.core.target import CpuTarget
 from tilework.runtime.backend import LAUNCH_HEADER
 from tilework.tile import ir
+from tilework.tile.legalize import legalize_dots
 from tilework.tile.schedule import updates_in_place
 
 _MOST_SCRATCH_BYTES = 1 << 30
 
 
 @dataclass(frozen=True)
-class Module:
+class LlvmModule:
+    """A kernel as LLVM IR text, with the bytes of scratch memory that each worker needs to run it."""
+
     text: str
     scratch_bytes: int
 
 
-def lower(function: ir.Function, target: Target) -> Module:
+def lower(function: ir.Function, target: CpuTarget) -> LlvmModule:
+    """Lower a tile function to LLVM IR with explicit vectors of the target's width."""
     emit = Emitter(target, function.location)
-    _Lowering(emit, function).programs()
+    _Lowering(emit, legalize_dots(function)).programs()
     emit.do("ret void")
     if emit.scratch_bytes > _MOST_SCRATCH_BYTES:
         problem = f"the tiles of {function.name} take {emit.scratch_bytes >> 20} MiB for each thread"
@@ -46,34 +50,37 @@ def lower(function: ir.Function, target: Target) -> Module:
     widths = " ".join(f'"{name}-vector-width"="{8 * target.vector_bytes}"' for name in ("prefer", "min-legal"))
     lines = [
         f'target triple = "{target.triple}"',
-        f"define void @kernel(ptr noalias %words, i64 %begin, i64 %end, ptr noalias align 64 %scratch, ptr %status) "
-        f"#0 !dbg {emit.metadata.kernel} {{",
+        f"define void @kernel(ptr noalias %arguments, i64 %begin, i64 %end, ptr noalias align 64 %scratch, "
+        f"ptr %status) #0 !dbg {emit.metadata.kernel} {{",
         *emit.lines,
         "}",
         *emit.globals.values(),
         f'attributes #0 = {{ nounwind alignstack=64 "no-builtins" {widths} }}',
         emit.metadata.text(),
     ]
-    return Module("\n".join(lines) + "\n", emit.scratch_bytes)
+    return LlvmModule("\n".join(lines) + "\n", emit.scratch_bytes)
 
 
 class _Lowering:
+    """Walks a function's operations in order, and emits each one that is not deferred."""
+
     def __init__(self, emit: Emitter, function: ir.Function) -> None:
         self.emit, self.function = emit, function
         self.tiles = Tiles(emit, function)
 
     def programs(self) -> None:
+        """Emit the kernel's body: load the arguments, then loop over the programs from `begin` to `end`."""
         emit, function = self.emit, self.function
         for number, parameter in [*enumerate(function.grid), *enumerate(function.parameters, LAUNCH_HEADER)]:
-            address = emit.value(f"getelementptr i64, ptr %words, i64 {number}")
+            address = emit.value(f"getelementptr i64, ptr %arguments, i64 {number}")
             if isinstance(parameter, ir.Memory):
                 self.tiles.pointers[parameter] = emit.value(f"load ptr, ptr {address}")
             elif parameter.interval and parameter.interval[0] == parameter.interval[1]:
                 self._bind_scalar(parameter, Index(parameter.interval[0]))
             else:
                 stored = dtypes.uint8 if parameter.dtype == dtypes.bool_ else parameter.dtype
-                word = Register(emit.value(f"load {llvm_type(stored)}, ptr {address}"), stored)
-                self._bind_scalar(parameter, as_chunk(cast(emit, word, parameter.dtype)))
+                raw = Register(emit.value(f"load {llvm_type(stored)}, ptr {address}"), stored)
+                self._bind_scalar(parameter, as_chunk(cast(emit, raw, parameter.dtype)))
         for scratch in function.scratch:
             self.tiles.pointers[scratch] = emit.reserve_scratch(scratch.scratch_bytes or 0)
         sizes = list(map(self.tiles.register, function.grid))
@@ -141,7 +148,10 @@ class _Lowering:
         emit.branch(self.tiles.register(check.condition), lambda: None, fail, likely=True)
 
     def _store(self, store: ir.Store) -> None:
-        """A small tile gets two versions: unrolled and unchecked for the interior, and a checked loop for edges."""
+        """Emit a store.
+
+        A small tile gets two versions: unrolled and unchecked for the interior, and a loop for edges.
+        """
         emit, tiles = self.emit, self.tiles
 
         def write(position: Position) -> None:
@@ -155,20 +165,23 @@ class _Lowering:
             rolled()
             return
         positions = list(tiles.positions(store.shape))
-        loads = [x for x in tiles.behind([store.value]) if isinstance(x, ir.Load) and x not in tiles.held]
+        loads = [x for x in tiles.dependencies([store.value]) if isinstance(x, ir.Load) and x not in tiles.held]
         accesses = [store.access, *(load.access for load in loads)] if len(positions) > 1 else []
         bounds = [bound for access in accesses for bound in access.checks]
         interior, covered = self._all_hold(bounds)
 
         def unrolled() -> None:
             emit.known.update(dict.fromkeys(covered))
-            for position in tiles.side_by_side(store.value, positions):
+            for position in tiles.interleaved(store.value, positions):
                 write(position)
 
         emit.branch(interior, unrolled, rolled, likely=True)
 
     def _all_hold(self, bounds: Sequence[ir.Bound]) -> tuple[Register, list[ir.Bound]]:
-        """Those bounds that a few scalar comparisons decide, and whether they hold for their whole tiles."""
+        """Emit one test of whether bounds hold for their whole tiles, and return it with the bounds that it covers.
+
+        It covers only those that a few scalar comparisons decide.
+        """
         result, covered = TRUE, []
         for bound in dict.fromkeys(bounds):
             chunks = [(self.tiles.chunk(bound.index, at), at.lanes) for at in self.tiles.positions(bound.index.shape)]
@@ -186,12 +199,17 @@ class _Lowering:
     # A small tile crosses the edge of a loop or branch in registers. A large one has a home in scratch.
 
     def _homes(self, variables: Sequence[ir.Variable]) -> list[InScratch | None]:
+        """Allocate scratch for each large variable of a loop or branch. A small one gets None."""
         return [None if self.tiles.is_small(x.shape) else self.tiles.allocate(x.type) for x in variables]
 
     def _send(
         self, values: Sequence[ir.Value], homes: Sequence[InScratch | None], again: bool = False
     ) -> list[Register]:
-        """`again` says that the values may be made from what the homes hold now."""
+        """Pass values across the edge of a loop or branch.
+
+        Large ones are written to their homes, and the registers of the others are returned. `again` says that the
+        values may be computed from what the homes hold now, as at the end of an iteration.
+        """
         tiles, registers = self.tiles, []
         moves: list[tuple[Held, InScratch]] = []
         for value, home in zip(values, homes, strict=True):
@@ -211,6 +229,7 @@ class _Lowering:
     def _receive(
         self, variables: Sequence[ir.Variable], homes: Sequence[InScratch | None], sent: list[Register]
     ) -> None:
+        """Bind variables to what `_send` passed."""
         registers = map(as_chunk, sent)
         for variable, home in zip(variables, homes, strict=True):
             chunks = {} if home else {at: next(registers) for at in self.tiles.positions(variable.shape)}

@@ -1,18 +1,18 @@
-"""Loads and stores of one chunk. A chunk that is wholly in bounds takes a plain instruction, never a mask."""
+"""Emits the load or store of one chunk. A chunk that is wholly in bounds takes a plain instruction, never a mask."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tilework.backends.cpu.arithmetic import binary, both, cast, elementwise
 from tilework.backends.cpu.chunks import TRUE, Chunk, Index, Register, constant, is_uniform, llvm_type, mangled
-from tilework.backends.cpu.emitter import CACHE_LINE, Emitter, as_chunk
+from tilework.backends.cpu.emitter import ALIGNMENT, Emitter, as_chunk
 from tilework.core import dtypes
 from tilework.core.dtypes import DType
 
 
 @dataclass(frozen=True)
 class Place:
-    """One chunk of an `ir.Access`. Each of `bounds` is an index and its size."""
+    """The address and bounds of one chunk of an `ir.Access`. Each of `bounds` is an index and its size."""
 
     pointer: str
     dtype: DType
@@ -25,10 +25,12 @@ class Place:
 
     @property
     def stored(self) -> DType:
+        """The type of the elements in memory, where a bool is a byte."""
         return dtypes.uint8 if self.dtype == dtypes.bool_ else self.dtype
 
 
 def within(emit: Emitter, index: Chunk, size: Chunk, lanes: int = 1) -> Register:
+    """Emit the test `0 <= index < size`."""
     a, b = emit.register(index, lanes), emit.register(size, lanes)
     if a.known is not None and b.known is not None:
         return constant(0 <= a.known < b.known, dtypes.bool_, lanes)
@@ -36,6 +38,7 @@ def within(emit: Emitter, index: Chunk, size: Chunk, lanes: int = 1) -> Register
 
 
 def load(emit: Emitter, place: Place, fill: Chunk) -> Chunk:
+    """Emit the load of a chunk, with `fill` in the lanes that are out of bounds."""
     exists, whole, partial = _conditions(emit, place)
     filler = emit.register(fill)
     one_row = isinstance(place.row, Index) and is_uniform(place.row)
@@ -68,6 +71,7 @@ def load(emit: Emitter, place: Place, fill: Chunk) -> Chunk:
 
 
 def store(emit: Emitter, place: Place, chunk: Chunk) -> None:
+    """Emit the store of a chunk, leaving out the lanes that are out of bounds."""
     exists, whole, _ = _conditions(emit, place)
     offsets = elementwise(emit, "add", [place.row, place.column], place.lanes)
     value = cast(emit, emit.register(chunk, place.lanes), place.stored)
@@ -91,7 +95,7 @@ def store(emit: Emitter, place: Place, chunk: Chunk) -> None:
 
 
 def element(emit: Emitter, place: Place, lane: int) -> tuple[Register, str]:
-    """Whether one lane is in bounds, and its address."""
+    """Emit one lane's bounds test and its address."""
     inside = TRUE
     for index, size in place.bounds:
         inside = both(emit, inside, within(emit, emit.lane(index, lane), size))
@@ -100,7 +104,7 @@ def element(emit: Emitter, place: Place, lane: int) -> tuple[Register, str]:
 
 
 def prefetch(emit: Emitter, pointer: str, offset: Chunk) -> None:
-    """Into the second-level cache, for reading."""
+    """Emit a prefetch for reading, into the second-level cache."""
     options = [constant(number, dtypes.int32) for number in (0, 2, 1)]
     emit.do(
         emit.call_text("void", "llvm.prefetch.p0", [("ptr", _address(emit, pointer, dtypes.uint8, offset)), *options])
@@ -108,7 +112,11 @@ def prefetch(emit: Emitter, pointer: str, offset: Chunk) -> None:
 
 
 def _conditions(emit: Emitter, place: Place) -> tuple[Register, Register, bool]:
-    """Whether the bounds that all lanes share hold; whether the others hold for every lane; whether there are any."""
+    """Emit the bounds tests of a chunk, in two groups.
+
+    Returns whether the bounds that all lanes share hold, whether the others hold for every lane, and, as a Python bool,
+    whether those others can fail.
+    """
     exists = whole = TRUE
     for index, size in place.bounds:
         if is_uniform(index):
@@ -123,7 +131,7 @@ def _conditions(emit: Emitter, place: Place) -> tuple[Register, Register, bool]:
 
 
 def _any_lane(emit: Emitter, place: Place) -> Register:
-    """False only if no lane is inside. A masked instruction is slow even then."""
+    """Emit a test that is false only if no lane is in bounds, to skip a masked instruction, which is slow even then."""
     possible = TRUE
     for index, size in place.bounds if place.often_outside else ():
         if isinstance(index, Index) and index.stride > 0:
@@ -143,7 +151,10 @@ def _mask(emit: Emitter, place: Place) -> Register:
 
 
 def _masked_form(emit: Emitter, place: Place, offsets: Chunk, run: str, each: str) -> tuple[str, str, tuple[str, str]]:
-    """The intrinsic for a contiguous run or for separate addresses, the types in its name, and its pointer operand."""
+    """Choose a masked intrinsic: `run` if the chunk is contiguous, and `each`, a gather or scatter, if not.
+
+    Returns that name, the types in the intrinsic's name, and its pointer operand.
+    """
     data = mangled(place.stored, place.lanes)
     if isinstance(offsets, Index) and offsets.stride == 1:
         return run, f"{data}.p0", ("ptr", _address(emit, place.pointer, place.stored, offsets))
@@ -153,7 +164,7 @@ def _masked_form(emit: Emitter, place: Place, offsets: Chunk, run: str, each: st
 
 
 def _address(emit: Emitter, pointer: str, dtype: DType, offset: Chunk) -> str:
-    """The constant part goes last, so that it becomes the displacement of an instruction."""
+    """Emit an element's address. The constant part goes last, so that it becomes an instruction's displacement."""
     for part in (offset.base, offset.offset) if isinstance(offset, Index) else (offset.text,):
         if part:
             pointer = emit.pure(f"getelementptr {llvm_type(dtype)}, ptr {pointer}, i64 {part}")
@@ -161,6 +172,8 @@ def _address(emit: Emitter, pointer: str, dtype: DType, offset: Chunk) -> str:
 
 
 def _read(emit: Emitter, pointer: str, place: Place, offsets: Chunk) -> Register:
+    """Emit an unmasked load: a vector or scalar if the offsets allow, and otherwise one scalar for each lane."""
+
     def run(start: Chunk, lanes: int) -> Register:
         address = _address(emit, pointer, place.stored, start)
         return Register(
@@ -178,10 +191,11 @@ def _loaded(emit: Emitter, raw: Register, place: Place) -> Chunk:
 
 
 def _fill_row(emit: Emitter, place: Place, fill: int | float) -> str:
+    """Return a constant row of fill values, which is read in place of a row that is out of bounds."""
     length = 1 << ((place.row_length or 1) - 1).bit_length()  # rounded up, so that the loads of a kernel share one
     element = constant(fill, place.stored)
     name = f"fill.{element.type}.{element.text}.{length}".replace("-", "minus")
     if name not in emit.globals:
         contents = f"[{length} x {element.type}] [{', '.join([str(element)] * length)}]"
-        emit.globals[name] = f"@{name} = private constant {contents}, align {CACHE_LINE}"
+        emit.globals[name] = f"@{name} = private constant {contents}, align {ALIGNMENT}"
     return f"@{name}"

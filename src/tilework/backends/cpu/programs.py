@@ -1,7 +1,8 @@
-"""A user's LLVM IR as a program of the runtime.
+"""Builds a user's LLVM IR into a program of the runtime.
 
 A kernel is a public function `void (ptr place, ...)`, called once for each work group. `place` points to six i64: the
-group's position, then the grid. The other parameters are its arguments. Each kernel gets an entry for the pool.
+group's position, then the grid. The other parameters are its arguments. Each kernel gets an entry point that the thread
+pool can call.
 """
 
 import contextlib
@@ -15,10 +16,10 @@ from tilework.backends import binaries
 from tilework.backends.cpu import llvm
 from tilework.backends.cpu.llvm_library import binding
 from tilework.backends.cpu.pool import NativeKernel
-from tilework.core.shortage import raise_if_out_of_memory
-from tilework.core.target import Target
+from tilework.core.target import CpuTarget
 from tilework.runtime.adapter import BuildFailure, Parameter
 from tilework.runtime.backend import LAUNCH_HEADER
+from tilework.system.shortage import raise_if_out_of_memory
 
 _SCALARS = {"i8": "i1", "i16": "i2", "i32": "i4", "i64": "i8", "float": "f4", "double": "f8"}
 _PARAMETERS = {
@@ -41,8 +42,8 @@ def _llvm_errors() -> Iterator[None]:
         raise BuildFailure(str(error).strip()) from None
 
 
-def bitcode(code: str | bytes, target: Target) -> bytes:
-    """Verified, from text or bitcode."""
+def bitcode(code: str | bytes, target: CpuTarget) -> bytes:
+    """Parse and verify a module, given as text or bitcode, and return it as bitcode for this target."""
     parse = binding.parse_assembly if isinstance(code, str) else binding.parse_bitcode
     with _llvm_errors(), binding.create_context() as context, parse(code, context) as module:
         if module.triple.partition("-")[0] not in ("", "unknown", target.architecture):
@@ -52,7 +53,8 @@ def bitcode(code: str | bytes, target: Target) -> bytes:
         return bytes(module.as_bitcode())
 
 
-def binary(objects: Sequence[bytes], target: Target) -> bytes:
+def binary(objects: Sequence[bytes], target: CpuTarget) -> bytes:
+    """Link bitcode modules, add their kernels' entry points, and return the object file in an envelope."""
     with _llvm_errors(), binding.create_context() as context, binding.parse_bitcode(objects[0], context) as module:
         for other in objects[1:]:
             module.link_in(binding.parse_bitcode(other, context))
@@ -66,6 +68,7 @@ def binary(objects: Sequence[bytes], target: Target) -> bytes:
 
 
 def _signatures(module: Any) -> Iterator[tuple[str, list[str]]]:
+    """Yield the name and argument types of each function that has the form of a kernel."""
     for function in module.functions:
         result, *types = map(str, function.global_value_type.elements)
         public = function.linkage == binding.Linkage.external and not function.is_declaration
@@ -74,19 +77,21 @@ def _signatures(module: Any) -> Iterator[tuple[str, list[str]]]:
 
 
 def _entry(number: int, name: str, types: Sequence[str]) -> str:
+    """Return the LLVM IR of an entry point, which calls a kernel once for each work group in a range."""
     quoted = "".join(f"\\{byte:02X}" for byte in name.encode())
     loads = "".join(
-        f"  %at.{n} = getelementptr i64, ptr %words, i64 {LAUNCH_HEADER + n}\n  %value.{n} = load {each}, ptr %at.{n}\n"
+        f"  %at.{n} = getelementptr i64, ptr %arguments, i64 {LAUNCH_HEADER + n}\n"
+        f"  %value.{n} = load {each}, ptr %at.{n}\n"
         for n, each in enumerate(types)
     )
     return f"""
-define void @tilework.entry.{number}(ptr %words, i64 %begin, i64 %end, ptr %scratch, ptr %run) {{
+define void @tilework.entry.{number}(ptr %arguments, i64 %begin, i64 %end, ptr %scratch, ptr %run) {{
 entry:
   %place = alloca [6 x i64]
   %y.at = getelementptr i64, ptr %place, i64 1
   %z.at = getelementptr i64, ptr %place, i64 2
   %grid.at = getelementptr i64, ptr %place, i64 3
-  %grid = load <3 x i64>, ptr %words, align 8
+  %grid = load <3 x i64>, ptr %arguments, align 8
   %width = extractelement <3 x i64> %grid, i32 0
   %height = extractelement <3 x i64> %grid, i32 1
 {loads}  br label %group
@@ -110,9 +115,9 @@ done:
 
 
 class Loaded:
-    """A binary, linked into this process."""
+    """A program's binary, linked into this process."""
 
-    def __init__(self, data: bytes, target: Target) -> None:
+    def __init__(self, data: bytes, target: CpuTarget) -> None:
         code, signatures, notes = binaries.unseal("cpu", data)
         if not notes:
             raise BuildFailure("this is not the binary of a CPU program")
@@ -123,7 +128,7 @@ class Loaded:
         self.kernels: dict[str, tuple[NativeKernel, tuple[Parameter, ...]]] = {}
         try:
             library = llvm.Library(code, *entries)
-        except RuntimeError as error:  # LLVM's words name the symbols that it could not make, but not the cause
+        except RuntimeError as error:  # LLVM's message names the symbols that it could not make, but not the cause
             raise_if_out_of_memory(error)
             absent = ", ".join(name for name in notes["imports"] if not hasattr(ctypes.CDLL(None), name))
             raise BuildFailure(f"nothing defines {absent}" if absent else str(error)) from None

@@ -1,12 +1,13 @@
-"""Describes the processor at hand, or a lesser one that TILEWORK_CPU names."""
+"""Builds the `CpuTarget` of this processor, or of an instruction-set level such as TILEWORK_CPU names."""
 
 import functools
 import platform
+from collections.abc import Callable
 
 from tilework.backends.cpu import linux
 from tilework.backends.cpu.llvm_library import binding
 from tilework.core.errors import DeviceError
-from tilework.core.target import ByteDot, Target
+from tilework.core.target import CpuTarget
 
 _SSE4 = ("sse2", "sse3", "ssse3", "sse4.1", "sse4.2", "popcnt")
 _AVX2 = (*_SSE4, "avx", "avx2", "fma", "f16c", "bmi", "bmi2")
@@ -23,23 +24,26 @@ LEVELS: dict[str, tuple[str, tuple[str, ...]]] = {
 _BASELINE = {"x86_64": "x86-64", "aarch64": "generic"}
 
 
-def level_target(level: str) -> Target:
-    """The target for one of LEVELS, whether or not this machine can run it."""
+def level_target(level: str) -> CpuTarget:
+    """Return the target for one of LEVELS, whether or not this machine can run it."""
     architecture, features = LEVELS[level]
     return _describe(architecture, _BASELINE[architecture], dict.fromkeys(features, True))
 
 
-def levels_within(target: Target) -> list[str]:
-    """The levels whose code this target can run, the best last."""
-    return [
-        name
-        for name, (family, needs) in LEVELS.items()
-        if family == target.architecture and all(map(target.has, needs))
-    ]
+def baseline_of(target: CpuTarget) -> CpuTarget:
+    """Return the target for code that needs no vectors, which is the same for nearly every processor of its family."""
+    features = "+lse" if target.has("lse") else ""  # Arm's atomics, without which a contended one is a retry loop
+    return CpuTarget(target.architecture, target.triple, _BASELINE[target.architecture], features, 16, 16, 0, 0)
+
+
+def levels_within(target: CpuTarget) -> list[str]:
+    """List the levels whose code this target can run, the best last."""
+    return _levels(target.architecture, target.has)
 
 
 @functools.cache
-def host_target(level: str = "") -> Target:
+def host_target(level: str = "") -> CpuTarget:
+    """Return this processor's target, or that of `level` after checking that this processor can run it."""
     architecture = {"amd64": "x86_64", "arm64": "aarch64"}.get(platform.machine().lower(), platform.machine())
     if architecture not in _BASELINE:
         raise DeviceError(f"the CPU back end supports x86-64 and aarch64, not {architecture}")
@@ -56,18 +60,27 @@ def host_target(level: str = "") -> Target:
     return level_target(level)
 
 
-def _describe(architecture: str, cpu: str, features: dict[str, bool]) -> Target:
-    byte_dot: ByteDot
+def _describe(architecture: str, cpu: str, features: dict[str, bool]) -> CpuTarget:
     if architecture == "aarch64":
-        vector_bytes, registers, byte_dot = 16, 32, "sdot" if features.get("dotprod") else "widen"
+        vector_bytes, registers = 16, 32
     elif all(map(features.get, _AVX512)):
-        vector_bytes, registers, byte_dot = 64, 32, "vnni" if features.get("avx512vnni") else "pairs"
+        vector_bytes, registers = 64, 32
     elif all(map(features.get, _AVX2)):
-        vector_bytes, registers, byte_dot = 32, 16, "vnni" if features.get("avxvnni") else "pairs"
+        vector_bytes, registers = 32, 16
     else:
-        vector_bytes, registers, byte_dot = 16, 16, "widen"
-    spelled = ",".join(f"{'+' if present else '-'}{name}" for name, present in sorted(features.items()))
-    triple, caches = f"{architecture}-unknown-linux-gnu", linux.cache_sizes()
-    return Target(
-        triple, cpu, spelled, vector_bytes, registers, byte_dot, caches.get(1, 32 << 10), caches.get(2, 512 << 10)
+        vector_bytes, registers = 16, 16
+    levels, caches = _levels(architecture, features.get), linux.cache_sizes()
+    return CpuTarget(
+        name=levels[-1] if levels else architecture,
+        triple=f"{architecture}-unknown-linux-gnu",
+        cpu=cpu,
+        features=",".join(f"{'+' if present else '-'}{name}" for name, present in sorted(features.items())),
+        vector_bytes=vector_bytes,
+        registers=registers,
+        l1_bytes=caches.get(1, 32 << 10),
+        l2_bytes=caches.get(2, 512 << 10),
     )
+
+
+def _levels(architecture: str, has: Callable[[str], bool | None]) -> list[str]:
+    return [name for name, (family, needs) in LEVELS.items() if family == architecture and all(map(has, needs))]

@@ -1,10 +1,8 @@
-"""Evaluates tiles chunk by chunk.
+"""Emits the code for a CPU's tiles chunk by chunk, reading each where it is held or computing it from its operands.
 
-A small tile is unrolled, and held in registers. A large one is walked by loops, and held in scratch memory, so the
-size of the code does not grow with it.
+A small tile is unrolled, and held in registers. A large one is walked by loops, and held in scratch memory, so the size
+of the code does not grow with it.
 """
-
-from __future__ import annotations
 
 import itertools
 import math
@@ -15,36 +13,42 @@ from tilework.backends.cpu import memory
 from tilework.backends.cpu.arithmetic import add_indices, cast, elementwise, scale_index
 from tilework.backends.cpu.chunks import TRUE, Chunk, Index, Position, Register, constant, is_uniform
 from tilework.backends.cpu.contraction import multiply_adds
-from tilework.backends.cpu.emitter import CACHE_LINE, Emitter, as_chunk
-from tilework.backends.cpu.streams import Stream
+from tilework.backends.cpu.emitter import Emitter, as_chunk
+from tilework.backends.cpu.long_rows import LongRows
 from tilework.tile import ir
 from tilework.tile.intervals import interval
 from tilework.tile.schedule import schedule
 
 MAX_UNROLLED_CHUNKS = 32
 _LONG_CHAIN, _CHAINS_AT_ONCE = 5, 6
+_HELD = ir.Op()  # in a list of work, this stands for reading a tile that is held
+Producer = Callable[[Position], Chunk]
 
 
 @dataclass(eq=False)
 class InRegisters:
+    """A small tile that is held in registers, one for each chunk."""
+
     type: ir.TileType
     chunks: dict[Position, Chunk]
 
 
 @dataclass(eq=False)
 class InScratch:
+    """A tile that is held in scratch memory, in row-major order."""
+
     type: ir.TileType
     pointer: str
     pitch: int  # the elements from one row to the next
 
 
 SCALAR = Position()
-_HELD = ir.Op()  # in a list of work, the reading of a tile that is held
 Held = InRegisters | InScratch
-Producer = Callable[[Position], Chunk]
 
 
 class Tiles:
+    """Evaluates a function's values, by chunks or whole. `held` has the values that are materialized so far."""
+
     def __init__(self, emit: Emitter, function: ir.Function) -> None:
         self.emit, self.lanes = emit, emit.target.lanes
         self.schedule = schedule(function, self.lanes)
@@ -53,11 +57,14 @@ class Tiles:
         self.pointers: dict[ir.Memory, str] = {}
         self.destinations: dict[ir.Value, InScratch] = {}  # where a large tile must end up, if it can be made there
 
+    # Single chunks
+
     def is_small(self, shape: tuple[int, ...]) -> bool:
+        """Whether a tile has few enough chunks to be unrolled and held in registers."""
         return not shape or math.prod(shape[:-1]) * -(-shape[-1] // self.lanes) <= MAX_UNROLLED_CHUNKS
 
     def positions(self, shape: tuple[int, ...]) -> Iterator[Position]:
-        """The chunks of a small tile."""
+        """Yield the position of each chunk of a small tile."""
         if not shape:
             yield Position()
             return
@@ -65,7 +72,10 @@ class Tiles:
             yield Position.run([*map(Index, outer), Index(start)], min(self.lanes, shape[-1] - start))
 
     def pieces(self, size: int, step: int, visit: Callable[[Index, int], None]) -> None:
-        """Visit the start and length of each piece of an axis: the whole ones in a loop, then what is left."""
+        """Cut an axis into pieces of length `step`, and call `visit` with the start and length of each.
+
+        The whole pieces share one emitted loop, and the remainder comes after it.
+        """
         whole = size - size % step
         if whole == step:
             visit(Index(), step)
@@ -74,92 +84,8 @@ class Tiles:
         if whole < size:
             visit(Index(whole), size - whole)
 
-    def rows(self, shape: tuple[int, ...], visit: Callable[[tuple[Index, ...]], None], *at: Index) -> None:
-        if len(at) == len(shape) - 1:
-            visit(at)
-        else:
-            self.pieces(shape[len(at)], 1, lambda index, _: self.rows(shape, visit, *at, index))
-
-    def roll(self, shape: tuple[int, ...], visit: Callable[[Position], None], work: Sequence[ir.Op] = ()) -> None:
-        """Visit every chunk of a tile in loops. Call `spill` first on whatever the visit reads.
-
-        `work` lists what a visit computes, for the sake of `Stream`.
-        """
-        stream = Stream(self, shape, work)
-
-        def row(at: tuple[Index, ...]) -> None:
-            def checked() -> None:
-                self.pieces(shape[-1], self.lanes, lambda start, lanes: visit(Position.run([*at, start], lanes)))
-
-            if stream.pays:
-                self.emit.branch(stream.is_inside(at), lambda: stream.walk(at, visit), checked, likely=True)
-            else:
-                checked()
-
-        self.rows(shape, row)
-
-    def work(self, values: Iterable[ir.Value]) -> list[ir.Op]:
-        """The tiles that evaluating these values computes or reads, leaving out the insides of held ones."""
-        return [_HELD if x in self.held else x for x in self.behind(values) if x.shape]
-
-    def hold(self, kind: ir.TileType, produce: Producer, reads: Iterable[ir.Value], of: ir.Value | None = None) -> Held:
-        """`of` is the value that `produce` computes, if it does so element by element."""
-        if self.is_small(kind.shape):
-            return InRegisters(kind, {position: produce(position) for position in self.positions(kind.shape)})
-        held = self.room_for(of) if of else self.allocate(kind)
-        self.spill(reads)
-        self.roll(kind.shape, lambda at: self.write(held, at, produce(at)), self.work([of]) if of else ())
-        return held
-
-    def evaluated(self, value: ir.Value) -> Held:
-        """A fresh copy of all of a value."""
-        if self.is_small(value.shape):
-            return self.hold(value.type, lambda position: self.chunk(value, position), ())
-        return self.evaluate_into(value, self.allocate(value.type))
-
-    def evaluate_into(self, value: ir.Value, held: InScratch) -> InScratch:
-        self.spill([value])
-        self.roll(value.shape, lambda at: self.write(held, at, self.chunk(value, at)), self.work([value]))
-        return held
-
-    def copy(self, source: Held, destination: InScratch) -> None:
-        self.roll(source.type.shape, lambda at: self.write(destination, at, self.read(source, at)), [_HELD])
-
-    def room_for(self, value: ir.Value) -> InScratch:
-        return self.destinations.get(value) or self.allocate(value.type)
-
-    def allocate(self, kind: ir.TileType) -> InScratch:
-        *outer, pitch = kind.shape
-        # Rows a large power of two apart would put a whole column in a few sets of the cache.
-        if outer and not self.is_small(kind.shape) and pitch * kind.dtype.itemsize % (4 * CACHE_LINE) == 0:
-            pitch += CACHE_LINE // kind.dtype.itemsize
-        return InScratch(kind, self.emit.reserve_scratch(math.prod(outer) * pitch * kind.dtype.itemsize), pitch)
-
-    def write(self, held: InScratch, position: Position, chunk: Chunk) -> None:
-        memory.store(self.emit, self._scratch_place(held, position), chunk)
-
-    def behind(self, values: Iterable[ir.Value]) -> list[ir.Value]:
-        """These values, and all that evaluating their chunks evaluates or reads."""
-        found: dict[ir.Value, None] = {}
-        pending = list(values)
-        while pending:
-            value = pending.pop()
-            if value not in found:
-                found[value] = None
-                pending += value.operands if value not in self.held else ()
-        return list(found)
-
-    def spill(self, values: Iterable[ir.Value]) -> None:
-        """Copy to scratch the registers behind these values, so that a loop can index them."""
-        for value in self.behind(values):
-            held = self.held.get(value)
-            if isinstance(held, InRegisters) and math.prod(value.shape) > 1 and held not in self.emit.known:
-                copy = self.emit.known[held] = self.allocate(held.type)
-                for position, chunk in held.chunks.items():
-                    self.write(copy, position, chunk)
-
     def chunk(self, value: ir.Value, position: Position = SCALAR) -> Chunk:
-        """The elements of `value` at a position in a tile that it broadcasts to."""
+        """Return the chunk of `value` at a position in a tile that it broadcasts to, computing it at most once."""
         if isinstance(value, ir.Constant):
             return as_chunk(constant(value.value.item(), value.dtype))
         if value in self.emit.known:  # a mask that holds for all of this row
@@ -173,31 +99,6 @@ class Tiles:
         chunk: Chunk = self.emit.known[key]
         return chunk
 
-    def side_by_side(self, value: ir.Value, positions: Iterable[Position]) -> Iterator[Position]:
-        """These positions, with the value's arithmetic done for a few of them at a time, operation by operation.
-
-        A processor looks only so far ahead. Given one long chain after another, it would wait out their latencies.
-        """
-        chain: dict[ir.Value, None] = {}
-
-        def follow(x: ir.Value) -> None:
-            if x not in chain and x.shape == value.shape and isinstance(x, ir.Elementwise | ir.Cast):
-                for operand in x.operands:
-                    if operand not in self.held:
-                        follow(operand)
-                chain[x] = None
-
-        if value not in self.held:
-            follow(value)
-        pending = list(positions)
-        groups = math.ceil(len(pending) / _CHAINS_AT_ONCE) if len(chain) >= _LONG_CHAIN else len(pending)
-        size = math.ceil(len(pending) / groups)
-        for start in range(0, len(pending), size):
-            group = pending[start : start + size]
-            for x, position in itertools.product(chain, group):
-                self.chunk(x, position)
-            yield from group
-
     def register(self, value: ir.Value, position: Position = SCALAR) -> Register:
         return self.emit.register(self.chunk(value, position), position.lanes)
 
@@ -207,6 +108,7 @@ class Tiles:
         return chunk
 
     def compute(self, value: ir.Value, position: Position) -> Chunk:
+        """Emit a value's own operation for one chunk."""
         emit, outer = self.emit, self.emit.location
         emit.location = value.location or outer
         match value:
@@ -230,8 +132,10 @@ class Tiles:
                     chunks[negated] = elementwise(emit, "neg", [chunks[negated]], position.lanes)
                 result = elementwise(emit, "multiply_add", chunks, position.lanes)
             case ir.Elementwise(op, arguments):
-                natural = op in ("div", "rem") and all(interval(x)[0] >= 0 for x in arguments)
-                result = elementwise(emit, op, [self.chunk(x, position) for x in arguments], position.lanes, natural)
+                non_negative = op in ("div", "rem") and all(interval(x)[0] >= 0 for x in arguments)
+                result = elementwise(
+                    emit, op, [self.chunk(x, position) for x in arguments], position.lanes, non_negative
+                )
             case ir.Load(access, fill):
                 result = memory.load(emit, self.place(access, position), self.chunk(fill))
             case _:
@@ -240,6 +144,7 @@ class Tiles:
         return result
 
     def place(self, access: ir.Access, position: Position) -> memory.Place:
+        """Evaluate the offsets and bounds of one chunk of an access."""
         checks = [bound for bound in access.checks if bound not in self.emit.known]
         bounds = [(self.chunk(bound.index, position), self.chunk(bound.size)) for bound in checks]
         row, column = self.chunk(access.row, position), self.chunk(access.column, position)
@@ -247,6 +152,7 @@ class Tiles:
         return memory.Place(pointer, access.dtype, position.lanes, row, column, bounds, access.row_length, large)
 
     def read(self, held: Held, position: Position) -> Chunk:
+        """Read a chunk of a held tile. Reading registers at a run-time position needs `spill` first."""
         if isinstance(held, InRegisters):
             if position in held.chunks:
                 return held.chunks[position]
@@ -259,7 +165,7 @@ class Tiles:
         return memory.load(self.emit, self._scratch_place(held, position), constant(0, held.type.dtype))
 
     def _columns(self, square: InRegisters) -> list[Register]:
-        """Interleaving the first half of the rows with the second, log2(lanes) times, transposes them."""
+        """Transpose a square of registers, by interleaving the two halves of its rows log2(lanes) times."""
         emit, half = self.emit, self.lanes // 2
         if (square, "columns") not in emit.known:
             rows = [emit.register(chunk, self.lanes) for chunk in square.chunks.values()]
@@ -283,3 +189,120 @@ class Tiles:
             index = index._replace(stride=int(axis == position.axis))
             offset = add_indices(self.emit, scale_index(self.emit, offset, size), index)
         return memory.Place(held.pointer, held.type.dtype, position.lanes, Index(), offset)
+
+    # Whole tiles
+
+    def rows(self, shape: tuple[int, ...], visit: Callable[[tuple[Index, ...]], None], *at: Index) -> None:
+        """Emit loops over every axis but the last, and call `visit` with the coordinates of a row."""
+        if len(at) == len(shape) - 1:
+            visit(at)
+        else:
+            self.pieces(shape[len(at)], 1, lambda index, _: self.rows(shape, visit, *at, index))
+
+    def roll(self, shape: tuple[int, ...], visit: Callable[[Position], None], work: Sequence[ir.Op] = ()) -> None:
+        """Emit loops that visit every chunk of a tile. Call `spill` first on whatever the visit reads.
+
+        `work` lists what a visit computes, from which `LongRows` decides whether to add a fast path.
+        """
+        long_rows = LongRows(self, shape, work)
+
+        def row(at: tuple[Index, ...]) -> None:
+            def checked() -> None:
+                self.pieces(shape[-1], self.lanes, lambda start, lanes: visit(Position.run([*at, start], lanes)))
+
+            if long_rows.is_worthwhile:
+                self.emit.branch(long_rows.is_inside(at), lambda: long_rows.walk(at, visit), checked, likely=True)
+            else:
+                checked()
+
+        self.rows(shape, row)
+
+    def work(self, values: Iterable[ir.Value]) -> list[ir.Op]:
+        """List the tile operations that evaluating these values takes. Reading a held tile counts as one."""
+        return [_HELD if x in self.held else x for x in self.dependencies(values) if x.shape]
+
+    def hold(self, kind: ir.TileType, produce: Producer, reads: Iterable[ir.Value], of: ir.Value | None = None) -> Held:
+        """Materialize a tile whose chunks come from `produce`, which reads the values in `reads`.
+
+        `of` is the value that `produce` computes, if it does so element by element.
+        """
+        if self.is_small(kind.shape):
+            return InRegisters(kind, {position: produce(position) for position in self.positions(kind.shape)})
+        held = self.room_for(of) if of else self.allocate(kind)
+        self.spill(reads)
+        self.roll(kind.shape, lambda at: self.write(held, at, produce(at)), self.work([of]) if of else ())
+        return held
+
+    def evaluated(self, value: ir.Value) -> Held:
+        """Materialize a fresh copy of a value."""
+        if self.is_small(value.shape):
+            return self.hold(value.type, lambda position: self.chunk(value, position), ())
+        return self.evaluate_into(value, self.allocate(value.type))
+
+    def evaluate_into(self, value: ir.Value, held: InScratch) -> InScratch:
+        self.spill([value])
+        self.roll(value.shape, lambda at: self.write(held, at, self.chunk(value, at)), self.work([value]))
+        return held
+
+    def copy(self, source: Held, destination: InScratch) -> None:
+        self.roll(source.type.shape, lambda at: self.write(destination, at, self.read(source, at)), [_HELD])
+
+    def room_for(self, value: ir.Value) -> InScratch:
+        """Return the scratch for a value: its destination if it has one, and otherwise new space."""
+        return self.destinations.get(value) or self.allocate(value.type)
+
+    def allocate(self, kind: ir.TileType) -> InScratch:
+        (*outer, pitch), line = kind.shape, self.emit.target.cache_line_bytes
+        # Rows a large power of two apart would put a whole column in a few sets of the cache.
+        if outer and not self.is_small(kind.shape) and pitch * kind.dtype.itemsize % (4 * line) == 0:
+            pitch += line // kind.dtype.itemsize
+        return InScratch(kind, self.emit.reserve_scratch(math.prod(outer) * pitch * kind.dtype.itemsize), pitch)
+
+    def write(self, held: InScratch, position: Position, chunk: Chunk) -> None:
+        memory.store(self.emit, self._scratch_place(held, position), chunk)
+
+    def dependencies(self, values: Iterable[ir.Value]) -> list[ir.Value]:
+        """List these values and all that they are computed from, stopping at those that are held."""
+        found: dict[ir.Value, None] = {}
+        pending = list(values)
+        while pending:
+            value = pending.pop()
+            if value not in found:
+                found[value] = None
+                pending += value.operands if value not in self.held else ()
+        return list(found)
+
+    def spill(self, values: Iterable[ir.Value]) -> None:
+        """Copy to scratch the tiles in registers that these values depend on, so that a loop can index them."""
+        for value in self.dependencies(values):
+            held = self.held.get(value)
+            if isinstance(held, InRegisters) and math.prod(value.shape) > 1 and held not in self.emit.known:
+                copy = self.emit.known[held] = self.allocate(held.type)
+                for position, chunk in held.chunks.items():
+                    self.write(copy, position, chunk)
+
+    def interleaved(self, value: ir.Value, positions: Iterable[Position]) -> Iterator[Position]:
+        """Yield these positions, having emitted the value's arithmetic for a few at a time, operation by operation.
+
+        A processor's out-of-order window is short. Given one long dependency chain after another, it would wait out
+        their latencies.
+        """
+        chain: dict[ir.Value, None] = {}
+
+        def follow(x: ir.Value) -> None:
+            if x not in chain and x.shape == value.shape and isinstance(x, ir.Elementwise | ir.Cast):
+                for operand in x.operands:
+                    if operand not in self.held:
+                        follow(operand)
+                chain[x] = None
+
+        if value not in self.held:
+            follow(value)
+        pending = list(positions)
+        groups = math.ceil(len(pending) / _CHAINS_AT_ONCE) if len(chain) >= _LONG_CHAIN else len(pending)
+        size = math.ceil(len(pending) / groups)
+        for start in range(0, len(pending), size):
+            group = pending[start : start + size]
+            for x, position in itertools.product(chain, group):
+                self.chunk(x, position)
+            yield from group

@@ -5,10 +5,11 @@ from typing import TYPE_CHECKING
 
 from tilework.backends.cuda import compiler
 from tilework.backends.streams import elf
-from tilework.backends.streams.adapter import Compiled, Module, StreamAdapter
+from tilework.backends.streams.adapter import CompilerOutput, Module, StreamAdapter
 from tilework.core.errors import DeviceError, ErrorCode
-from tilework.core.shortage import raise_if_out_of_memory
 from tilework.runtime.adapter import Adapter, BuildFailure, Form, KernelInfo, Limits, Parameter
+from tilework.system.forks import lazy_imports
+from tilework.system.shortage import raise_if_out_of_memory
 
 if TYPE_CHECKING:
     from tilework.backends.cuda.driver import CudaDriver
@@ -39,16 +40,16 @@ class CudaAdapter(StreamAdapter):
             max_grid=(attribute("MAX_GRID_DIM_X"), attribute("MAX_GRID_DIM_Y"), attribute("MAX_GRID_DIM_Z")),
         )
 
-    def translate(self, form: Form, code: bytes, options: Sequence[str], *, relocatable: bool) -> Compiled:
+    def translate(self, form: Form, code: bytes, options: Sequence[str], *, relocatable: bool) -> CompilerOutput:
         if form == "source":
             return compiler.translate(code, self.limits.architecture, options, relocatable=relocatable)
         if code.startswith(elf.MAGIC):
             raise BuildFailure("CUDA's IL is PTX text, but this is a binary")
         if options:
             raise BuildFailure(f"PTX takes no options, but got {' '.join(options)}")
-        return Compiled(code, "") if relocatable else self.combine([code], ())
+        return CompilerOutput(code, "") if relocatable else self.combine([code], ())
 
-    def combine(self, objects: Sequence[bytes], options: Sequence[str]) -> Compiled:
+    def combine(self, objects: Sequence[bytes], options: Sequence[str]) -> CompilerOutput:
         if options:
             raise BuildFailure(f"the linker takes no options, but got {' '.join(options)}")
         with self._driver.current():
@@ -66,8 +67,10 @@ class CudaAdapter(StreamAdapter):
 
 
 def adapters() -> list[Adapter]:
+    """Return an adapter for each NVIDIA GPU. If there is none, raises a `DeviceError` that says what is missing."""
     try:
-        from tilework.backends.cuda.driver import CudaDriver, call
+        with lazy_imports():
+            from tilework.backends.cuda.driver import CudaDriver, call
     except ImportError as error:
         raise_if_out_of_memory(error)
         raise _absent(f"cuda-bindings is not installed; {compiler.INSTALL_HINT}") from error

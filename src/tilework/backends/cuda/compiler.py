@@ -1,13 +1,14 @@
-"""CUDA C++ to machine code or PTX, through NVRTC. It needs no driver and no device."""
+"""Compiles CUDA C++ to machine code or PTX, through NVRTC. It needs no driver and no device."""
 
 import functools
 from collections.abc import Sequence
 from typing import Any
 
-from tilework.backends.streams.adapter import Compiled
+from tilework.backends.streams.adapter import CompilerOutput
 from tilework.core.errors import DeviceError, ErrorCode
-from tilework.core.shortage import raise_if_out_of_memory
 from tilework.runtime.adapter import BuildFailure
+from tilework.system.forks import lazy_imports
+from tilework.system.shortage import raise_if_out_of_memory
 
 INSTALL_HINT = "install Tilework with its `cuda` extra"
 EXACT = {"prec-div": "true", "prec-sqrt": "true", "ftz": "false"}
@@ -17,7 +18,8 @@ _SPILLED = "Registers are spilled"
 @functools.cache
 def _nvrtc() -> Any:
     try:
-        from cuda.bindings import nvrtc
+        with lazy_imports():
+            from cuda.bindings import nvrtc
 
         nvrtc.nvrtcVersion()  # the first call loads the library
     except (ImportError, RuntimeError) as error:
@@ -45,8 +47,13 @@ def version() -> tuple[int, int]:
     return major, minor
 
 
-def translate(source: bytes, architecture: str, options: Sequence[str] = (), *, relocatable: bool = False) -> Compiled:
-    """A cubin for "sm_90", or PTX for "compute_90". Raises `BuildFailure` with the compiler's words."""
+def translate(
+    source: bytes, architecture: str, options: Sequence[str] = (), *, relocatable: bool = False
+) -> CompilerOutput:
+    """Compile source to a cubin for an architecture like "sm_90", or to PTX for one like "compute_90".
+
+    Raises `BuildFailure` with the compiler's log.
+    """
     # NVRTC complains of an option that is given twice, so the caller's takes the place of ours.
     given = {option.lstrip("-").partition("=")[0] for option in options}
     flags = [f"--{name}={value}" for name, value in EXACT.items() if name not in given]
@@ -64,7 +71,7 @@ def translate(source: bytes, architecture: str, options: Sequence[str] = (), *, 
     return compiled
 
 
-def _compile(source: bytes, architecture: str, flags: Sequence[str]) -> Compiled:
+def _compile(source: bytes, architecture: str, flags: Sequence[str]) -> CompilerOutput:
     (program,) = _call("nvrtcCreateProgram", source, b"kernel.cu", 0, [], [])
     try:
         (status,) = _nvrtc().nvrtcCompileProgram(program, len(flags), [flag.encode() for flag in flags])
@@ -72,7 +79,7 @@ def _compile(source: bytes, architecture: str, flags: Sequence[str]) -> Compiled
         if status:
             raise BuildFailure(log or status.name)
         if architecture.startswith("compute_"):
-            return Compiled(_output(program, "PTX").rstrip(b"\0"), log)
-        return Compiled(_output(program, "CUBIN"), log)
+            return CompilerOutput(_output(program, "PTX").rstrip(b"\0"), log)
+        return CompilerOutput(_output(program, "CUBIN"), log)
     finally:
         _call("nvrtcDestroyProgram", program)

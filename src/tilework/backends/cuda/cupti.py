@@ -1,4 +1,4 @@
-"""PC sampling through CUPTI, after cupti_pcsampling.h. NVIDIA's Python package does not wrap these calls."""
+"""PC sampling through CUPTI, by ctypes after cupti_pcsampling.h. NVIDIA's Python package does not wrap these calls."""
 
 import ctypes
 import functools
@@ -8,7 +8,8 @@ from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint8, c_uint32, c_uint
 from typing import Any, NamedTuple
 
 from tilework.core.errors import DeviceError, ErrorCode
-from tilework.core.shortage import raise_if_out_of_memory
+from tilework.system.forks import lazy_imports
+from tilework.system.shortage import raise_if_out_of_memory
 
 _PERIOD, _STALL_REASONS, _COLLECTION_MODE, _START_STOP_CONTROL, _DATA_BUFFER = 1, 2, 5, 6, 8
 _CONTINUOUS = 1
@@ -65,7 +66,8 @@ PARAMETERS = {f"cuptiPCSampling{name}": _on_context(name) for name in ("Enable",
 @functools.cache
 def library() -> ctypes.CDLL:
     try:
-        from cuda.pathfinder import load_nvidia_dynamic_lib
+        with lazy_imports():
+            from cuda.pathfinder import load_nvidia_dynamic_lib
 
         return ctypes.CDLL(load_nvidia_dynamic_lib("cupti").abs_path or "libcupti.so.13")
     except (ImportError, OSError, RuntimeError, ValueError) as error:
@@ -85,10 +87,12 @@ def _call(name: str, **fields: object) -> Any:
 
 
 def checksum(cubin: bytes) -> int:
+    """Return the checksum by which CUPTI's samples name a cubin."""
     return int(_call("cuptiGetCubinCrc", cubinSize=len(cubin), cubin=cubin).cubinCrc)
 
 
 def source_line(cubin: bytes, function: bytes, offset: int) -> tuple[str, int] | None:
+    """Return the file and line of the instruction at `offset` in a function, or None if it has none."""
     place = {"functionName": function, "pcOffset": offset}
     try:
         found = _call("cuptiGetSassToSourceCorrelation", cubin=cubin, cubinSize=len(cubin), **place)
@@ -101,6 +105,8 @@ def source_line(cubin: bytes, function: bytes, offset: int) -> tuple[str, int] |
 
 
 class Sampled(NamedTuple):
+    """The samples at one instruction, counted by stall reason. `checksum` names its cubin."""
+
     checksum: int
     function: bytes
     offset: int
@@ -115,7 +121,7 @@ def _buffer(reasons: int) -> Any:
 
 
 class PcSampling:
-    """Sampling of one context, every `2 ** period` cycles. The context must be current for each call."""
+    """Samples one context every `2 ** period` cycles. The context must be current for each call."""
 
     def __init__(self, context: int, period: int) -> None:
         self._context, self.dropped = context, 0
@@ -141,7 +147,10 @@ class PcSampling:
         self._call("Start")
 
     def stop(self) -> list[Sampled]:
-        """Stopping fills the buffer with what fits, and the rest is asked for."""
+        """Stop sampling, and return the samples.
+
+        Stopping fills the buffer with what fits, and the rest is then fetched.
+        """
         self._call("Stop")
         samples = list(self._take())
         while True:
@@ -163,7 +172,10 @@ class PcSampling:
         data.totalNumPcs = data.droppedSamples = 0
 
     def _stall_reasons(self) -> dict[int, str]:
-        """Every sample has exactly one of these. The "not issued" counters count some of the same samples again."""
+        """Return the names of the stall reasons by index. Every sample has exactly one of them.
+
+        The "not issued" counters are left out, since they count some of the same samples again.
+        """
         self._call("GetNumStallReasons", numStallReasons=ctypes.pointer(count := c_size_t()))
         texts = [ctypes.create_string_buffer(_NAME_BYTES) for _ in range(count.value)]
         indices, names = (c_uint32 * count.value)(), (c_void_p * count.value)(*map(ctypes.addressof, texts))

@@ -10,7 +10,7 @@ from typing import Any
 from cuda.bindings import driver as cu
 
 from tilework.backends.streams import elf
-from tilework.backends.streams.adapter import Compiled
+from tilework.backends.streams.adapter import CompilerOutput
 from tilework.backends.streams.driver import Arguments, Driver
 from tilework.core.errors import DeviceError, ErrorCode
 from tilework.runtime.adapter import BuildFailure, Handle, Launch
@@ -43,7 +43,7 @@ def check(name: str, status: Any) -> None:
 
 
 def call(name: str, *arguments: object) -> Any:
-    """What the function gives beside its status: nothing, one value, or a list."""
+    """Call a driver function, check its status, and return its other results: one value, or else a list."""
     status, *results = getattr(cu, name)(*arguments)
     check(name, status)
     return results[0] if len(results) == 1 else results
@@ -85,8 +85,8 @@ class CudaDriver(Driver):
     def free(self, address: int) -> None:
         call("cuMemFree", address)
 
-    def link(self, inputs: Sequence[bytes]) -> Compiled:
-        """PTX and relocatable cubins to one cubin, or `BuildFailure`."""
+    def link(self, inputs: Sequence[bytes]) -> CompilerOutput:
+        """Link PTX and relocatable cubins into one cubin. Raises `BuildFailure` with the linker's log."""
         log, option, kind = bytearray(LOG_BYTES), cu.CUjit_option, cu.CUjitInputType
         settings = {
             option.CU_JIT_ERROR_LOG_BUFFER: log,
@@ -100,7 +100,7 @@ class CudaDriver(Driver):
                 form, data = (kind.CU_JIT_INPUT_PTX, code + b"\0") if is_ptx else (kind.CU_JIT_INPUT_CUBIN, code)
                 call("cuLinkAddData", state, form, data, len(data), f"input{number}".encode(), 0, [], [])
             address, size = call("cuLinkComplete", state)
-            return Compiled(ctypes.string_at(address, size), _text(bytes(log)))
+            return CompilerOutput(ctypes.string_at(address, size), _text(bytes(log)))
         except DeviceError as error:
             raise BuildFailure(_text(bytes(log)) or str(error)) from None
         finally:

@@ -1,4 +1,4 @@
-"""Atomics. All but 32-bit addition are a loop around a compare-and-swap of the word that holds the element."""
+"""Lowers atomics for a GPU. All but 32-bit addition are a compare-and-swap loop on the word that holds the element."""
 
 from tilework.backends.gpu import scalars
 from tilework.backends.gpu.memory import Element
@@ -36,6 +36,7 @@ def lower_atomic(tiles: Tiles, atomic: ir.Atomic) -> str:
 
 
 def _update(writer: Writer, atomic: ir.Atomic, element: Element, value: str, expected: str) -> str:
+    """Emit the atomic update of one element, and return an expression for its old value."""
     dtype, kind = atomic.dtype, scalars.ctype(atomic.dtype)
     if atomic.op == "add" and dtype == dtypes.float32:
         return f"tw_atomic_add_float(&{element.lvalue}, {value})"
@@ -47,7 +48,7 @@ def _update(writer: Writer, atomic: ir.Atomic, element: Element, value: str, exp
     at = writer.variable(
         f"TW_GLOBAL {word} *const", f"(TW_GLOBAL {word} *)((TW_GLOBAL u8 *)&{element.lvalue} - {byte})"
     )
-    # The first turn guesses that the word is 0. That is often wrong, but a plain read of it would be a race.
+    # The first iteration guesses that the word is 0. That is often wrong, but a plain read of it would be a race.
     seen, guess = writer.variable(word, "0"), writer.variable(word, "0")
     with writer.block("do"):
         writer.line(f"{guess} = {seen};")

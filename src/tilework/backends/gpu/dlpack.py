@@ -2,7 +2,7 @@
 
 import ctypes
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -42,6 +42,7 @@ def _tensor_in(capsule: object) -> _Tensor:
 
 
 def _place(device: Device) -> tuple[int | None, int]:
+    """Return a device's DLPack type and index. The type is None if DLPack cannot share its memory."""
     return DEVICE_TYPES.get(device.kind), device._adapter.index
 
 
@@ -75,14 +76,20 @@ class BorrowedArray:
         self.nbytes: int = (sum(map(abs, reaches)) + self.dtype.itemsize) * all(self.shape)
 
     def acquire(self, queue: Queue) -> tuple[int, object]:
-        """The address, valid while the second result lives. The queue is made to wait for whatever fills the array."""
+        """Return the array's address, and an object that must live while the address is in use.
+
+        The queue is made to wait for whatever work fills the array.
+        """
         capsule = self._source.__dlpack__(stream=queue.handle)
         tensor = _tensor_in(capsule)
         return tensor.data + tensor.byte_offset + self._lowest, capsule
 
 
 def borrow(value: object, device: Device, strided: bool = False) -> BorrowedArray | None:
-    """`value`, if it is an array on this device."""
+    """Wrap `value` if it is another library's array on this device, and otherwise return None.
+
+    An array on another GPU raises `InputError`.
+    """
     if isinstance(value, np.ndarray) or not hasattr(value, "__dlpack_device__"):
         return None
     kind, index = value.__dlpack_device__()
@@ -96,12 +103,18 @@ def borrow(value: object, device: Device, strided: bool = False) -> BorrowedArra
 class DeviceArray:
     """A model's output on a GPU. Take it with `from_dlpack`, or copy it to the host with `np.asarray`."""
 
-    def __init__(self, buffer: Buffer, shape: tuple[int, ...], dtype: DType, recycle: Callable[[Buffer], None]) -> None:
+    def __init__(
+        self, buffer: Buffer, shape: tuple[int, ...], dtype: DType, recycle: Callable[[Buffer, bool], None]
+    ) -> None:
         self.shape, self.dtype = shape, dtype
-        self._buffer, self._recycle = buffer, recycle
+        self._buffer, self._recycle, self._was_exported = buffer, recycle, False
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
 
     def __del__(self) -> None:
-        self._recycle(self._buffer)
+        self._recycle(self._buffer, self._was_exported)
 
     def __dlpack_device__(self) -> tuple[int | None, int]:
         return _place(self._buffer.device)
@@ -109,9 +122,10 @@ class DeviceArray:
     def __dlpack__(
         self, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: Any = None
     ) -> Any:
-        """The run has finished, so there is nothing for `stream` to wait for."""
+        """Export the array as a DLPack capsule. The run has finished, so `stream` has nothing to wait for."""
         if copy or (dl_device is not None and tuple(dl_device) != self.__dlpack_device__()):
             raise BufferError("this array can only be shared, on its own device")
+        self._was_exported = True
         # NumPy makes the capsule, so that its native deleter keeps this object alive. It never reads the elements.
         interface = {
             "data": (self._buffer.address, False),
@@ -134,3 +148,22 @@ class DeviceArray:
 
     def __repr__(self) -> str:
         return f"<{self.dtype}{list(self.shape)} on {self._buffer.device.name}>"
+
+
+def joined(device: Device, parts: Sequence[Any], shape: tuple[int, ...]) -> DeviceArray:
+    """Copy dense arrays of one size, from the host or the device, one after another into a new array of `shape`."""
+    size, queue, loans = parts[0].nbytes, device.queue(), []
+    buffer = device.allocate(max(size * len(parts), 1))
+    try:
+        for number, part in enumerate(parts if size else ()):
+            if isinstance(part, np.ndarray):
+                queue.write(buffer, part, number * size)
+            elif isinstance(part, DeviceArray):
+                queue.copy(buffer, part._buffer, size, number * size)
+            else:
+                address, loan = part.acquire(queue)
+                loans.append(loan)
+                queue.copy(buffer, device.wrap(address, size), size, number * size)
+    finally:
+        queue.finish()
+    return DeviceArray(buffer, shape, parts[0].dtype, lambda freed, was_exported: None)

@@ -1,4 +1,4 @@
-"""Which thread holds which elements of a tile.
+"""Thread layouts: which thread of a block holds which elements of a tile.
 
 A thread holds `count` groups of `width` neighbours along the last axis, in an array of its own. All tiles of one shape
 share a layout, so an element-wise operation never moves data between threads.
@@ -8,27 +8,31 @@ import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
-from tilework.core import dtypes
+from tilework.core.instructions import Instruction
 from tilework.core.target import GpuTarget
 from tilework.tile import ir
 
 WIDE = 4  # the elements in one wide load
-MATRIX_SIDE, MATRIX_WORDS = 16, 8  # what the preludes' matrix functions take
 _ACCUMULATORS_PER_THREAD = 16
 Shape = tuple[int, ...]
 
 
-class Layout(ABC):
+class ThreadLayout(ABC):
+    """How the elements of a tile are spread over the threads."""
+
     count: int
     width: int
 
     @abstractmethod
     def place(self, group: str) -> tuple[list[str], str | None]:
-        """C for the coordinates of a group's first element, and for whether it exists if some do not."""
+        """Return C expressions for the coordinates of a group's first element, and for whether the group exists.
+
+        The second is None if every thread has every group.
+        """
 
 
-class Linear(Layout):
-    """Threads take turns along the row-major order, so their loads coalesce."""
+class Linear(ThreadLayout):
+    """Consecutive threads hold consecutive groups in row-major order, so that their loads coalesce."""
 
     def __init__(self, shape: Shape, threads: int) -> None:
         self.width = WIDE if shape[-1] % WIDE == 0 and math.prod(shape) > threads else 1
@@ -41,8 +45,8 @@ class Linear(Layout):
         return at, f"{number} < {self._groups}" if self._groups % self._threads else None
 
 
-class Blocked(Layout):
-    """Each thread has a rectangle of a product, so that it uses every operand that it reads several times."""
+class Blocked(ThreadLayout):
+    """Each thread holds a rectangle of a dot's result, so that it uses each operand that it reads several times."""
 
     def __init__(self, shape: Shape, threads: int) -> None:
         rows, columns = self._shape = shape
@@ -64,38 +68,32 @@ class Blocked(Layout):
 
 
 @dataclass
-class Fragments(Layout):
-    """Each warp has `rows` by `columns` squares, spread over its lanes as the matrix instruction wants them."""
+class Fragments(ThreadLayout):
+    """Each warp holds `rows` by `columns` fragments of a dot's result, for a matrix instruction.
 
+    A fragment is the result of one call of the instruction, and is spread over the warp's threads as the hardware
+    wants.
+    """
+
+    instruction: Instruction
     warps_across: int
     rows: int
     columns: int
-    per_square: int
+    per_fragment: int
 
     def __post_init__(self) -> None:
-        self.count, self.width = self.rows * self.columns * self.per_square, 1
+        self.count, self.width = self.rows * self.columns * self.per_fragment, 1
 
-    def corner(self, square: str) -> tuple[str, str]:
-        warp = "thread / TW_WARP"
-        row = f"({warp} / {self.warps_across} * {self.rows} + {square} / {self.columns}) * {MATRIX_SIDE}"
-        return row, f"({warp} % {self.warps_across} * {self.columns} + {square} % {self.columns}) * {MATRIX_SIDE}"
+    def corner(self, fragment: str) -> tuple[str, str]:
+        """Return C expressions for the first row and column of one of this warp's fragments."""
+        warp, (m, n, _) = "thread / TW_WARP", self.instruction.shape
+        row = f"({warp} / {self.warps_across} * {self.rows} + {fragment} / {self.columns}) * {m}"
+        return row, f"({warp} % {self.warps_across} * {self.columns} + {fragment} % {self.columns}) * {n}"
 
     def place(self, group: str) -> tuple[list[str], str | None]:
-        row, column = self.corner(f"({group} / {self.per_square})")
-        own = f"((i32)(thread % TW_WARP), ({group} % {self.per_square}))"
+        row, column = self.corner(f"({group} / {self.per_fragment})")
+        own = f"((i32)(thread % TW_WARP), ({group} % {self.per_fragment}))"
         return [f"{row} + (TW_MMA_ROW{own})", f"{column} + (TW_MMA_COLUMN{own})"], None
-
-
-def matrix_operands(dot: ir.Dot) -> tuple[ir.Value, ir.Value] | None:
-    """The operands as the matrix instruction takes them, if it can: halves before widening, or signed bytes."""
-    a, b, words = dot.a, dot.b, dot.a.shape[1]
-    if isinstance(a, ir.Cast) and isinstance(b, ir.Cast) and a.x.dtype == b.x.dtype == dtypes.float16:
-        if dot.dtype != dtypes.float32 or words % 2:
-            return None
-        a, b, words = a.x, b.x, words // 2
-    elif not (dot.packed == 4 and a.dtype == b.dtype == dtypes.int32):
-        return None
-    return None if words % MATRIX_WORDS or any(size % MATRIX_SIDE for size in dot.shape) else (a, b)
 
 
 class Layouts:
@@ -106,19 +104,28 @@ class Layouts:
         dots = [op for op in ops if isinstance(op, ir.Dot) and math.prod(op.shape) > 1]
         sizes = [math.prod(op.shape) // WIDE for op in ops if isinstance(op, ir.Value | ir.Store)]
         wanted = max([math.prod(dot.shape) // _ACCUMULATORS_PER_THREAD for dot in dots] or sizes, default=1)
-        self.threads = max(target.warp, min(1 << (max(wanted, 1) - 1).bit_length(), target.lanes))
-        self._chosen: dict[Shape, Layout] = {dot.shape: Blocked(dot.shape, self.threads) for dot in dots}
+        self.threads = max(target.warp, min(1 << (max(wanted, 1) - 1).bit_length(), target.threads))
+        self._chosen: dict[Shape, ThreadLayout] = {dot.shape: Blocked(dot.shape, self.threads) for dot in dots}
+        self._target = target
         for dot in dots:
-            if target.matrix and matrix_operands(dot) and (fragments := self._fragments(dot.shape, target.warp)):
+            if fragments := self.fragments(dot):
                 self._chosen[dot.shape] = fragments
 
-    def of(self, shape: Shape) -> Layout:
+    def of(self, shape: Shape) -> ThreadLayout:
         return self._chosen.get(shape) or Linear(shape, self.threads)
 
-    def _fragments(self, shape: Shape, warp: int) -> Fragments | None:
-        warps, (rows, columns) = self.threads // warp, (size // MATRIX_SIDE for size in shape)
+    def fragments(self, dot: ir.Dot) -> Fragments | None:
+        """Return the layout of a dot's result for the target's matrix instruction, or None if that does not fit."""
+        instruction = self._target.dot_instruction(dot.a_type, dot.b_type, kind="matrix")
+        if instruction is None or instruction.accumulator != dot.dtype.name:
+            return None
+        m, n, k = instruction.shape
+        if dot.shape[0] % m or dot.shape[1] % n or dot.depth % k:
+            return None
+        warp = self._target.warp
+        warps, rows, columns = self.threads // warp, dot.shape[0] // m, dot.shape[1] // n
         options = [
-            Fragments(across, rows * across // warps, columns // across, MATRIX_SIDE**2 // warp)
+            Fragments(instruction, across, rows * across // warps, columns // across, m * n // warp)
             for across in range(1, warps + 1)
             if warps % across == 0 and columns % across == 0 and rows % (warps // across) == 0
         ]

@@ -1,7 +1,7 @@
-"""A function of the tile IR as a GPU kernel, in which one block of threads runs one program.
+"""Lowers a function of the tile IR to a GPU kernel in C, in which one block of threads runs one program.
 
 Launches are one-dimensional. The kernel takes the three sizes of the grid; then each scalar as 64 bits, and each memory
-as a buffer and an offset in bytes; then, if it has checks, a buffer and an offset for two words of status.
+as a buffer and an offset in bytes; then, if it has checks, a buffer and an offset for two int64 of status.
 """
 
 import re
@@ -12,6 +12,7 @@ from importlib import resources
 from tilework.backends.gpu import memory, scalars
 from tilework.backends.gpu.atomics import lower_atomic
 from tilework.backends.gpu.dot import lower_dot
+from tilework.backends.gpu.layouts import Layouts
 from tilework.backends.gpu.reduce import lower_reduce
 from tilework.backends.gpu.shared import ALIGNMENT, EXCHANGE, Group
 from tilework.backends.gpu.tiles import Tiles, is_uniform
@@ -20,32 +21,40 @@ from tilework.core.errors import CompileError
 from tilework.core.target import GpuTarget
 from tilework.runtime import prelude
 from tilework.tile import ir
+from tilework.tile.legalize import legalize_dots
 from tilework.tile.schedule import schedule
 
 
 @dataclass(frozen=True)
-class Source:
+class GpuSource:
+    """A kernel as C text, with its name, its threads in a block, and whether it takes a status buffer."""
+
     text: str
     name: str
     threads: int
     checks: bool
 
 
-def lower(function: ir.Function, target: GpuTarget) -> Source:
+def lower(function: ir.Function, target: GpuTarget) -> GpuSource:
+    """Lower a tile function to the target's dialect. Dots are double-buffered if shared memory has room for that."""
     if not target.has("float64"):
         for op in function.body.walk():
             if any(value.dtype == dtypes.float64 for value in (op, *op.operands) if isinstance(value, ir.Value)):
-                raise CompileError(f"{target.cpu} has no float64", op.location)
+                raise CompileError(f"{target.architecture} has no float64", op.location)
+    layouts = Layouts(function, target)
+    function = legalize_dots(function, lambda dot: layouts.fragments(dot) is not None)
     for double_buffers in (True, False):
         lowering = _Lowering(function, target, double_buffers)
         needed = sum(lowering.tiles.shared.sizes.values())
         if needed <= target.shared_bytes:
             return lowering.source()
-    problem = f"{function.name} needs {needed} bytes of shared memory, and {target.cpu} has {target.shared_bytes}"
+    problem = f"{function.name} needs {needed} bytes of shared memory, and {target.name} has {target.shared_bytes}"
     raise CompileError(f"{problem}; use smaller tiles or less scratch", function.location)
 
 
 class _Lowering:
+    """Walks a function's operations in order, and writes each one that is not deferred."""
+
     def __init__(self, function: ir.Function, target: GpuTarget, double_buffers: bool) -> None:
         self.function, self.target, self.tiles = function, target, Tiles(function, target)
         self.writer, self.shared = self.tiles.writer, self.tiles.shared
@@ -56,12 +65,12 @@ class _Lowering:
         carried = {value for op in ops if isinstance(op, ir.For) for value in op.body.yields}
         self.deferred = schedule(function, 0).deferred - carried
         pipelined = [op for op in ops if isinstance(op, ir.Dot) and _is_carried(op.a) and _is_carried(op.b)]
-        self.turns = {dot: self.writer.variable("i32", "0") for dot in pipelined if double_buffers}
+        self.parities = {dot: self.writer.variable("i32", "0") for dot in pipelined if double_buffers}
         self.parameters: list[str] = []
         self._declare_parameters({memory.group for memory in function.written()})
         self._block(function.body)
 
-    def source(self) -> Source:
+    def source(self) -> GpuSource:
         target, threads = self.target, self.tiles.layouts.threads
         name = "tw_" + re.sub(r"[^A-Za-z0-9_]", "_", self.function.name) + "_kernel"
         options = [f"#define TW_WARP {target.warp}", "#define TW_SUB_GROUPS" * target.shuffles]
@@ -74,7 +83,7 @@ class _Lowering:
             f"    const u32 thread = (u32)tw_thread() % {threads};",
             *self.writer.lines,
         ]
-        return Source("\n".join(lines) + " }\n", name, threads, self.checks)
+        return GpuSource("\n".join(lines) + " }\n", name, threads, self.checks)
 
     def _declare_parameters(self, written: set[int]) -> None:
         function, tiles, writer = self.function, self.tiles, self.writer
@@ -87,9 +96,9 @@ class _Lowering:
                 kind = "TW_GLOBAL u8 *const" + " TW_RESTRICT" * unchanging
                 tiles.pointers[parameter] = writer.variable(kind, f"buffer{number} + offset{number}")
             else:
-                self.parameters.append(f"i64 word{number}")
+                self.parameters.append(f"i64 scalar{number}")
                 fixed = parameter.interval and parameter.interval[0] == parameter.interval[1]
-                bits = str(parameter.interval[0]) if parameter.interval and fixed else f"word{number}"
+                bits = str(parameter.interval[0]) if parameter.interval and fixed else f"scalar{number}"
                 tiles.held[parameter] = writer.value(
                     scalars.value_ctype(parameter), scalars.from_bits(bits, parameter.dtype)
                 )
@@ -112,7 +121,7 @@ class _Lowering:
         tiles = self.tiles
         match op:
             case ir.Dot():
-                tiles.held[op] = lower_dot(tiles, op, self.turns.get(op))
+                tiles.held[op] = lower_dot(tiles, op, self.parities.get(op))
             case ir.Atomic():
                 tiles.held[op] = lower_atomic(tiles, op)
             case ir.Reduce():
@@ -158,7 +167,7 @@ class _Lowering:
         tiles, writer, names = self.tiles, self.writer, self._bind(loop.carried)
         for name, value in zip(names, loop.initial, strict=True):
             self._assign(name, value)
-        # A turn may follow the one before it, so whatever the body touches counts as touched already.
+        # An iteration may follow the one before it, so whatever the body touches counts as touched already.
         reads, writes = _touched(loop.body)
         before = self.shared.read | reads, self.shared.written | writes
         self.shared.read, self.shared.written = map(set, before)
@@ -193,6 +202,7 @@ class _Lowering:
 
 
 def _is_carried(value: ir.Value) -> bool:
+    """Whether a value is a loop's or branch's variable, perhaps cast or transposed, as in a pipelined matmul."""
     return _is_carried(value.x) if isinstance(value, ir.Cast | ir.Rearrange) else isinstance(value, ir.Variable)
 
 
@@ -202,6 +212,7 @@ def _can_step(loop: ir.For) -> bool:
 
 
 def _touched(block: ir.Block) -> tuple[set[Group], set[Group]]:
+    """Return the alias groups that a block may read, and those that it may write."""
     ops = list(block.walk())
     reads: set[Group] = {op.access.memory.group for op in ops if isinstance(op, ir.Load)}
     return reads | {EXCHANGE}, {op.access.memory.group for op in ops if isinstance(op, ir.Store | ir.Atomic)}

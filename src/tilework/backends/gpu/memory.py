@@ -1,6 +1,6 @@
-"""Loads and stores. A thread's neighbouring elements move as one wide access wherever that turns out possible.
+"""Writes a GPU thread's loads and stores. Its adjacent elements move as one wide access wherever that is possible.
 
-The test is written into the code. Where addresses are affine the device's compiler folds most of it away.
+The test for that is written into the code. Where addresses are affine, the device's compiler folds most of it away.
 """
 
 from collections.abc import Sequence
@@ -17,7 +17,10 @@ _WIDE_TYPES = {1: ("u32", [""]), 2: ("u32x2", [".x", ".y"]), 4: ("u32x4", [".x",
 
 @dataclass(frozen=True)
 class Element:
-    """One element of an `ir.Access`. `space` is the pointer's qualifier, and `inside` is None if it always is."""
+    """The address of one element of an `ir.Access`, as C expressions.
+
+    `space` is the pointer's qualifier. `inside` is the bounds test, or None if the element is always in bounds.
+    """
 
     space: str
     memory: str
@@ -31,11 +34,13 @@ class Element:
 
 
 def loaded(element: Element, fill: str) -> str:
+    """Return the expression that reads one element, or gives `fill` if it is out of bounds."""
     value = f"({element.lvalue} != 0)" if element.dtype == dtypes.bool_ else element.lvalue
     return f"{element.inside} ? {value} : {fill}" if element.inside else value
 
 
 def load(writer: Writer, elements: Sequence[Element], fill: str) -> list[str]:
+    """Write the load of a group of elements, and return the variable that holds each."""
     first = elements[0]
     if not _can_be_wide(elements):
         return [writer.variable(f"const {ctype(first.dtype)}", loaded(element, fill)) for element in elements]
@@ -43,8 +48,8 @@ def load(writer: Writer, elements: Sequence[Element], fill: str) -> list[str]:
     writer.line(f"{ctype(first.dtype)} {', '.join(names)};")
     with writer.block(f"if ({_is_wide(elements)})"):
         words = writer.variable(f"const {kind}", f"*({first.space} {kind} *)&{first.lvalue}")
-        for lane, name in enumerate(names):
-            word, byte = divmod(lane * first.dtype.itemsize, 4)
+        for position, name in enumerate(names):
+            word, byte = divmod(position * first.dtype.itemsize, 4)
             writer.line(f"{name} = {from_bits(f'{words}{members[word]} >> {8 * byte}', first.dtype)};")
     with writer.block("else"):
         for name, element in zip(names, elements, strict=True):
@@ -69,12 +74,16 @@ def store(writer: Writer, elements: Sequence[Element], values: Sequence[str]) ->
 
 
 def _can_be_wide(elements: Sequence[Element]) -> bool:
+    """Whether a group has the number and type of elements that one wide access takes."""
     return len({element.offset for element in elements}) == WIDE and elements[0].dtype.itemsize in _WIDE_TYPES
 
 
 def _is_wide(elements: Sequence[Element]) -> str:
+    """Return the run-time test that a group is in bounds, contiguous and aligned."""
     first, size = elements[0], elements[0].dtype.itemsize
     conditions = [element.inside for element in elements if element.inside]
-    conditions += [f"{element.offset} - {first.offset} == {lane}" for lane, element in enumerate(elements) if lane]
+    conditions += [
+        f"{element.offset} - {first.offset} == {position}" for position, element in enumerate(elements) if position
+    ]
     conditions.append(f"((u32)(u64){first.memory} + (u32){first.offset} * {size}) % {WIDE * size} == 0")
     return " && ".join(dict.fromkeys(conditions))

@@ -1,4 +1,4 @@
-"""Reductions: each thread combines what it can alone, then warps combine by shuffles, then through shared memory."""
+"""Lowers reductions for a GPU: within each thread, then across a warp by shuffles, then through shared memory."""
 
 import math
 
@@ -15,19 +15,20 @@ def lower_reduce(tiles: Tiles, reduce: ir.Reduce) -> str:
     if is_uniform(reduce.x.shape):
         tiles.assign(result, reduce.x)
     elif is_uniform(reduce.shape):
-        _to_one(tiles, reduce, result)
+        _reduce_to_scalar(tiles, reduce, result)
     else:
-        _to_many(tiles, reduce, result)
+        _reduce_along_axis(tiles, reduce, result)
     return result
 
 
-def _to_one(tiles: Tiles, reduce: ir.Reduce, result: str) -> None:
+def _reduce_to_scalar(tiles: Tiles, reduce: ir.Reduce, result: str) -> None:
+    """Reduce a tile to one element, of which every thread gets a copy."""
     writer, warp, warps = tiles.writer, tiles.target.warp, tiles.layouts.threads // tiles.target.warp
     writer.line(f"{result} = {_identity(reduce)};")
     with tiles.sweep(reduce.x.shape) as points:
         for element in tiles.group(reduce.x, points):
             _combine(tiles, reduce, result, element)
-    _across_lanes(tiles, reduce, result, warp, _mailbox(tiles, reduce))
+    _across_threads(tiles, reduce, result, warp, _mailbox(tiles, reduce))
     # Every thread takes the same partial results in the same order, so all agree to the last bit.
     partials = tiles.shared.borrow(reduce.dtype, warps)
     writer.line(f"if (thread % {warp} == 0) {partials}[thread / {warp}] = {result};")
@@ -37,7 +38,8 @@ def _to_one(tiles: Tiles, reduce: ir.Reduce, result: str) -> None:
         _combine(tiles, reduce, result, f"{partials}[{other}]")
 
 
-def _to_many(tiles: Tiles, reduce: ir.Reduce, result: str) -> None:
+def _reduce_along_axis(tiles: Tiles, reduce: ir.Reduce, result: str) -> None:
+    """Reduce one axis through shared memory, with a team of adjacent threads for each element of the result."""
     writer, threads, shape = tiles.writer, tiles.layouts.threads, reduce.shape
     outputs, length = math.prod(shape), reduce.x.shape[reduce.axis]
     team = 1 << (min(max(1, threads // outputs), tiles.target.warp, length).bit_length() - 1)
@@ -45,8 +47,8 @@ def _to_many(tiles: Tiles, reduce: ir.Reduce, result: str) -> None:
     source = tiles.to_shared(reduce.x)
     totals, mailbox = SharedTile(tiles.shared.borrow(reduce.dtype, outputs), strides), _mailbox(tiles, reduce)
     tiles.shared.barrier()
-    with writer.repeat(-(-outputs * team // threads), 1) as turn:
-        output = writer.value("i32", f"thread / {team} + {turn} * {threads // team}")
+    with writer.repeat(-(-outputs * team // threads), 1) as iteration:
+        output = writer.value("i32", f"thread / {team} + {iteration} * {threads // team}")
         total, step = writer.variable(scalars.ctype(reduce.dtype), _identity(reduce)), writer.fresh("i")
         at = [f"{output} / {stride} % {size}" for stride, size in zip(strides, shape, strict=True)]
         at[reduce.axis] = step
@@ -54,7 +56,7 @@ def _to_many(tiles: Tiles, reduce: ir.Reduce, result: str) -> None:
             f"if ({output} < {outputs}) for (i32 {step} = thread % {team}; {step} < {length}; {step} += {team})"
         ):
             _combine(tiles, reduce, total, source.at(at))
-        _across_lanes(tiles, reduce, total, team, mailbox)
+        _across_threads(tiles, reduce, total, team, mailbox)
         writer.line(f"if ({output} < {outputs} && thread % {team} == 0) {totals.pointer}[{output}] = {total};")
     tiles.shared.barrier()
     with tiles.sweep(shape) as points:
@@ -71,14 +73,14 @@ def _combine(tiles: Tiles, reduce: ir.Reduce, total: str, element: str) -> None:
 
 
 def _mailbox(tiles: Tiles, reduce: ir.Reduce) -> str | None:
-    """Where a device has no shuffles, threads swap values through shared memory."""
+    """Borrow the shared memory through which threads swap values, or return None if the device has shuffles."""
     return None if tiles.target.shuffles else tiles.shared.borrow(reduce.dtype, tiles.layouts.threads)
 
 
-def _across_lanes(tiles: Tiles, reduce: ir.Reduce, total: str, lanes: int, mailbox: str | None) -> None:
-    """Leave in the first of each `lanes` neighbouring threads the combination of all their totals."""
+def _across_threads(tiles: Tiles, reduce: ir.Reduce, total: str, count: int, mailbox: str | None) -> None:
+    """Combine the totals of each `count` adjacent threads by a butterfly. The first of them gets the result."""
     writer, dtype = tiles.writer, reduce.dtype
-    for distance in (1 << power for power in range(lanes.bit_length() - 1)):
+    for distance in (1 << power for power in range(count.bit_length() - 1)):
         if mailbox:
             writer.line(f"{mailbox}[thread] = {total}; tw_barrier();")
             other = writer.variable(f"const {scalars.ctype(dtype)}", f"{mailbox}[thread ^ {distance}]")

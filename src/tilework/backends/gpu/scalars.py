@@ -22,12 +22,14 @@ _FUNCTIONS = {"abs": "fabs", "round": "rint", "rem": "fmod"} | {
 
 
 def ctype(dtype: DType) -> str:
+    """Return the prelude's C type for a value of `dtype`."""
     if dtypes.is_float(dtype):
         return {2: "u16", 4: "float", 8: "double"}[dtype.itemsize]
     return "bool" if dtype == dtypes.bool_ else f"{dtype.kind}{8 * dtype.itemsize}"
 
 
 def stored_ctype(dtype: DType) -> str:
+    """Return the C type of an element in memory, where a bool is a byte."""
     return "u8" if dtype == dtypes.bool_ else ctype(dtype)
 
 
@@ -38,6 +40,7 @@ def is_narrow(value: ir.Value) -> bool:
 
 
 def value_ctype(value: ir.Value) -> str:
+    """Return the C type for a value's elements, which is i32 for an index that is known to fit."""
     return "i32" if is_narrow(value) else ctype(value.dtype)
 
 
@@ -55,19 +58,21 @@ def literal(number: np.generic) -> str:
 
 
 def to_bits(x: str, dtype: DType) -> str:
+    """Return the expression for a value's bits, as an unsigned integer."""
     if dtype in (dtypes.float32, dtypes.float64):
         return f"tw_{ctype(dtype)}_bits({x})"
     return f"(u{8 * dtype.itemsize})({x})"
 
 
 def from_bits(bits: str, dtype: DType) -> str:
-    """A value from the low bits of an unsigned integer."""
+    """Return the expression that reads the low bits of an unsigned integer as a value of `dtype`."""
     if dtype in (dtypes.float32, dtypes.float64):
         return f"tw_bits_{ctype(dtype)}((u{8 * dtype.itemsize})({bits}))"
     return f"((u8)({bits}) != 0)" if dtype == dtypes.bool_ else f"(({ctype(dtype)})({bits}))"
 
 
 def elementwise(value: ir.Elementwise, operands: list[str]) -> str:
+    """Return the expression for an element-wise value, in 32-bit arithmetic for indices that are known to fit."""
     op, dtype = value.op, value.arguments[-1].dtype
     if op in _SYMBOLS and all(map(is_narrow, (value, *value.arguments))):
         a, b = operands
@@ -79,6 +84,7 @@ def elementwise(value: ir.Elementwise, operands: list[str]) -> str:
 
 
 def operation(op: str, dtype: DType, *operands: str) -> str:
+    """Return the expression for one of `scalar.OPS` on operands of type `dtype`."""
     if op == "where":
         return "{} ? {} : {}".format(*operands)
     if dtype == dtypes.float16:
@@ -126,6 +132,7 @@ def _integer(op: str, dtype: DType, a: str, b: str) -> str:
 
 
 def cast(x: str, source: DType, to: DType) -> str:
+    """Return the expression for `scalar.cast`."""
     if source == dtypes.float16:
         return cast(f"tw_half_to_float({x})", dtypes.float32, to)
     if to == dtypes.float16:
@@ -141,6 +148,9 @@ def cast(x: str, source: DType, to: DType) -> str:
 
 
 def _rounded_to_odd(x: str) -> str:
-    """A double as a float that keeps in its last bit whether anything was lost, so that rounding again is exact."""
+    """Convert a double to a float by rounding to odd, so that rounding again to float16 is correct.
+
+    The last bit of the result records whether any bit was lost.
+    """
     bits, lost = f"tw_double_bits({x})", f"(u64){(1 << 29) - 1}"
     return f"(float)tw_bits_double(({bits} | (({bits} & {lost}) + {lost})) & ~{lost})"

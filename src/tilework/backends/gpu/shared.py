@@ -1,4 +1,4 @@
-"""Shared memory, and the barriers that order a program's accesses to any memory."""
+"""Allocates shared memory, and places the barriers that order a program's accesses to any memory."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -14,6 +14,8 @@ Group = int | str
 
 @dataclass(frozen=True)
 class SharedTile:
+    """A tile in shared memory: a typed C pointer, and strides in elements."""
+
     pointer: str
     strides: tuple[int, ...]
 
@@ -23,7 +25,10 @@ class SharedTile:
 
 
 class Shared:
-    """There are two areas. What is `kept` lasts for the whole program; the `exchange` area, for one operation."""
+    """A kernel's shared memory, and the accesses that no barrier has ordered yet.
+
+    There are two areas: `kept` lasts for the whole program, and `exchange` for one operation.
+    """
 
     def __init__(self, writer: Writer) -> None:
         self._writer = writer
@@ -34,13 +39,16 @@ class Shared:
         self.written: set[Group] = set()
 
     def keep(self, size: int) -> str:
-        """A pointer to bytes."""
+        """Reserve `size` bytes for the whole program, and return a pointer to them."""
         offset = self.sizes["kept"]
         self.sizes["kept"] += -(-size // ALIGNMENT) * ALIGNMENT
         return f"((TW_LOCAL u8 *)kept + {offset})"
 
     def borrow(self, dtype: DType, count: int) -> str:
-        """A typed pointer into the exchange area, to be written at once. It is good until `release`."""
+        """Reserve `count` elements of the exchange area until `release`, and return a typed pointer to them.
+
+        They count as written from now on, so write them at once.
+        """
         if not self._exchange_used:
             self.order(writes=[EXCHANGE])
         offset = self._exchange_used
@@ -54,12 +62,13 @@ class Shared:
         return self._writer.variable(f"{kind}const", f"({kind}){pointer}")
 
     def release(self) -> None:
+        """Free the exchange area, at the end of an operation."""
         if self._exchange_used:
             self.read.add(EXCHANGE)
         self._exchange_used = 0
 
     def order(self, reads: Iterable[Group] = (), writes: Iterable[Group] = ()) -> None:
-        """Call this before accesses. It puts a barrier between them and any earlier one that they conflict with."""
+        """Declare the accesses that come next, and write a barrier if they conflict with any since the last one."""
         reads, writes = set(reads), set(writes)
         if self.written & (reads | writes) or self.read & writes:
             self.barrier()

@@ -1,7 +1,7 @@
-"""Evaluates tiles element by element, each thread its own.
+"""Writes the code in which each thread of a block evaluates its own elements of a tile.
 
-A deferred value is computed at whatever coordinates it is wanted. A held one is in its owners' registers, and passes
-through shared memory when other threads want it, as under a broadcast or a transpose.
+A deferred value is computed at whatever coordinates it is wanted. A held one is in the registers of the threads that
+own its elements, and passes through shared memory when other threads want it, as under a broadcast or a transpose.
 """
 
 import math
@@ -25,21 +25,24 @@ class Point(NamedTuple):
 
 
 def is_uniform(shape: Shape) -> bool:
-    """Every thread has its own copy of a single element, so branches and loops never diverge."""
+    """Whether a tile has a single element. Every thread then has a copy, so branches and loops never diverge."""
     return math.prod(shape) == 1
 
 
 class Tiles:
+    """Evaluates a function's values. `held` has the C variable of each value that is materialized so far."""
+
     def __init__(self, function: ir.Function, target: GpuTarget) -> None:
         self.target, self.layouts = target, Layouts(function, target)
         # Where threads are emulated and have no registers, unrolling gains nothing, and builds take many times longer.
-        self.writer = Writer(function.location, unrolls=target.registers > 0)
+        self.writer = Writer(function.location, unrolls=target.unrolls)
         self.shared = Shared(self.writer)
         self.held: dict[ir.Value, str] = {}
         self.pointers: dict[ir.Memory, str] = {}
         self._exchanged: dict[ir.Value, SharedTile] = {}
 
     def declare(self, value: ir.Value) -> str:
+        """Declare the variable for this thread's part of a value, and return its name."""
         name, kind = self.writer.fresh("t"), scalars.value_ctype(value)
         self.writer.line(f"{kind} {name};" if is_uniform(value.shape) else f"{kind} {name}[{self.slots(value.shape)}];")
         return name
@@ -56,7 +59,7 @@ class Tiles:
 
     @contextmanager
     def sweep(self, shape: Shape) -> Iterator[list[Point]]:
-        """The body is written once, for one group of this thread's elements."""
+        """Write a loop over this thread's groups of elements of a tile, and yield the points of one group."""
         writer = self.writer
         if is_uniform(shape):
             with writer.block():
@@ -70,11 +73,15 @@ class Tiles:
             *outer, last = [
                 "0" if n == 1 else writer.value("i32", at) for at, n in zip(coordinates, shape, strict=True)
             ]
-            lanes = [writer.value("i32", f"{last} + {lane}") if lane else last for lane in range(layout.width)]
-            yield [Point((*outer, at), f"{group} * {layout.width} + {lane}") for lane, at in enumerate(lanes)]
+            columns = [writer.value("i32", f"{last} + {member}") if member else last for member in range(layout.width)]
+            yield [Point((*outer, at), f"{group} * {layout.width} + {member}") for member, at in enumerate(columns)]
 
     def prepare(self, values: Iterable[ir.Value], shape: Shape | None, writes: Sequence[Group] = ()) -> None:
-        """Make these values ready to be read in a sweep of `shape`, or with None, at any coordinates."""
+        """Make values ready to be read in a sweep of `shape`, or with None, at any coordinates.
+
+        This copies to shared memory the held tiles that other threads need, and writes any barrier that these reads and
+        the coming `writes` call for.
+        """
         reads: set[Group] = set()
         seen: set[tuple[ir.Value, bool]] = set()
         pending = [(value, value.shape == shape) for value in values]
@@ -104,6 +111,7 @@ class Tiles:
         return tile
 
     def write(self, tile: SharedTile, value: ir.Value) -> None:
+        """Copy a prepared value to a tile in shared memory."""
         with self.sweep(value.shape) as points:
             for point, element in zip(points, self.group(value, points), strict=True):
                 self.writer.line("if (thread == 0) " * is_uniform(value.shape) + f"{tile.at(point.at)} = {element};")
@@ -117,7 +125,7 @@ class Tiles:
     # Elements
 
     def group(self, value: ir.Value, points: Sequence[Point], shape: Shape | None = None) -> list[str]:
-        """The elements of `value` at points of a tile of `shape`, which by default is its own."""
+        """Return C expressions for the elements of `value` at points of a tile of `shape`, by default its own."""
         points = [_within(point, value.shape, value.shape if shape is None else shape) for point in points]
         writer, distinct = self.writer, list(dict.fromkeys(points))
         if isinstance(value, ir.Constant):
@@ -136,6 +144,7 @@ class Tiles:
         return self.group(value, [Point()])[0]
 
     def elements(self, access: ir.Access, points: Sequence[Point], shape: Shape) -> list[memory.Element]:
+        """Evaluate the offset and bounds test of an access at each point."""
         writer = self.writer
         checks: list[list[str]] = [[] for _ in points]
         for bound in access.checks:
@@ -182,7 +191,7 @@ class Tiles:
 
 
 def _within(point: Point, shape: Shape, whole: Shape) -> Point:
-    """The element of an operand of this shape that broadcasts to a point of the whole."""
+    """Map a point of a tile of shape `whole` to an operand of `shape` that broadcasts to it."""
     if shape == whole:
         return point
     return Point(tuple(at if size > 1 else "0" for at, size in zip(point.at, shape, strict=False)))

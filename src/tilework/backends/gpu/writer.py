@@ -16,6 +16,8 @@ def _quoted(path: str) -> str:
 
 
 class Writer:
+    """Collects the lines of one kernel, reusing a pure expression's variable wherever it is in scope."""
+
     def __init__(self, location: Location, unrolls: bool) -> None:
         self.location, self._unrolls = location, unrolls
         self.lines: list[str] = []
@@ -25,7 +27,10 @@ class Writer:
         self._depth = self._names = 1
 
     def line(self, text: str) -> None:
-        """Statements of one Python line share a line of C, since the compiler counts lines on from each mark."""
+        """Write a statement.
+
+        Statements of one Python line share a line of C, since the compiler counts lines on from each `#line` mark.
+        """
         own = next((at for at in self.location.chain() if not is_builtin(at.file)), self.location)
         place = own.file, own.line
         if place == self._marked:
@@ -46,7 +51,7 @@ class Writer:
         return name
 
     def value(self, ctype: str, expression: str) -> str:
-        """A name for an expression with no effect, which need not be written twice."""
+        """Return a variable for an expression with no side effect, declaring it only if none is in scope."""
         if (ctype, expression) not in self.known:
             self.known[ctype, expression] = self.variable(f"const {ctype}", expression)
         name: str = self.known[ctype, expression]
@@ -66,7 +71,10 @@ class Writer:
 
     @contextmanager
     def repeat(self, count: int, unroll: int | None = None) -> Iterator[str]:
-        """A counted loop. By default it is unrolled, which is what keeps an array that it indexes in registers."""
+        """Write a loop of `count` iterations, and yield its index.
+
+        By default it is unrolled, which is what keeps an array that it indexes in registers.
+        """
         if count == 1:
             with self.block():
                 yield "0"
@@ -77,5 +85,6 @@ class Writer:
             yield index
 
     def unroll(self, count: int) -> None:
+        """Write the pragma that unrolls the next loop."""
         self.lines.append(f"#pragma unroll {count if self._unrolls else 1}")
         self._marked = self._marked and (self._marked[0], -1)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from tilework.backends.hip import compiler, metadata
 from tilework.backends.hip.driver import HipDriver, Runtime
-from tilework.backends.streams.adapter import Compiled, Module, StreamAdapter
+from tilework.backends.streams.adapter import CompilerOutput, Module, StreamAdapter
 from tilework.core.errors import DeviceError, ErrorCode
 from tilework.runtime.adapter import Adapter, BuildFailure, Built, Form, KernelInfo, Limits, Parameter
 
@@ -42,12 +42,12 @@ class HipAdapter(StreamAdapter):
             metadata.kernels(code)  # so that damage fails the build, and not a later query
         return super().build(form, code, options)
 
-    def translate(self, form: Form, code: bytes, options: Sequence[str], *, relocatable: bool) -> Compiled:
+    def translate(self, form: Form, code: bytes, options: Sequence[str], *, relocatable: bool) -> CompilerOutput:
         if form != "source":
             raise self.unsupported("build an intermediate language")
         return compiler.translate(code, self.limits.architecture, options, relocatable=relocatable)
 
-    def combine(self, objects: Sequence[bytes], options: Sequence[str]) -> Compiled:
+    def combine(self, objects: Sequence[bytes], options: Sequence[str]) -> CompilerOutput:
         if options:
             raise BuildFailure(f"the linker takes no options, but got {' '.join(options)}")
         with self._driver.current():
@@ -69,6 +69,7 @@ class HipAdapter(StreamAdapter):
 
 
 def adapters() -> list[Adapter]:
+    """Return an adapter for each AMD GPU. If there is none, raises a `DeviceError` that says what is missing."""
     runtime = Runtime()
     hint = "see whether rocminfo lists one, and that you may open /dev/kfd"
     try:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tilework.core.errors import DeviceError, ErrorCode
-from tilework.core.shortage import raise_if_out_of_memory
+from tilework.system.shortage import raise_if_out_of_memory
 
 INSTALL_HINT = "install ROCm 6 or later, and set ROCM_PATH if it is not in /opt/rocm"
 
@@ -38,7 +38,7 @@ class hipKernelNodeParams(ctypes.Structure):
 
 
 class hipDeviceProp_tR0600(ctypes.Structure):
-    """Fields whose names start with an underscore stand for runs of fields that Tilework does not read."""
+    """A device's properties. Each field that starts with an underscore stands for several that are not read."""
 
     _fields_ = (
         ("name", c_char * 256),
@@ -111,7 +111,7 @@ COMPILER: dict[str, tuple[Any, ...]] = {
 
 
 def load(name: str, functions: dict[str, tuple[Any, ...]], code: ErrorCode) -> ctypes.CDLL:
-    """The library `name` with these functions declared, or a `DeviceError` with this code."""
+    """Load the library `name` and declare these functions. On failure, raises a `DeviceError` with this code."""
     files = [f"{name}.so.7", f"{name}.so.6", f"{name}.so"]
     if "ROCM_PATH" in os.environ:
         candidates = [str(Path(os.environ["ROCM_PATH"], "lib", file)) for file in files]

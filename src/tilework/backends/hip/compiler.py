@@ -1,4 +1,4 @@
-"""HIP C++ to AMD machine code, through hipRTC. Only `link` needs a device."""
+"""Compiles HIP C++ to AMD machine code, through hipRTC. Only `link` needs a device."""
 
 import ctypes
 import functools
@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 
 from tilework.backends.hip import api
-from tilework.backends.streams.adapter import Compiled
+from tilework.backends.streams.adapter import CompilerOutput
 from tilework.core.errors import DeviceError, ErrorCode
 from tilework.runtime.adapter import BuildFailure
 
@@ -51,8 +51,13 @@ def version() -> tuple[int, int]:
     return major.value, minor.value
 
 
-def translate(source: bytes, architecture: str, options: Sequence[str] = (), *, relocatable: bool = False) -> Compiled:
-    """A code object for "gfx942", or bitcode for `link`. Raises `BuildFailure` with the compiler's words."""
+def translate(
+    source: bytes, architecture: str, options: Sequence[str] = (), *, relocatable: bool = False
+) -> CompilerOutput:
+    """Compile source to a code object for an architecture like "gfx942", or if `relocatable`, to bitcode for `link`.
+
+    Raises `BuildFailure` with the compiler's log.
+    """
     if not re.fullmatch(r"gfx[0-9a-f]{3,4}", architecture):
         raise BuildFailure(f"{architecture!r} is not an AMD architecture, such as gfx942")
     flags = [f"--offload-arch={architecture}", *DEFAULT_OPTIONS, *options, *(["-fgpu-rdc"] if relocatable else [])]
@@ -64,13 +69,13 @@ def translate(source: bytes, architecture: str, options: Sequence[str] = (), *, 
         log = _output(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
         if status:
             raise BuildFailure(log or _error_name(status))
-        return Compiled(_output(program, "Bitcode" if relocatable else "Code"), log)
+        return CompilerOutput(_output(program, "Bitcode" if relocatable else "Code"), log)
     finally:
         _call("hiprtcDestroyProgram", byref(program))
 
 
-def link(objects: Sequence[bytes]) -> Compiled:
-    """Bitcode to a code object for the thread's current device."""
+def link(objects: Sequence[bytes]) -> CompilerOutput:
+    """Link bitcode into a code object for the thread's current device."""
     state, address, size = c_void_p(), c_void_p(), c_size_t()
     _call("hiprtcLinkCreate", 0, None, None, byref(state))
     try:
@@ -78,7 +83,7 @@ def link(objects: Sequence[bytes]) -> Compiled:
             kind, name = api.CONSTANTS["HIPRTC_JIT_INPUT_LLVM_BITCODE"], f"input{number}.bc".encode()
             _call("hiprtcLinkAddData", state, kind, code, len(code), name, 0, None, None)
         _call("hiprtcLinkComplete", state, byref(address), byref(size))
-        return Compiled(ctypes.string_at(address, size.value), "")
+        return CompilerOutput(ctypes.string_at(address, size.value), "")
     except DeviceError as error:
         # hipRTC's linker has no call that gives its log.
         raise BuildFailure(f"{error}; AMD_COMGR_REDIRECT_LOGS=stderr shows the linker's words") from None

@@ -31,7 +31,7 @@ CODES = {
 
 
 class Runtime:
-    """libamdhip64, with its statuses as exceptions."""
+    """The library libamdhip64, with its error statuses raised as `DeviceError`."""
 
     def __init__(self) -> None:
         self.library = api.load("libamdhip64", api.RUNTIME, ErrorCode.DEVICE_NOT_FOUND)
@@ -46,12 +46,13 @@ class Runtime:
         self.check(name, getattr(self.library, name)(*arguments))
 
     def create(self, name: str, *arguments: object) -> int:
-        """For a function that gives a handle through its first parameter."""
+        """Call a function that gives a handle through its first parameter, and return the handle."""
         handle = c_void_p()
         self.call(name, byref(handle), *arguments)
         return handle.value or 0
 
     def number(self, name: str) -> int:
+        """Call a function whose only parameter gives an int, and return that."""
         value = c_int()
         self.call(name, byref(value))
         return value.value
@@ -173,7 +174,10 @@ class HipDriver(Driver):
 
 
 def _grid(launch: Launch) -> tuple[int, int, int]:
-    """AMD's hardware counts threads, and not work groups, in 32 bits. HIP's own limits do not show that."""
+    """Return a launch's grid, after checking that it has fewer than 2**32 threads along its first axis.
+
+    AMD's hardware counts threads, and not work groups, in 32 bits. HIP's own limits do not show that.
+    """
     if launch.grid[0] * launch.threads >= 2**32:
         message = f"{launch.grid[0]} work groups of {launch.threads} threads are too many: HIP runs fewer than 2**32"
         raise DeviceError(message, ErrorCode.INVALID_WORK_GROUP_SIZE)

@@ -1,4 +1,4 @@
-"""The kernels of an AMD code object. HIP has no call that lists them, but a MessagePack note in the file does."""
+"""Lists the kernels of an AMD code object, from a MessagePack note in the file. HIP has no call that does."""
 
 import io
 import struct
@@ -16,7 +16,7 @@ _COUNTED = {0xD9: "B", 0xDA: "H", 0xDB: "I", 0xDC: "H", 0xDD: "I", 0xDE: "H", 0x
 
 
 def kernels(binary: bytes) -> dict[str, dict[str, Any]]:
-    """By name, with the keys of LLVM's AMDGPU guide, such as ".args" and ".vgpr_spill_count"."""
+    """Return each kernel's metadata by name. Its keys are those of LLVM's AMDGPU guide, such as ".args"."""
     try:
         notes = [_unpack(io.BytesIO(note)) for note in _metadata_notes(binary)]
         return {kernel[".name"]: kernel for note in notes for kernel in note["amdhsa.kernels"]}
@@ -42,6 +42,7 @@ def _number(stream: io.BytesIO, code: str) -> Any:
 
 
 def _unpack(stream: io.BytesIO) -> Any:
+    """Read one MessagePack value."""
     tag = _number(stream, "B")
     if tag < 0x80 or tag >= 0xE0:
         return tag if tag < 0x80 else tag - 0x100

@@ -1,4 +1,4 @@
-"""The runtime's adapter for Intel GPUs. Source is OpenCL C, the IL is SPIR-V, and memory is its address."""
+"""The runtime's adapter for Intel GPUs. Source is OpenCL C, the IL is SPIR-V, and a buffer is its address."""
 
 from collections.abc import Sequence
 from ctypes import c_char, c_char_p
@@ -9,7 +9,7 @@ import numpy as np
 from tilework.backends import binaries, spirv
 from tilework.backends.level_zero import api, modules, ocloc
 from tilework.backends.level_zero.device import Gpu, find_gpus
-from tilework.backends.level_zero.lists import Kernel, List, Queue, Run, Stamps
+from tilework.backends.level_zero.lists import ClosedList, KernelHandle, ListRun, Queue, TimestampSlots
 from tilework.core.errors import DeviceError, ErrorCode
 from tilework.runtime.adapter import Adapter, Built, Command, Copy, Form, KernelInfo, Parameter
 
@@ -18,6 +18,8 @@ _ALIGNMENT = 256
 
 @dataclass(frozen=True)
 class _Object:
+    """A program that is compiled but not yet linked."""
+
     spirv: bytes = field(repr=False)
     flags: Sequence[str]
     signatures: binaries.Signatures = field(repr=False)
@@ -34,7 +36,7 @@ class LevelZeroAdapter(Adapter):
 
     def __init__(self, index: int, gpu: Gpu) -> None:
         self.index, self.description, self.limits = index, gpu.name, gpu.limits
-        self._gpu, self._ze, self._stamps = gpu, gpu.ze, Stamps(gpu)
+        self._gpu, self._ze, self._stamps = gpu, gpu.ze, TimestampSlots(gpu)
 
     def allocate(self, size: int) -> int:
         gpu, description = self._gpu, api.ze_device_mem_alloc_desc_t()
@@ -63,7 +65,10 @@ class LevelZeroAdapter(Adapter):
         return translate(form, code, options)
 
     def _translate(self, form: Form, code: bytes, options: Sequence[str]) -> Built:
-        """Options that start with -ze- are the driver's. For source, the others are ocloc's."""
+        """Make source or SPIR-V into an object.
+
+        For source, options that start with -ze- are kept for the driver, and the others go to ocloc.
+        """
         log = ""
         if form == "source":
             others = [option for option in options if not option.startswith("-ze-")]
@@ -89,13 +94,13 @@ class LevelZeroAdapter(Adapter):
         handle = self._ze.create("zeKernelCreate", program.module, api.ze_kernel_desc_t(pKernelName=name.encode()))
         properties = self._ze.properties("zeKernelGetProperties", handle, api.ze_kernel_properties_t)
         return KernelInfo(
-            Kernel(handle),
+            KernelHandle(handle),
             program.signatures.get(name) or (Parameter(),) * properties.numKernelArgs,
             properties.maxSubgroupSize * properties.maxNumSubgroups or self.limits.max_threads,
             properties.requiredGroupSizeX or None,
         )
 
-    def destroy_kernel(self, kernel: Kernel) -> None:
+    def destroy_kernel(self, kernel: KernelHandle) -> None:
         self._ze.call("zeKernelDestroy", kernel.handle)
 
     def destroy_program(self, program: _Program | _Object) -> None:
@@ -110,31 +115,31 @@ class LevelZeroAdapter(Adapter):
     def destroy_queue(self, queue: Queue) -> None:
         self._ze.call("zeCommandQueueDestroy", queue.handle)
 
-    def write(self, queue: Queue, buffer: int, offset: int, host: np.ndarray) -> Run:
+    def write(self, queue: Queue, buffer: int, offset: int, host: np.ndarray) -> ListRun:
         return self.enqueue(queue, [Copy(buffer, offset, host.ctypes.data, 0, len(host))])
 
-    def read(self, queue: Queue, buffer: int, offset: int, host: np.ndarray) -> Run:
+    def read(self, queue: Queue, buffer: int, offset: int, host: np.ndarray) -> ListRun:
         return self.enqueue(queue, [Copy(host.ctypes.data, 0, buffer, offset, len(host))])
 
-    def enqueue(self, queue: Queue, commands: Sequence[Command]) -> Run:
-        return List(self._gpu, self._stamps, commands, once=True).execute(queue)
+    def enqueue(self, queue: Queue, commands: Sequence[Command]) -> ListRun:
+        return ClosedList(self._gpu, self._stamps, commands, once=True).execute(queue)
 
-    def record(self, commands: Sequence[Command]) -> List:
-        return List(self._gpu, self._stamps, commands, once=False)
+    def record(self, commands: Sequence[Command]) -> ClosedList:
+        return ClosedList(self._gpu, self._stamps, commands, once=False)
 
-    def replay(self, queue: Queue, recording: List) -> Run:
+    def replay(self, queue: Queue, recording: ClosedList) -> ListRun:
         return recording.execute(queue)
 
-    def destroy_recording(self, recording: List) -> None:
+    def destroy_recording(self, recording: ClosedList) -> None:
         recording.destroy()
 
-    def wait(self, event: Run) -> None:
+    def wait(self, event: ListRun) -> None:
         event.wait()
 
-    def is_done(self, event: Run) -> bool:
+    def is_done(self, event: ListRun) -> bool:
         return event.has_ended()
 
-    def times(self, event: Run) -> tuple[int, int]:
+    def times(self, event: ListRun) -> tuple[int, int]:
         return event.times
 
 

@@ -7,7 +7,7 @@ from enum import IntEnum
 from typing import Any, ClassVar, TypeVar
 
 from tilework.core.errors import DeviceError, ErrorCode
-from tilework.core.shortage import raise_if_out_of_memory
+from tilework.system.shortage import raise_if_out_of_memory
 
 LIBRARY = "libze_loader.so.1"
 INSTALL_HINT = "install the Level Zero loader and Intel's GPU driver (on Debian: libze1 and libze-intel-gpu1)"
@@ -57,7 +57,7 @@ class Typed(ctypes.Structure):
         super().__init__(self.STYPE[1], **fields)
 
 
-def _words(names: str) -> list[tuple[str, Any]]:
+def _uint32_fields(names: str) -> list[tuple[str, Any]]:
     return [(name, c_uint32) for name in names.split()]
 
 
@@ -76,12 +76,12 @@ class ze_driver_extension_properties_t(ctypes.Structure):
 class ze_device_properties_t(Typed):
     STYPE = "DEVICE_PROPERTIES_1_2", 0x20006  # with this type, timerResolution is in ticks per second
     _fields_ = (
-        *_words("type vendorId deviceId flags subdeviceId coreClockRate"),
+        *_uint32_fields("type vendorId deviceId flags subdeviceId coreClockRate"),
         ("maxMemAllocSize", c_uint64),
-        *_words("maxHardwareContexts maxCommandQueuePriority numThreadsPerEU physicalEUSimdWidth"),
-        *_words("numEUsPerSubslice numSubslicesPerSlice numSlices"),
+        *_uint32_fields("maxHardwareContexts maxCommandQueuePriority numThreadsPerEU physicalEUSimdWidth"),
+        *_uint32_fields("numEUsPerSubslice numSubslicesPerSlice numSlices"),
         ("timerResolution", c_uint64),
-        *_words("timestampValidBits kernelTimestampValidBits"),
+        *_uint32_fields("timestampValidBits kernelTimestampValidBits"),
         ("uuid", _UUID),
         ("name", c_char * 256),
     )
@@ -90,8 +90,8 @@ class ze_device_properties_t(Typed):
 class ze_device_compute_properties_t(Typed):
     STYPE = "DEVICE_COMPUTE_PROPERTIES", 0x4
     _fields_ = (
-        *_words("maxTotalGroupSize maxGroupSizeX maxGroupSizeY maxGroupSizeZ"),
-        *_words("maxGroupCountX maxGroupCountY maxGroupCountZ maxSharedLocalMemory numSubGroupSizes"),
+        *_uint32_fields("maxTotalGroupSize maxGroupSizeX maxGroupSizeY maxGroupSizeZ"),
+        *_uint32_fields("maxGroupCountX maxGroupCountY maxGroupCountZ maxSharedLocalMemory numSubGroupSizes"),
         ("subGroupSizes", c_uint32 * 8),
     )
 
@@ -99,7 +99,7 @@ class ze_device_compute_properties_t(Typed):
 class ze_device_module_properties_t(Typed):
     STYPE = "DEVICE_MODULE_PROPERTIES", 0x5
     _fields_ = (
-        *_words("spirvVersionSupported flags fp16flags fp32flags fp64flags maxArgumentsSize printfBufferSize"),
+        *_uint32_fields("spirvVersionSupported flags fp16flags fp32flags fp64flags maxArgumentsSize printfBufferSize"),
         ("nativeKernelSupported", _UUID),
     )
 
@@ -111,32 +111,32 @@ class ze_command_queue_group_properties_t(Typed):
 
 class ze_context_desc_t(Typed):
     STYPE = "CONTEXT_DESC", 0xD
-    _fields_ = _words("flags")
+    _fields_ = _uint32_fields("flags")
 
 
 class ze_command_queue_desc_t(Typed):
     STYPE = "COMMAND_QUEUE_DESC", 0xE
-    _fields_ = _words("ordinal index flags mode priority")
+    _fields_ = _uint32_fields("ordinal index flags mode priority")
 
 
 class ze_command_list_desc_t(Typed):
     STYPE = "COMMAND_LIST_DESC", 0xF
-    _fields_ = _words("commandQueueGroupOrdinal flags")
+    _fields_ = _uint32_fields("commandQueueGroupOrdinal flags")
 
 
 class ze_fence_desc_t(Typed):
     STYPE = "FENCE_DESC", 0x12
-    _fields_ = _words("flags")
+    _fields_ = _uint32_fields("flags")
 
 
 class ze_device_mem_alloc_desc_t(Typed):
     STYPE = "DEVICE_MEM_ALLOC_DESC", 0x15
-    _fields_ = _words("flags ordinal")
+    _fields_ = _uint32_fields("flags ordinal")
 
 
 class ze_host_mem_alloc_desc_t(Typed):
     STYPE = "HOST_MEM_ALLOC_DESC", 0x16
-    _fields_ = _words("flags")
+    _fields_ = _uint32_fields("flags")
 
 
 class ze_module_desc_t(Typed):
@@ -163,7 +163,7 @@ class ze_module_program_exp_desc_t(Typed):
 
 class ze_module_properties_t(Typed):
     STYPE = "MODULE_PROPERTIES", 0x1C
-    _fields_ = _words("flags")
+    _fields_ = _uint32_fields("flags")
 
 
 class ze_kernel_desc_t(Typed):
@@ -174,14 +174,16 @@ class ze_kernel_desc_t(Typed):
 class ze_kernel_properties_t(Typed):
     STYPE = "KERNEL_PROPERTIES", 0x1E
     _fields_ = (
-        *_words("numKernelArgs requiredGroupSizeX requiredGroupSizeY requiredGroupSizeZ requiredNumSubGroups"),
-        *_words("requiredSubgroupSize maxSubgroupSize maxNumSubgroups localMemSize privateMemSize spillMemSize"),
+        *_uint32_fields("numKernelArgs requiredGroupSizeX requiredGroupSizeY requiredGroupSizeZ requiredNumSubGroups"),
+        *_uint32_fields(
+            "requiredSubgroupSize maxSubgroupSize maxNumSubgroups localMemSize privateMemSize spillMemSize"
+        ),
         ("uuid", _UUID * 2),
     )
 
 
 class ze_group_count_t(ctypes.Structure):
-    _fields_ = _words("groupCountX groupCountY groupCountZ")
+    _fields_ = _uint32_fields("groupCountX groupCountY groupCountZ")
 
 
 _HANDLE, _HANDLES, _COUNT = c_void_p, POINTER(c_void_p), POINTER(c_uint32)
@@ -249,15 +251,15 @@ class Loader:
             function.argtypes, function.restype = FUNCTIONS[name], c_uint32
 
     def call(self, name: str, *arguments: object) -> bool:
-        """False for "not ready". A failure is a `DeviceError`."""
+        """Call a function. Returns False if its status is "not ready", and raises `DeviceError` if it fails."""
         status = self._functions[name](*arguments)
         if status > ZE.RESULT_NOT_READY:
-            word, code = ERRORS.get(status, (None, ErrorCode.UNKNOWN))
-            raise DeviceError(f"{name} failed: {f'ZE_RESULT_ERROR_{word}' if word else hex(status)}", code)
+            error, code = ERRORS.get(status, (None, ErrorCode.UNKNOWN))
+            raise DeviceError(f"{name} failed: {f'ZE_RESULT_ERROR_{error}' if error else hex(status)}", code)
         return not status
 
     def create(self, name: str, *arguments: object) -> int:
-        """The handle or address that the function gives through its last parameter."""
+        """Call a function that gives a handle or address through its last parameter, and return that."""
         self.call(name, *arguments, byref(made := c_void_p()))
         return made.value or 0
 
@@ -266,7 +268,7 @@ class Loader:
         return found
 
     def array(self, name: str, *arguments: object, of: Any) -> Any:
-        """From a function that is called once for a count, and again for that many items."""
+        """Fetch an array from a function that is called once for a count, and again for that many items."""
         count = FUNCTIONS[name][-2]._type_()
         self.call(name, *arguments, byref(count), None)
         items = (of * count.value)(*(of() for _ in range(count.value * issubclass(of, Typed))))

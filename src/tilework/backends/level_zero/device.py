@@ -1,4 +1,4 @@
-"""One Level Zero device: what it can do, and its context."""
+"""Finds Level Zero's GPUs, and describes what each can do."""
 
 from collections.abc import Iterator
 from ctypes import c_void_p
@@ -6,8 +6,8 @@ from ctypes import c_void_p
 from tilework.backends.level_zero import api, ocloc
 from tilework.backends.level_zero.api import ZE
 from tilework.core.errors import DeviceError, ErrorCode
-from tilework.core.forks import Lock, cached_property
 from tilework.runtime.adapter import Limits
+from tilework.system.forks import Lock, cached_property
 
 _FEATURES = {
     ZE.DEVICE_MODULE_FLAG_FP16: "float16",
@@ -17,6 +17,8 @@ _FEATURES = {
 
 
 class Gpu:
+    """One device, with its limits and a context that is made at first use."""
+
     def __init__(self, ze: api.Loader, driver: int, handle: int, properties: api.ze_device_properties_t) -> None:
         self.ze, self.handle, self.properties, self._driver, self._lock = ze, handle, properties, driver, Lock()
         self.name: str = properties.name.decode(errors="replace")

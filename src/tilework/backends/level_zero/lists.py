@@ -1,4 +1,7 @@
-"""Command lists, and their runs. Every command is in a list that stamps the time before and after it."""
+"""Level Zero's command lists, and their runs.
+
+Every command is in a list that writes a timestamp before and after it.
+"""
 
 import contextlib
 import itertools
@@ -14,22 +17,24 @@ from tilework.backends.level_zero import api
 from tilework.backends.level_zero.clock import Clock
 from tilework.backends.level_zero.device import Gpu
 from tilework.core.errors import DeviceError, ErrorCode
-from tilework.core.forks import Lock
 from tilework.runtime.adapter import Command, Copy, Launch
+from tilework.system.forks import Lock
 
 _NO_EVENTS = (None, 0, None)
 _PAGE, _STAMPS_BYTES = 4096, 64  # a cache line each
-_PATIENCE_NS = 50_000_000  # between looks at Ctrl-C
+_TIMEOUT_NS = 50_000_000  # between checks for Ctrl-C
 
 
 @dataclass(frozen=True)
-class Kernel:
+class KernelHandle:
+    """A driver's kernel, with the lock that guards its arguments."""
+
     handle: int
-    lock: Lock = field(default_factory=Lock, repr=False)  # its arguments are state, from setting them to the append
+    lock: Lock = field(default_factory=Lock, repr=False)  # held from setting arguments to the append
 
 
-class Stamps:
-    """Places in host memory for the device to write a start and an end to."""
+class TimestampSlots:
+    """A free list of places in host memory, in each of which the device can write a start and an end."""
 
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
@@ -51,16 +56,18 @@ class Stamps:
 
 @dataclass
 class Queue:
+    """A driver's command queue, with the runs on it that have not been seen to end."""
+
     handle: int
     numbers: Iterator[int] = field(default_factory=itertools.count, repr=False)
-    under_way: dict[int, "Run"] = field(default_factory=dict, repr=False)  # by number
+    in_flight: dict[int, "ListRun"] = field(default_factory=dict, repr=False)  # by number
 
 
 @dataclass
-class Run:
-    """One execution of a list."""
+class ListRun:
+    """One execution of a command list, which serves as the runtime's event."""
 
-    commands: "List" = field(repr=False)
+    commands: "ClosedList" = field(repr=False)
     queue: Queue
     number: int
     fence: int
@@ -69,30 +76,31 @@ class Run:
     failure: tuple[str, ErrorCode] | None = None
 
     def wait(self) -> None:
-        while not self.has_ended(_PATIENCE_NS):
+        while not self.has_ended(_TIMEOUT_NS):
             pass
 
-    def has_ended(self, patience_ns: int = 0) -> bool:
-        if not self.commands.settle(self, patience_ns):
+    def has_ended(self, timeout_ns: int = 0) -> bool:
+        if not self.commands.poll(self, timeout_ns):
             return False
         # The runtime now takes the earlier runs as ended too, and may destroy what they used.
-        for number, earlier in self.queue.under_way.copy().items():
-            while number < self.number and not earlier.commands.settle(earlier, _PATIENCE_NS):
+        for number, earlier in self.queue.in_flight.copy().items():
+            while number < self.number and not earlier.commands.poll(earlier, _TIMEOUT_NS):
                 pass
         if self.failure:
             raise DeviceError(*self.failure)
         return True
 
 
-class List:
-    """A closed command list. A driver may change a list to submit it, so only one run at a time can be under way.
+class ClosedList:
+    """A command list that is filled and closed.
 
-    A list that runs `once` destroys itself when that run ends, before the kernels and buffers in it go.
+    A driver may change a list to submit it, so only one run at a time can be in flight. A list that runs `once`
+    destroys itself when that run ends, before the kernels and buffers in it go.
     """
 
-    def __init__(self, gpu: Gpu, stamps: Stamps, commands: Sequence[Command], *, once: bool) -> None:
+    def __init__(self, gpu: Gpu, stamps: TimestampSlots, commands: Sequence[Command], *, once: bool) -> None:
         self._ze, self._stamps, self._once, self._lock = gpu.ze, stamps, once, Lock()
-        self._running: Run | None = None
+        self._running: ListRun | None = None
         description = api.ze_command_list_desc_t(commandQueueGroupOrdinal=gpu.queue_group)
         self._address = stamps.take()
         self._handle = gpu.ze.create("zeCommandListCreate", gpu.context, gpu.handle, description)
@@ -102,20 +110,24 @@ class List:
             self.destroy()
             raise
 
-    def execute(self, queue: Queue) -> Run:
+    def execute(self, queue: Queue) -> ListRun:
+        """Submit the list to a queue, after waiting for any earlier run of it to end."""
         while True:
             if (earlier := self._running) is not None:
-                self.settle(earlier, _PATIENCE_NS)
+                self.poll(earlier, _TIMEOUT_NS)
             with self._lock:
                 if self._running is None:
                     return self._submit(queue)
 
-    def settle(self, run: Run, patience_ns: int) -> bool:
-        """Whether a run has ended. If it has, take its times before the next run can overwrite them."""
+    def poll(self, run: ListRun, timeout_ns: int) -> bool:
+        """Wait up to `timeout_ns` for a run to end, and return whether it has.
+
+        If it has, its times are taken now, before the next run can overwrite them.
+        """
         with self._lock:
             if self._running is run:
                 try:
-                    if not self._ze.call("zeFenceHostSynchronize", run.fence, patience_ns):
+                    if not self._ze.call("zeFenceHostSynchronize", run.fence, timeout_ns):
                         return False
                     stamps = (c_uint64 * 2).from_address(self._address)
                     run.times = self._stamps.clock.times(run.submitted_ns, *stamps)
@@ -124,31 +136,34 @@ class List:
                 self._end(run)
         return True
 
-    def _end(self, run: Run) -> None:
+    def _end(self, run: ListRun) -> None:
         self._running = None
         with contextlib.suppress(DeviceError):  # a lost device may fail every call, and the run's failure says so
             self._ze.call("zeFenceDestroy", run.fence)
             if self._once:
                 self.destroy()
-        run.queue.under_way.pop(run.number, None)
+        run.queue.in_flight.pop(run.number, None)
 
     def destroy(self) -> None:
         self._ze.call("zeCommandListDestroy", self._handle)
         self._stamps.give_back(self._address)
 
-    def _submit(self, queue: Queue) -> Run:
+    def _submit(self, queue: Queue) -> ListRun:
         fence = self._ze.create("zeFenceCreate", queue.handle, api.ze_fence_desc_t())
-        run = Run(self, queue, next(queue.numbers), fence, time.monotonic_ns())
+        run = ListRun(self, queue, next(queue.numbers), fence, time.monotonic_ns())
         try:
             self._ze.call("zeCommandQueueExecuteCommandLists", queue.handle, 1, byref(c_void_p(self._handle)), fence)
         except DeviceError:
             self._end(run)
             raise
-        self._running = queue.under_way[run.number] = run
+        self._running = queue.in_flight[run.number] = run
         return run
 
     def _fill(self, commands: Sequence[Command]) -> None:
-        """Commands may overlap, within a list and from one list to the next, unless a barrier parts them."""
+        """Append the commands between two timestamps, and close the list.
+
+        Barriers part them all, since commands may otherwise overlap, within a list and from one list to the next.
+        """
         self._append("Barrier")
         self._append("WriteGlobalTimestamp", self._address)
         self._append("Barrier")

@@ -1,4 +1,4 @@
-"""SPIR-V or a native binary, loaded as a module."""
+"""Loads SPIR-V or a native binary as a Level Zero module."""
 
 import ctypes
 from collections.abc import Sequence
@@ -26,7 +26,7 @@ def from_native(gpu: Gpu, code: bytes, flags: Sequence[str]) -> Loaded:
 
 
 def from_spirv(gpu: Gpu, parts: Sequence[tuple[bytes, Sequence[str]]]) -> Loaded:
-    """Each part has its flags. Several are linked into one module."""
+    """Build and link SPIR-V modules, each given with its flags, into one module."""
     exact = ["-ze-fp32-correctly-rounded-divide-sqrt"] * ("exact_division" in gpu.limits.features)
     each = [_describe(code, [*exact, *flags]) for code, flags in parts]
     several = api.ze_module_program_exp_desc_t(
@@ -62,7 +62,7 @@ def _load(gpu: Gpu, description: api.ze_module_desc_t) -> Loaded:
 
 
 def _logged(ze: api.Loader, name: str, *arguments: object) -> str:
-    """Call a function whose last parameter gives a log."""
+    """Call a function whose last parameter gives a build log, and return the log's text."""
     log, text, failure = c_void_p(), "", None
     try:
         ze.call(name, *arguments, byref(log))

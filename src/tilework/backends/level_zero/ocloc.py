@@ -1,4 +1,4 @@
-"""OpenCL C to SPIR-V, by Intel's offline compiler. It needs no device."""
+"""Compiles OpenCL C to SPIR-V with ocloc, Intel's offline compiler. It needs no device."""
 
 import functools
 import shutil
@@ -10,10 +10,10 @@ from subprocess import PIPE, STDOUT
 from typing import NamedTuple
 
 from tilework.backends import spirv
-from tilework.core import forks
 from tilework.core.errors import DeviceError, ErrorCode
-from tilework.core.shortage import raise_if_out_of_memory
 from tilework.runtime.adapter import BuildFailure
+from tilework.system import forks
+from tilework.system.shortage import raise_if_out_of_memory
 
 # For SPIR-V, the device decides only which extensions the source sees. So one that old and new versions know serves for
 # every GPU, including those that are newer than the compiler. It lacks float64, which is added where it is wanted.
@@ -29,7 +29,7 @@ class Spirv(NamedTuple):
 
 
 def to_spirv(source: str, options: Sequence[str] = (), *, float64: bool = True) -> Spirv:
-    """`BuildFailure` has the compiler's words."""
+    """Compile OpenCL C to SPIR-V. Raises `BuildFailure` with the compiler's log."""
     if _DOT_MACRO in source and not _has_integer_dot():
         source = f"#undef {_DOT_MACRO}\n#line 1\n{source}"
     if not any(option.startswith("-cl-std") for option in options):
@@ -39,15 +39,15 @@ def to_spirv(source: str, options: Sequence[str] = (), *, float64: bool = True) 
         arguments = ["compile", "-file", str(file), "-out_dir", folder, "-device", _DEVICE, "-spv_only"]
         arguments += ["-options", " ".join(f'"{option}"' if " " in option else option for option in options)]
         result = _run(arguments + ["-internal_options", _FLOAT64] * float64)
-        words = [line for line in result.stdout.splitlines() if not line.startswith(("Build succeeded", "Command was"))]
-        log, made = "\n".join(words).strip(), next(Path(folder).glob("*.spv"), None)
+        lines = [line for line in result.stdout.splitlines() if not line.startswith(("Build succeeded", "Command was"))]
+        log, made = "\n".join(lines).strip(), next(Path(folder).glob("*.spv"), None)
         if result.returncode or made is None:
             raise BuildFailure(log or f"ocloc ended with status {result.returncode}")
         return Spirv(made.read_bytes(), log)
 
 
 def version() -> str:
-    """It is part of the cache's keys, so a missing compiler is not yet an error."""
+    """Return ocloc's version, for cache keys. A missing compiler is not an error until there is source to compile."""
     if shutil.which("ocloc") is None:
         return "no ocloc"
     with tempfile.TemporaryDirectory(prefix="tilework") as folder:
@@ -57,7 +57,10 @@ def version() -> str:
 
 @functools.cache
 def _has_integer_dot() -> bool:
-    """Version 22.43 defines the macro, but emits the instruction for floats, which makes the SPIR-V invalid."""
+    """Whether ocloc compiles the integer dot product correctly.
+
+    Version 22.43 defines the macro, but emits the instruction for floats, which makes the SPIR-V invalid.
+    """
     try:
         return any(opcode == spirv.SIGNED_DOT for opcode, _ in spirv.instructions(to_spirv(_DOT_KERNEL).code))
     except BuildFailure:

@@ -1,13 +1,15 @@
 """Finds OpenCL devices. PyOpenCL is optional, so everything that imports it is in `driver`."""
 
 from tilework.core.errors import DeviceError, ErrorCode
-from tilework.core.shortage import raise_if_out_of_memory
 from tilework.runtime.adapter import Adapter
+from tilework.system.forks import lazy_imports
+from tilework.system.shortage import raise_if_out_of_memory
 
 
 def adapters() -> list[Adapter]:
     try:
-        from tilework.backends.opencl import driver
+        with lazy_imports():
+            from tilework.backends.opencl import driver
     except ImportError as error:
         raise_if_out_of_memory(error)
         message = f"PyOpenCL cannot be imported ({error}); install Tilework's opencl extra, or: pip install pyopencl"

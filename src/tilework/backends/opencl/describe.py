@@ -1,4 +1,4 @@
-"""What an OpenCL device can do, and what a kernel takes."""
+"""Queries an OpenCL device's limits and a kernel's parameters."""
 
 import ctypes
 import re
@@ -41,11 +41,12 @@ def limits(device: Any) -> Limits:
 
 
 def version(device: Any) -> tuple[int, ...]:
-    """The specification fixes the text's start: "OpenCL 1.2"."""
+    """Return a device's OpenCL version, from a text that by the specification starts like "OpenCL 1.2"."""
     return tuple(map(int, re.findall(r"\d+", device.version)[:2]))
 
 
 def _warp_widths(device: Any, extensions: set[str]) -> tuple[int, ...]:
+    """Return the sub-group sizes that a kernel can require and shuffle within, 32 first and then the widest."""
     shuffles = extensions & {"cl_khr_subgroup_shuffle", "cl_intel_subgroups"}
     if not shuffles or "cl_intel_required_subgroup_size" not in extensions:
         return ()
@@ -57,7 +58,10 @@ def _warp_widths(device: Any, extensions: set[str]) -> tuple[int, ...]:
 
 
 def parameters(kernel: Any) -> tuple[Parameter, ...]:
-    """Only source is sure to keep the types. Of anything else, a driver may tell just how many there are."""
+    """Return a kernel's parameters.
+
+    Only a program from source is sure to keep their types. For any other, a driver may tell just how many there are.
+    """
     try:
         return tuple(_parameter(kernel, number) for number in range(kernel.num_args))
     except cl.Error:

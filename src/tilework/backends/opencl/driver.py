@@ -16,8 +16,8 @@ import pyopencl as cl
 from tilework.backends import binaries, spirv
 from tilework.backends.opencl import describe
 from tilework.core.errors import DeviceError, ErrorCode
-from tilework.core.forks import Lock, cached_property
 from tilework.runtime.adapter import Adapter, BuildFailure, Built, Command, Copy, Form, Handle, KernelInfo
+from tilework.system.forks import Lock, cached_property
 
 _CODES = {
     cl.status_code.COMPILER_NOT_AVAILABLE: ErrorCode.COMPILER_NOT_AVAILABLE,
@@ -35,6 +35,7 @@ _CODES = {
 
 @contextlib.contextmanager
 def _translated() -> Iterator[None]:
+    """Raise PyOpenCL's errors as `DeviceError`."""
     try:
         yield
     except cl.Error as error:
@@ -42,7 +43,7 @@ def _translated() -> Iterator[None]:
 
 
 def list_devices() -> list[Any]:
-    """GPUs first, so that plain "opencl" means one if there is one."""
+    """List the usable devices, GPUs first, so that plain "opencl" means a GPU if there is one."""
     found = []
     with contextlib.suppress(cl.Error):  # the loader calls it an error to have no driver
         for platform in cl.get_platforms():
@@ -64,13 +65,16 @@ class _Program:
 
 
 @dataclass(frozen=True)
-class _Kernel:
+class _KernelHandle:
     kernel: Any
-    lock: Lock = field(default_factory=Lock, repr=False)  # its arguments are state, from setting them to the launch
+    lock: Lock = field(default_factory=Lock, repr=False)  # held from setting arguments to the launch
 
 
 class OpenClAdapter(Adapter):
-    """An event is the first and the last of its commands' events. PyOpenCL releases what nothing refers to."""
+    """An OpenCL device as a runtime device.
+
+    An event is the first and the last of its commands' events. PyOpenCL releases whatever nothing refers to.
+    """
 
     kind = "opencl"
 
@@ -166,7 +170,7 @@ class OpenClAdapter(Adapter):
     def create_kernel(self, program: Handle, name: str) -> KernelInfo:
         kernel, info = cl.Kernel(program.program, name), cl.kernel_work_group_info
         return KernelInfo(
-            _Kernel(kernel),
+            _KernelHandle(kernel),
             program.signatures.get(name) or describe.parameters(kernel),
             kernel.get_work_group_info(info.WORK_GROUP_SIZE, self._device),
             kernel.get_work_group_info(info.COMPILE_WORK_GROUP_SIZE, self._device)[0] or None,
@@ -208,6 +212,7 @@ def _joined(options: Sequence[str]) -> bytes:
 
 
 def _flushed(queue: Any, events: Sequence[Any]) -> Handle:
+    """Start the queued commands, and return the runtime's event for them."""
     queue.flush()
     return events[0], events[-1]
 

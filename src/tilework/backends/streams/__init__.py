@@ -1,1 +1,1 @@
-"""What CUDA and HIP have in common: streams, events, graphs and ELF binaries."""
+"""What the CUDA and HIP adapters share: both drivers have streams, events, graphs and ELF binaries."""

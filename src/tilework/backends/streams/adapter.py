@@ -16,20 +16,24 @@ from tilework.runtime.adapter import Adapter, BuildFailure, Built, Command, Copy
 
 
 @dataclass(frozen=True)
-class Compiled:
+class CompilerOutput:
+    """A compiler's or linker's output, with its log."""
+
     code: bytes
     log: str
 
 
 @dataclass(frozen=True)
 class Module:
+    """A binary that is loaded on the device."""
+
     handle: Handle
     binary: bytes  # HIP goes on reading it after the load
 
 
 @dataclass
 class Span:
-    """A driver's event is one instant, so a command has two."""
+    """The two driver events that mark a command's start and end."""
 
     start: Handle
     end: Handle
@@ -38,11 +42,15 @@ class Span:
 
 @dataclass(frozen=True)
 class Recording:
+    """A command list, as an instantiated graph."""
+
     executable: Handle
     lock: threading.Lock = field(default_factory=threading.Lock)  # neither driver's graphs are safe across threads
 
 
 class StreamAdapter(Adapter):
+    """A runtime device on a `Driver`. A queue is a stream, and a buffer is its address."""
+
     is_gpu = True
     elf_machine: int
 
@@ -52,11 +60,12 @@ class StreamAdapter(Adapter):
         self._clock_lock = threading.Lock()
 
     @abstractmethod
-    def translate(self, form: Form, code: bytes, options: Sequence[str], *, relocatable: bool) -> Compiled:
-        """Source or IL to a binary, or else to an object for `combine`."""
+    def translate(self, form: Form, code: bytes, options: Sequence[str], *, relocatable: bool) -> CompilerOutput:
+        """Compile source or IL to a binary, or if `relocatable`, to an object for `combine`."""
 
     @abstractmethod
-    def combine(self, objects: Sequence[bytes], options: Sequence[str]) -> Compiled: ...
+    def combine(self, objects: Sequence[bytes], options: Sequence[str]) -> CompilerOutput:
+        """Link relocatable objects into a binary."""
 
     # Memory
 
@@ -78,7 +87,7 @@ class StreamAdapter(Adapter):
 
     def build(self, form: Form, code: bytes, options: Sequence[str]) -> Built:
         if form == "binary":
-            return self._load(Compiled(code, ""))
+            return self._load(CompilerOutput(code, ""))
         return self._load(self.translate(form, code, options, relocatable=False))
 
     def compile(self, form: Form, code: bytes, options: Sequence[str]) -> Built:
@@ -88,7 +97,7 @@ class StreamAdapter(Adapter):
     def link(self, objects: Sequence[bytes], options: Sequence[str]) -> Built:
         return self._load(self.combine(objects, options))
 
-    def _load(self, compiled: Compiled) -> Built:
+    def _load(self, compiled: CompilerOutput) -> Built:
         elf.sections(compiled.code, self.elf_machine)
         with self._driver.current():
             try:
@@ -142,7 +151,10 @@ class StreamAdapter(Adapter):
         return self._timed(queue, submit)
 
     def record(self, commands: Sequence[Command]) -> Recording:
-        """Nodes are added by hand, since a capture is spoiled by what other threads do meanwhile."""
+        """Build a graph that runs the commands in order.
+
+        Its nodes are added one by one, since stream capture is spoiled by what other threads do meanwhile.
+        """
         driver = self._driver
         with driver.current():
             graph = driver.create_graph()
@@ -168,6 +180,7 @@ class StreamAdapter(Adapter):
     # Events
 
     def _timed(self, queue: Handle, submit: Callable[[], None]) -> Span:
+        """Call `submit` between two events on the stream."""
         driver = self._driver
         with driver.current(), ExitStack() as on_failure:
             start = driver.create_event()

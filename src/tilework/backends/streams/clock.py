@@ -1,4 +1,4 @@
-"""Times on one clock, from drivers that tell only the distance between two events."""
+"""Puts events on one clock, for drivers that tell only the time between two events."""
 
 import threading
 
@@ -10,7 +10,10 @@ PRECISE_MILLISECONDS = 2000.0
 
 
 class Clock:
-    """Measures from an anchor event, which moves forward as time passes. The driver must be current for each call."""
+    """Times events from an anchor event, which moves forward as time passes.
+
+    The driver must be current for each call.
+    """
 
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
@@ -21,6 +24,7 @@ class Clock:
         self._stamp(self._anchor)
 
     def times(self, start: Handle, end: Handle) -> tuple[int, int]:
+        """Return the times of two completed events, in nanoseconds since this clock was made."""
         with self._lock:
             if self._driver.milliseconds(self._anchor, end) > PRECISE_MILLISECONDS:
                 self._stamp(self._spare)

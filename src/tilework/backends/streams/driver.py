@@ -23,11 +23,14 @@ class Arguments:
 
 
 class Driver(ABC):
-    """One device. Every call needs it to be `current`, and a failure is a `DeviceError`. Memory is its address."""
+    """The driver calls for one device.
+
+    Every call needs the device to be `current`, and a failure is a `DeviceError`. Memory is given by its address.
+    """
 
     @abstractmethod
     def current(self) -> AbstractContextManager[None]:
-        """Make this the thread's device, and then put back the one that another library may be counting on."""
+        """Make this the thread's device within a context, then restore the one that another library may rely on."""
 
     @abstractmethod
     def allocate(self, size: int) -> int: ...
@@ -43,7 +46,7 @@ class Driver(ABC):
 
     @abstractmethod
     def create_stream(self) -> Handle:
-        """One that does not wait for the default stream."""
+        """Create a stream that does not wait for the default stream."""
 
     @abstractmethod
     def destroy_stream(self, stream: Handle) -> None: ...
@@ -87,14 +90,14 @@ class Driver(ABC):
 
     @abstractmethod
     def add_launch(self, graph: Handle, after: list[Handle], launch: Launch, arguments: Arguments) -> Handle:
-        """The new node. The driver keeps a copy of the arguments."""
+        """Add a kernel node that follows the nodes `after`, and return it. The driver copies the arguments."""
 
     @abstractmethod
     def add_copy(self, graph: Handle, after: list[Handle], destination: int, source: int, size: int) -> Handle: ...
 
     @abstractmethod
     def instantiate(self, graph: Handle) -> Handle:
-        """An executable that does not need the graph to live."""
+        """Make a graph into an executable, which stays valid after the graph is destroyed."""
 
     @abstractmethod
     def destroy_graph(self, graph: Handle) -> None: ...

@@ -1,4 +1,4 @@
-"""Just enough of 64-bit ELF to look at a GPU binary before a driver does."""
+"""A minimal reader of 64-bit ELF, to check a GPU binary before a driver sees it."""
 
 import struct
 from typing import NamedTuple
@@ -17,7 +17,10 @@ class Section(NamedTuple):
 
 
 def sections(binary: bytes, machine: int) -> list[Section]:
-    """Drivers take a binary without its length and would read past a short one, so that is a `BuildFailure`."""
+    """Return a binary's sections. Raises `BuildFailure` if it is damaged or not for this ELF `machine`.
+
+    Drivers take a binary without its length, and would read past the end of a short one.
+    """
     if len(binary) < HEADER.size or not binary.startswith(MAGIC):
         raise BuildFailure("the binary is not a 64-bit ELF file")
     found, segments_at, sections_at, segment_size, segment_count, section_size, count = HEADER.unpack_from(binary)

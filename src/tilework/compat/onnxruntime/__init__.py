@@ -47,7 +47,7 @@ def get_version_string() -> str:
 
 
 def _ignore(*arguments: object, **options: object) -> None:
-    """Tilework has no log, no telemetry and no libraries to load ahead."""
+    """Do nothing, since Tilework has no log, no telemetry and no libraries to preload."""
 
 
 set_default_logger_severity = set_default_logger_verbosity = _ignore

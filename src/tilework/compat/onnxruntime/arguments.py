@@ -3,8 +3,8 @@
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from tilework.engine.declarations import Declarations, Declared
-from tilework.engine.signature import TensorInfo
+from tilework.api.declarations import Declarations, Declared
+from tilework.executor.signature import TensorInfo
 
 _NO_VERSION = 2**63 - 1
 _TYPE_NAMES = {"float32": "float", "float64": "double", "object": "string"}
@@ -12,7 +12,7 @@ _TYPE_NAMES = {"float32": "float", "float64": "double", "object": "string"}
 
 @dataclass(frozen=True)
 class NodeArg:
-    """In `shape`, None is a dimension with no name. An unknown rank is an empty list."""
+    """A model's input or output. In `shape`, None is a dimension with no name. An unknown rank is an empty list."""
 
     name: str
     type: str
@@ -31,7 +31,10 @@ class ModelMetadata:
 
 
 def node_arg(declared: Declared, found: TensorInfo | None = None, names: Collection[str] = ()) -> NodeArg:
-    """What the file declares, with what the compiler has `found` beyond that. `names` are the declared dimensions."""
+    """Describe a tensor as the file declares it, with any type or size that the compiler has `found` beyond that.
+
+    `names` are the dimensions that the model's inputs declare.
+    """
     kind, shape = declared["type"], declared["shape"]
     if found and found.shape is not None and found.kind == "tensor":
         if shape is None or len(shape) != len(found.shape):

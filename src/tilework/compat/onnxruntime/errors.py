@@ -30,7 +30,7 @@ class InvalidArgument(TileworkError):
 
 
 class NoSuchFile(TileworkError):
-    """The model's path leads nowhere."""
+    """The model's file does not exist."""
 
 
 class InvalidProtobuf(TileworkError):

@@ -1,4 +1,4 @@
-"""The options of a session and of a run. Those that mean nothing here are kept, and have no effect."""
+"""`SessionOptions` and `RunOptions`. Options that mean nothing to Tilework are stored, and have no effect."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -45,7 +45,7 @@ class _Options:
 
 @dataclass(slots=True, eq=False, kw_only=True)
 class SessionOptions(_Options):
-    """`intra_op_num_threads`, the free dimension overrides and the added providers take effect."""
+    """A session's options. Only `intra_op_num_threads`, free dimension overrides and added providers take effect."""
 
     intra_op_num_threads: int = 0
     inter_op_num_threads: int = 0
@@ -83,10 +83,10 @@ class SessionOptions(_Options):
         return bool(self._providers)
 
     def register_custom_ops_library(self, path: str, /) -> None:
-        """It is never loaded. A model that needs one of its operators is refused, with that operator's name."""
+        """Ignore the library. A model that needs one of its operators is refused, with that operator's name."""
 
     def set_load_cancellation_flag(self, cancel: bool, /) -> None:
-        """A load is never cancelled."""
+        """Do nothing, since a load cannot be cancelled."""
 
     def add_initializer(self, *arguments: object) -> None:
         raise errors.NotImplemented("weights must come from the model or its external data, or be fed to run")
@@ -96,7 +96,7 @@ class SessionOptions(_Options):
 
 @dataclass(slots=True, eq=False, kw_only=True)
 class RunOptions(_Options):
-    """Setting `terminate`, from any thread, stops the runs that were given these options."""
+    """A run's options. Setting `terminate`, from any thread, stops the runs that were given them."""
 
     terminate: bool = False
     only_execute_path_to_fetches: bool = False

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+from tilework import runtime
 from tilework.core.errors import DeviceError
 
 Providers: TypeAlias = Sequence[str | tuple[str, Mapping[Any, Any]]] | None
@@ -22,6 +23,8 @@ _KINDS = {
 
 
 class Provider(NamedTuple):
+    """An execution provider's name and options, with the Tilework device that serves it."""
+
     name: str
     device: str
     options: dict[str, str]
@@ -32,7 +35,7 @@ def get_all_providers() -> list[str]:
 
 
 def get_available_providers() -> list[str]:
-    """Those whose device works here, the best first: a driver that only runs on the CPU comes after the CPU."""
+    """List the providers whose device works here, the best first. A driver that runs on the CPU comes after the CPU."""
     found = {name: is_gpu for name, kind in _KINDS.items() if name != CPU and (is_gpu := _is_gpu(kind)) is not None}
     return [*(name for name in found if found[name]), CPU, *(name for name in found if not found[name])]
 
@@ -42,17 +45,15 @@ def get_device() -> str:
 
 
 def _is_gpu(name: str) -> bool | None:
-    """None if there is no such device."""
-    from tilework.runtime import device
-
+    """Whether the named device is a GPU, or None if there is no such device."""
     try:
-        return device(name).is_gpu
+        return runtime.device(name).is_gpu
     except DeviceError:
         return None
 
 
 def choose(providers: Providers, options: ProviderOptions) -> Provider:
-    """The first that works, and else the CPU. With none named, TILEWORK_DEVICE decides."""
+    """Choose the first provider that works, or else the CPU. If none is named, TILEWORK_DEVICE decides."""
     if not providers:
         return _default()
     listed = [providers] if isinstance(providers, str) else list(providers)
@@ -67,7 +68,10 @@ def choose(providers: Providers, options: ProviderOptions) -> Provider:
 
 
 def _working(entry: object, options: object) -> Provider | None:
-    """An entry is a name, or a name with its options. As in ONNX Runtime, a malformed one is no error."""
+    """Resolve a provider's name, or a pair of name and options. Returns None if it is not available.
+
+    As in ONNX Runtime, a malformed entry is not an error.
+    """
     name, given = entry if isinstance(entry, tuple | list) and len(entry) == 2 else (entry, options)
     if name == CPU:
         return Provider(CPU, "cpu", {})
@@ -79,10 +83,8 @@ def _working(entry: object, options: object) -> Provider | None:
 
 
 def _default() -> Provider:
-    if (name := os.environ.get("TILEWORK_DEVICE") or "cpu") != "cpu":
-        from tilework.runtime import device
-
-        if (found := device(name)).kind != "cpu":
-            provider = next(each for each, kind in _KINDS.items() if kind == found.kind)
-            return Provider(provider, found.name, {"device_id": found.name.partition(":")[2]})
+    name = os.environ.get("TILEWORK_DEVICE") or "cpu"
+    if name != "cpu" and (found := runtime.device(name)).kind != "cpu":
+        provider = next(each for each, kind in _KINDS.items() if kind == found.kind)
+        return Provider(provider, found.name, {"device_id": found.name.partition(":")[2]})
     return Provider(CPU, "cpu", {})

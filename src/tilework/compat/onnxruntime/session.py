@@ -1,21 +1,21 @@
-"""`InferenceSession`."""
+"""ONNX Runtime's `InferenceSession`, implemented with `tilework.compile`."""
 
 import os
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from tilework.api.compile import compile
+from tilework.api.declarations import declarations_of
 from tilework.compat.onnxruntime import errors
 from tilework.compat.onnxruntime.arguments import ModelMetadata, NodeArg, metadata, node_arg
 from tilework.compat.onnxruntime.options import RunOptions, SessionOptions
 from tilework.compat.onnxruntime.providers import CPU, ProviderOptions, Providers, choose
 from tilework.core.errors import CompileError, DeviceError, InputError, ModelError
-from tilework.core.shortage import shortage_message
-from tilework.engine.compiler import compile
-from tilework.engine.declarations import declarations_of
-from tilework.engine.identity import Source
-from tilework.engine.signature import nearest_hint
+from tilework.executor.model_source import ModelSource
+from tilework.executor.signature import nearest_hint
 from tilework.runtime import interrupts
+from tilework.system.shortage import shortage_message
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
@@ -35,6 +35,7 @@ def _message(error: Exception) -> str:
 
 
 def _counterpart(error: Exception) -> Exception:
+    """Translate one of Tilework's errors to the one that ONNX Runtime would raise."""
     return next(theirs(_message(error)) for ours, theirs in _COUNTERPARTS.items() if isinstance(error, ours))
 
 
@@ -45,6 +46,8 @@ def _check_options(name: str, given: object, kind: type) -> None:
 
 
 class InferenceSession:
+    """A compiled model with the methods of `onnxruntime.InferenceSession`."""
+
     def __init__(
         self,
         path_or_bytes: str | bytes | os.PathLike[str],
@@ -61,7 +64,7 @@ class InferenceSession:
         self._model_path = None if isinstance(path_or_bytes, bytes) else os.fspath(path_or_bytes)
         self._model_bytes = path_or_bytes if isinstance(path_or_bytes, bytes) else None
         try:
-            self._source = Source.of(path_or_bytes)
+            self._source = ModelSource.of(path_or_bytes)
             self._declared = declarations_of(self._source)
         except ModelError as error:
             is_there = self._model_path is None or os.path.exists(self._model_path)
@@ -73,7 +76,7 @@ class InferenceSession:
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: RunOptions | None = None
     ) -> list[Any]:
-        """With no names, every output."""
+        """Run the model, and return the named outputs in order. With no names, return every output."""
         names = self._accept(output_names, input_feed, run_options)
         self._check_outputs(names)
         try:
@@ -95,7 +98,10 @@ class InferenceSession:
         user_data: Any,
         run_options: RunOptions | None = None,
     ) -> None:
-        """On another thread, `callback` gets the outputs, `user_data`, and an error's message or an empty string."""
+        """Start a run, and return at once.
+
+        On another thread, `callback` then gets the outputs, `user_data`, and an error's message or an empty string.
+        """
         names, caller = self._accept(output_names, input_feed, run_options), threading.current_thread()
 
         def report(request: "Future[dict[str, Any]]") -> None:
@@ -146,13 +152,13 @@ class InferenceSession:
         self._load(providers, provider_options)
 
     def disable_fallback(self) -> None:
-        """A run never moves to another device."""
+        """Do nothing, since a run never moves to another device."""
 
     def enable_fallback(self) -> None:
-        """A run never moves to another device."""
+        """Do nothing, since a run never moves to another device."""
 
     def end_profiling(self) -> str:
-        """No file is written. `tilework.profiler` profiles a session's runs as it does any others."""
+        """Return an empty path, since no file is written. Use `tilework.profiler` to profile a session."""
         return ""
 
     def _load(self, providers: Providers, provider_options: ProviderOptions) -> None:
@@ -168,7 +174,10 @@ class InferenceSession:
         self._required = dict.fromkeys(info.name for info in model.inputs if not info.optional).keys()
 
     def _overrides(self) -> dict[str, int]:
-        """An override of a dimension that the model lacks is ignored."""
+        """The sizes that the session's options fix, by dimension.
+
+        An override of one that the model lacks is ignored.
+        """
         sizes, options = {}, self._sess_options
         for each in self._declared["inputs"]:
             for axis, (name, denotation) in enumerate(zip(each["shape"] or (), each["denotations"], strict=True)):

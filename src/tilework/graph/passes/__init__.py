@@ -10,20 +10,24 @@ from tilework.graph.passes.composites import recognize_composites
 from tilework.graph.passes.constants import fold_constants
 from tilework.graph.passes.direct_sums import require_direct_sums
 from tilework.graph.passes.duplicates import merge_duplicates
-from tilework.graph.passes.halves import narrow_constants, round_stored_halves
-from tilework.graph.passes.integer_products import lower_integer_products as lower_products
+from tilework.graph.passes.halves import multiply_halves, narrow_constants, round_stored_halves
+from tilework.graph.passes.integer_matmuls import lower_integer_matmuls as lower_matmuls
 from tilework.graph.passes.precision import convert_precision
 from tilework.graph.passes.quantized import recognize_quantized
 from tilework.graph.passes.requantize import shorten_requantization
 from tilework.graph.passes.simplify import simplify
+from tilework.graph.passes.states import update_in_place
 from tilework.graph.passes.tables import tabulate
 
 
 def passes(activations: DType) -> list[Callable[[Graph], Graph]]:
-    """`activations` is the 8-bit type that the target multiplies by int8 weights: uint8 or int8."""
+    """List the passes in the order in which they run.
 
-    def lower_integer_products(graph: Graph) -> Graph:
-        return lower_products(graph, activations)
+    `activations` is the 8-bit type that the target multiplies by int8 weights: uint8 or int8.
+    """
+
+    def lower_integer_matmuls(graph: Graph) -> Graph:
+        return lower_matmuls(graph, activations)
 
     return [
         simplify,
@@ -32,7 +36,7 @@ def passes(activations: DType) -> list[Callable[[Graph], Graph]]:
         recognize_attention,
         round_stored_halves,  # its casts would hide the patterns above, and must keep scales out of weights below
         recognize_quantized,
-        lower_integer_products,
+        lower_integer_matmuls,
         fold_constants,  # not earlier, since it turns the remaining quantized weights into floats
         simplify,
         merge_duplicates,
@@ -44,10 +48,13 @@ def passes(activations: DType) -> list[Callable[[Graph], Graph]]:
         require_direct_sums,
         narrow_constants,
         convert_precision,
+        multiply_halves,
+        update_in_place,
     ]
 
 
 def optimize(graph: Graph, *, activations: DType) -> Graph:
+    """Run every pass on the graph."""
     for each in passes(activations):
         graph = each(graph)
     return graph

@@ -1,4 +1,4 @@
-"""Folds constant scales and shifts after a product, such as a batch norm, into its weights and one bias."""
+"""Folds constant scales and shifts after a matmul or conv, such as a batch norm, into its weights and one bias."""
 
 from dataclasses import replace
 
@@ -8,7 +8,7 @@ from tilework.core import dtypes
 from tilework.graph.builder import Tensor
 from tilework.graph.graph import Graph
 from tilework.graph.nodes import Cast, Const, Conv, Elementwise, MatMul, Node
-from tilework.graph.passes.patterns import is_integer_product, summed_axes
+from tilework.graph.passes.patterns import is_integer_matmul, summed_axes
 from tilework.graph.rewrite import Declined, Outcome, Uses, rewrite, rule
 from tilework.graph.scaling import fold_leaves_range
 
@@ -21,12 +21,13 @@ def fold_affine(graph: Graph) -> Graph:
 
 @rule(Elementwise)
 def fold_scale(node: Elementwise, uses: Uses) -> Outcome:
+    """Fold a constant scale into the weights before it."""
     return _fold_scale(node, uses, as_halves=False)
 
 
 @rule(Elementwise)
 def fold_scale_into_halves(node: Elementwise, uses: Uses) -> Outcome:
-    """`fold_scale`, for weights that a later pass will round to float16."""
+    """Fold a constant scale into weights that a later pass will round to float16, if they still fit."""
     return _fold_scale(node, uses, as_halves=True)
 
 
@@ -89,17 +90,23 @@ def merge_biases(node: Elementwise, uses: Uses) -> Outcome:
 
 
 def _may_round(bias: Const) -> bool:
-    """Whether adding it drops digits that matter. Models round on purpose so, as in `x + 1.5 * 2**23 - 1.5 * 2**23`."""
+    """Whether the bias is so large that adding it drops digits that matter.
+
+    Models do that on purpose to round, as in `x + 1.5 * 2**23 - 1.5 * 2**23`.
+    """
     return dtypes.is_float(bias.dtype) and bool((abs(bias.value) > _LARGEST_MOVED_BIAS).any())
 
 
 def _weights(node: Node) -> tuple[Const, int | None] | None:
-    """The constant that can take a scale, and the one axis of the result along which that scale may vary, if any."""
+    """Find the constant operand that a scale on this node can be folded into, or return None.
+
+    The second result is the one axis of the node along which the scale may vary, or None if it may vary along all.
+    """
     match node:
         case Conv(_, Const() as weights):
             return weights, 1
         case MatMul(_, Const() as weights):
             return weights, node.rank - 1
         case Elementwise("mul", (Cast(sums), Const() as weights)) if sums.dtype == dtypes.int32:
-            return (weights, None) if is_integer_product(sums) else None
+            return (weights, None) if is_integer_matmul(sums) else None
     return None

@@ -1,4 +1,4 @@
-"""Recognises attention, so that the scores need never be stored."""
+"""Recognises attention that an exporter has decomposed and makes it one node, so that its scores are never stored."""
 
 import math
 from dataclasses import dataclass, replace
@@ -12,12 +12,12 @@ from tilework.graph.nodes import Attention, Cast, Elementwise, MatMul, Node, Sli
 from tilework.graph.passes.patterns import either_order, number, scaled
 from tilework.graph.rewrite import Declined, Outcome, Uses, rewrite, rule
 
-MAX_STEPS = 6  # between the product and the softmax: scales, masks and position biases
+MAX_STEPS = 6  # between the matmul and the softmax: scales, masks and position biases
 
 
 @dataclass(frozen=True)
 class _Scores:
-    """`where(mask, product * scale, masked_score) + bias`"""
+    """Attention scores in the normal form `where(mask, product * scale, masked_score) + bias`."""
 
     product: MatMul
     scale: float = 1.0
@@ -26,16 +26,18 @@ class _Scores:
     masked_score: float = -math.inf
 
     def plus(self, term: Tensor) -> "_Scores":
+        """The normal form of `self + term`."""
         term = term.cast(self.product.dtype)
         return replace(self, bias=term if self.bias is None else self.bias + term)
 
     def times(self, factor: float) -> "_Scores":
+        """The normal form of `self * factor`."""
         with np.errstate(over="ignore"):
             masked = float(self.product.dtype.type(self.masked_score * factor))
         return replace(self, scale=self.scale * factor, bias=self.bias and self.bias * factor, masked_score=masked)
 
     def masked(self, kept: Tensor, score: float) -> "_Scores":
-        """`where(kept, self, score)`"""
+        """The normal form of `where(kept, self, score)`."""
         if self.mask is None or self.masked_score == score:
             bias = self.bias and where(kept, self.bias, 0)
             return replace(self, bias=bias, mask=self.mask & kept if self.mask else kept, masked_score=score)
@@ -44,7 +46,7 @@ class _Scores:
         return replace(self, bias=earlier and where(kept, earlier, score), mask=self.mask & kept, masked_score=0.0)
 
     def sliced(self, view: Slice) -> "_Scores":
-        """Scores are sliced where the mask has other names for their sizes."""
+        """The normal form of a slice of the scores. The builder slices them to rename their sizes to a mask's."""
 
         def part(x: Tensor, summed: int | None = None) -> Tensor:
             for axis, picked in enumerate(zip(view.starts, view.sizes, view.steps, strict=True)):
@@ -104,6 +106,7 @@ def _attention(node: MatMul, uses: Uses, in_float16: bool) -> Outcome:
 
 
 def _scores(node: Node, uses: Uses, steps: int, in_float16: bool) -> _Scores | None:
+    """Match a matmul under at most `steps` scales, biases, masks and slices, none of them used elsewhere."""
     node = _unrounded(node, uses) if in_float16 else node
     if uses[node] > 1 or steps < 0:
         return None
@@ -132,6 +135,7 @@ def _unrounded(node: Node, uses: Uses) -> Node:
 
 
 def _unscaled(node: Node) -> tuple[Node, float]:
+    """Split a node into a tensor and the constant factor on it, which is 1 if there is none."""
     if isinstance(node, Transpose | Slice) and (factor := scaled(node.x)):
         return replace(node, x=factor[0]), factor[1]
     return scaled(node) or (node, 1.0)

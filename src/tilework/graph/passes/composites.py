@@ -1,4 +1,4 @@
-"""Recognises the layer norms, GELUs and softmaxes that exporters spell out."""
+"""Recognises layer norms, GELUs and softmaxes that an exporter has decomposed, and makes each one node."""
 
 import math
 
@@ -30,7 +30,10 @@ def layer_norm(node: Elementwise, uses: Uses) -> Outcome:
 
 @rule(Cast)
 def layer_norm_through_float64(node: Cast, uses: Uses) -> Outcome:
-    """torch exports a float16 layer norm with its variance in float64, whose digits the result cannot hold."""
+    """Recognise torch's float16 layer norm, whose variance is computed in float64.
+
+    The float16 result cannot hold the extra digits, so the norm runs in float32.
+    """
     match quotient(node.x) if isinstance(node.x, Elementwise) and node.dtype == dtypes.float16 else ():
         case (Cast(difference) as centred, deviation) if difference.dtype == dtypes.float32:
             found = _normalized(difference, centred, deviation)
@@ -39,7 +42,7 @@ def layer_norm_through_float64(node: Cast, uses: Uses) -> Outcome:
 
 
 def _normalized(difference: Node, centred: Node, deviation: Node) -> Node | Declined | None:
-    """`centred / deviation` as a norm. `centred` is `difference`, perhaps in a wider type."""
+    """Match `centred / deviation` as a `Normalize`. `centred` is `difference`, perhaps in a wider type."""
     match difference, deviation:
         case Elementwise("sub", (x, centre)), Elementwise("sqrt", (Elementwise("add", (variance, guard)),)):
             total, squares, epsilon = _mean(centre), _mean(variance), number(guard)
@@ -63,7 +66,7 @@ def gelu(node: Elementwise, uses: Uses) -> Outcome:
 
 @rule(Elementwise)
 def gelu_in_float16(node: Elementwise, uses: Uses) -> Outcome:
-    """The same, with the divisor sqrt(2) or the factor sqrt(1 / 2) rounded to float16."""
+    """Recognise a GELU whose divisor sqrt(2), or factor sqrt(1 / 2), has been rounded to float16."""
     return _gelu(node, 1 / float(np.float16(math.sqrt(2)))) or _gelu(node, float(np.float16(math.sqrt(0.5))))
 
 
@@ -89,7 +92,7 @@ def softmax(node: Elementwise, uses: Uses) -> Outcome:
 
 
 def _mean(node: Node) -> Reduce | None:
-    """The sum of which the node is the mean."""
+    """Match a sum divided by its number of terms, and return the sum."""
     match node:
         case Elementwise("div" | "mul", (Reduce("add", x, axes) as total, divisor)):
             count = symbolic.product(x.shape[axis] for axis in axes)
@@ -103,7 +106,7 @@ def _mean(node: Node) -> Reduce | None:
 
 
 def _erf_step_of(node: Node, slope: float) -> Node | None:
-    """The x of 1 + erf(x * slope)."""
+    """Match `1 + erf(x * slope)`, and return x."""
     match node:
         case Elementwise("add", (Elementwise("erf", (argument,)), one)) if number(one) == 1:
             factor = scaled(argument)

@@ -1,4 +1,4 @@
-"""Computes at compile time what does not depend on the inputs."""
+"""Constant folding: computes at compile time whatever does not depend on the inputs."""
 
 from tilework.core.errors import InputError
 from tilework.graph.fold import fold
@@ -13,6 +13,7 @@ def fold_constants(graph: Graph) -> Graph:
 
 @rule(Node)
 def fold_known(node: Node, uses: Uses) -> Outcome:
+    """Replace a node whose operands are constants by its value."""
     try:
         return fold(node)
     except InputError as error:
@@ -21,4 +22,5 @@ def fold_known(node: Node, uses: Uses) -> Outcome:
 
 @rule(Dequantize)
 def fold_quantized_constant(node: Dequantize, uses: Uses) -> Outcome:
+    """dequantize(constant)  ->  a float constant"""
     return fold(node, dequantize=True)

@@ -13,10 +13,11 @@ import numpy as np
 
 from tilework.core import dtypes, scalar
 from tilework.graph import nodes
+from tilework.graph.block_nodes import BlockMatMul
 from tilework.graph.graph import Graph
 from tilework.graph.nodes import Cast, Const, Conv, Elementwise, Input, Node, Reduce
 from tilework.graph.passes.patterns import View, number, quotient
-from tilework.graph.serial import Recurrence
+from tilework.graph.scans import Recurrence
 
 _BOUNDED = ("tanh", "sigmoid", "erf", "sin", "cos")
 _STEPS = dict.fromkeys(("floor", "ceil", "round"), "a rounding") | {"rem": "a remainder"}
@@ -28,25 +29,30 @@ _MOST_BRANCH_DEPTH = 8
 
 
 def require_direct_sums(graph: Graph) -> Graph:
-    """Give each such convolution its `direct_because`."""
+    """Set `direct_because` on each float convolution that could use Winograd's method, but must not."""
     order = graph.nodes()
-    convolutions = [node for node in order if isinstance(node, Conv) and dtypes.is_float(node.dtype)]
+    convolutions = {
+        x: x.x for x in order if isinstance(x, Conv) and dtypes.is_float(x.dtype) and x.window.suits_winograd
+    }
     if not convolutions:
         return graph
     raw = _raw_inputs(order)
     reasons = {node: f"its result reaches {what}" for node, what in _fragile_uses(graph, order).items()}
-    reasons |= {node: "it reads an input, which may hold any values" for node in convolutions if node.x in raw}
+    reasons |= {node: "it reads an input, which may hold any values" for node, x in convolutions.items() if x in raw}
     new: dict[Node, Node] = {}
     for node in order:
         changed = any(new[x] is not x for x in node.operands)
         new[node] = made = node.map_operands(new.__getitem__) if changed else node
-        if isinstance(made, Conv) and dtypes.is_float(node.dtype) and node in reasons:
+        if isinstance(made, Conv) and node in convolutions and node in reasons:
             new[node] = replace(made, direct_because=reasons[node])
     return replace(graph, outputs={name: new[node] for name, node in graph.outputs.items()})
 
 
 def _absorbs(node: Node) -> bool:
-    """Whether the node is a norm, or a product that mixes channels. A scaling or a blur may be spelled as a product."""
+    """Whether the node absorbs small errors: a norm, or a layer that mixes channels.
+
+    A matmul or conv that only scales or blurs does not count.
+    """
     match node:
         case Conv(_, weight, window, groups):
             return weight.shape[1] != 1 or (groups == 1 and math.prod(window.taps) > 1)
@@ -54,12 +60,12 @@ def _absorbs(node: Node) -> bool:
             return a.shape[-1] != 1
         case nodes.Normalize():
             return node.epsilon >= _LEAST_EPSILON
-    is_layer = isinstance(node, nodes.PackedMatMul | nodes.Attention | Recurrence)
+    is_layer = isinstance(node, nodes.BlockQuantizedMatMul | BlockMatMul | nodes.Attention | Recurrence)
     return is_layer or _rms_norm_operand(node) is not None
 
 
 def _raw_inputs(order: list[Node]) -> set[Node]:
-    """The tensors that hold an input's values: moved, scaled or added to, but not through any layer."""
+    """Find the tensors that hold an input's values: moved, scaled or added to, but not through any layer."""
     raw = set[Node]()
     for node in order:
         is_bounded = isinstance(node, nodes.Softmax) or (isinstance(node, Elementwise) and node.op in _BOUNDED)
@@ -70,11 +76,11 @@ def _raw_inputs(order: list[Node]) -> set[Node]:
 
 
 def _fragile_uses(graph: Graph, order: list[Node]) -> dict[Node, str]:
-    """For each tensor that reaches a discontinuous or domain-limited operator before any layer, that operator."""
+    """Map each tensor that reaches a discontinuous or domain-limited operator before any layer to its name."""
     least: dict[Node, float] = {}
     for node in order:
         least[node] = _lower_bound(node, least)
-    found = {graph.outputs[name]: "a later segment" for name in graph.passed_on if name in graph.outputs}
+    found = {graph.outputs[name]: "a later block" for name in graph.passed_on if name in graph.outputs}
     # A comparison is harmless if it only chooses between branches that meet, and so is a root that only a norm uses.
     decisive = set(graph.outputs.values())
     for node in reversed(order):
@@ -93,7 +99,7 @@ def _fragile_uses(graph: Graph, order: list[Node]) -> dict[Node, str]:
 
 
 def _fragile_operands(node: Node, least: Mapping[Node, float]) -> tuple[list[Node], str]:
-    """The operands in which a tiny error can change the node's result entirely, and what to call the node."""
+    """Return the operands in which a tiny error can change the result entirely, and the node's name."""
     match node:
         case Elementwise(op, operands) if op in _SINGULAR:
             position, what = _SINGULAR[op]
@@ -114,7 +120,7 @@ def _fragile_operands(node: Node, least: Mapping[Node, float]) -> tuple[list[Nod
 
 
 def _lower_bound(node: Node, least: Mapping[Node, float]) -> float:
-    """A number that no element is below, from those of the operands. Only bounds of zero or more are worked out."""
+    """A lower bound of the node's elements, given its operands' in `least`. A negative one may be -inf."""
     bounds = [least[x] for x in node.operands]
     match node:
         case Const(value) if value.size == max(value.shape, default=1):  # the larger ones are weights
@@ -145,7 +151,10 @@ def _lower_bound(node: Node, least: Mapping[Node, float]) -> float:
 
 
 def _rms_norm_operand(node: Node) -> Node | None:
-    """The x of `x / sqrt(s + epsilon)`, where s is a mean or sum of its squares and epsilon is not tiny."""
+    """Match `x / sqrt(s + epsilon)`, where s is a mean or sum of x's squares, and return x.
+
+    A tiny epsilon does not match.
+    """
     match quotient(node) if isinstance(node, Elementwise) else ():
         case (x, Elementwise("sqrt", (Elementwise("add", (total, epsilon)),))):
             if isinstance(total, Elementwise) and total.op in ("mul", "div"):
@@ -168,7 +177,7 @@ def _is_continuous_choice(node: Node) -> bool:
 
 
 def _value_at(node: Node, x: Node, value: np.ndarray, depth: int) -> np.ndarray | None:
-    """What the node is where `x` has that value, if it is an element-wise function of nothing else."""
+    """Evaluate the node at `x = value`. Returns None unless it is an element-wise function of `x` alone."""
     if node is x:
         return value
     if isinstance(node, Const):

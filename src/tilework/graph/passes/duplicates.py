@@ -1,4 +1,4 @@
-"""Computes each value once."""
+"""Common subexpression elimination."""
 
 from dataclasses import replace
 from typing import Any
@@ -13,6 +13,7 @@ MAX_COMPARED = 4096  # larger arrays are weights, which are rarely equal and slo
 
 
 def merge_duplicates(graph: Graph) -> Graph:
+    """Merge the nodes that apply the same operation to the same operands, and unite their origins."""
     first: dict[Node, Node] = {}
     classes: dict[tuple[type[Node], Any], list[Node]] = {}
     for node in graph.nodes():
@@ -34,6 +35,7 @@ def merge_duplicates(graph: Graph) -> Graph:
 
 
 def _key(value: Any, first: dict[Node, Node]) -> Any:
+    """A hashable stand-in for a node's field. `first` maps each node to the first one that is equal to it."""
     match value:
         case Node():
             return first[value]

@@ -1,8 +1,8 @@
 """Decides which tensors of a float16 model take 16 bits in memory.
 
 The imported graph computes in float32, and a CPU runs it so. A GPU is bound by memory and has matrix instructions for
-float16, so there each result that may be stored is rounded. Whatever belongs to a norm or a sum stays in float32. That
-is found from the flow of data around each reduction, and from each square to its root.
+float16 ("halves"), so there each result that may be stored is rounded. The intermediate values of norms and sums stay
+in float32. They are found by following the dataflow around each reduction, and from each square to its root.
 """
 
 import functools
@@ -15,9 +15,23 @@ from tilework.core import scalar
 from tilework.core.dtypes import float16, float32
 from tilework.graph import nodes
 from tilework.graph.graph import Graph
-from tilework.graph.nodes import Attention, Cast, Concat, Const, Conv, Elementwise, Gather, Input, MatMul, Node, Pad
-from tilework.graph.passes.patterns import View, is_matrix, quotient
-from tilework.graph.serial import Scatter
+from tilework.graph.nodes import (
+    Attention,
+    Cast,
+    Concat,
+    Const,
+    Conv,
+    Elementwise,
+    Gather,
+    Input,
+    MatMul,
+    MatMulLike,
+    Node,
+    Pad,
+)
+from tilework.graph.passes.patterns import View, is_matrix, number, quotient, with_factors
+from tilework.graph.rewrite import Outcome, Uses, rewrite, rule
+from tilework.graph.scans import Scatter
 
 Users = dict[Node, set[Node | None]]  # None stands for an output of the graph
 
@@ -33,9 +47,8 @@ def round_stored_halves(graph: Graph) -> Graph:
     new: dict[Node, Node] = {}
     for old in order:
         operands = {x: new[x] for x in old.operands}
-        if isinstance(old, Conv | MatMul | Attention):  # matrix instructions take float16 only
-            factors = old.operands[: 3 if isinstance(old, Attention) else 2]
-            operands |= {x: _widened(_narrowed(new[x])) for x in factors if _is_left_wide(x, halves, rounded)}
+        if isinstance(old, MatMulLike):  # matrix instructions take float16 only
+            operands |= {x: _widened(_narrowed(new[x])) for x in old.factors if _is_left_wide(x, halves, rounded)}
         node = old if all(x is y for x, y in operands.items()) else old.map_operands(operands.__getitem__)
         if isinstance(node, View) and _is_widened(node.x):  # so that what fusion stores for a view is float16 too
             new[old] = _widened(node.map_operands(_narrowed))
@@ -45,10 +58,9 @@ def round_stored_halves(graph: Graph) -> Graph:
 
 
 def narrow_constants(graph: Graph) -> Graph:
-    """Give back their 16 bits to the large float16 constants that folding has left in float32.
+    """Store large constants of a float16 model as float16 again, after folding has left them in float32.
 
-    That is for tables and element-wise operands that lose nothing by it. A product's kernel chooses the form of its own
-    weights.
+    It applies to gather tables and element-wise operands that float16 holds exactly, and not to a matmul's weights.
     """
     order = graph.nodes()
     if graph.precision.name is not None or not (graph.halves or any(node.dtype == float16 for node in order)):
@@ -65,6 +77,45 @@ def narrow_constants(graph: Graph) -> Graph:
     return replace(graph, outputs={name: new[node] for name, node in graph.outputs.items()})
 
 
+def multiply_halves(graph: Graph) -> Graph:
+    """On a GPU, give float16 factors to each matmul, conv and attention whose factors are all exactly float16.
+
+    It rounds nothing. It runs last, so that the other passes need only match float32 factors.
+    """
+    return rewrite(graph, [half_factors]) if graph.precision.device_multiplies_halves else graph
+
+
+@rule(MatMulLike)
+def half_factors(node: MatMulLike, uses: Uses) -> Outcome:
+    """product(float32(a), float32(b))  ->  product(a, b), for float16 a and b. A constant that fits is narrowed too."""
+    if node.dtype != float32 or all(x.dtype == float16 for x in node.factors):
+        return None
+    if isinstance(node, Conv) and (node.is_depthwise or number(node.fill) != 0):
+        return None  # no matrix instruction serves it
+    sources = [_beneath_views(x) for x in node.factors]
+    others = [x for x in sources if x.dtype != float16 and not _is_widened(x)]
+    if len(others) == len(sources) or not all(_is_tensor_of_halves(x) for x in others):
+        return None
+    return with_factors(node, [_narrowed_beneath_views(x) for x in node.factors])
+
+
+def _beneath_views(node: Node) -> Node:
+    while isinstance(node, View):
+        node = node.x
+    return node
+
+
+def _narrowed_beneath_views(node: Node) -> Node:
+    if node.dtype == float16:
+        return node
+    return node.map_operands(_narrowed_beneath_views) if isinstance(node, View) else _narrowed(node)
+
+
+def _is_tensor_of_halves(node: Node) -> bool:
+    """Whether the node is a float32 constant that float16 holds exactly. A scalar is not worth narrowing."""
+    return isinstance(node, Const) and node.dtype == float32 and node.value.size > 1 and _fits(node.value)
+
+
 def _users(graph: Graph, order: list[Node]) -> Users:
     users: Users = defaultdict(set)
     for user, operands in [*((node, node.operands) for node in order), (None, list(graph.outputs.values()))]:
@@ -74,7 +125,7 @@ def _users(graph: Graph, order: list[Node]) -> Users:
 
 
 def _kept_in_float32(graph: Graph, order: list[Node]) -> set[Node]:
-    """The parts of norms and sums, and the nodes that rounding would not make any smaller in memory."""
+    """Find the nodes not to round: the parts of norms and sums, and those that are never stored anyway."""
     users = _users(graph, order)
     statistics, terms = _statistics(order), _summed_terms(order, users)
     kernels = _kernels_behind(order, statistics)
@@ -101,13 +152,13 @@ def _kept_in_float32(graph: Graph, order: list[Node]) -> set[Node]:
 
 
 def _is_own_norm(node: Node, reader: Node | None, terms: set[Node]) -> bool:
-    """Whether `reader` normalizes the node within the ONNX node that made both."""
+    """Whether `reader` normalizes the node, and both came from the same ONNX node."""
     is_own = reader is not None and reader.origin == node.origin
     return is_own and (isinstance(reader, nodes.Normalize) or reader in terms)
 
 
 def _squared_quantities(order: list[Node]) -> set[Node]:
-    """The nodes from a square or higher power to the root that undoes it, however the sum between them is spelled."""
+    """Find the nodes between a square or higher power and the root that undoes it, which may overflow."""
     after_square: set[Node] = set()
     for node in order:
         is_end = _is_root(node) or _is_bounded(node)
@@ -121,6 +172,7 @@ def _squared_quantities(order: list[Node]) -> set[Node]:
 
 
 def _is_square(node: Node) -> bool:
+    """Whether the node may raise its operand to a power above 1."""
     match node:
         case Elementwise("mul", (a, b)):
             return a is b
@@ -132,7 +184,7 @@ def _is_square(node: Node) -> bool:
 
 
 def _is_root(node: Node) -> bool:
-    """A logarithm is one too, and a power whose exponent is not known is both a square and a root."""
+    """Whether the node may undo a square: a root, a logarithm, or a power whose exponent is not known."""
     match node:
         case Elementwise("pow", (_, Const())):
             return not _is_square(node)
@@ -142,18 +194,18 @@ def _is_root(node: Node) -> bool:
 
 
 def _is_bounded(node: Node) -> bool:
-    """Whether the result is small, however large the operand: the tanh after a GELU's cube, for one."""
+    """Whether the result is small however large the operand is, like the tanh after a GELU's cube."""
     is_squashing = isinstance(node, Elementwise) and node.op in ("tanh", "sigmoid", "erf")
     return is_squashing or isinstance(node, nodes.Softmax | nodes.Normalize)
 
 
 def _is_reduction(node: Node | None) -> bool:
-    """Some converters write a mean as a pool over the whole image."""
+    """Whether the node is a reduction, or a pool over the whole image, as some converters write a mean."""
     return isinstance(node, nodes.Reduce) or (isinstance(node, nodes.Pool) and set(node.shape[2:]) == {1})
 
 
 def _statistics(order: list[Node]) -> set[Node]:
-    """The results of reductions, and what is computed from only those, constants and sizes: means and deviations."""
+    """Find the means and deviations: reductions, and what is computed from only those, constants and sizes."""
     found: set[Node] = set()
     fixed: set[Node] = set()
     for node in order:
@@ -173,13 +225,13 @@ def _statistics(order: list[Node]) -> set[Node]:
 
 
 def _summed_terms(order: list[Node], users: Users) -> set[Node]:
-    """The element-wise results that only reductions and softmaxes read, such as squares and masked scores."""
+    """Find the element-wise results that only reductions and softmaxes read, like squares and masked scores."""
     found: set[Node] = set()
     for node in reversed(order):
         if isinstance(node, Elementwise | View) and all(
             _is_reduction(user)
             or isinstance(user, nodes.Softmax)
-            or (isinstance(user, Attention) and node not in user.operands[:3])
+            or (isinstance(user, Attention) and node not in user.factors)
             or user in found
             for user in users[node]
         ):
@@ -188,7 +240,10 @@ def _summed_terms(order: list[Node], users: Users) -> set[Node]:
 
 
 def _kernels_behind(order: list[Node], statistics: set[Node]) -> dict[Node, frozenset[Node]]:
-    """The kernels whose results each node is an element-wise function of. Where two meet, one result is stored."""
+    """Map each node to the kernels whose results it is an element-wise function of.
+
+    This predicts fusion: where the results of two kernels meet, one of them is stored.
+    """
     found: dict[Node, frozenset[Node]] = {}
     for node in order:
         if node in statistics or not node.operands:
@@ -201,7 +256,7 @@ def _kernels_behind(order: list[Node], statistics: set[Node]) -> dict[Node, froz
 
 
 def _rearranged(node: Node) -> Node:
-    """The node beneath any views that show all of its elements."""
+    """Skip any reshapes, transposes and broadcasts, and return the node beneath them."""
     while isinstance(node, nodes.Reshape | nodes.Transpose | nodes.Broadcast):
         node = node.x
     return node
@@ -221,13 +276,14 @@ def _is_left_wide(node: Node, halves: frozenset[Node], rounded: set[Node]) -> bo
 
 
 def _stored(node: Node) -> Node:
-    """The node in float16. One that only moves elements into a new tensor moves float16 ones."""
+    """Return the node in float16. One that only copies elements gets float16 operands, and needs no cast after it."""
     if isinstance(node, Concat | Pad | Gather) or (isinstance(node, Scatter) and node.op is None):
         return node.map_operands(lambda x: _narrowed(x) if x.dtype == float32 else x)
     return _narrowed(node)
 
 
 def _narrowed(node: Node) -> Node:
+    """Return the node rounded to float16, with no cast if it is a constant or was widened from float16."""
     if isinstance(node, Const):
         return replace(node, value=scalar.cast(node.value, float16))
     return node.operands[0] if _is_widened(node) else Cast(node, float16, origin=node.origin)
@@ -242,8 +298,10 @@ def _widened(node: Node) -> Node:
 
 
 def _fits(value: np.ndarray) -> bool:
+    """Whether float16 holds every element exactly."""
     return bool((scalar.cast(value, float16) == value).all())
 
 
 def _overflows(value: np.ndarray) -> bool:
+    """Whether a finite element would become infinite in float16."""
     return bool((np.isinf(scalar.cast(value, float16)) != np.isinf(value)).any())

@@ -1,27 +1,45 @@
-"""Questions that several passes ask about nodes."""
+"""Pattern-matching helpers that several passes share."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from tilework.core import dtypes, symbolic
 from tilework.core.symbolic import Shape, Size
-from tilework.graph.nodes import Broadcast, Const, Conv, Elementwise, MatMul, Node, Reshape, Slice, Transpose
+from tilework.graph.builder import Tensor
+from tilework.graph.nodes import (
+    Broadcast,
+    Const,
+    Conv,
+    Elementwise,
+    MatMul,
+    MatMulLike,
+    Node,
+    Reshape,
+    Slice,
+    Transpose,
+)
 
 View = Reshape | Transpose | Slice | Broadcast
 
 
 def number(node: Node) -> float | None:
-    """The value of a constant with one element."""
+    """The value of a constant that has one element, or None for any other node."""
     return node.value.item() if isinstance(node, Const) and node.value.size == 1 else None
 
 
 def is_single(node: Node) -> bool:
+    """Whether the node has exactly one element."""
     return all(size == 1 for size in node.shape)
 
 
 def is_matrix(node: Node) -> bool:
-    """Whether the node is a constant with several long axes. A vector takes little memory, and may be a Range."""
+    """Whether the node is a constant with more than one axis longer than 1, as weights and tables are.
+
+    A vector is not worth narrowing: it takes little memory, and may be a Range.
+    """
     return isinstance(node, Const) and sum(size != 1 for size in node.shape) > 1
 
 
@@ -34,7 +52,7 @@ def either_order(node: Node, op: str) -> list[tuple[Node, Node]]:
 
 
 def quotient(node: Elementwise) -> tuple[Node, ...]:
-    """The a and b of a / b or of a * (1 / b)."""
+    """Match `a / b` or `a * (1 / b)`, and return (a, b). Empty if the node is something else."""
     for a, inverse in either_order(node, "mul"):
         match inverse:
             case Elementwise("div", (one, b)) if number(one) == 1:
@@ -43,18 +61,26 @@ def quotient(node: Elementwise) -> tuple[Node, ...]:
 
 
 def scaled(node: Node) -> tuple[Node, float] | None:
-    """The x and the number c for which the node, a float, is x * c."""
+    """Match a float `x * c` or `x / (1 / c)` for a finite, nonzero number c, and return (x, c)."""
     match node:
         case Elementwise("mul" | "div", (x, c)) if (factor := number(c)) and np.isfinite(factor):
             return x, factor if node.op == "mul" else 1 / factor
     return None
 
 
-def is_integer_product(node: Node) -> bool:
-    """Whether the node is the int32 result of a product, perhaps with corrections added."""
+def is_integer_matmul(node: Node) -> bool:
+    """Whether the node is the int32 result of a matmul or conv, perhaps with corrections added."""
     while isinstance(node, Elementwise) and node.op == "add":
         node = node.arguments[0]
     return isinstance(node, Conv | MatMul) and node.dtype == dtypes.int32
+
+
+def with_factors(node: MatMulLike, factors: Sequence[Node]) -> Node:
+    """Copy the node with other factors, which may have other types. A conv's padding takes the type of its data."""
+    changes: dict[str, Any] = dict(zip(node.FACTORS, factors, strict=True))
+    if isinstance(node, Conv):
+        changes["fill"] = Tensor(node.fill).cast(factors[0].dtype).node
+    return replace(node, **changes)
 
 
 def summed_axes(product: Conv | MatMul) -> tuple[int, ...]:
@@ -63,7 +89,7 @@ def summed_axes(product: Conv | MatMul) -> tuple[int, ...]:
 
 
 def shrink(value: np.ndarray) -> np.ndarray:
-    """The smallest array that broadcasts to `value`."""
+    """Return the smallest array that broadcasts to `value`."""
     for axis in range(value.ndim):
         if value.shape[axis] > 1 and (value == (first := value.take([0], axis))).all():
             value = first
@@ -88,7 +114,7 @@ def reshape_groups(old: Shape, new: Shape) -> list[tuple[range, range]]:
                 elif j < len(new):
                     j += 1
                 else:
-                    break  # the totals are equal only by assumption
+                    break  # the totals are equal only by a shape guard
         groups.append((range(first_old, i), range(first_new, j)))
     return groups
 
@@ -98,7 +124,10 @@ def _is_smaller(a: Size, b: Size) -> bool:
 
 
 def view_of_operand(view: View, operand: Node) -> Node | None:
-    """Apply a view to something that broadcasts to the view's operand, and keep it as small as it is."""
+    """Apply `view` to an `operand` that broadcasts to the view's source, without expanding it first.
+
+    Returns None if a reshape mixes axes along which the operand is broadcast with axes along which it is not.
+    """
     if is_single(operand):
         return operand if operand.rank == view.rank else Reshape(operand, (1,) * view.rank)
     match view:

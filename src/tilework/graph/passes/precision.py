@@ -1,9 +1,9 @@
 """Converts a graph's floats to the precision that was asked for.
 
 Arithmetic is always in float32, which is what registers hold. A 16-bit precision narrows what takes the memory and the
-time: the weights of products and the tables of gathers, and on a device that multiplies halves a product's other
-operand too. Each is widened again right at its use, so the graph states every rounding and kernels fuse the widening.
-It is the last pass, since the others would fold the widened weights back into float32.
+time: the weights of matmuls and convs and the tables of gathers, and on a device that multiplies halves the other
+factors too. A matmul reads its narrow factors as they are, and a gather's result is widened, so the graph states every
+rounding. It runs after constant folding, which would turn the narrow tables back into float32.
 """
 
 from collections.abc import Iterable
@@ -18,9 +18,22 @@ from tilework.graph import nodes
 from tilework.graph.builder import Tensor, constant
 from tilework.graph.float_bits import from_double_bits, to_double_bits
 from tilework.graph.graph import Graph, Refusal, operands_first
-from tilework.graph.nodes import Attention, Bitcast, Cast, Const, Conv, Elementwise, Gather, Input, MatMul, Node
-from tilework.graph.passes.patterns import is_matrix
+from tilework.graph.nodes import (
+    Attention,
+    Bitcast,
+    Cast,
+    Const,
+    Conv,
+    Elementwise,
+    Gather,
+    Input,
+    MatMul,
+    MatMulLike,
+    Node,
+)
+from tilework.graph.passes.patterns import is_matrix, with_factors
 from tilework.graph.rewrite import set_origin
+from tilework.system.stored_types import dtype_named
 
 _BFLOAT16_LARGEST = float(np.uint32(0x7F7F0000).view(float32))
 _MOVES = (nodes.Reshape, nodes.Transpose, nodes.Slice, nodes.Broadcast, nodes.Pad, nodes.Concat, Gather)
@@ -28,6 +41,7 @@ _STEPS = ("floor", "ceil", "round", "rem", "eq", "ne", "sin", "cos")  # a last b
 
 
 def convert_precision(graph: Graph) -> Graph:
+    """Apply `graph.precision`. If none was asked for, only check that the device has the model's types."""
     precision = graph.precision
     if precision.name is None:
         if not precision.device_has_float64:
@@ -45,7 +59,7 @@ def _refuse_float64(graph: Graph) -> None:
 
 
 def _saturated(value: np.ndarray, largest: float) -> np.ndarray:
-    """Finite numbers stay finite."""
+    """Clip the finite elements to `largest` in magnitude, and keep the infinities."""
     return np.where(np.isinf(value), value, value.clip(-largest, largest))
 
 
@@ -53,7 +67,10 @@ def _saturated(value: np.ndarray, largest: float) -> np.ndarray:
 
 
 def _in_float32(graph: Graph) -> Graph:
-    """Inputs and outputs keep their types. A device without float64 sees only the bits of those that have it."""
+    """Make every float computation float32. Inputs and outputs keep their declared types.
+
+    A device without float64 sees a float64 input or output as its bits, in int64.
+    """
     by_bits = not graph.precision.device_has_float64
     inputs = {x: replace(x, element=dtypes.int64) if by_bits and x.dtype == float64 else x for x in graph.inputs}
     types = {x.name: x.dtype for x, stored in inputs.items() if stored is not x}
@@ -81,13 +98,14 @@ def _cast(x: Node, dtype: DType) -> Node:
 
 
 def _entering(x: Node, declared: DType) -> Node:
-    """A tensor of the declared type, or its bits, in the type that it is computed in."""
+    """Convert a tensor of the `declared` type, or its bits, to the type that it is computed in."""
     if declared == float64:
         return from_double_bits(Tensor(x).bitcast(dtypes.int64)).node
     return _cast(x, float32) if declared == float16 else x
 
 
 def _retyped(node: Node, converted: dict[Node, Node]) -> Node:
+    """Rebuild a node to compute in float32. `converted` has the new form of each of its operands."""
     is_float = dtypes.is_float(node.dtype)
     match node:
         case Const():
@@ -109,11 +127,14 @@ def _retyped(node: Node, converted: dict[Node, Node]) -> Node:
 
 
 class _Narrowing:
+    """Rounds the weights and tables of a float32 graph to 16 bits. `result` is the new graph."""
+
     def __init__(self, graph: Graph) -> None:
         self._bfloat, self._kept, order = graph.precision.name == "bf16", set(graph.precision.kept), graph.nodes()
         self._activations = graph.precision.device_multiplies_halves and not self._bfloat
         self._sensitive, self._counted = _sensitive_sources(order), _counted_with(order)
         self._narrow: dict[Node, Node] = {}
+        self._bits: dict[Node, Node] = {}  # of each bfloat16 table
         self._notes: list[Refusal] = []
         new: dict[Node, Node] = {}
         for node in order:
@@ -123,10 +144,10 @@ class _Narrowing:
         self.result = replace(graph, outputs=outputs, refusals=(*graph.refusals, *dict.fromkeys(self._notes)))
 
     def _narrowed(self, old: Node, node: Node) -> Node:
-        """`old` is the node that the analyses know."""
+        """Narrow the operands of one node. `old` is the same node in the graph that was analysed."""
         if isinstance(node, Gather) and _fits_int32(node.x):
             return Cast(replace(node, x=self._shared(node.x, node)), node.dtype, origin=node.origin)
-        if node.dtype != float32 or not isinstance(node, Conv | MatMul | Attention | Gather):
+        if node.dtype != float32 or not isinstance(node, MatMulLike | Gather):
             return node
         depthwise = isinstance(node, Conv) and node.weight.shape[1] == 1 and node.groups > 1
         both = self._activations and not depthwise and not isinstance(node, Gather)
@@ -137,10 +158,11 @@ class _Narrowing:
             self._notes.append(Refusal("precision", node.origin, f"it stays in float32: {reason}"))
             return node
         if isinstance(node, Gather):
-            return self._widened(replace(node, x=self._shared(node.x, node)))
-        return node.map_operands(lambda x: self._widened(self._shared(x, node)) if x in operands else x)
+            return self._gather_from(self._shared(node.x, node), node)
+        return with_factors(node, [self._shared(x, node) if x in operands else x for x in node.factors])
 
     def _reason_to_keep(self, node: Node) -> str | None:
+        """Say why the node must stay in float32, or return None if it may be narrowed."""
         if self._kept.intersection(node.origin):
             return "it was named"
         if node in self._counted:
@@ -152,13 +174,14 @@ class _Narrowing:
         return next((self._sensitive[x] for x in _factors(node) if x in self._sensitive), None)
 
     def _shared(self, x: Node, user: Node) -> Node:
-        """The narrow form of `x`, of which all its users share one."""
+        """Return the narrow form of `x`, which is made once and shared by all its users."""
         if x not in self._narrow:
             self._narrow[x] = Const(self._rounded(x.value, user)) if isinstance(x, Const) else Cast(x, float16)
             set_origin(self._narrow[x], x.origin)
         return self._narrow[x]
 
     def _rounded(self, value: np.ndarray, user: Node) -> np.ndarray:
+        """Convert a constant to its narrow type. Floats saturate, which is noted against `user`."""
         if dtypes.is_integer(value.dtype):
             return value.astype(dtypes.int32)
         largest = _BFLOAT16_LARGEST if self._bfloat else float(np.finfo(float16).max)
@@ -167,29 +190,33 @@ class _Narrowing:
             if not np.array_equal(limited, value, equal_nan=True):
                 self._notes.append(Refusal("precision", user.origin, f"its weights saturate at {largest:.5g}"))
             value = limited
-        return value.astype(dtypes.named("bfloat16")).view(dtypes.uint16) if self._bfloat else value.astype(float16)
+        return value.astype(dtype_named("bfloat16") if self._bfloat else float16)
 
-    def _widened(self, x: Node) -> Node:
-        """Each use has its own, so that no result of it is ever stored."""
+    def _gather_from(self, table: Node, node: Gather) -> Node:
+        """Gather from a 16-bit table, and widen the result. For bfloat16, which kernels lack, it shifts the bits."""
         if not self._bfloat:
-            return Cast(x, float32, origin=x.origin)
-        shift = constant(np.full([1] * x.rank, 16, dtypes.uint32)).node
-        return Bitcast(Elementwise("shl", (Cast(x, dtypes.uint32), shift)), float32, origin=x.origin)
+            return Cast(replace(node, x=table), float32, origin=node.origin)
+        assert isinstance(table, Const)
+        bits = self._bits.setdefault(table, replace(table, value=table.value.view(dtypes.uint16)))
+        shift = constant(np.full([1] * node.rank, 16, dtypes.uint32)).node
+        shifted = Elementwise("shl", (Cast(replace(node, x=bits), dtypes.uint32), shift))
+        return Bitcast(shifted, float32, origin=node.origin)
 
 
 def _factors(node: Node) -> list[Node]:
-    """What a product multiplies, or a gather's table."""
-    return node.operands[: 3 if isinstance(node, Attention) else 1 if isinstance(node, Gather) else 2]
+    """The operands that may be narrowed: a matmul's, conv's or attention's factors, or a gather's table."""
+    return node.factors if isinstance(node, MatMulLike) else node.operands[:1]
 
 
 def _fits_int32(x: Node) -> bool:
+    """Whether the node is an int64 table whose every element fits in int32."""
     if not (isinstance(x, Const) and x.dtype == dtypes.int64 and is_matrix(x)):
         return False
     return bool((x.value.astype(dtypes.int32) == x.value).all())
 
 
 def _sensitive_sources(order: Iterable[Node]) -> dict[Node, str]:
-    """The floats that may well lie outside what 16 bits hold, each with the reason."""
+    """Find the floats that may well lie outside the range of 16 bits, each with the reason."""
     found: dict[Node, str] = {}
     for node in order:
         match node:
@@ -208,7 +235,7 @@ def _sensitive_sources(order: Iterable[Node]) -> dict[Node, str]:
 
 
 def _counted_with(order: list[Node]) -> set[Node]:
-    """The floats that become integers, bools or phases with no sum in between."""
+    """Find the floats that become integers, bools or phases with no sum in between to absorb a rounding."""
     found: set[Node] = set()
     for node in reversed(order):
         is_step = (
@@ -221,7 +248,7 @@ def _counted_with(order: list[Node]) -> set[Node]:
 
 
 def _data(node: Node) -> list[Node]:
-    """The operands whose values reach the result, which indices and conditions do not."""
+    """The operands whose values reach the result. Indices and conditions are left out."""
     if isinstance(node, Gather):
         return [node.x]
     return node.operands[1:] if isinstance(node, Elementwise) and node.op == "where" else node.operands

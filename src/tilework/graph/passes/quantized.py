@@ -1,6 +1,6 @@
 """Turns float operations between `Dequantize` and `Quantize` into operations on the integers themselves.
 
-A product comes out as the importer writes MatMulInteger: in int32, of operands less their zero points.
+A matmul or conv comes out as the importer writes MatMulInteger: in int32, of operands less their zero points.
 """
 
 from dataclasses import replace
@@ -38,11 +38,12 @@ INT32_MAX = 2**31 - 1
 
 def recognize_quantized(graph: Graph) -> Graph:
     movement = [view_before_dequantize, gather_before_dequantize, cancel_pair, quantize_before_movement]
-    return rewrite(graph, [fold_known, *movement, integer_product, integer_bias])
+    return rewrite(graph, [fold_known, *movement, integer_matmul, integer_bias])
 
 
 @rule(Reshape, Transpose, Slice)
 def view_before_dequantize(node: View, uses: Uses) -> Outcome:
+    """view(dequantize(x))  ->  dequantize(view(x))"""
     match node.x:
         case Dequantize(x, scale, zero) if x.shape == node.x.shape:
             moved_scale, moved_zero = view_of_operand(node, scale), view_of_operand(node, zero)
@@ -53,7 +54,7 @@ def view_before_dequantize(node: View, uses: Uses) -> Outcome:
 
 @rule(Gather)
 def gather_before_dequantize(node: Gather, uses: Uses) -> Outcome:
-    """An embedding table stays a quarter of its float size."""
+    """gather(dequantize(x))  ->  dequantize(gather(x)), so that an embedding table stays in bytes."""
     match node.x:
         case Dequantize(x, scale, zero) if is_single(scale) and is_single(zero):
             return Tensor(replace(node, x=x)).dequantize(Tensor(scale).reshape(()), Tensor(zero).reshape(()))
@@ -83,7 +84,7 @@ def quantize_before_movement(node: Quantize, uses: Uses) -> Outcome:
 
 
 @rule(Conv, MatMul)
-def integer_product(node: Conv | MatMul, uses: Uses) -> Outcome:
+def integer_matmul(node: Conv | MatMul, uses: Uses) -> Outcome:
     """product(dequantize(x), dequantize(w))  ->  float(product(x - zx, w - zw)) * (sx * sw)"""
     x, w = node.operands[:2]
     if not (isinstance(x, Dequantize) and isinstance(w, Dequantize)):
@@ -139,7 +140,7 @@ def _fits_int32(product: Conv | MatMul, bias: np.ndarray) -> bool:
 
 
 def _undoes(quantize: Node, source: Dequantize) -> bool:
-    """Whether quantizing gives back the very integers, in the same order of size."""
+    """Whether `quantize` restores exactly the integers that `source` dequantized, and the scale is positive."""
     match quantize, source:
         case Quantize(_, Const(scale), Const(zero)), Dequantize(x, Const(source_scale), Const(source_zero)):
             same = np.array_equal(scale, source_scale) and np.array_equal(zero, source_zero)

@@ -1,4 +1,4 @@
-"""Shortens the arithmetic between one quantized tensor and the next."""
+"""Shortens requantization: the arithmetic between one quantized tensor and the next."""
 
 from dataclasses import replace
 
@@ -8,7 +8,7 @@ from tilework.core import dtypes
 from tilework.graph.builder import Tensor, constant
 from tilework.graph.graph import Graph
 from tilework.graph.nodes import Cast, Const, Dequantize, Elementwise, Node, Quantize
-from tilework.graph.passes.patterns import is_integer_product, number
+from tilework.graph.passes.patterns import is_integer_matmul, number
 from tilework.graph.rewrite import Outcome, Uses, rewrite, rule
 from tilework.graph.scaling import fold_leaves_range
 
@@ -42,13 +42,13 @@ def fold_division(node: Quantize, uses: Uses) -> Outcome:
 
 
 def _quotient(value: Const, scale: float) -> Node | None:
-    """`value / scale`, unless that overflows or underflows."""
+    """Fold `value / scale`. Returns None if that overflows or underflows."""
     dividend, divisor = Tensor(value), constant(scale, value.dtype)
     return None if fold_leaves_range(dividend, divisor, result := dividend / divisor) else result.node
 
 
 def _divided(node: Node, scale: float, uses: Uses, steps: int) -> Node | None:
-    """`node / scale`, if changing constants is all that it takes."""
+    """Build `node / scale` by changing only constants, at most `steps` nodes deep. Returns None if it cannot."""
     match node:
         case Const():
             return _quotient(node, scale)
@@ -56,7 +56,7 @@ def _divided(node: Node, scale: float, uses: Uses, steps: int) -> Node | None:
             return (divided := _quotient(factor, scale)) and replace(node, scale=divided)
         case _ if uses[node] > 1:
             return None
-        case Elementwise("mul", (Cast(sums) as x, Const() as factor)) if is_integer_product(sums):
+        case Elementwise("mul", (Cast(sums) as x, Const() as factor)) if is_integer_matmul(sums):
             return (divided := _quotient(factor, scale)) and replace(node, arguments=(x, divided))
         case Elementwise("maximum" | "minimum", (x, Const() as bound)) if steps:  # an infinite bound is as good
             inner = _divided(x, scale, uses, steps - 1)

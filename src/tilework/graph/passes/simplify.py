@@ -1,10 +1,14 @@
-"""Rewrites that change no result: fewer views, no idle arithmetic, and one spelling for later passes to match."""
+"""Algebraic simplification and canonicalization: fewer views, no idle arithmetic, and one form for passes to match.
+
+No rule here changes a result.
+"""
 
 from dataclasses import replace
 
 import numpy as np
 
 from tilework.core import dtypes
+from tilework.core.errors import ModelError
 from tilework.graph.builder import Tensor, constant
 from tilework.graph.graph import Graph
 from tilework.graph.nodes import (
@@ -40,6 +44,7 @@ def simplify(graph: Graph) -> Graph:
 
 @rule(Reshape, Broadcast, Transpose, Slice, Cast, Reduce)
 def drop_idle(node: View | Cast | Reduce, uses: Uses) -> Outcome:
+    """Remove a view, cast or reduction that changes nothing."""
     if (node.dtype, node.shape) != (node.x.dtype, node.x.shape):
         return None
     match node:
@@ -52,6 +57,7 @@ def drop_idle(node: View | Cast | Reduce, uses: Uses) -> Outcome:
 
 @rule(Reshape, Broadcast, Transpose, Slice)
 def merge_views(node: View, uses: Uses) -> Outcome:
+    """Merge two views of the same kind into one."""
     match node:
         case Reshape(Reshape(x)) | Broadcast(Broadcast(x)):
             return type(node)(x, node.shape)
@@ -60,7 +66,10 @@ def merge_views(node: View, uses: Uses) -> Outcome:
         case Slice(Slice(x) as inner):
             starts = tuple(a + b * step for a, b, step in zip(inner.starts, node.starts, inner.steps, strict=True))
             axes = zip(inner.steps, node.steps, node.sizes, strict=True)
-            return Slice(x, starts, tuple(needed_step(a * b, size) for a, b, size in axes), node.sizes)
+            try:
+                return Slice(x, starts, tuple(needed_step(a * b, size) for a, b, size in axes), node.sizes)
+            except ModelError:  # speculative guards may contradict each other, in a graph that then never runs
+                return None
     return None
 
 
@@ -80,6 +89,7 @@ def transpose_before_merging_axes(node: Reshape, uses: Uses) -> Outcome:
 
 @rule(Gather)
 def slice_for_one_index(node: Gather, uses: Uses) -> Outcome:
+    """gather(x, one constant index)  ->  slice(x)"""
     index, size = number(node.indices), node.x.shape[node.axis]
     if index is None or not isinstance(size, int) or not -size <= index < size:
         return None
@@ -88,6 +98,7 @@ def slice_for_one_index(node: Gather, uses: Uses) -> Outcome:
 
 @rule(Reshape, Transpose, Slice)
 def broadcast_after_view(node: View, uses: Uses) -> Outcome:
+    """view(broadcast(x))  ->  broadcast(view(x))"""
     if isinstance(node.x, Broadcast) and (small := view_of_operand(node, node.x.x)) is not None:
         return Broadcast(small, node.shape)
     return None
@@ -122,6 +133,7 @@ def shrink_attention_bias(node: Attention, uses: Uses) -> Outcome:
 
 @rule(Elementwise)
 def constant_last(node: Elementwise, uses: Uses) -> Outcome:
+    """c op x  ->  x op c, for a commutative op."""
     match node.arguments:
         case (Const() as a, b) if node.op in COMMUTATIVE and not isinstance(b, Const):
             return replace(node, arguments=(b, a))
@@ -130,7 +142,10 @@ def constant_last(node: Elementwise, uses: Uses) -> Outcome:
 
 @rule(Elementwise)
 def drop_neutral_operand(node: Elementwise, uses: Uses) -> Outcome:
-    """Adding a float zero stays, since it changes the sign of -0."""
+    """x * 1  ->  x, and likewise for other identities and for `where` with a constant condition.
+
+    Adding a float zero stays, since it changes the sign of -0.
+    """
     match node:
         case Elementwise("mul" | "div", (x, Const(value))) if (value == 1).all():
             pass
@@ -163,6 +178,7 @@ def prefer_add_and_multiply(node: Elementwise, uses: Uses) -> Outcome:
 
 @rule(Elementwise)
 def merge_integer_offsets(node: Elementwise, uses: Uses) -> Outcome:
+    """(x + a) + b  ->  x + (a + b), for integers."""
     match node:
         case Elementwise("add", (Elementwise("add", (x, Const() as a)), Const() as b)) if dtypes.is_integer(node.dtype):
             if isinstance((offset := Tensor(a) + Tensor(b)).node, Const):
@@ -172,7 +188,7 @@ def merge_integer_offsets(node: Elementwise, uses: Uses) -> Outcome:
 
 @rule(Cast)
 def merge_casts(node: Cast, uses: Uses) -> Outcome:
-    """Skip a type in the middle that holds every value of the first, and is of its kind."""
+    """cast(cast(x))  ->  cast(x), if the type in the middle is of x's kind and holds all of its values."""
     match node.x:
         case Cast(x, middle) if x.dtype == dtypes.bool_ or (
             x.dtype.kind == middle.kind and x.dtype.itemsize <= middle.itemsize

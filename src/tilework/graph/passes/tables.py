@@ -36,7 +36,7 @@ def function_of_a_byte(node: Quantize, uses: Uses) -> Outcome:
 
 
 def _only_source(root: Quantize, looks_past_bytes: bool = True) -> tuple[Node, list[Node]] | None:
-    """The one tensor of bytes that the root is an element-wise function of, and the nodes between the two."""
+    """Find the one tensor of bytes that `root` is an element-wise function of, and the nodes between the two."""
     between, sources, pending = list[Node](), set[Node](), list(root.operands)
     while pending and len(between) <= _MAX_NODES:
         node = pending.pop()
@@ -56,5 +56,5 @@ def _only_source(root: Quantize, looks_past_bytes: bool = True) -> tuple[Node, l
 
 
 def _is_costly(node: Node) -> bool:
-    """A lookup goes element by element, so it takes longer than a few plain operations on vectors do."""
+    """Whether the node is worth replacing by a lookup, which is slower than a few plain vector operations."""
     return isinstance(node, Lookup | Quantize) or (isinstance(node, Elementwise) and node.op not in _CHEAP)

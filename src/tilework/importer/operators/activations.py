@@ -3,9 +3,10 @@
 import math
 
 from tilework.core import dtypes
+from tilework.core.errors import supported
 from tilework.graph.builder import Tensor, where
 from tilework.importer.operators.arithmetic import log1p
-from tilework.importer.registry import MICROSOFT, operator, supported
+from tilework.importer.registry import MICROSOFT, operator
 
 
 @operator("Relu")

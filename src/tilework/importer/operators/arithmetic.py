@@ -4,8 +4,10 @@ import functools
 import math
 
 from tilework.core import dtypes, symbolic
+from tilework.core.errors import require, supported
 from tilework.graph.builder import Tensor, constant, where
-from tilework.graph.nodes import Sizes, require
+from tilework.graph.nodes import Sizes
+from tilework.importer.data_dependent_sizes import NeedsHost
 from tilework.importer.element_types import (
     bit_width,
     convert,
@@ -16,8 +18,7 @@ from tilework.importer.element_types import (
     type_code,
     type_of,
 )
-from tilework.importer.questions import NeedsHost
-from tilework.importer.registry import operator, supported
+from tilework.importer.registry import operator
 
 UNARY = {
     "Abs": "abs",
@@ -110,6 +111,7 @@ def mod(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
 
 
 def _is_natural(x: Tensor) -> bool:
+    """Whether `x` is known at compile time to hold only integers of at least 0."""
     if isinstance(x.node, Sizes):
         return all(symbolic.at_most(0, size) for size in x.node.value.flat)
     return x.value is not None and dtypes.is_integer(x.dtype) and bool((x.value >= 0).all())
@@ -135,7 +137,10 @@ def power(x: Tensor, exponent: Tensor) -> Tensor:
 
 
 def _integer_power(x: Tensor, exponent: Tensor) -> Tensor:
-    """By squaring, so that every digit is right. Where the result wraps, only the exponent's low bits count."""
+    """Raise integers to a power exactly, by repeated squaring.
+
+    Where the result wraps around, only the exponent's low bits count.
+    """
     result, square = constant(1, x.dtype), x
     for bit in range(7):
         result, square = where((exponent >> bit & 1).equal(0), result, result * square), square * square
@@ -143,6 +148,7 @@ def _integer_power(x: Tensor, exponent: Tensor) -> Tensor:
 
 
 def _repeated_product(x: Tensor, count: int) -> Tensor:
+    """Raise `x` to a constant positive power by repeated squaring."""
     if count == 1:
         return x
     root = _repeated_product(x, count // 2)
@@ -259,11 +265,11 @@ def acos(x: Tensor) -> Tensor:
 
 
 def _angle(y: Tensor, x: Tensor) -> Tensor:
-    """atan2 for x >= 0: a guess within 0.072, plus the series for the arctangent of what is left."""
-    guess = y / (abs(y) + x) * (math.pi / 2)
-    sine, cosine = guess.apply("sin"), guess.apply("cos")
+    """atan2(y, x) for x >= 0: an estimate within 0.072, plus the series for the arctangent of what is left."""
+    estimate = y / (abs(y) + x) * (math.pi / 2)
+    sine, cosine = estimate.apply("sin"), estimate.apply("cos")
     rest = (y * cosine - x * sine) / (x * cosine + y * sine)
     series = constant(0, y.dtype)
     for term in reversed(range(7 if y.dtype == dtypes.float64 else 3)):
         series = 1 / (2 * term + 1) - rest * rest * series
-    return guess + rest * series
+    return estimate + rest * series

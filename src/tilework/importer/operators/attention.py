@@ -6,17 +6,18 @@ from typing import Any
 from onnx import TensorProto
 
 from tilework.core import dtypes
+from tilework.core.errors import require, supported
 from tilework.core.symbolic import Size
-from tilework.graph.assumptions import assume_at_most, guess_equal
 from tilework.graph.builder import Tensor, common_shape, concatenate, from_sizes, iota, where
-from tilework.graph.nodes import Attention, require
+from tilework.graph.guards import guard_at_most, speculate_equal
+from tilework.graph.nodes import Attention
+from tilework.importer.data_dependent_sizes import integers
 from tilework.importer.operators.indexing import take_rows
-from tilework.importer.questions import integers
-from tilework.importer.registry import operator, supported
+from tilework.importer.registry import operator
 
 
 def split_heads(x: Tensor, heads: int | None) -> Tensor:
-    """[batch, heads, length, depth], from that or from [batch, length, heads * depth]."""
+    """Reshape [batch, length, heads * depth] to [batch, heads, length, depth]. Four axes are left as they are."""
     if x.rank == 4:
         return x
     require(x.rank == 3 and bool(heads), f"an input of {x.shape} needs four axes, or three and a number of heads")
@@ -24,12 +25,13 @@ def split_heads(x: Tensor, heads: int | None) -> Tensor:
 
 
 def merge_heads(x: Tensor) -> Tensor:
+    """Reshape [batch, heads, length, depth] to [batch, length, heads * depth]."""
     batch, heads, length, depth = x.shape
     return x.transpose([0, 2, 1, 3]).reshape([batch, length, heads * depth])
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, scale: float | None, **fields: Any) -> Tensor:
-    """An `Attention` node on operands of [batch, heads, length, depth]. Its other operands need only broadcast."""
+    """Build an `Attention` node on [batch, heads, length, depth]. Tensors among its `fields` need only broadcast."""
     heads, shared, depth, width = integers([q.shape[1], k.shape[1], q.shape[3], v.shape[3]], "number and size of heads")
     problem = f"cannot attend with queries {q.shape}, keys {k.shape} and values {v.shape}"
     scale = 1 / math.sqrt(depth) if scale is None else scale
@@ -109,11 +111,14 @@ def _score_stages(
     mask: Tensor | None = None,
     bias: Tensor | None = None,
 ) -> list[Tensor]:
-    """What an `Attention` node never stores: the products, then with the cap, then with the masks, and the weights."""
+    """Compute the scores that an `Attention` node never stores, for ONNX's fourth output.
+
+    Returns four stages: the scaled `q @ k`, then after the soft cap, after the masks, and after the softmax.
+    """
     (batch, shared, *rest), (heads, depth) = k.shape, integers([q.shape[1], q.shape[3]], "number and size of heads")
     k = k.unsqueeze(2).broadcast([batch, shared, heads // shared, *rest]).reshape([batch, heads, *rest])
-    products = q @ k.swap_last_axes() * (1 / math.sqrt(depth) if scale is None else scale)
-    capped = (products / soft_cap).apply("tanh") * soft_cap if soft_cap > 0 else products
+    raw = q @ k.swap_last_axes() * (1 / math.sqrt(depth) if scale is None else scale)
+    capped = (raw / soft_cap).apply("tanh") * soft_cap if soft_cap > 0 else raw
     keys, (before, after) = iota(k.shape[2]), window
     ahead = keys - (iota(q.shape[2]).along(0, 2) + (offset or 0))
     visible = keys < (key_lengths or k.shape[2])
@@ -126,17 +131,20 @@ def _score_stages(
     ):
         visible = visible & condition if condition else visible
     scores = where(visible, capped + bias if bias else capped, -math.inf)
-    return [products, capped, scores, where(visible, scores.softmax(-1), 0)]
+    return [raw, capped, scores, where(visible, scores.softmax(-1), 0)]
 
 
 def _for_every_key(mask: Tensor, keys: Size, broadcasts: bool) -> Tensor:
-    """A short mask hides the keys that it lacks, unless it has one element for all of them and `broadcasts`."""
+    """Extend a mask to cover every key.
+
+    A short mask hides the keys that it lacks, unless it `broadcasts` and has one element for all of them.
+    """
     length = mask.shape[-1]
-    if guess_equal(length, keys, usually=length != 1 or not broadcasts):
+    if speculate_equal(length, keys, usually=length != 1 or not broadcasts):
         return mask.slice(-1, 0, keys)
-    if broadcasts and guess_equal(length, 1):
+    if broadcasts and speculate_equal(length, 1):
         return mask.slice(-1, 0, 1)
-    assume_at_most(length, keys, f"the mask {mask.shape} is longer than the keys")
+    guard_at_most(length, keys, f"the mask {mask.shape} is longer than the keys")
     return mask.pad([0] * 4, [0, 0, 0, keys - length], 0 if mask.dtype == dtypes.bool_ else -math.inf)
 
 
@@ -154,7 +162,7 @@ def rotary_embedding(
     heads = split_heads(x, num_heads)
     half = (rotary_embedding_dim or heads.shape[3]) // 2
     for low, high in ((0, half), (2 * half, heads.shape[3])):
-        assume_at_most(low, high, f"cannot rotate {2 * half} elements of a head of {heads.shape[3]}")
+        guard_at_most(low, high, f"cannot rotate {2 * half} elements of a head of {heads.shape[3]}")
     tables = (take_rows(table, positions, "position") if positions else table for table in (cosines, sines))
     cosines, sines = (table.reshape([table.shape[0], 1, table.shape[1], half]) for table in tables)
     step = 2 if interleaved else 1

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from tilework.core import dtypes, symbolic
-from tilework.graph.assumptions import assume_at_most
+from tilework.core.errors import require
 from tilework.graph.builder import Tensor, from_sizes, iota
-from tilework.graph.nodes import require
-from tilework.importer.element_types import Carried, convert, element_type, from_array, type_of
-from tilework.importer.questions import NeedsHost, known_sizes, sizes
+from tilework.graph.guards import guard_at_most
+from tilework.importer.data_dependent_sizes import NeedsHost, known_sizes, sizes
+from tilework.importer.element_types import CarriedTensor, convert, element_type, from_array, type_of
 from tilework.importer.registry import operator
 
 
@@ -47,14 +47,14 @@ def size_of(x: Tensor) -> Tensor:
 @operator("ConstantOfShape")
 def constant_of_shape(shape: Tensor, *, value: np.ndarray | None = None) -> Tensor:
     fill = from_array(np.zeros((), np.float32) if value is None else value.reshape(()))
-    return Carried(expand(fill, shape), fill.declared) if isinstance(fill, Carried) else expand(fill, shape)
+    return CarriedTensor(expand(fill, shape), fill.declared) if isinstance(fill, CarriedTensor) else expand(fill, shape)
 
 
 @operator("Expand")
 def expand(x: Tensor, shape: Tensor) -> Tensor:
     target = sizes(shape, "shape")
     for size in target:
-        assume_at_most(0, size, f"the shape {target} has a negative size")
+        guard_at_most(0, size, f"the shape {target} has a negative size")
     return x.broadcast(target)
 
 

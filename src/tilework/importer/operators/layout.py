@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 from tilework.core import symbolic
-from tilework.graph.assumptions import assume_at_most, assume_different, assume_equal
+from tilework.core.errors import require, supported
 from tilework.graph.builder import Tensor, concatenate
-from tilework.graph.nodes import require
-from tilework.importer.questions import Integers, integers, sizes
-from tilework.importer.registry import operator, supported
+from tilework.graph.guards import guard_at_most, guard_different, guard_equal
+from tilework.importer.data_dependent_sizes import Integers, integers, sizes
+from tilework.importer.registry import operator
 
 
 @operator("Identity")
@@ -26,7 +26,7 @@ def reshape(x: Tensor, shape: Integers, *, allowzero: int = 0) -> Tensor:
             target[axis] = x.shape[axis]
         elif size != -1 and x.shape[axis : axis + 1] != (size,):
             # A computed size must not turn out to be one of the special values, unless it would make no difference.
-            assume_at_most(0 if allowzero else 1, size, problem)
+            guard_at_most(0 if allowzero else 1, size, problem)
     if -1 in target:
         rest = symbolic.product(size for size in target if size != -1)
         require(rest != 0, problem)
@@ -46,7 +46,7 @@ def squeeze(x: Tensor, axes: Integers | None = None) -> Tensor:
         return x.squeeze(chosen)
     for size in x.shape:
         if size != 1:
-            assume_different(size, 1, f"cannot tell which axes of {x.shape} to squeeze")
+            guard_different(size, 1, f"cannot tell which axes of {x.shape} to squeeze")
     return x.squeeze(axis for axis, size in enumerate(x.shape) if size == 1)
 
 
@@ -85,9 +85,9 @@ def split(
         lengths = [total // outputs] * outputs
     problem = f"cannot split axis {axis} of {x.shape} into {outputs} parts of {lengths}"
     require(len(lengths) == outputs, problem)
-    assume_equal(sum(lengths), total, problem)
+    guard_equal(sum(lengths), total, problem)
     for length in lengths:
-        assume_at_most(0, length, problem)
+        guard_at_most(0, length, problem)
     return [x.slice(axis, sum(lengths[:index]), length) for index, length in enumerate(lengths)]
 
 
@@ -97,7 +97,7 @@ def tile(x: Tensor, repeats: Tensor) -> Tensor:
     problem = f"cannot repeat {x.shape} by {counts}"
     require(len(counts) == x.rank, problem)
     for axis, count in enumerate(counts):
-        assume_at_most(0, count, problem)
+        guard_at_most(0, count, problem)
         if count != 1:
             before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
             copies = x.reshape([*before, 1, size, *after]).broadcast([*before, count, size, *after])

@@ -3,22 +3,16 @@
 from collections.abc import Callable, Sequence
 
 from tilework.core import dtypes
-from tilework.core.limits import unrolled
+from tilework.core.errors import require, supported
 from tilework.graph.builder import Tensor, iota, where
-from tilework.graph.nodes import require
 from tilework.graph.scaling import fold_leaves_range
 from tilework.importer.element_types import as_result, convert, element_type, type_of
 from tilework.importer.operators.arithmetic import log1p
+from tilework.importer.operators.conv import per_channel
 from tilework.importer.operators.layout import flatten
 from tilework.importer.operators.reductions import arg_max
-from tilework.importer.registry import operator, supported
-
-
-def per_channel(values: Tensor, x: Tensor) -> Tensor:
-    """One value for each channel of `x` [N, C, ...], shaped to broadcast."""
-    channels = x.shape[1] if x.rank > 1 else 1
-    problem = f"expected one value for each of {channels} channels, not {values.shape}"
-    return values.reshape([values.size]).expect(0, channels, problem).along(1, x.rank)
+from tilework.importer.registry import operator
+from tilework.system.limits import unrolled
 
 
 @operator("BatchNormalization", widens=True)
@@ -67,7 +61,7 @@ def layer_norm(
 
 
 def _stashed(x: Tensor, stash_type: int) -> Tensor:
-    """Statistics are never taken in less than float32."""
+    """Cast `x` to the type that statistics are computed in: ONNX's `stash_type`, but at least float32."""
     return x.cast(dtypes.float64 if dtypes.float64 in (x.dtype, element_type(stash_type)) else dtypes.float32)
 
 
@@ -82,7 +76,7 @@ def rms_norm(x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5,
 def simplified_layer_norm(
     x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> list[Tensor]:
-    """ONNX Runtime's RMS norm, which also gives the inverse of each root."""
+    """ONNX Runtime's RMS norm, which also outputs the reciprocal of each root mean square."""
     inverse = 1 / (_mean_square(x, range(x.axis(axis), x.rank)) + epsilon).sqrt()
     result = rms_norm(x, scale, axis=axis, epsilon=epsilon, stash_type=stash_type)
     return [result, convert(inverse, element_type(stash_type))]
@@ -133,7 +127,7 @@ def _mean_square(x: Tensor, axes: Sequence[int]) -> Tensor:
 
 
 def _along_axis(function: Callable[[Tensor, int], Tensor], x: Tensor, axis: int | None, opset: int) -> Tensor:
-    """Before opset 13, the softmaxes work on all the axes from `axis` on."""
+    """Apply a softmax-like function along `axis`. Before opset 13, it covers all the axes from `axis` on."""
     if opset >= 13:
         return function(x, x.axis(-1 if axis is None else axis))
     first = x.axis(min(1, x.rank - 1) if axis is None else axis)

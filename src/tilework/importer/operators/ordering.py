@@ -1,20 +1,21 @@
-"""Operators that depend on the order along an axis."""
+"""Operators that depend on the order along an axis: CumSum, CumProd, TopK and ReverseSequence."""
 
 import math
 
 import numpy as np
 
 from tilework.core import dtypes, symbolic
-from tilework.graph.assumptions import assume_at_most
+from tilework.core.errors import require
 from tilework.graph.builder import Tensor, iota, where
-from tilework.graph.nodes import require
-from tilework.graph.serial import Top
+from tilework.graph.guards import guard_at_most
+from tilework.graph.scans import TopK
+from tilework.importer.data_dependent_sizes import integers, sizes
 from tilework.importer.operators.indexing import checked_lengths, gather_elements
-from tilework.importer.questions import integers, sizes
 from tilework.importer.registry import operator
 
 
 def _running(op: str, x: Tensor, axis: Tensor, exclusive: int, reverse: int) -> Tensor:
+    """A scan with `op` along an axis, which may be exclusive or reversed."""
     (at,) = integers(axis, "axis")
     totals = (x.flip(at) if reverse else x).scan(op, at)
     if exclusive:
@@ -36,15 +37,15 @@ def running_product(x: Tensor, axis: Tensor, *, exclusive: int = 0, reverse: int
 def top(x: Tensor, k: Tensor | int, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> list[Tensor]:
     (count,), rows = sizes(k, "k") if isinstance(k, Tensor) else [k], x.move_axis(axis, -1)
     for low, high in ((0, count), (count, rows.shape[-1])):
-        assume_at_most(low, high, f"cannot take {count} elements along axis {axis} of {x.shape}")
+        guard_at_most(low, high, f"cannot take {count} elements along axis {axis} of {x.shape}")
     keys = _ordered_integers(rows).reshape([symbolic.product(rows.shape[:-1]), rows.shape[-1]])
-    positions = Tensor(Top((keys if largest else ~keys).node, count))
+    positions = Tensor(TopK((keys if largest else ~keys).node, count))
     indices = positions.reshape([*rows.shape[:-1], count]).move_axis(-1, axis)
     return [gather_elements(x, indices, axis=axis), indices]
 
 
 def _ordered_integers(x: Tensor) -> Tensor:
-    """Integers in the order of `x`, where the two zeros are equal, and NaN is above infinity."""
+    """Map `x` to integer keys that sort in the same order. The two zeros are equal, and NaN is above infinity."""
     if not dtypes.is_float(x.dtype):
         return x
     size = where(x.is_nan(), math.nan, abs(x)).bitcast(np.dtype(f"i{x.dtype.itemsize}"))

@@ -1,21 +1,24 @@
 """Quantized operators.
 
-Integer products are written in int32, of operands less their zero points. A pass turns that into an 8-bit product.
+An integer matmul or convolution is written in int32, on operands minus their zero points. A pass later turns that into
+an 8-bit one.
 """
 
 from typing import Any
 
 from tilework.core import dtypes, symbolic
+from tilework.core.errors import require
 from tilework.graph.builder import Tensor, as_matrices, constant, iota, where
-from tilework.graph.nodes import BYTES, require
+from tilework.graph.nodes import BYTES
 from tilework.graph.scaling import times_scales
-from tilework.importer.element_types import Carried, as_result, bit_width, carrier, convert, element_type, type_of
-from tilework.importer.operators import normalization, windows
+from tilework.importer.element_types import CarriedTensor, as_result, bit_width, convert, element_type, type_of
+from tilework.importer.operators.conv import conv, per_channel
 from tilework.importer.registry import MICROSOFT, operator
+from tilework.system.stored_types import carrier
 
 
 def _spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
-    """A scale or zero point, given per tensor, per position along `axis` or per block, shaped to broadcast to `x`."""
+    """Shape a scale or zero point to broadcast to `x`. It may be per tensor, per position along `axis` or per block."""
     if parameter.size == 1:
         return parameter.reshape([1] * x.rank)
     axis = x.axis(axis)
@@ -56,7 +59,7 @@ def quantize(
         return x.quantize(scale, zero)
     levels = 2 ** bit_width(dtype)
     lowest = -levels // 2 if dtypes.is_signed(zero.dtype) else 0
-    return Carried(x.quantize(scale, zero).clip(lowest, lowest + levels - 1), dtype)
+    return CarriedTensor(x.quantize(scale, zero).clip(lowest, lowest + levels - 1), dtype)
 
 
 @operator("DequantizeLinear")
@@ -85,13 +88,14 @@ def dynamic_quantize(x: Tensor) -> list[Tensor]:
 
 
 def centred(x: Tensor, zero: Tensor | None, axis: int) -> Tensor:
+    """Subtract the zero point from 8-bit data, in int32."""
     require(x.dtype in BYTES and (not zero or zero.dtype == x.dtype), f"expected 8-bit data, not {x} less {zero}")
     wide = x.cast(dtypes.int32)
     return wide - per_row(zero, x, axis).cast(dtypes.int32) if zero else wide
 
 
 def per_row(parameter: Tensor, x: Tensor, axis: int) -> Tensor:
-    """A vector lies along `axis`. A parameter of higher rank is already shaped to broadcast."""
+    """Shape a quantization parameter to broadcast to `x`. A vector lies along `axis`, and higher ranks already fit."""
     return parameter.with_rank(x.rank) if parameter.rank > 1 and parameter.size != 1 else _spread(parameter, x, axis)
 
 
@@ -118,14 +122,14 @@ def quantized_matmul(
     return quantize(times_scales(sums, *scales), scale, zero, axis=-2).squeeze(added)
 
 
-@operator("ConvInteger", forwards_to=windows.conv)
+@operator("ConvInteger", forwards_to=conv)
 def conv_integer(
     x: Tensor, weight: Tensor, x_zero: Tensor | None = None, weight_zero: Tensor | None = None, **geometry: Any
 ) -> Tensor:
-    return windows.conv(centred(x, x_zero and x_zero.reshape(()), 1), centred(weight, weight_zero, 0), **geometry)
+    return conv(centred(x, x_zero and x_zero.reshape(()), 1), centred(weight, weight_zero, 0), **geometry)
 
 
-@operator("QLinearConv", forwards_to=windows.conv)
+@operator("QLinearConv", forwards_to=conv)
 def quantized_conv(
     x: Tensor,
     x_scale: Tensor,
@@ -140,6 +144,6 @@ def quantized_conv(
 ) -> Tensor:
     sums = conv_integer(x, weight, x_zero, weight_zero, **geometry)
     if bias:
-        sums = sums + normalization.per_channel(bias, sums)
+        sums = sums + per_channel(bias, sums)
     real = times_scales(sums.cast(dtypes.float32), x_scale.reshape(()), _spread(weight_scale, sums, 1))
     return quantize(real, scale, zero)

@@ -1,16 +1,15 @@
-"""RNN, GRU and LSTM: one product for the input's share of every step, and a `Recurrence` for each direction."""
+"""RNN, GRU and LSTM. For each direction, one matmul projects the inputs of all steps, and a `Recurrence` follows."""
 
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from tilework.core.cells import ACTIVATIONS, Activation, Cell
-from tilework.core.errors import ModelError
+from tilework.core.errors import ModelError, require, supported
 from tilework.graph.builder import Tensor, constant, iota, stack, where
-from tilework.graph.nodes import require
-from tilework.graph.serial import Recurrence
+from tilework.graph.cells import ACTIVATIONS, Activation, Cell
+from tilework.graph.scans import Recurrence
+from tilework.importer.data_dependent_sizes import integers
 from tilework.importer.operators.indexing import checked_lengths
-from tilework.importer.questions import integers
-from tilework.importer.registry import MICROSOFT, operator, supported
+from tilework.importer.registry import MICROSOFT, operator
 
 Kind = Literal["RNN", "GRU", "LSTM"]
 _GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
@@ -33,7 +32,7 @@ def _layer(
     hidden_size: int | None = None,
     layout: int = 0,
 ) -> list[Tensor]:
-    """`weights` are those of the input and of the state, the biases, and the peepholes."""
+    """Build a recurrent layer. `weights` are the input weights, the recurrent weights, the biases and the peepholes."""
     supported("direction", direction, "forward", "reverse", "bidirectional")
     require(clip is None or clip > 0, f"clip={clip} is not positive")
     backward = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[direction]
@@ -56,15 +55,15 @@ def _layer(
     active = within.broadcast_to([time, batch])
     sequences, finals = [], []
     for side, reverse in enumerate(backward):
-        shares, extra = x @ w.at(0, side).swap_last_axes(), peepholes and peepholes.at(0, side).reshape([3, width])
+        projected, extra = x @ w.at(0, side).swap_last_axes(), peepholes and peepholes.at(0, side).reshape([3, width])
         own, recurrent = (_bias(biases, side, half, gates * width, x) for half in (0, 1))
         if kind == "GRU":  # the last gate's recurrent bias is reset along with the state
             extra = recurrent.slice(0, 2 * width, width).reshape([1, width])
             recurrent = recurrent.slice(0, 0, 2 * width).pad([0], [width])
-        shares = (shares + (own + recurrent)).reshape([time, batch, gates, width])
+        projected = (projected + (own + recurrent)).reshape([time, batch, gates, width])
         cell = Cell(kind, tuple(functions[side * per_side : (side + 1) * per_side]), clip, **flags)
         matrices = r.at(0, side).reshape([gates, width, width]).swap_last_axes()
-        in_order, running = (each.flip(0) if reverse else each for each in (shares, active))
+        in_order, running = (each.flip(0) if reverse else each for each in (projected, active))
         start = first.at(0, side)
         operands = in_order.node, matrices.node, start.node, running.node, extra.node if extra else None
         states = Tensor(Recurrence(*operands, cell))
@@ -77,11 +76,12 @@ def _layer(
 
 
 def _bias(biases: Tensor | None, side: int, half: int, size: int, x: Tensor) -> Tensor:
+    """One direction's input bias if `half` is 0, or its recurrent bias if 1. Zeros if there are no biases."""
     return biases.at(0, side).reshape([2, size]).at(0, half) if biases else constant(0, x.dtype).broadcast([size])
 
 
 def _activations(names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]) -> list[Activation]:
-    """Each function takes the next alpha and beta only if it has a use for them."""
+    """Pair activations with their parameters. Each takes the next alpha and beta only if it uses them."""
     parameters, result = (iter(alphas), iter(betas)), []
     for name in map(str.lower, names):
         supported("activations", name, *ACTIVATIONS)
@@ -140,7 +140,7 @@ def lstm(
 def quantized_lstm(
     x: Tensor, w: Tensor, r: Tensor, *rest: Tensor | None, input_forget: int = 0, **options: Any
 ) -> list[Tensor]:
-    """The weights are dequantized, and the activations stay floats."""
+    """An LSTM with 8-bit weights. They are dequantized, and the activations stay floats."""
     *optional, w_scale, w_zero, r_scale, r_zero = rest
     require(len(optional) == 5, "it takes twelve inputs")
     matrices = []

@@ -5,20 +5,21 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from tilework.core import dtypes, symbolic
-from tilework.graph.assumptions import assume_at_most
 from tilework.graph.builder import Tensor, iota, where
-from tilework.importer.questions import Integers, integers
+from tilework.graph.guards import guard_at_most
+from tilework.importer.data_dependent_sizes import Integers, integers
 from tilework.importer.registry import operator
 
 Reduction = Callable[[Tensor, Sequence[int]], Tensor]
 
 
 def _in_floats(reduction: Reduction) -> Reduction:
+    """Make a reduction compute on integers in float64, and cast its result back."""
     return lambda x, axes: reduction(x if dtypes.is_float(x.dtype) else x.cast(dtypes.float64), axes).cast(x.dtype)
 
 
 def _mean(x: Tensor, axes: Sequence[int]) -> Tensor:
-    """Integers are summed in 64 bits, since their mean fits where their sum may not."""
+    """The mean over `axes`. Integers are summed in 64 bits, since their mean fits where their sum may not."""
     is_narrow = dtypes.is_integer(x.dtype) and x.dtype.itemsize < 8
     return (x.cast(dtypes.int64) if is_narrow else x).mean(axes).cast(x.dtype)
 
@@ -68,10 +69,11 @@ def arg_min(x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: i
 
 
 def _position_of(op: str, x: Tensor, axis: int, keepdims: int, last: int) -> Tensor:
+    """The index of the first (or `last`) maximum or minimum along an axis."""
     axis = x.axis(axis)
     size = x.shape[axis]
     others = symbolic.product(x.shape[:axis] + x.shape[axis + 1 :])
-    assume_at_most(0 if others == 0 else 1, size, f"axis {axis} of {x.shape} is empty")
+    guard_at_most(0 if others == 0 else 1, size, f"axis {axis} of {x.shape} is empty")
     hits = x.equal(x.reduce(op, [axis]))
     if dtypes.is_float(x.dtype):
         hits = hits | x.is_nan()  # as in NumPy, a NaN wins

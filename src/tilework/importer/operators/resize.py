@@ -1,6 +1,6 @@
-"""Resize, one axis at a time. Coordinates are float64, so that a tie between two pixels is seen as one.
+"""Resize and Upsample, one axis at a time. Coordinates are float64, so that a tie between two pixels is exact.
 
-A scale such as 0.7 or 1 / 3 reaches us rounded to float32. Taken at its word it would make 30 pixels 20, or pick the
+A scale such as 0.7 or 1 / 3 arrives rounded to float32. Used exactly, 0.7 would resize 30 pixels to 20, or pick the
 pixel before the intended one. Rounding what is computed from it to float32 undoes that, as it does in ONNX Runtime.
 """
 
@@ -12,12 +12,12 @@ from fractions import Fraction
 import numpy as np
 
 from tilework.core import dtypes
+from tilework.core.errors import require, supported
 from tilework.core.symbolic import Size
-from tilework.graph.assumptions import assume_at_most, assume_equal
 from tilework.graph.builder import Tensor, as_tensor, constant, iota, where
-from tilework.graph.nodes import require
-from tilework.importer import questions
-from tilework.importer.registry import operator, supported
+from tilework.graph.guards import guard_at_most, guard_equal
+from tilework.importer import data_dependent_sizes
+from tilework.importer.registry import operator
 
 TRANSFORMS = (
     *("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "tf_half_pixel_for_nn"),
@@ -29,20 +29,21 @@ _FINEST_EXACT = 1024  # a scale with a larger denominator is taken to have been 
 
 @dataclass(frozen=True)
 class _Axis:
-    """The scale is `over / under`, which need not be `new / old`."""
+    """How one axis is resized. The scale is `numerator / denominator`, which need not equal `new / old`."""
 
     old: Size
     new: Size
-    over: Size
-    under: Size
+    numerator: Size
+    denominator: Size
     is_rounded: bool = False
 
     @property
     def scale(self) -> float:
-        over, under = questions.integers([self.over, self.under], "scale")
-        return over / under
+        numerator, denominator = data_dependent_sizes.integers([self.numerator, self.denominator], "scale")
+        return numerator / denominator
 
     def coordinates(self, transform: str, start: Tensor | None, end: Tensor | None) -> Tensor:
+        """The input coordinate of each output pixel. `start` and `end` are the region for tf_crop_and_resize."""
         steps = iota(self.new).cast(dtypes.float64)
         old, new = (as_tensor(size, dtypes.float64) for size in (self.old, self.new))
         if transform == "align_corners":
@@ -50,17 +51,18 @@ class _Axis:
         if start and end:
             spread = where(new > 1, steps * (end - start) * (old - 1) / (new - 1), (end - start) * (old - 1) / 2)
             return spread + start * (old - 1)
-        scaled = (steps if transform == "asymmetric" else steps + 0.5) * self.under / self.over
+        scaled = (steps if transform == "asymmetric" else steps + 0.5) * self.denominator / self.numerator
         if self.is_rounded:
             scaled = scaled.cast(dtypes.float32).cast(dtypes.float64)
         if transform == "half_pixel_symmetric":
-            scaled = scaled + (old - new * self.under / self.over) / 2
+            scaled = scaled + (old - new * self.denominator / self.numerator) / 2
         if transform == "pytorch_half_pixel":
             return where(new > 1, scaled - 0.5, 0)
         return scaled if transform in ("asymmetric", "tf_half_pixel_for_nn") else scaled - 0.5
 
 
 def cubic_weight(distance: Tensor, a: float) -> Tensor:
+    """Keys' cubic convolution weight for a pixel at this distance."""
     d = abs(distance)
     return where(d <= 1, ((a + 2) * d - (a + 3)) * d * d + 1, where(d < 2, (((d - 5) * d + 8) * d - 4) * a, 0))
 
@@ -95,7 +97,12 @@ def resize(
     result = x if mode == "nearest" or dtypes.is_float(x.dtype) else x.cast(dtypes.float64)
     outside = constant(False)
     for at, (axis, each) in enumerate(zip(chosen, geometry, strict=True)):
-        if each.over == each.under and each.old == each.new and not crop and transform != "tf_half_pixel_for_nn":
+        if (
+            each.numerator == each.denominator
+            and each.old == each.new
+            and not crop
+            and transform != "tf_half_pixel_for_nn"
+        ):
             continue
         places = each.coordinates(transform, crop and crop.at(0, 0).at(0, at), crop and crop.at(0, 1).at(0, at))
         if crop:
@@ -123,20 +130,21 @@ def upsample(x: Tensor, scales: Tensor | Sequence[float], *, mode: str = "neares
 
 
 def _geometry(old: list[Size], scales: Tensor | None, sizes: Tensor | None, policy: str) -> list[_Axis]:
+    """Work out each axis's new size and scale, from either `scales` or `sizes`."""
     supported("keep_aspect_ratio_policy", policy, "stretch", "not_larger", "not_smaller")
     if not sizes or sizes.size == 0:
         require(scales is not None, "it needs scales or sizes")
-        factors = [Fraction(float(each)) for each in questions.array(scales or constant(1), "scales").flat]
+        factors = [Fraction(float(each)) for each in data_dependent_sizes.array(scales or constant(1), "scales").flat]
         fits = len(factors) == len(old) and min(factors, default=1) > 0
         require(fits, f"cannot scale {old} by {list(map(float, factors))}")
         return list(map(_scaled_axis, old, factors))
-    new = questions.sizes(sizes, "sizes")
+    new = data_dependent_sizes.sizes(sizes, "sizes")
     require(len(new) == len(old), f"cannot resize {old} to {new}")
     for size in new:
-        assume_at_most(0, size, f"cannot resize {old} to {new}")
+        guard_at_most(0, size, f"cannot resize {old} to {new}")
     if policy == "stretch":
         return [_Axis(a, b, b, a) for a, b in zip(old, new, strict=True)]
-    before, after = questions.integers(old, "shape"), questions.integers(new, "sizes")
+    before, after = data_dependent_sizes.integers(old, "shape"), data_dependent_sizes.integers(new, "sizes")
     scale = (min if policy == "not_larger" else max)(map(Fraction, after, before))
     return [
         _Axis(size, math.floor(size * scale + Fraction(1, 2)), scale.numerator, scale.denominator) for size in before
@@ -152,17 +160,23 @@ def _scaled_axis(old: Size, scale: Fraction) -> _Axis:
     if isinstance(old, int):
         new: Size = int(np.float32(old) * np.float32(float(scale)))
     else:
-        # Half a last bit is between these shares of a float32. A size for which they disagree gets a plan of its own.
+        # Half an ulp is between 2**-25 and 2**-24 of a float32. A size for which those disagree gets its own plan.
         least, most = (times(scale * (1 + Fraction(1, 2**bits))) for bits in (25, 24))
-        new = assume_equal(least, most, f"cannot scale {old} by {float(scale)}")
+        new = guard_equal(least, most, f"cannot scale {old} by {float(scale)}")
     return _Axis(old, new, scale.numerator, scale.denominator, is_rounded=True)
 
 
 def _nearest(x: Tensor, axis: int, places: Tensor, each: _Axis, rounding: str, transform: str) -> Tensor:
+    """Nearest-neighbour resizing along one axis. A whole-number scale is a broadcast, and any other a gather."""
     supported("nearest_mode", rounding, "round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
     centred = transform in ("half_pixel", "pytorch_half_pixel") and rounding.startswith("round")
-    if isinstance(each.over, int) and isinstance(each.under, int) and each.under and each.over % each.under == 0:
-        copies = each.over // each.under
+    if (
+        isinstance(each.numerator, int)
+        and isinstance(each.denominator, int)
+        and each.denominator
+        and each.numerator % each.denominator == 0
+    ):
+        copies = each.numerator // each.denominator
         if (centred or (transform, rounding) == ("asymmetric", "floor")) and each.new == each.old * copies:
             before, after = x.shape[:axis], x.shape[axis + 1 :]
             repeated = x.unsqueeze(axis + 1).broadcast([*before, each.old, copies, *after])
@@ -173,7 +187,7 @@ def _nearest(x: Tensor, axis: int, places: Tensor, each: _Axis, rounding: str, t
 
 
 def _filter(places: Tensor, radius: int, shrink: float, a: float) -> tuple[Tensor, Tensor]:
-    """The pixels that each place reads, and their weights, as [tap, place]."""
+    """The pixels that each output position reads, and their weights, both as [tap, position]."""
     reach = math.ceil(radius / shrink)
     taps = places.floor() + (iota(2 * reach) + (1 - reach)).cast(places.dtype).along(0, 2)
     distances = (taps - places) * shrink
@@ -181,7 +195,8 @@ def _filter(places: Tensor, radius: int, shrink: float, a: float) -> tuple[Tenso
 
 
 def _weighted(x: Tensor, axis: int, taps: Tensor, weights: Tensor) -> Tensor:
-    (count,) = questions.integers(taps.shape[:1], "number of taps")
+    """Sum the weighted taps along one axis. A few taps are unrolled, and more become a reduction."""
+    (count,) = data_dependent_sizes.integers(taps.shape[:1], "number of taps")
     if count > _MOST_UNROLLED:
         spread = weights.reshape([*weights.shape, *[1] * (x.rank - axis - 1)])
         return (x.take(taps, axis) * spread).sum([axis]).squeeze([axis])

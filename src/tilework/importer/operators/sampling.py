@@ -1,24 +1,26 @@
-"""Operators that read an image between its pixels."""
+"""Operators that sample an image between its pixels: GridSample, RoiAlign, MaxRoiPool and DeformConv."""
 
 import math
 from collections.abc import Sequence
 
 from tilework.core import dtypes, symbolic
+from tilework.core.errors import require, supported
 from tilework.core.symbolic import Size
 from tilework.graph.builder import Tensor, as_tensor, constant, iota, where
-from tilework.graph.nodes import require
+from tilework.importer.data_dependent_sizes import integers, sizes
+from tilework.importer.operators.conv import per_channel, sliding_window
 from tilework.importer.operators.indexing import checked_range
-from tilework.importer.operators.normalization import per_channel
 from tilework.importer.operators.resize import cubic_weight
-from tilework.importer.operators.windows import sliding_window
-from tilework.importer.questions import integers, sizes
-from tilework.importer.registry import MICROSOFT, operator, supported
+from tilework.importer.registry import MICROSOFT, operator
 
 Taps = tuple[Tensor, Tensor]  # along one axis: positions as floats and their weights, each [tap, *points]
 
 
 def _weighted_pixels(x: Tensor, images: Tensor, axes: Sequence[Taps]) -> Tensor:
-    """[tap, *points, channel], from `x` [image, channel, *space]. Pixels outside the image are zero."""
+    """Gather and weight the taps of each point, as [tap, *points, channel], from `x` [image, channel, *space].
+
+    Pixels outside the image are zero.
+    """
     offsets, weights = images.cast(dtypes.int64), constant(1, x.dtype)
     for at, ((positions, own), size) in enumerate(zip(axes, x.shape[2:], strict=True)):
         shape = (positions.shape[0], *[1] * (len(axes) - 1 - at), *positions.shape[1:])
@@ -31,6 +33,7 @@ def _weighted_pixels(x: Tensor, images: Tensor, axes: Sequence[Taps]) -> Tensor:
 
 
 def _neighbours(place: Tensor, mode: str = "linear") -> Taps:
+    """The pixels around each coordinate along one axis, and their interpolation weights."""
     if mode == "nearest":
         return place.apply("round").unsqueeze(0), constant(1, place.dtype)
     reach = 2 if mode == "cubic" else 1
@@ -39,6 +42,7 @@ def _neighbours(place: Tensor, mode: str = "linear") -> Taps:
 
 
 def _reflected(place: Tensor, size: Tensor, align_corners: int) -> Tensor:
+    """Reflect coordinates at the image's borders until they lie inside it."""
     low, span = (0, size - 1) if align_corners else (-0.5, size)
     phase = abs(place - low) - (abs(place - low) / (2 * span)).floor() * (2 * span)
     return where(span > 0, phase.apply("minimum", 2 * span - phase) + low, 0)
@@ -84,7 +88,11 @@ def roi_align(
     spatial_scale: float = 1.0,
     opset: int,
 ) -> Tensor:
-    """Points are [sample down, sample across, box, row, column]. Each box has room for as many samples as any takes."""
+    """Pool bilinear samples in each bin of each box.
+
+    The sample points are laid out as [sample down, sample across, box, row, column]. Every box has room for as many
+    samples as the largest takes.
+    """
     transform = coordinate_transformation_mode or ("half_pixel" if opset >= 16 else "output_half_pixel")
     supported("coordinate_transformation_mode", transform, "half_pixel", "output_half_pixel")
     supported("mode", mode, "avg", "max")
@@ -114,7 +122,7 @@ def roi_align(
 
 @operator("MaxRoiPool", widens=True)
 def max_roi_pool(x: Tensor, boxes: Tensor, *, pooled_shape: Sequence[int], spatial_scale: float = 1.0) -> Tensor:
-    """Points are as in `roi_align`, but the samples are whole pixels."""
+    """Take the maximum in each bin of each box. Points are laid out as in `roi_align`, but are whole pixels."""
     scaled = boxes.part(1, 1, 4) * spatial_scale
     corners = where(scaled < 0, -(0.5 - scaled).floor(), (scaled + 0.5).floor())
     axes, inside, any_inside = [], constant(True), constant(True)
@@ -147,6 +155,7 @@ def deformable_conv(
     pads: Sequence[int] = (),
     strides: Sequence[int] = (),
 ) -> Tensor:
+    """Sample the input at the displaced taps, as in im2col, and multiply by the weights."""
     filters, depth, *taps = integers(weight.shape, "weights' shape")
     window, _ = sliding_window(x, taps, "NOTSET", pads, strides, dilations)
     rank, batch = len(taps), x.shape[0]

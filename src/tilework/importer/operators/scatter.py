@@ -4,20 +4,20 @@ import math
 from collections.abc import Sequence
 
 from tilework.core import dtypes, symbolic
+from tilework.core.errors import require, supported
 from tilework.core.symbolic import Size
-from tilework.graph.assumptions import assume_at_most
 from tilework.graph.builder import Tensor, constant, iota, stack, where
-from tilework.graph.nodes import require
-from tilework.graph.serial import Scatter
+from tilework.graph.guards import guard_at_most
+from tilework.graph.scans import Scatter
+from tilework.importer.data_dependent_sizes import integers, sizes
 from tilework.importer.operators.indexing import element_offsets, tuple_offsets
-from tilework.importer.questions import integers, sizes
-from tilework.importer.registry import operator, supported
+from tilework.importer.registry import operator
 
 REDUCTIONS = {"none": None, "add": "add", "mul": "mul", "max": "maximum", "min": "minimum", "mean": "add"}
 
 
 def scatter(x: Tensor, indices: Tensor, updates: Tensor, reduction: str = "none") -> Tensor:
-    """The operands are shaped as for `Scatter`."""
+    """Build a `Scatter` node with an ONNX reduction. The operands must already have the shapes that the node takes."""
     supported("reduction", reduction, *REDUCTIONS)
     op = REDUCTIONS[reduction]
     if x.dtype == dtypes.bool_:
@@ -94,7 +94,7 @@ def max_unpool(
     inferred = [*x.shape[:2], *((size - 1) * stride + taps - a - b for size, taps, stride, a, b in axes)]
     shape = sizes(output_shape, "shape") if output_shape else inferred
     for size in shape:
-        assume_at_most(0, size, f"the shape {shape} has a negative size")
+        guard_at_most(0, size, f"the shape {shape} has a negative size")
     zeros = constant(0, x.dtype).broadcast([1, symbolic.product(shape), 1])
     places = _expect_shape(indices, x.shape, "indices").reshape([1, x.size])
     return scatter(zeros, places, x.reshape([1, x.size, 1])).reshape(shape)
@@ -117,7 +117,7 @@ def columns_to_image(
     offsets = constant(0, dtypes.int64)
     for axis, size in enumerate(padded):
         count = (size - (taps[axis] - 1) * dilations[axis] - 1) // strides[axis] + 1
-        assume_at_most(1, count, f"a block of {taps} does not fit an image of {space}")
+        guard_at_most(1, count, f"a block of {taps} does not fit an image of {space}")
         within = iota(taps[axis]).along(axis, 2 * rank) * dilations[axis]
         offsets = offsets * size + within + iota(count).along(rank + axis, 2 * rank) * strides[axis]
     batch, channels, count = x.shape[0], x.shape[1] // math.prod(taps), offsets.size
@@ -131,7 +131,10 @@ def columns_to_image(
 
 
 def _true_positions(mask: Tensor) -> Tensor:
-    """Each true element goes to its place in the running count, and the others to a spare place at the end."""
+    """The flat positions of a mask's true elements, by stream compaction. Their number is a data-dependent size.
+
+    A prefix sum gives each true element its place, and the others are scattered to a spare place at the end.
+    """
     length = mask.size
     earlier = mask.reshape([length]).cast(dtypes.int64).pad([1], [0]).scan("add", 0)
     (count,) = sizes(earlier.at(0, length), "number of results")

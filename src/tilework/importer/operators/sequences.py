@@ -1,27 +1,17 @@
-"""Sequences whose lengths and positions are known at compile time, which cost nothing. The host has the others."""
+"""Sequences whose lengths and positions are known at compile time, which cost nothing at run time.
+
+For any other, these raise `NeedsHost`, and `executor/host/sequences.py` takes over.
+"""
 
 import numpy as np
 
-from tilework.core.limits import MAX_UNROLLED
+from tilework.core.errors import require
+from tilework.executor.host.sequences import drops_axis, position, split_lengths
 from tilework.graph.builder import Tensor, concatenate, constant, stack
-from tilework.graph.nodes import require
+from tilework.importer.data_dependent_sizes import NeedsHost
 from tilework.importer.element_types import as_result, type_of
-from tilework.importer.questions import NeedsHost
-from tilework.importer.registry import Tensors, Value, operator
-
-
-def position(index: int, length: int, or_end: bool = False) -> int:
-    require(-length <= index < length + or_end, f"position {index} is out of range for a sequence of length {length}")
-    return index + length * (index < 0)
-
-
-def split_lengths(total: int, split: np.ndarray | None) -> list[int]:
-    if split is not None and split.ndim:
-        require(bool(split.sum() == total and (split >= 0).all()), f"cannot split {total} into {split.tolist()}")
-        return list(split.tolist())
-    each = 1 if split is None else int(split)
-    require(each > 0, f"cannot split into parts of {each}")
-    return [min(each, total - start) for start in range(0, total, each)]
+from tilework.importer.registry import TensorSequence, Value, operator
+from tilework.system.limits import MAX_UNROLLED
 
 
 def _constant(x: Tensor) -> np.ndarray:
@@ -31,45 +21,45 @@ def _constant(x: Tensor) -> np.ndarray:
 
 
 @operator("SequenceEmpty")
-def empty(*, dtype: int = 1) -> Tensors:
-    return Tensors()
+def empty(*, dtype: int = 1) -> TensorSequence:
+    return TensorSequence()
 
 
 @operator("SequenceConstruct")
-def construct(*parts: Tensor) -> Tensors:
-    return Tensors(parts)
+def construct(*parts: Tensor) -> TensorSequence:
+    return TensorSequence(parts)
 
 
 @operator("SequenceLength")
-def length(sequence: Tensors) -> Tensor:
+def length(sequence: TensorSequence) -> Tensor:
     return constant(np.int64(len(sequence)))
 
 
 @operator("SequenceAt")
-def at(sequence: Tensors, index: Tensor) -> Tensor:
+def at(sequence: TensorSequence, index: Tensor) -> Tensor:
     return sequence[position(_constant(index).item(), len(sequence))]
 
 
 @operator("SequenceInsert")
-def insert(sequence: Tensors, x: Tensor, index: Tensor | None = None) -> Tensors:
+def insert(sequence: TensorSequence, x: Tensor, index: Tensor | None = None) -> TensorSequence:
     place = position(_constant(index).item(), len(sequence), or_end=True) if index else len(sequence)
-    return Tensors([*sequence[:place], x, *sequence[place:]])
+    return TensorSequence([*sequence[:place], x, *sequence[place:]])
 
 
 @operator("SequenceErase")
-def erase(sequence: Tensors, index: Tensor | None = None) -> Tensors:
+def erase(sequence: TensorSequence, index: Tensor | None = None) -> TensorSequence:
     place = position(_constant(index).item() if index else -1, len(sequence))
-    return Tensors(sequence[:place] + sequence[place + 1 :])
+    return TensorSequence(sequence[:place] + sequence[place + 1 :])
 
 
 @operator("ConcatFromSequence")
-def join(sequence: Tensors, *, axis: int, new_axis: int = 0) -> Tensor:
+def join(sequence: TensorSequence, *, axis: int, new_axis: int = 0) -> Tensor:
     require(len(sequence) > 0, "the sequence is empty")
     return as_result((stack if new_axis else concatenate)(sequence, axis), type_of(sequence[0]))
 
 
 @operator("SplitToSequence")
-def split(x: Tensor, split: Tensor | None = None, *, axis: int = 0, keepdims: int = 1) -> Tensors:
+def split(x: Tensor, split: Tensor | None = None, *, axis: int = 0, keepdims: int = 1) -> TensorSequence:
     if not isinstance(total := x.shape[x.axis(axis)], int):
         raise NeedsHost
     given = _constant(split) if split else None
@@ -78,7 +68,9 @@ def split(x: Tensor, split: Tensor | None = None, *, axis: int = 0, keepdims: in
     lengths = split_lengths(total, given)
     starts = np.cumsum([0, *lengths]).tolist()
     parts = [x.slice(axis, start, size) for start, size in zip(starts, lengths, strict=False)]
-    return Tensors(as_result(part if keepdims or split else part.squeeze([axis]), type_of(x)) for part in parts)
+    if drops_axis(given, keepdims):
+        parts = [part.squeeze([axis]) for part in parts]
+    return TensorSequence(as_result(part, type_of(x)) for part in parts)
 
 
 @operator("Optional")

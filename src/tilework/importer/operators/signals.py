@@ -1,28 +1,28 @@
-"""Fourier transforms, as matrix products, and the mel scale."""
+"""Fourier transforms, computed as matmuls, and the mel scale."""
 
 import math
 
 from tilework.core import dtypes
 from tilework.core.dtypes import DType
+from tilework.core.errors import require
 from tilework.core.symbolic import Size
-from tilework.graph.assumptions import assume_at_most
 from tilework.graph.builder import Tensor, iota, stack, where
-from tilework.graph.nodes import require
+from tilework.graph.guards import guard_at_most
+from tilework.importer.data_dependent_sizes import integers, sizes
 from tilework.importer.element_types import convert, element_type
-from tilework.importer.questions import integers, sizes
 from tilework.importer.registry import operator
 
-_LONGEST_PRODUCT = 128  # a longer transform is split in two, as in a fast Fourier transform
+_LONGEST_MATMUL = 128  # a longer transform is split in two, as in a fast Fourier transform
 
 
-def _turns(rows: Size, columns: Size, period: Size, dtype: DType) -> Tensor:
+def _twiddle_factors(rows: Size, columns: Size, period: Size, dtype: DType) -> Tensor:
     """exp(-2 pi i row column / period), as [row, column, 2]."""
     steps = (iota(rows).along(0, 2) * iota(columns)).apply("rem", period)
     angles = steps.cast(dtypes.float64) * (-2 * math.pi) / period
     return stack([angles.apply("cos"), angles.apply("sin")], -1).cast(dtype)
 
 
-def _times(a: Tensor, b: Tensor) -> Tensor:
+def _complex_multiply(a: Tensor, b: Tensor) -> Tensor:
     (p, q), (r, s) = ((x.at(-1, 0), x.at(-1, 1)) for x in (a, b))
     return stack([p * r - q * s, p * s + q * r], -1)
 
@@ -32,16 +32,21 @@ def _conjugate(x: Tensor) -> Tensor:
 
 
 def _transform(x: Tensor, bins: Size) -> Tensor:
-    """The first bins of the transform of [..., length, 1 or 2], as [..., bins, 2]."""
+    """The first `bins` of the DFT of [..., length, 1 or 2], as [..., bins, 2].
+
+    A short transform is one matmul. A long one is split by Cooley-Tukey, if its length has factors.
+    """
     *batch, length, parts = x.shape
-    divisors = range(2, math.isqrt(length) + 1) if isinstance(length, int) and length > _LONGEST_PRODUCT else ()
+    divisors = range(2, math.isqrt(length) + 1) if isinstance(length, int) and length > _LONGEST_MATMUL else ()
     if first := max((each for each in divisors if length % each == 0), default=0):
         second = length // first
         columns = _transform(x.reshape([*batch, first, second, parts]).move_axis(-2, -3), first)
-        rows = _transform(_times(columns, _turns(second, first, length, x.dtype)).move_axis(-2, -3), second)
+        rows = _transform(
+            _complex_multiply(columns, _twiddle_factors(second, first, length, x.dtype)).move_axis(-2, -3), second
+        )
         return rows.move_axis(-2, -3).reshape([*batch, length, 2]).slice(-2, 0, bins)
-    turns = _turns(length, bins, length, x.dtype)
-    matrix = turns if parts == 1 else stack([turns, _conjugate(turns).flip(-1)], 1)
+    twiddles = _twiddle_factors(length, bins, length, x.dtype)
+    matrix = twiddles if parts == 1 else stack([twiddles, _conjugate(twiddles).flip(-1)], 1)
     product = x.reshape([*batch, 1, length * parts]) @ matrix.reshape([length * parts, bins * 2])
     return product.reshape([*batch, bins, 2])
 
@@ -61,7 +66,7 @@ def fourier(
     onesided: int = 0,
     opset: int,
 ) -> Tensor:
-    """Every length gets a plan of its own, with its own factors."""
+    """The discrete Fourier transform. Its length is compiled in, since the factorization depends on it."""
     if axis is None:
         axis = 1 if opset < 20 else -2
     (at,) = integers(axis, "axis") if isinstance(axis, Tensor) else [axis]
@@ -92,8 +97,8 @@ def short_time_fourier(
 ) -> Tensor:
     x = _complex_last(x.unsqueeze(-1) if x.rank == 2 else x)
     (step,), (length,) = sizes(frame_step, "step"), integers(frame_length or (window or x.at(0, 0)).shape[:1], "length")
-    assume_at_most(1, step, "its step must be positive")
-    assume_at_most(length, x.shape[1], f"a frame of {length} is longer than the signal {x.shape}")
+    guard_at_most(1, step, "its step must be positive")
+    guard_at_most(length, x.shape[1], f"a frame of {length} is longer than the signal {x.shape}")
     frames = x.take(iota((x.shape[1] - length) // step + 1).along(0, 2) * step + iota(length), 1)
     return _transform(frames * window.along(0, 2) if window else frames, length // 2 + 1 if onesided else length)
 

@@ -1,18 +1,22 @@
-"""ConvTranspose. The outputs at one phase of the stride are an ordinary convolution, with every so-many-th tap."""
+"""ConvTranspose, by polyphase decomposition.
+
+The outputs at one phase of the stride are an ordinary convolution with an evenly spaced subset of the taps. The phases
+are then interleaved and cropped.
+"""
 
 import itertools
 import math
 from collections.abc import Sequence
 
-from tilework.core.limits import unrolled
+from tilework.core.errors import require, supported
 from tilework.core.symbolic import Size, at_most
-from tilework.graph.assumptions import assume_at_most
 from tilework.graph.builder import Tensor, concatenate, constant
-from tilework.graph.nodes import Window, require
-from tilework.importer.operators.normalization import per_channel
-from tilework.importer.operators.windows import convolve
-from tilework.importer.questions import integers
-from tilework.importer.registry import operator, supported
+from tilework.graph.guards import guard_at_most
+from tilework.graph.nodes import Window
+from tilework.importer.data_dependent_sizes import integers
+from tilework.importer.operators.conv import convolve, per_channel
+from tilework.importer.registry import operator
+from tilework.system.limits import unrolled
 
 
 @operator("ConvTranspose", widens=True)
@@ -57,7 +61,7 @@ def transposed_conv(
         [*result.shape[:2], *(count * stride for count, stride in zip(counts, strides, strict=True))]
     )
     for axis, (start, size) in enumerate(crops):
-        assume_at_most(0, size, problem)
+        guard_at_most(0, size, problem)
         result = result.window(2 + axis, start, size)
     return result + offset if offset and not early else result
 
@@ -73,7 +77,7 @@ def _crop(
     auto_pad: str,
     output_shape: Sequence[int],
 ) -> tuple[Size, Size]:
-    """Where the result starts among all the sums along an axis, and its size."""
+    """The start and size of the result along one axis, within the full transposed convolution."""
     size, rank = x.shape[2 + axis], len(taps)
     whole = strides[axis] * (size - 1) + extra[axis] + (taps[axis] - 1) * dilations[axis] + 1
     if not output_shape and not auto_pad.startswith("SAME"):
@@ -92,7 +96,10 @@ def _phase(
     strides: Sequence[int],
     dilations: Sequence[int],
 ) -> Tensor:
-    """Output `q * stride + phase` reads input `q - (tap * dilation - phase) / stride`, where that is whole."""
+    """Compute the outputs at one phase of the stride, as a convolution.
+
+    Output `q * stride + phase` reads input `q - (tap * dilation - phase) / stride`, wherever that is a whole number.
+    """
     geometry = []
     for axis, (at, stride, dilation) in enumerate(zip(phase, strides, dilations, strict=True), 2):
         (length,), common = integers([filters.shape[axis]], "taps"), math.gcd(stride, dilation)
@@ -102,5 +109,5 @@ def _phase(
         used = range(firsts[0], length, stride // common)
         filters = filters.slice(axis, used[-1], len(used), -stride // common)
         geometry.append((len(used), 1, dilation // common, used[-1] * dilation // stride))
-    taps, ones, gaps, before = zip(*geometry, strict=True)
-    return convolve(x, filters, Window(taps, ones, gaps, before, tuple(counts)), group)
+    taps, ones, phase_dilations, before = zip(*geometry, strict=True)
+    return convolve(x, filters, Window(taps, ones, phase_dilations, before, tuple(counts)), group)

@@ -1,7 +1,9 @@
-"""Attention that never stores the score matrix.
+"""Flash attention on a CPU: the score matrix is never stored.
 
 It works on the transposed problem, with queries along the vector lanes. Keys and values are then read in place, one
 element at a time, and the softmax needs no sum across lanes. Only the queries and the result are transposed.
+
+A decoder's single query would leave all lanes but one idle. So there the lanes hold the heads that share their keys.
 """
 
 import math
@@ -10,24 +12,29 @@ from typing import Any
 
 import tilework.language as tl
 from tilework.kernels.scores import Masks, Spans, guarded, hides_keys, key_spans, row_scale, scored, visible, weight
-from tilework.language import Array, Tile, constexpr
-from tilework.language.arrays import Index
+from tilework.language import Array, Index, Tile, constexpr
 from tilework.language.jit import jit
 
 
 @dataclass(frozen=True)
 class AttentionTiling:
+    """The tile sizes of the CPU's attention kernel."""
+
     queries: int  # per program; a multiple of `side`
-    keys: int  # per block; a multiple of `key_rows`
-    key_rows: int
-    value_rows: int
-    side: int  # of the squares that are transposed
+    keys: int  # per block
+    key_rows: int  # the keys in a register tile of the scores
+    value_rows: int  # the columns of `value` in a register tile of the result
+    side: int  # of the squares that are transposed; the lanes of a vector
 
 
 @jit
 def add_values(
     result: Array, value: Array, weights: Array, start: Index, count: Tile, decay: Tile, row: Index, ROWS: constexpr
 ) -> None:
+    """Scale `ROWS` rows of the transposed `result` by `decay`, and add the weighted values of a block of keys.
+
+    The block is `count` keys from `start` on, and `weights` is [key in the block, query].
+    """
     queries = result.shape[1]
     acc = result.load([row, 0], [ROWS, queries]) * decay
     for key in tl.range(count, loop_unroll_factor=2):
@@ -38,16 +45,19 @@ def add_values(
 
 @jit
 def add_visible_values(
-    result: Array, value: Array, weights: Array, start: Index, count: Tile, decay: Tile, sight: Any
+    result: Array, value: Array, weights: Array, start: Index, count: Tile, decay: Tile, visibility: Any
 ) -> None:
-    """`add_values` for a block with a NaN or infinity among its values, which even a weight of 0 would pass on."""
+    """A slow `add_values` for all rows, which adds a value only for the queries that see its key.
+
+    It is for a block with a NaN or infinity among its values, which even a weight of 0 would pass on.
+    """
     queries = result.shape[1]
     for row in range(value.shape[1]):
         acc = result.load([row, 0], [1, queries]) * decay
         for key in range(count):
             element = value.load([start + key, row], [1, 1], inside=True)
             added = tl.dot(element, weights.load([key, 0], [1, queries]), acc)
-            acc = tl.where(sees(start + key, queries, *sight), added, acc)
+            acc = tl.where(sees(start + key, queries, *visibility), added, acc)
         result.store([row, 0], acc)
 
 
@@ -59,6 +69,7 @@ def sees(key: Index, QUERIES: constexpr, masks: Masks, spans: Spans, head: Tile,
 
 @jit
 def has_nan_or_infinity(value: Array, start: Index, count: Tile, LANES: constexpr) -> Tile:
+    """Whether any value of `count` keys from `start` on is not finite. Only such a value times 0 is not 0."""
     zeros = tl.zeros([LANES], value.dtype)
     for key in range(start, start + count):
         row = tl.zeros([LANES], value.dtype)
@@ -78,39 +89,87 @@ def attention(
     out: Array,
     S: constexpr,
     T: constexpr,
+    SINGLE: constexpr,
 ) -> None:
-    """The bias and mask are [head, key, query], and the rest [head, row, :]. A program takes some queries of one head.
+    """Compute `softmax(scores(query @ key^T)) @ value`, one block of keys at a time, skipping blocks that are hidden.
+
+    Arguments:
+        query: [head, query, depth].
+        key: [key head, key, depth]. `S.group` consecutive heads share one key head.
+        value: [key head, key, width].
+        masks: what hides keys or changes their scores. Its bias and mask are [head, key, query].
+        sinks: [head], one more score in each softmax, whose value is zero, or None.
+        out: [head, query, width].
+        S: a `Scoring`.
+        T: an `AttentionTiling`.
+        SINGLE: the tiling for a single query, one vector wide and with the same blocks of keys, or None.
+
+    Grid: (tiles of `T.queries` queries, head).
+    """
+    first, head = tl.program_id(0) * T.queries, tl.program_id(1)
+    operands = query, key[head // S.group], value[head // S.group], masks, sinks, out
+    if SINGLE is not None and query.shape[1] == 1:
+        if S.group == 1:
+            attend(*operands, head, first, S, SINGLE)
+        elif head % S.group % SINGLE.queries == 0:  # the programs of the other heads have nothing to do
+            heads = tl.minimum(head + tl.arange(0, SINGLE.queries)[None, :], (head // S.group + 1) * S.group - 1)
+            attend(*operands, heads, tl.zeros_like(heads), S, SINGLE)
+    else:
+        attend(*operands, head, first, S, T)
+
+
+@jit
+def square_at(head: Tile, first: Tile, lane: Index, column: Index) -> list[Index]:
+    """Where the rows for one vector of lanes lie in `query` or `out`."""
+    return [tl.trans(head), tl.trans(first), column] if head.shape else [head, first + lane, column]
+
+
+@jit
+def attend(
+    query: Array,
+    own_keys: Array,
+    own_values: Array,
+    masks: Masks,
+    sinks: Array | None,
+    out: Array,
+    head: Tile,
+    first: Tile,
+    S: constexpr,
+    T: constexpr,
+) -> None:
+    """Attend with the queries of `head` from `first` on. If those two are tiles, they give each lane's head and query.
 
     This is the online softmax: `peak` is the highest score so far, and `total` and `result` are relative to it.
     """
-    first, head = tl.program_id(0) * T.queries, tl.program_id(1)
-    own_keys, own_values = key[head // S.group], value[head // S.group]
-    keys, depth, width, dtype = key.shape[1], key.shape[2], value.shape[2], query.dtype
+    (keys, depth), width, dtype = own_keys.shape, own_values.shape[1], query.dtype
     queries = tl.scratch([tl.cdiv(depth, T.side) * T.side, T.queries], dtype)
-    scores = tl.scratch([T.keys, T.queries], dtype)
+    scores = tl.scratch([tl.cdiv(T.keys, T.key_rows) * T.key_rows, T.queries], dtype)
     result = tl.scratch([tl.cdiv(width, T.side) * T.side, T.queries], dtype)
     for lane in range(0, T.queries, T.side):
         for row in range(0, depth, T.side):
-            queries.store([row, lane], tl.trans(query.load([head, first + lane, row], [T.side, T.side])) * S.scale)
+            queries.store(
+                [row, lane], tl.trans(query.load(square_at(head, first, lane, row), [T.side, T.side])) * S.scale
+            )
     result.store([0, 0], tl.zeros(result.shape, dtype))
     peak, total = tl.full([1, T.queries], -math.inf, dtype), tl.zeros([1, T.queries], dtype)
     if sinks is not None:
         peak, total = total + sinks.load([head]), total + 1.0
     spans, begin, end = key_spans(masks, [head, first], [1, T.queries], keys, T.keys)
-    sight, live = (masks, spans, head, first, S), first + tl.arange(0, T.queries)[None, :] < query.shape[1]
-    leaves_out = S.masked_score is None and hides_keys(masks, S)
-    has_key = tl.zeros([1, T.queries], tl.int1) if leaves_out else keys > 0
+    visibility = masks, spans, head, first, S  # the last arguments of `sees`
+    is_query = (first if first.shape else first + tl.arange(0, T.queries)[None, :]) < query.shape[1]
+    omits_hidden = S.masked_score is None and hides_keys(masks, S)
+    has_key = tl.zeros([1, T.queries], tl.int1) if omits_hidden else keys > 0
 
     for start in range(begin, end, T.keys):
         count = tl.minimum(end - start, T.keys)
         needed: Tile | bool = True
         if hides_keys(masks, S):
-            some, every = tl.zeros([1, T.queries], tl.int1), live
+            some, every = tl.zeros([1, T.queries], tl.int1), is_query
             for row in range(count):
-                seen = sees(start + row, T.queries, *sight)
+                seen = sees(start + row, T.queries, *visibility)
                 some, every = some | seen, every & seen
-            needed = tl.max(some & live)
-            if leaves_out:
+            needed = tl.max(some & is_query)
+            if omits_hidden:
                 has_key |= some
             elif not needed:
                 needed = has_nan_or_infinity(own_values, start, count, T.side)
@@ -135,11 +194,11 @@ def attention(
                 total += weights
 
             operands = result, own_values, scores, start, count, guarded(decay, S)
-            spoiled: Tile | bool = False
-            if leaves_out and tl.max(every != live):
-                spoiled = has_nan_or_infinity(own_values, start, count, T.side)
-            if spoiled:
-                add_visible_values(*operands, sight)
+            has_nonfinite: Tile | bool = False
+            if omits_hidden and tl.max(every != is_query):
+                has_nonfinite = has_nan_or_infinity(own_values, start, count, T.side)
+            if has_nonfinite:
+                add_visible_values(*operands, visibility)
             else:
                 tail = width % T.value_rows
                 for row in range(0, width - tail, T.value_rows):
@@ -152,4 +211,4 @@ def attention(
     for lane in range(0, T.queries, T.side):
         scale = scales.load([0, lane], [T.side])
         for row in range(0, width, T.side):
-            out.store([head, first + lane, row], tl.trans(result.load([row, lane], [T.side, T.side]) * scale))
+            out.store(square_at(head, first, lane, row), tl.trans(result.load([row, lane], [T.side, T.side]) * scale))

@@ -1,4 +1,4 @@
-"""Where ONNX Runtime defines its exceptions and options."""
+"""Re-exports the exceptions and options from the module in which ONNX Runtime defines them."""
 
 from tilework.compat.onnxruntime.arguments import ModelMetadata, NodeArg  # noqa: F401
 from tilework.compat.onnxruntime.errors import *  # noqa: F403

@@ -4,31 +4,34 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilework.core import dtypes
-from tilework.core.limits import unrolled
+from tilework.core.errors import require, supported
 from tilework.core.symbolic import Size, maximum
-from tilework.graph.assumptions import guess_at_most, guess_equal
 from tilework.graph.builder import Tensor, concatenate, constant, from_sizes, iota, stack, where
-from tilework.graph.nodes import require
+from tilework.graph.guards import speculate_at_most, speculate_equal
+from tilework.importer.data_dependent_sizes import integers, sizes
 from tilework.importer.operators import attention as standard
 from tilework.importer.operators.attention import attend, merge_heads, split_heads
 from tilework.importer.operators.indexing import checked_lengths, checked_range
 from tilework.importer.operators.microsoft.quantized import scaled_integer_matmul
 from tilework.importer.operators.normalization import rms_norm
 from tilework.importer.operators.scatter import scatter
-from tilework.importer.questions import integers, sizes
-from tilework.importer.registry import MICROSOFT, operator, supported
+from tilework.importer.registry import MICROSOFT, operator
+from tilework.system.limits import unrolled
 
 _MASKED = -10000.0
 
 
 def _unmasked_keys(mask: Tensor, q: Tensor, k: Tensor) -> Tensor:
-    """A mask of one axis gives the end of each row's keys, and perhaps then their starts."""
+    """Turn any form of key mask into booleans that broadcast to the scores.
+
+    A mask of one axis gives the end of each row's keys, optionally followed by their starts.
+    """
     batch, queries, keys = q.shape[0], q.shape[2], k.shape[2]
     if mask.rank > 1:
         require(mask.rank < 4, f"a mask of shape {mask.shape} is not supported")
         return (mask > 0).reshape([mask.shape[0], 1, queries if mask.rank == 3 else 1, keys])
     places = iota(keys).cast(mask.dtype)
-    if guess_at_most(mask.size, batch, usually=True):
+    if speculate_at_most(mask.size, batch, usually=True):
         return places < mask.expect(0, batch, f"the mask {mask.shape} does not fit the batch").along(0, 4)
     bounds = mask.expect(0, 2 * batch, f"a mask of shape {mask.shape} is not supported").reshape([2, batch])
     return (places < bounds.at(0, 0).along(0, 4)) & (places >= bounds.at(0, 1).along(0, 4))
@@ -37,7 +40,10 @@ def _unmasked_keys(mask: Tensor, q: Tensor, k: Tensor) -> Tensor:
 def _attend(
     operands: Sequence[Tensor], mask: Tensor | None, bias: Tensor | None, past: Size | None, scale: float, masked: float
 ) -> Tensor:
-    """If there is a `past`, the first query sees that many keys and one more, and each later query another."""
+    """Attend as ONNX Runtime does, adding `masked` to the scores of masked keys, and merge the heads.
+
+    If `past` is given, attention is causal: the first query sees `past + 1` keys, and each later query one more.
+    """
     q, k, v = operands
     kept = None
     if mask and not (mask.rank == 2 and mask.shape[1] == 1):  # one element for all of a row's keys masks none of them
@@ -69,6 +75,7 @@ def _self_attention(
     scale: float = 0.0,
     unidirectional: int = 0,
 ) -> list[Tensor | None]:
+    """Attend over a joint projection of queries, keys and values. Also returns the new key-value cache."""
     supported("do_rotary", do_rotary, 0)
     supported("past_present_share_buffer", past_present_share_buffer, 0)
     widths = qkv_hidden_sizes or integers([projected.shape[-1] // 3], "width") * 3
@@ -127,7 +134,7 @@ def multi_head_attention(
     unidirectional: int = 0,
 ) -> list[Tensor]:
     require(bool(past_key) == bool(past_value), "the past keys and values must be given together")
-    parts = [part for x in (query, key, value) if x for part in _unpacked(x)]
+    parts = [part for x in (query, key, value) if x for part in _split_qkv(x)]
     require(len(parts) == 3, "it needs a query, a key and a value")
     if shift:  # keys and values that are already split into heads have had theirs
         width = parts[0].shape[-1]
@@ -136,13 +143,13 @@ def multi_head_attention(
     queries, new_keys, earlier = q.shape[2], k.shape[2], None
     if past_key and past_value:
         k, v = concatenate([past_key, k], 2), concatenate([past_value, v], 2)
-    if unidirectional and (guess_equal(queries, new_keys, usually=True) or not guess_equal(queries, 1)):
+    if unidirectional and (speculate_equal(queries, new_keys, usually=True) or not speculate_equal(queries, 1)):
         earlier = k.shape[2] - new_keys  # a lone query sees every key, however many are new
     return [_attend((q, k, v), mask, bias, earlier, scale, mask_filter_value), k, v]
 
 
-def _unpacked(x: Tensor) -> list[Tensor]:
-    """A tensor of five axes holds two or three of the query, key and value."""
+def _split_qkv(x: Tensor) -> list[Tensor]:
+    """Split a tensor of five axes into the two or three of query, key and value that it holds."""
     if x.rank != 5:
         return [x]
     (count,) = integers(x.shape[3:4], "packing")
@@ -162,15 +169,18 @@ def rotary_embedding(
     rotary_embedding_dim: int = 0,
     scale: float = 1.0,
 ) -> Tensor:
-    """`is_packed_batching` only lets a row be longer than the tables, which it may always be."""
+    """ONNX Runtime's rotary embedding, in terms of the standard one.
+
+    `is_packed_batching` is ignored: it only lets a row be longer than the tables, which is always allowed here.
+    """
     supported("scale", scale, 1)
     if positions.rank < 2:
         positions = (positions.reshape(()) + iota(x.shape[-2])).unsqueeze(0)
     width, half = integers([x.shape[-1], cosines.shape[-1]], "size of heads")
-    heads, turned = num_heads or width // (2 * half), rotary_embedding_dim or 2 * half
-    options = {"interleaved": interleaved, "num_heads": heads, "rotary_embedding_dim": turned}
+    heads, rotated = num_heads or width // (2 * half), rotary_embedding_dim or 2 * half
+    options = {"interleaved": interleaved, "num_heads": heads, "rotary_embedding_dim": rotated}
     return standard.rotary_embedding(
-        x, cosines.part(1, 0, turned // 2), sines.part(1, 0, turned // 2), positions, **options
+        x, cosines.part(1, 0, rotated // 2), sines.part(1, 0, rotated // 2), positions, **options
     )
 
 
@@ -211,9 +221,10 @@ def group_query_attention(
     softcap: float = 0.0,
     v_quant_type: str = "NONE",
 ) -> list[Tensor]:
-    """Each row of the batch has a past of its own length, which the new keys follow directly.
+    """Grouped-query attention with a key-value cache.
 
-    A layer that shares another's cache brings no new keys. Its queries' own keys are then the last of the past.
+    Each row of the batch has a past of its own length, which the new keys follow directly. A layer that shares
+    another's cache brings no new keys. Its queries' own keys are then the last of the past.
     """
     supported("k_quant_type", k_quant_type.upper(), "NONE")
     supported("v_quant_type", v_quant_type.upper(), "NONE")
@@ -232,21 +243,23 @@ def group_query_attention(
         q = rms_norm(q, query_gain, epsilon=q_norm_epsilon or qk_norm_epsilon)
         k = rms_norm(k, key_gain, epsilon=k_norm_epsilon or qk_norm_epsilon)
     batch, _, count, _ = q.shape
-    borrows = not guess_equal(k.shape[2], count, usually=k.shape[2] != 0)
+    shares_cache = not speculate_equal(k.shape[2], count, usually=k.shape[2] != 0)
     problem = f"queries of {query.shape} need as many new keys and values, or none and a past"
-    require(bool(past_key and past_value) or not borrows, problem)
-    k, v = (x.expect(2, 0 if borrows else count, problem) for x in (k, v))
+    require(bool(past_key and past_value) or not shares_cache, problem)
+    k, v = (x.expect(2, 0 if shares_cache else count, problem) for x in (k, v))
     (total,), held = sizes(total_length, "total length"), past_key.shape[2] if past_key else 0
-    keys = iota(total if guess_at_most(held, total, usually=True) else held)
-    room = held if borrows else maximum(held, total)
+    keys = iota(total if speculate_at_most(held, total, usually=True) else held)
+    room = held if shares_cache else maximum(held, total)
     ends = checked_lengths(last_keys.cast(dtypes.int64) + 1, room).reshape([batch, 1, 1, 1])
     is_prompt = total_length.reshape(()).equal(count)  # which has no past, whatever its lengths say
     starts = checked_range(where(is_prompt, 0, ends - count), held, "length of the past")
     if do_rotary and cosines and sines:
         at = _given_positions(positions, is_prompt, count) if positions else starts.reshape([batch, 1]) + iota(count)
         q = rotary_embedding(q, at, cosines, sines, interleaved=rotary_interleaved)
-        k = k if borrows else rotary_embedding(k, at, cosines, sines, interleaved=rotary_interleaved)
-    k, v = (_appended(past, new, ends if borrows else starts, keys) for past, new in ((past_key, k), (past_value, v)))
+        k = k if shares_cache else rotary_embedding(k, at, cosines, sines, interleaved=rotary_interleaved)
+    k, v = (
+        _appended(past, new, ends if shares_cache else starts, keys) for past, new in ((past_key, k), (past_value, v))
+    )
     if bias:  # it must cover the keys that are seen, and no causal query sees a key beyond the last query's own
         seen = where(ends > starts + count, starts + count, ends) if causal else ends
         ends = checked_range(seen, bias.shape[-1], "number of keys under the bias")
@@ -267,14 +280,18 @@ def group_query_attention(
 
 
 def _given_positions(positions: Tensor, is_prompt: Tensor, count: Size) -> Tensor:
-    """In the first prompt, where every key is new, all rows count on from the very first position."""
+    """The rotary positions, from the `positions` input. In the first prompt, all rows count on from its first value."""
     first = positions.reshape([positions.size]).at(0, 0)
     return where(is_prompt, first + iota(count), positions.with_rank(2))
 
 
 def _appended(past: Tensor | None, new: Tensor, starts: Tensor, keys: Tensor) -> Tensor:
+    """Write new keys or values into the cache at each row's start position, and zero everything after them."""
     batch, heads, count, depth = new.shape
-    kept = past.window(2, 0, keys.size) if past else constant(0, new.dtype).broadcast([batch, heads, keys.size, depth])
+    kept = constant(0, new.dtype).broadcast([batch, heads, keys.size, depth])
+    if past:  # it is never longer than `keys`, and with no slice after the padding all is one pass over the cache
+        past = past.expect(3, depth, f"a past of {past.shape} does not fit heads of {depth}")
+        kept = past.pad([0] * 4, [0, 0, keys.size - past.shape[2], 0])
     places = (starts.reshape([batch, 1, 1]) + iota(count)).broadcast([batch, heads, count])
     cleared = where(keys.along(2, 4) < starts, kept, 0).broadcast_to([batch, heads, keys.size, depth])
     rows = batch * heads

@@ -1,25 +1,42 @@
-"""Weights that are quantized in blocks, with several codes to a byte."""
+"""MatMulNBits and GatherBlockQuantized, whose weights are quantized in blocks with several codes to a byte."""
+
+import numpy as np
 
 from tilework.core import dtypes
+from tilework.core.errors import require, supported
 from tilework.core.symbolic import Size, ceil_div, product
+from tilework.graph.block_formats import UNIT, BlockWeights, nbits_format
+from tilework.graph.block_nodes import BlockMatMul
 from tilework.graph.builder import Tensor, constant, iota, where
-from tilework.graph.nodes import Const, PackedMatMul, require
+from tilework.graph.nodes import BlockQuantizedMatMul, Const
+from tilework.importer.data_dependent_sizes import array, integers
 from tilework.importer.element_types import as_result, type_of
 from tilework.importer.operators.quantization import dequantize
-from tilework.importer.questions import array, integers
-from tilework.importer.registry import MICROSOFT, operator, supported
+from tilework.importer.registry import MICROSOFT, operator
+
+_INT8_ACCURACY = 4  # the levels below it permit 16-bit floats, which would be no faster
 
 
-def _unpacked(packed: Tensor, bits: int, count: Size) -> Tensor:
-    """The first `count` codes along the last axis, lowest bits first."""
-    codes = packed.unsqueeze(-1) >> constant(range(0, 8, bits), dtypes.uint8) & (1 << bits) - 1
-    return codes.reshape([*packed.shape[:-1], packed.shape[-1] * 8 // bits]).part(-1, 0, count)
+def _split_codes(code_bytes: Tensor, bits: int, count: Size) -> Tensor:
+    """Split bytes into codes of `bits` bits, lowest first, and keep the first `count` along the last axis."""
+    codes = code_bytes.unsqueeze(-1) >> constant(range(0, 8, bits), dtypes.uint8) & (1 << bits) - 1
+    return codes.reshape([*code_bytes.shape[:-1], code_bytes.shape[-1] * 8 // bits]).part(-1, 0, count)
+
+
+def _block_weights(codes: np.ndarray, scales: np.ndarray, zeros: np.ndarray, bits: int) -> BlockWeights:
+    """MatMulNBits' constants in the table's form, where a zero point other than the usual one is an offset."""
+    shifts = 2 ** (bits - 1) - zeros
+    form = nbits_format(bits, codes.shape[2] * 8 // bits, has_offsets=bool(shifts.any()))
+    with np.errstate(over="ignore"):
+        halves = scales.astype(np.float16)
+    factors = halves if np.array_equal(halves, scales) else scales
+    return BlockWeights(form, (codes, factors, *([shifts * scales] if form.offsets else [])))
 
 
 @operator("MatMulNBits", domain=MICROSOFT, widens=True)
-def packed_matmul(
+def matmul_nbits(
     a: Tensor,
-    packed: Tensor,
+    code_bytes: Tensor,
     scales: Tensor,
     zeros: Tensor | None = None,
     groups: Tensor | None = None,
@@ -32,26 +49,32 @@ def packed_matmul(
     block_size: int,
     weight_prepacked: int = 0,
 ) -> Tensor:
-    """`accuracy_level` only permits less precision. The product is always float32."""
+    """Multiply by block-quantized weights: in float32, or at `accuracy_level` 4 with activations in int8."""
     supported("bits", bits, 2, 4, 8)
     supported("weight_prepacked", weight_prepacked, 0)
     require(block_size > 0 and block_size % 16 == 0, f"block_size={block_size} is not a multiple of 16")
     blocks, rows = -(-K // block_size), product(a.shape[:-1])
     x = a.expect(-1, K, f"cannot multiply {a.shape} by weights of depth {K}").reshape([rows, K])
-    packed, scales = packed.reshape([N, blocks, block_size * bits // 8]), scales.reshape([N, blocks])
+    code_bytes, scales = code_bytes.reshape([N, blocks, block_size * bits // 8]), scales.reshape([N, blocks])
     if zeros and zeros.dtype == dtypes.uint8:
         table = zeros.reshape([N, ceil_div(blocks * bits, 8)])
-        zeros = _unpacked(table, bits, blocks)
+        zeros = _split_codes(table, bits, blocks)
         if table.value is not None:  # folding declines what grows this much
             zeros = constant(array(zeros, "zero points"))
     points = zeros.reshape([N, blocks]).cast(a.dtype) if zeros else constant([[2 ** (bits - 1)]], a.dtype)
-    match packed.node, scales.node, points.node:
+    match code_bytes.node, scales.node, points.node:
         case Const() as codes, Const() as factors, Const() as centres if not groups and K:
             whole = x.pad([0, 0], [0, blocks * block_size - K])
-            result = Tensor(PackedMatMul(whole.node, codes, factors, centres, bits))
+            has_whole_units = blocks * block_size % UNIT == 0 and (block_size == UNIT // 2 or block_size % UNIT == 0)
+            if accuracy_level == _INT8_ACCURACY and has_whole_units and N:
+                result = Tensor(
+                    BlockMatMul(whole.node, _block_weights(codes.value, factors.value, centres.value, bits))
+                )
+            else:
+                result = Tensor(BlockQuantizedMatMul(whole.node, codes, factors, centres, bits))
         case _:
             owners = groups.part(0, 0, K) if groups else iota(K) / block_size
-            numbers = _unpacked(packed.reshape([N, packed.size // N]), bits, K).cast(a.dtype)
+            numbers = _split_codes(code_bytes.reshape([N, code_bytes.size // N]), bits, K).cast(a.dtype)
             weights = (numbers - (points.take(owners, 1) if zeros else points)) * scales.take(owners, 1)
             result = x @ weights.swap_last_axes()
     return (result + bias if bias else result).reshape([*a.shape[:-1], N])
@@ -69,13 +92,13 @@ def gather_blocks(
     gather_axis: int = 0,
     quantize_axis: int = 1,
 ) -> Tensor:
-    """Only what is picked is dequantized. An index out of range gives zeros."""
-    along, across, is_packed = data.axis(gather_axis), data.axis(quantize_axis), type_of(data) == dtypes.uint8
+    """Gather from block-quantized data, dequantizing only what is picked. An index out of range gives zeros."""
+    along, across, is_sub_byte = data.axis(gather_axis), data.axis(quantize_axis), type_of(data) == dtypes.uint8
     size, result_type = data.shape[along], type_of(scales)
     valid = (indices >= -size) & (indices < size)
     picks = where(valid, indices, 0).cast(dtypes.int64)
     block = block_size or data.shape[across]
-    require(not is_packed or along < across == data.rank - 1, "packed data has its blocks along its last axis only")
+    require(not is_sub_byte or along < across == data.rank - 1, "packed data has its blocks along its last axis only")
     owners = where(picks < 0, picks + size, picks) / block if along == across else picks
     codes, points = data.take(picks, along), zeros and zeros.take(owners, along)
     factors = scales.take(owners if scales.shape[along] != 1 else owners * 0, along)
@@ -83,10 +106,12 @@ def gather_blocks(
         result = (codes.cast(scales.dtype) - (points.cast(scales.dtype) if points else 0)) * factors
     else:
         axis = across if across < along else across - data.rank
-        if is_packed:
+        if is_sub_byte:
             supported("bits", bits, 2, 4, 8)
-            codes = _unpacked(codes, bits, codes.shape[-1] * 8 // bits)
-            points = _unpacked(points, bits, factors.shape[-1]) if points else constant(2 ** (bits - 1), dtypes.uint8)
+            codes = _split_codes(codes, bits, codes.shape[-1] * 8 // bits)
+            points = (
+                _split_codes(points, bits, factors.shape[-1]) if points else constant(2 ** (bits - 1), dtypes.uint8)
+            )
         (length,) = integers([block], "block size")
         result = dequantize(codes, factors, points, axis=axis, block_size=length)
     return as_result(where(valid.reshape([*valid.shape, *[1] * (data.rank - along - 1)]), result, 0), result_type)

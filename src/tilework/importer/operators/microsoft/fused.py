@@ -1,14 +1,16 @@
-"""Fused activations, products and norms, taken apart again: the engine fuses as it sees fit."""
+"""ONNX Runtime's fused activations, matmuls, convolutions and norms, taken apart for the compiler to fuse again."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from tilework.core import dtypes
+from tilework.core.errors import require
 from tilework.graph.builder import Tensor, constant, iota
-from tilework.graph.nodes import require
 from tilework.importer.element_types import as_result, type_of
-from tilework.importer.operators import activations, normalization, products, windows
+from tilework.importer.operators import activations, normalization, pool
+from tilework.importer.operators.conv import conv
 from tilework.importer.operators.indexing import take_rows
+from tilework.importer.operators.matmul import gemm
 from tilework.importer.operators.quantization import dequantize
 from tilework.importer.registry import MICROSOFT, OPERATORS, operator
 
@@ -63,6 +65,7 @@ def fused_matmul(
 
 
 def _activated(x: Tensor, name: str, *in_order: float, **by_name: float) -> Tensor:
+    """Apply the ONNX operator `name`, if one is named, with its parameters in order or by name."""
     if not name:
         return x
     require(("", name) in OPERATORS, f"activation={name!r} is not supported")
@@ -72,7 +75,7 @@ def _activated(x: Tensor, name: str, *in_order: float, **by_name: float) -> Tens
     return result
 
 
-@operator("FusedGemm", domain=MICROSOFT, widens=True, forwards_to=products.gemm)
+@operator("FusedGemm", domain=MICROSOFT, widens=True, forwards_to=gemm)
 def fused_gemm(
     a: Tensor,
     b: Tensor,
@@ -86,10 +89,10 @@ def fused_gemm(
 ) -> Tensor:
     parameters = {"alpha": activation_alpha, "beta": activation_beta, "gamma": activation_gamma}
     given = {name: value for name, value in parameters.items() if value is not None}
-    return _activated(products.gemm(a, b, c, **options), activation, **given)
+    return _activated(gemm(a, b, c, **options), activation, **given)
 
 
-@operator("FusedConv", domain=MICROSOFT, widens=True, forwards_to=windows.conv)
+@operator("FusedConv", domain=MICROSOFT, widens=True, forwards_to=conv)
 def fused_conv(
     x: Tensor,
     weight: Tensor,
@@ -100,18 +103,18 @@ def fused_conv(
     activation_params: Sequence[float] = (),
     **geometry: Any,
 ) -> Tensor:
-    result = windows.conv(x, weight, bias, **geometry)
+    result = conv(x, weight, bias, **geometry)
     return _activated(result + skip if skip else result, activation, *activation_params)
 
 
-@operator("NhwcConv", domain=MICROSOFT, widens=True, forwards_to=windows.conv)
+@operator("NhwcConv", domain=MICROSOFT, widens=True, forwards_to=conv)
 def channels_last_conv(x: Tensor, weight: Tensor, bias: Tensor | None = None, **geometry: Any) -> Tensor:
-    return windows.conv(x.move_axis(-1, 1), weight.move_axis(-1, 1), bias, **geometry).move_axis(1, -1)
+    return conv(x.move_axis(-1, 1), weight.move_axis(-1, 1), bias, **geometry).move_axis(1, -1)
 
 
-@operator("NhwcMaxPool", domain=MICROSOFT, forwards_to=windows.max_pool)
+@operator("NhwcMaxPool", domain=MICROSOFT, forwards_to=pool.max_pool)
 def channels_last_max_pool(x: Tensor, **geometry: Any) -> Tensor:
-    return windows.max_pool(x.move_axis(-1, 1), **geometry)[0].move_axis(1, -1)
+    return pool.max_pool(x.move_axis(-1, 1), **geometry)[0].move_axis(1, -1)
 
 
 @operator("GroupNorm", domain=MICROSOFT, widens=True, typed_by=0)
@@ -141,7 +144,10 @@ def skip_layer_norm(
     *,
     epsilon: float = _EPSILON,
 ) -> list[Tensor]:
-    """Gives the result, each row's mean and inverse deviation in float32, and the sum that was normalized."""
+    """Layer-normalize `x + bias + skip`.
+
+    Returns the result, each row's mean and inverse deviation in float32, and the sum that was normalized.
+    """
     total = (x + bias if bias else x) + skip
     return [*normalization.layer_norm(total, scale, shift, epsilon=epsilon), as_result(total, type_of(x))]
 
@@ -150,7 +156,7 @@ def skip_layer_norm(
 def skip_rms_norm(
     x: Tensor, skip: Tensor, scale: Tensor, bias: Tensor | None = None, *, epsilon: float = _EPSILON
 ) -> list[Tensor]:
-    """As `skip_layer_norm`, about a mean of 0."""
+    """RMS-normalize `x + bias + skip`. The results are those of `skip_layer_norm`, with a mean of 0."""
     total = (x + bias if bias else x) + skip
     result, inverse = normalization.simplified_layer_norm(total, scale, epsilon=epsilon)
     return [result, constant(0, inverse.dtype).broadcast(inverse.shape), inverse, as_result(total, type_of(x))]
@@ -160,7 +166,7 @@ def skip_rms_norm(
 def embed(
     ids: Tensor,
     segment_ids: Tensor | None,
-    words: Tensor,
+    tokens: Tensor,
     positions: Tensor,
     segments: Tensor | None,
     scale: Tensor,
@@ -171,7 +177,7 @@ def embed(
     epsilon: float = _EPSILON,
     mask_index_type: int = 1,
 ) -> list[Tensor]:
-    total = take_rows(words, ids, "token") + take_rows(positions, position_ids or iota(ids.shape[1]), "position")
+    total = take_rows(tokens, ids, "token") + take_rows(positions, position_ids or iota(ids.shape[1]), "position")
     if segments and segment_ids:
         total = total + take_rows(segments, segment_ids, "segment")
     lengths = mask.equal(1).cast(dtypes.int32).sum([1]).squeeze([1]) if mask else constant(0, dtypes.int32)
@@ -182,5 +188,5 @@ def embed(
 def quantized_embed(ids: Tensor, segment_ids: Tensor | None, *rest: Any, epsilon: float = _EPSILON) -> list[Tensor]:
     triples = zip(rest[:5], rest[6:11], rest[11:], strict=True)
     tables: list[Any] = [codes and dequantize(codes, scale, zero) for codes, scale, zero in triples]
-    words, positions, segments, scale, shift = tables
-    return embed(ids, segment_ids, words, positions, segments, scale, shift, rest[5], epsilon=epsilon)[:2]
+    tokens, positions, segments, scale, shift = tables
+    return embed(ids, segment_ids, tokens, positions, segments, scale, shift, rest[5], epsilon=epsilon)[:2]

@@ -1,4 +1,4 @@
-"""What ONNX Runtime's quantizer writes in its QOperator format, and its dynamic products."""
+"""The operators of ONNX Runtime's QOperator format, and its dynamically quantized matmuls."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -6,7 +6,9 @@ from typing import Any
 from tilework.core import dtypes
 from tilework.graph.builder import Tensor, concatenate, constant, where
 from tilework.graph.scaling import times_scales
-from tilework.importer.operators import activations, normalization, products, windows
+from tilework.importer.operators import activations, normalization, pool
+from tilework.importer.operators.conv import conv
+from tilework.importer.operators.matmul import gemm
 from tilework.importer.operators.quantization import (
     centred,
     dequantize,
@@ -39,7 +41,7 @@ def quantized_gemm(
     transB: int = 0,
 ) -> Tensor:
     a, b = a.swap_last_axes() if transA else a, b.swap_last_axes() if transB else b
-    sums = products.gemm(centred(a, a_zero, 0), centred(b, b_zero, 1), bias)
+    sums = gemm(centred(a, a_zero, 0), centred(b, b_zero, 1), bias)
     real = times_scales(sums.cast(dtypes.float32), a_scale, b_scale, constant(alpha, dtypes.float32))
     return _requantize(real, scale, zero, a) if scale else real
 
@@ -83,8 +85,8 @@ def _register_unary(name: str, function: Callable[..., Tensor]) -> None:
 
 _register_binary("QLinearAdd", "add")
 _register_binary("QLinearMul", "mul")
-_register_unary("QLinearAveragePool", windows.average_pool)
-_register_unary("QLinearGlobalAveragePool", windows.global_average_pool)
+_register_unary("QLinearAveragePool", pool.average_pool)
+_register_unary("QLinearGlobalAveragePool", pool.global_average_pool)
 _register_unary("QLinearLeakyRelu", activations.leaky_relu)
 _register_unary("QLinearSigmoid", lambda x: x.apply("sigmoid"))
 _register_unary("QLinearSoftmax", lambda x, *, opset, axis=-1: normalization.softmax(x, axis=axis, opset=opset))
@@ -103,7 +105,7 @@ def quantized_where(condition: Tensor, *rest: Tensor) -> Tensor:
     return quantize(where(condition, dequantize(*rest[:3]), dequantize(*rest[3:6])), *rest[6:])
 
 
-@operator("QLinearConv", domain=MICROSOFT, forwards_to=windows.conv)
+@operator("QLinearConv", domain=MICROSOFT, forwards_to=conv)
 def quantized_conv_in_any_order(x: Tensor, *rest: Tensor, channels_last: int = 0, **geometry: Any) -> Tensor:
     result = quantized_conv(x.move_axis(-1, 1) if channels_last else x, *rest, **geometry)
     return result.move_axis(1, -1) if channels_last else result

@@ -1,0 +1,1 @@
+"""`tilework bench`: times Tilework and its peers, each in a process of its own."""

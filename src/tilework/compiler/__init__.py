@@ -1,0 +1,1 @@
+"""Graph to plan. `pipeline.py` calls each stage in order."""

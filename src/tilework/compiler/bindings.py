@@ -1,0 +1,104 @@
+"""`tilework.Binding`: how a plugin says which method, configuration and kernel compute one node of a model."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
+
+from tilework.core.errors import InputError
+from tilework.graph.nodes import Node
+from tilework.language.jit import Kernel
+
+ELEMENTWISE = "elementwise"  # the method of a launch that only computes an expression into memory
+_OPERAND = re.compile(r"(\w+)\[((?:(?:\d+|\?),)*(?:\d+|\?)?)\]")
+
+
+@dataclass(frozen=True, eq=False)
+class Binding:
+    """Says how one node of a model is computed. A plugin lists these in `BINDINGS`.
+
+    `tilework eject` and `tilework tune --save` write them.
+
+    - `node` is the ONNX node that `tilework inspect` lists first for a step, and `method` the method that it shows.
+    - `config` sets the method's tile sizes. Packing and the grid follow from them. A setting that the method lacks is
+      passed to the kernels that have a parameter of that name.
+    - `kernels` maps the names of the method's kernels to replacements, which take the same arguments by name.
+    - `grids` maps such names to functions, which get the arguments as a dict and return the grid.
+    - `operands` are the types that the node's operands must have, as in "float32[?, 3, 224, 224]".
+    - `only_on` names a CPU level or a GPU architecture. On any other, the binding is ignored.
+    """
+
+    node: str
+    method: str
+    _: KW_ONLY
+    config: Mapping[str, Any] = field(default_factory=dict)
+    kernels: Mapping[str, Kernel[..., None]] = field(default_factory=dict)
+    grids: Mapping[str, Callable[[dict[str, Any]], Sequence[Any]]] = field(default_factory=dict)
+    operands: Sequence[str] | None = None
+    only_on: str | None = None
+
+    def __post_init__(self) -> None:
+        def require(condition: object, field: str, wanted: str) -> None:
+            if not condition:
+                raise InputError(f"in the binding of {self.node!r}, {field} must be {wanted}: {getattr(self, field)!r}")
+
+        def maps_to(values: Any, test: Callable[[Any], bool]) -> bool:
+            return isinstance(values, Mapping) and all(isinstance(k, str) and test(v) for k, v in values.items())
+
+        require(isinstance(self.node, str), "node", "a name")
+        require(isinstance(self.method, str), "method", "a name")
+        require(isinstance(self.only_on, str | None), "only_on", "a name")
+        require(maps_to(self.config, is_hashable), "config", "a dict of constants")
+        require(maps_to(self.kernels, lambda x: isinstance(x, Kernel)), "kernels", "a dict of plain @jit kernels")
+        require(maps_to(self.grids, callable), "grids", "a dict of functions")
+        require(self.grids.keys() <= self.kernels.keys(), "grids", "for names that are in kernels")
+        is_list = isinstance(self.operands, list | tuple) and all(map(_parsed, self.operands))
+        require(self.operands is None or is_list, "operands", 'a list of types, such as ["float32[?, 8]"]')
+
+
+def anchor_of(node: Node) -> str:
+    """The name of a node's anchor, which is the first ONNX node of its origin.
+
+    A binding names only the anchor, since neighbouring nodes may share the others.
+    """
+    return next(iter(node.origin), "")
+
+
+def matches(binding: Binding, node: Node) -> bool:
+    """Whether a node has the bound ONNX node as its anchor, and the operands that the binding lists."""
+    if binding.node != anchor_of(node):
+        return False
+    if binding.operands is None:
+        return True
+    return len(binding.operands) == len(node.operands) and all(map(_is_of_type, node.operands, binding.operands))
+
+
+def takes(binding: Binding, name: str) -> bool:
+    """Whether one of the binding's kernels has a parameter of this name."""
+    return any(name in kernel._parameter_names for kernel in binding.kernels.values())
+
+
+def operand_types(node: Node, fixed: Callable[[Node], bool] = lambda x: True) -> list[str]:
+    """A node's operands as a binding lists them. A size is "?" if it is symbolic, or its operand is not `fixed`."""
+    sizes = {x: [str(n) if isinstance(n, int) and fixed(x) else "?" for n in x.shape] for x in node.operands}
+    return [f"{x.dtype}[{', '.join(sizes[x])}]" for x in node.operands]
+
+
+def _is_of_type(x: Node, text: str) -> bool:
+    dtype, sizes = _parsed(text) or ("", [])
+    pairs = zip(sizes, x.shape, strict=False)
+    return (dtype, len(sizes)) == (str(x.dtype), x.rank) and all(wanted in ("?", str(size)) for wanted, size in pairs)
+
+
+def _parsed(text: object) -> tuple[str, list[str]] | None:
+    """Parse a type such as "float32[?, 8]" into its element type and sizes. Returns None if it is malformed."""
+    found = _OPERAND.fullmatch(text.replace(" ", "")) if isinstance(text, str) else None
+    return found and (found[1], list(filter(None, found[2].split(","))))
+
+
+def is_hashable(value: object) -> bool:
+    try:
+        hash(value)
+    except TypeError:
+        return False
+    return True

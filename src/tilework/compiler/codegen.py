@@ -1,0 +1,266 @@
+"""Code generation: traces each distinct launch to tile IR, and has the back end compile it.
+
+Fusion takes effect here, by inlining. A kernel gets arrays whose `load` computes a prologue and whose `store` computes
+an epilogue, so no kernel knows a list of fused operations.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tilework.compiler.expressions import Apply, Expr, Leaf, Number, PendingKernel, Storage
+from tilework.compiler.layouts import Axis
+from tilework.compiler.scheduling import Launch, Output
+from tilework.core import dtypes, symbolic
+from tilework.core.dtypes import DType
+from tilework.core.symbolic import Shape, Size, Symbolic
+from tilework.core.target import GRID_AXES
+from tilework.kernels.movement import unravel
+from tilework.language import builtins
+from tilework.language.arrays import Array, Index, Region
+from tilework.language.context import builder
+from tilework.language.jit import trace
+from tilework.language.math import scalar_op, unfused
+from tilework.language.tiles import Operand, Tile, as_tile, emit, value_of
+from tilework.runtime.backend import Backend
+from tilework.system.progress import Progress
+from tilework.tile import ir
+
+Pointer = tuple[Storage, Size]  # with an offset in bytes
+_LARGEST = 2**63 - 1
+
+
+class BinaryCall(NamedTuple):
+    """How one launch calls its binary."""
+
+    binary: int
+    grid: Shape  # of all three axes
+    pointers: list[Pointer]  # its first parameters
+    sizes: list[Symbolic]  # the rest
+
+
+@dataclass(frozen=True)
+class Code:
+    """The result of code generation: the binaries, and how each launch calls one."""
+
+    binaries: list[bytes]  # all distinct
+    entries: list[BinaryCall]  # for each launch
+
+
+def generate_code(launches: Sequence[Launch], backend: Backend, dump: Path | None, progress: Progress) -> Code:
+    """Trace and compile one kernel for each distinct `Signature` among the launches."""
+    signatures = list(map(Signature, launches))
+    distinct = {each.key: each for each in signatures}
+    sizes: list[list[Symbolic]] = []
+
+    def traced() -> Iterator[ir.Function]:
+        for signature in distinct.values():
+            progress("compiling kernels", len(sizes), len(distinct))
+            parameters = _Parameters(signature)
+            yield trace(
+                signature.kernel, parameters.declare, [n if isinstance(n, int) else None for n in signature.grid]
+            )
+            sizes.append(list(parameters.sizes))
+
+    binaries: dict[bytes, int] = {}
+    numbers = [binaries.setdefault(each, len(binaries)) for each in backend.compile_all(traced(), len(distinct), dump)]
+    progress("compiling kernels", len(distinct), len(distinct))
+    number_of, sizes_of = dict(zip(distinct, numbers, strict=True)), dict(zip(distinct, sizes, strict=True))
+    return Code(list(binaries), [BinaryCall(number_of[x.key], x.grid, x.pointers, sizes_of[x.key]) for x in signatures])
+
+
+class _Read(NamedTuple):
+    """A leaf, with a pointer's number in the place of its storage."""
+
+    pointer: int | None  # None to count from `start`
+    dtype: DType
+    axes: tuple[Axis, ...]
+    start: Size = 0
+
+
+class _Stored(NamedTuple):
+    """The term of an epilogue that stands for the tile that the kernel stores."""
+
+    dtype: DType
+
+
+@dataclass(frozen=True)
+class _Operand:
+    """An array argument: an expression to load, or with a `destination` an epilogue to store through."""
+
+    shape: Shape
+    terms: tuple[_Read | _Stored | Number | Apply, ...]
+    destination: _Read | None = None
+    piece: int | None = None
+
+
+def _map_nested(change: Callable[[Any], Any], value: Any) -> Any:
+    """Apply `change` to an argument, or to each item of its nested tuples, keeping their types."""
+    if not isinstance(value, tuple) or isinstance(value, Output):
+        return change(value)
+    items = [_map_nested(change, item) for item in value]
+    return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
+
+
+class Signature:
+    """A launch with its memory taken out, so that all launches with an equal `key` share code."""
+
+    def __init__(self, launch: Launch) -> None:
+        self._pointers: dict[tuple[Pointer, DType], int] = {}
+        self.kernel, self.grid = launch.kernel, (*launch.grid, *[1] * (GRID_AXES - len(launch.grid)))
+        self.arguments = tuple((name, _map_nested(self._abstract, x)) for name, x in launch.arguments.items())
+        self.pointers = [pointer for pointer, _ in self._pointers]
+        # 1, 1.0 and True are equal, but give other code.
+        self.key: Hashable = self.kernel, self.arguments, tuple(map(type, launch.arguments.values())), self.grid
+
+    def _abstract(self, value: Any) -> Any:
+        """Convert an array argument to an `_Operand`, which has numbered pointers in place of storages."""
+        if isinstance(value, Expr):
+            return _Operand(value.shape, self._terms(value))
+        if isinstance(value, Output):
+            (destination,) = value.destination.leaves
+            terms = self._terms(value.epilogue) if value.epilogue else (_Stored(destination.dtype),)
+            return _Operand(
+                value.destination.shape, terms, self._read(destination, value.destination.shape), value.piece
+            )
+        return value
+
+    def _terms(self, expression: Expr) -> tuple[_Read | _Stored | Number | Apply, ...]:
+        def abstract(leaf: Leaf) -> _Read | _Stored:
+            return _Stored(leaf.dtype) if isinstance(leaf.source, PendingKernel) else self._read(leaf, expression.shape)
+
+        return tuple(abstract(term) if isinstance(term, Leaf) else term for term in expression.terms)
+
+    def _read(self, leaf: Leaf, shape: Shape) -> _Read:
+        axes = leaf.layout.split(shape)
+        assert axes is not None, "selection gives a kernel only expressions that fit its axes"
+        if not isinstance(leaf.source, Storage):
+            return _Read(None, leaf.dtype, tuple(axes), leaf.layout.offset)
+        # Each type gets a pointer of its own. LLVM would otherwise cut narrow loads out of wide ones, at a loss.
+        pointer = (leaf.source, leaf.layout.offset * leaf.dtype.itemsize), leaf.dtype
+        return _Read(self._pointers.setdefault(pointer, len(self._pointers)), leaf.dtype, tuple(axes))
+
+
+class _Parameters:
+    """Declares a launch's parameters while its kernel is traced: its pointers, then each symbolic size that is used."""
+
+    def __init__(self, signature: Signature) -> None:
+        self._signature = signature
+        self.memories: list[ir.Memory] = []
+        self.sizes: dict[Symbolic, Tile] = {}
+
+    def declare(self) -> dict[str, Any]:
+        # The memory plan never lets a launch write over what it reads, so each pointer is a group of its own.
+        self.memories = [builder().memory_parameter(f"memory{at}", at) for at in range(len(self._signature.pointers))]
+        return {name: _map_nested(self._argument, value) for name, value in self._signature.arguments}
+
+    def size(self, size: Size) -> Index:
+        if isinstance(size, int):
+            return size
+        if size not in self.sizes:
+            low, high = symbolic.bounds(size)
+            self.sizes[size] = Tile(builder().scalar_parameter(ir.INDEX, (max(low, -_LARGEST), min(high, _LARGEST))))
+        return self.sizes[size]
+
+    def _argument(self, value: Any) -> Any:
+        if isinstance(value, _Operand):
+            return _FusedArray(value, self)
+        return self.size(value) if isinstance(value, Symbolic) else value
+
+
+class _FusedArray(Array):
+    """The array that a kernel sees. Each load or store inlines the operand's terms."""
+
+    def __init__(self, operand: _Operand, parameters: _Parameters) -> None:
+        stored = [term for term in operand.terms if isinstance(term, _Stored)]
+        super().__init__((stored or operand.terms)[-1].dtype, list(map(parameters.size, operand.shape)))
+        self._operand, self._parameters = operand, parameters
+
+    def store(self, at: Sequence[Index], value: Operand, *, inside: bool = False) -> None:
+        tile, piece = as_tile(value, self.dtype), self._operand.piece
+        if not (piece and tile.shape and not as_tile(at[-1]).shape):
+            return super().store(at, tile, inside=inside)
+        for start in range(0, tile.shape[-1], piece):
+            part = tile[(*[slice(None)] * (len(tile.shape) - 1), slice(start, start + piece))]
+            super().store([*at[:-1], at[-1] + start], part, inside=inside)
+
+    def _read(self, region: Region, fill: Tile | None) -> Tile:
+        match self._operand:
+            case _Operand(destination=_Read()):
+                return super()._read(region, fill)
+            case _Operand(terms=(_Read(int()) as read,)) if fill is not None:
+                return emit(ir.Load(self._access(read, region), value_of(fill)))
+        value, inside = self._evaluate(region, None), region.contains()
+        return value if fill is None or inside is None else builtins.where(inside, value, fill)
+
+    def _write(self, region: Region, value: Tile) -> None:
+        if self._operand.destination is None:
+            return super()._write(region, value)
+        result = self._evaluate(region, value)
+        return builder().append(ir.Store(self._access(self._operand.destination, region), value_of(result)))
+
+    def _prefetch(self, indices: tuple[Tile, ...]) -> None:
+        for read in (*self._operand.terms, self._operand.destination):
+            if not isinstance(read, _Read) or read.pointer is None:
+                continue
+            # What is broadcast, such as a bias, stays in cache.
+            if any(read.axes) and all(mode.stride != 0 for axis in read.axes for mode in axis):
+                offset = sum(self._offsets(read, indices), as_tile(0)) * read.dtype.itemsize
+                builder().append(ir.Prefetch(self._parameters.memories[read.pointer], value_of(offset)))
+
+    def _evaluate(self, region: Region, stored: Tile | None) -> Tile:
+        """Compute the operand's terms over a region.
+
+        Each term is rounded as if it were stored, so that it has one value wherever it is computed.
+        Otherwise a softmax would subtract the highest rounded product from unrounded ones, and overflow.
+        """
+        values: list[Any] = []
+        for term in self._operand.terms:
+            match term:
+                case _Stored():
+                    assert stored is not None
+                    values.append(unfused(stored) if len(self._operand.terms) > 1 else stored)
+                case _Read(None):
+                    values.append(sum(self._offsets(term, region.indices), as_tile(self._parameters.size(term.start))))
+                case _Read():
+                    values.append(self._load(term, region))
+                case Number():
+                    values.append(as_tile(term.value))
+                case Apply("cast" | "bitcast" as op, dtype, (operand,)):
+                    values.append(values[operand].to(dtype, bitcast=op == "bitcast"))
+                case Apply("lookup", _, (table, index)):
+                    values.append(self._entries(self._operand.terms[table], values[index]))
+                case Apply(op, _, operands):
+                    values.append(unfused(scalar_op(op, *(values[each] for each in operands))))
+        return as_tile(values[-1])
+
+    def _entries(self, table: object, index: Tile) -> Tile:
+        """Gather the entries of a lookup table at these bytes."""
+        assert isinstance(table, _Read)
+        assert table.pointer is not None
+        place = index.to(dtypes.uint8, bitcast=True).to(ir.INDEX)
+        access = Region((), ()).access(self._parameters.memories[table.pointer], table.dtype, 0, place)
+        return emit(ir.Load(access, value_of(0, table.dtype)))
+
+    def _load(self, read: _Read, region: Region) -> Tile:
+        """Load a leaf. It has no edge along an axis that it is broadcast over, so a bias loads as one row."""
+        pairs = zip(region.indices, read.axes, strict=True)
+        varying = {value_of(index) for index, axis in pairs if any(mode.stride != 0 for mode in axis)}
+        bounds = [bound for bound in region.bounds if bound.index in varying or not bound.index.shape]
+        return emit(ir.Load(self._access(read, Region(region.indices, tuple(bounds))), value_of(0, read.dtype)))
+
+    def _access(self, read: _Read, region: Region) -> ir.Access:
+        assert read.pointer is not None
+        *leading, last = self._offsets(read, region.indices) or [as_tile(0)]
+        return region.access(self._parameters.memories[read.pointer], read.dtype, sum(leading, as_tile(0)), last)
+
+    def _offsets(self, read: _Read, indices: Sequence[Tile]) -> list[Tile]:
+        """Map the index along each axis to an offset in elements, through that axis's modes."""
+        size, offsets = self._parameters.size, []
+        for index, axis in zip(indices, read.axes, strict=True):
+            digits = zip(unravel(index, [size(mode.size) for mode in axis]), axis, strict=True)
+            offsets.append(sum((digit * size(mode.stride) for digit, mode in digits if mode.stride != 0), as_tile(0)))
+        return offsets

@@ -1,0 +1,1 @@
+"""Specifications of the kernels that are written for CPUs."""

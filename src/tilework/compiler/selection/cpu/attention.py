@@ -1,0 +1,68 @@
+"""The specification of attention on a CPU."""
+
+from collections.abc import Container, Mapping
+
+from tilework.compiler.dataflow import Dataflow
+from tilework.compiler.expressions import Expr
+from tilework.compiler.selection.cpu.gemm import ALLOWED_TILES, register_tiles
+from tilework.compiler.selection.operands import widened
+from tilework.compiler.selection.scores import score_arguments
+from tilework.compiler.selection.spec import Candidate, KernelSpec
+from tilework.core.options import Configuration
+from tilework.core.symbolic import Shape, Size, ceil_div, product, typical
+from tilework.core.target import CpuTarget
+from tilework.graph import nodes
+from tilework.kernels.cpu.attention import AttentionTiling, attention
+
+
+class Attention(KernelSpec[nodes.Attention, CpuTarget]):
+    """Flash attention, by the online softmax.
+
+    Its configuration is the register tile of scores: `KEY_ROWS` keys by `QUERIES` queries.
+    """
+
+    method = "cpu.attention"
+
+    def candidates(self) -> list[Candidate]:
+        (queries, depth), keys = self.node.query.shape[-2:], self.node.key.shape[-2]
+        tiles = register_tiles(self.target, keys, queries, depth, self.node.dtype.itemsize, whole_vectors=True)
+        return [Candidate(self.method, {"KEY_ROWS": x.rows, "QUERIES": x.columns}, x.cycles) for x in tiles]
+
+    def allowed(self) -> Mapping[str, Container[int]]:
+        lanes = self.target.lanes
+        return {"KEY_ROWS": ALLOWED_TILES["ROWS"], "QUERIES": range(lanes, 129, lanes)}
+
+    def call(self, flow: Dataflow, config: Configuration) -> Expr:
+        node, target, (query, key, value) = self.node, self.target, map(widened, self.operands[:3])
+        heads, key_heads, itemsize = product(node.shape[:-2]), product(key.shape[:-2]), node.dtype.itemsize
+        (queries, depth), (keys, width) = query.shape[-2:], value.shape[-2:]
+        rows, block = config["KEY_ROWS"], config["QUERIES"]
+        # A block's scores and values fill the first-level cache.
+        key_block = max(1, target.l1_bytes // ((block + typical(width)) * itemsize * rows)) * rows
+
+        def best_rows(count: Size, columns: int, summed: Size) -> int:
+            return next((x.rows for x in register_tiles(target, count, columns, summed, itemsize, columns=columns)), 1)
+
+        # With as many queries as keys it is no decoder's step, and the second tiling would only lengthen the compile.
+        may_be_single = (queries == 1 or not isinstance(queries, int)) and queries != keys
+        lanes = target.lanes
+        single = AttentionTiling(
+            lanes, key_block, best_rows(key_block, lanes, depth), best_rows(width, lanes, keys), lanes
+        )
+        arguments = {
+            "query": flow.in_memory(query, (heads, queries, depth)),
+            "key": flow.in_memory(key, (key_heads, keys, depth)),
+            "value": flow.in_memory(value, (key_heads, keys, width)),
+            **score_arguments(flow, node, self.operands, lambda x: _by_key(flow, x, (*node.shape[:-1], keys))),
+            "T": AttentionTiling(block, key_block, rows, best_rows(width, block, keys), lanes),
+            "SINGLE": single if may_be_single else None,
+        }
+        grid, cycles = (ceil_div(queries, block), heads), heads * queries * keys * (depth + width) // target.lanes
+        return flow.call(attention, arguments, grid, node.dtype, (heads, queries, width), cycles).reshape(node.shape)
+
+
+def _by_key(flow: Dataflow, x: Expr, scores: Shape) -> Expr:
+    """Lay a bias or mask out as [head, key, query], since the kernel's vectors run along the queries."""
+    *batch, queries, keys = scores
+    stored = flow.row_major(flow.transpose(x, [*range(len(batch)), len(batch) + 1, len(batch)]))
+    return flow.readable(flow.broadcast(stored, (*batch, keys, queries)), (product(batch), keys, queries))

@@ -1,0 +1,62 @@
+"""The specification of matrix multiplication on a CPU."""
+
+from collections.abc import Container, Mapping
+from dataclasses import replace
+
+from tilework.compiler.dataflow import Dataflow
+from tilework.compiler.expressions import Expr
+from tilework.compiler.selection.cpu.gemm import ALLOWED_TILES, Gemm
+from tilework.compiler.selection.operands import as_words, matmul_sizes, widened
+from tilework.compiler.selection.spec import Candidate, KernelSpec
+from tilework.core import dtypes
+from tilework.core.dtypes import DType
+from tilework.core.options import Configuration
+from tilework.core.symbolic import product
+from tilework.core.target import CpuTarget
+from tilework.graph import nodes
+from tilework.kernels.cpu.int8 import matmul_int8
+from tilework.kernels.cpu.matmul import matmul
+
+
+class MatMul(KernelSpec[nodes.MatMul, CpuTarget]):
+    """A GEMM over weights that are packed in panels. Its configuration is the register tile, `ROWS` by `COLUMNS`."""
+
+    method = "cpu.matmul"
+
+    def candidates(self) -> list[Candidate]:
+        a, b = self.operands
+        return [Candidate(self.method, *each) for each in _gemm(self.target, a, b).configurations()]
+
+    def allowed(self) -> Mapping[str, Container[int]]:
+        return ALLOWED_TILES
+
+    def call(self, flow: Dataflow, config: Configuration) -> Expr:
+        a, b = self.operands
+        return call_matmul(flow, self.target, a, b, self.node.dtype, config)
+
+
+def call_matmul(flow: Dataflow, target: CpuTarget, a: Expr, b: Expr, dtype: DType, config: Configuration) -> Expr:
+    """Call the CPU's matmul kernel for `a @ b`, with sums of this type."""
+    (result, batch, rows), (depth, width), gemm = matmul_sizes(a, b), b.shape[-2:], _gemm(target, a, b)
+    microkernel = gemm.microkernel(flow, b.reshape((product(b.shape[:-2]), 1, depth, width)), config)
+    x = as_words(flow, a) if gemm.is_int8 else flow.in_memory(widened(a), a.shape)
+    x = flow.in_memory(flow.broadcast(x, (*result[:-1], x.shape[-1])), (batch, rows, x.shape[-1]))
+    panel_shape = microkernel.panels.shape[1:]
+    if batch != 1:
+        panels = flow.broadcast(microkernel.panels.reshape((*b.shape[:-2], *panel_shape)), (*result[:-2], *panel_shape))
+        microkernel = replace(microkernel, panels=panels.reshape((batch, *panel_shape)))
+    tiles, blocks = microkernel.row_blocks(rows, x.shape[-1] * x.dtype.itemsize)
+    arguments = microkernel.arguments(x) | {"row_blocks": blocks}
+    if not gemm.is_int8:
+        # An unknown number of rows is often 1: a batch, or a decoder's new token.
+        may_be_one_row = not isinstance(rows, int) and dtype == dtypes.float32
+        arguments["ONE_ROW_PANELS"] = microkernel.one_row_panels if may_be_one_row else 0
+    grid = tiles, panel_shape[0], blocks * batch
+    cycles = batch * (rows + 8) * x.shape[-1] * width // (target.multipliers * target.lanes)
+    kernel = matmul_int8 if gemm.is_int8 else matmul
+    return flow.call(kernel, arguments, grid, dtype, (batch, rows, width), cycles).reshape(result)
+
+
+def _gemm(target: CpuTarget, a: Expr, b: Expr) -> Gemm:
+    _, batch, rows = matmul_sizes(a, b)
+    return Gemm(target, rows, a.dtype, b, (product(b.shape[:-2]), 1, *b.shape[-2:]), batched=batch != 1)

@@ -1,0 +1,1 @@
+"""Specifications of the kernels that are written for GPUs. Their tiles have not been tuned on one."""

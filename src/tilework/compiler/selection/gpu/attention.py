@@ -1,0 +1,66 @@
+"""The specification of attention on a GPU."""
+
+from collections.abc import Container, Mapping
+
+from tilework.compiler.dataflow import Dataflow
+from tilework.compiler.expressions import Expr
+from tilework.compiler.selection.gpu.operands import in_one_type
+from tilework.compiler.selection.operands import widened
+from tilework.compiler.selection.scores import score_arguments
+from tilework.compiler.selection.spec import Candidate, KernelSpec
+from tilework.core.options import Configuration
+from tilework.core.symbolic import ceil_div, product, typical
+from tilework.core.target import GpuTarget
+from tilework.graph import nodes
+from tilework.kernels.gpu.attention import attention
+
+_TILES = ((64, 32), (32, 32), (32, 16), (16, 16), (8, 8), (4, 4), (1, 1))
+_CANDIDATE_TILES = 3
+
+
+class Attention(KernelSpec[nodes.Attention, GpuTarget]):
+    """Flash attention, by the online softmax.
+
+    Its configuration is the `QUERIES` of a program and the `KEYS` of a block.
+    """
+
+    method = "gpu.attention"
+
+    def candidates(self) -> list[Candidate]:
+        """The largest tiles that shared memory and registers hold."""
+        target, (queries, depth), width = self.target, map(typical, self.node.query.shape[-2:]), self.node.shape[-1]
+        width = typical(width)
+
+        def fits(height: int, keys: int) -> bool:
+            staged = max((keys + 4) * depth, (height + 4) * keys + keys * (width + 4)) + 2 * target.threads
+            shared_bytes = (height * depth + staged) * self.node.dtype.itemsize
+            return shared_bytes <= target.shared_bytes and height * width <= 32 * target.threads
+
+        useful = [tile for tile in _TILES if tile[0] < 2 * max(16, queries)]
+        tiles = [tile for tile in useful if fits(*tile)][:_CANDIDATE_TILES] or useful[-1:]
+        return [Candidate(self.method, {"QUERIES": x, "KEYS": y}, rank) for rank, (x, y) in enumerate(tiles)]
+
+    def allowed(self) -> Mapping[str, Container[int]]:
+        return dict.fromkeys(("QUERIES", "KEYS"), (1, 4, 8, 16, 32, 64, 128))
+
+    def call(self, flow: Dataflow, config: Configuration) -> Expr:
+        node, (query, key, value) = self.node, in_one_type(*self.operands[:3])
+        heads, (queries, depth), (keys, width) = product(node.shape[:-2]), query.shape[-2:], value.shape[-2:]
+        matrix = self.target.dot_instruction("float16", "float16", kind="matrix")
+        if not (matrix and typical(depth) % matrix.shape[2] == typical(width) % matrix.shape[1] == 0):
+            query, key, value = map(widened, (query, key, value))
+
+        def by_head(x: Expr) -> Expr:
+            return flow.readable(x if x.is_cheap else flow.row_major(x), (product(x.shape[:-2]), *x.shape[-2:]))
+
+        scores = (*node.shape[:-1], keys)
+        arguments = {
+            "query": by_head(query),
+            "key": by_head(key),
+            "value": by_head(value),
+            **score_arguments(flow, node, self.operands, lambda x: by_head(flow.broadcast(x, scores))),
+            "QUERIES": config["QUERIES"],
+            "KEYS": config["KEYS"],
+        }
+        grid = ceil_div(queries, config["QUERIES"]), heads
+        return flow.call(attention, arguments, grid, node.dtype, (heads, queries, width)).reshape(node.shape)

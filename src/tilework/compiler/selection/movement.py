@@ -1,0 +1,66 @@
+"""Specifications of the nodes that only move elements: Pad, Concat and Gather."""
+
+from tilework.compiler.dataflow import Dataflow, cycles_of, inverse, natural_order, row_block, temporary
+from tilework.compiler.expressions import Expr, IndexCheck
+from tilework.compiler.layouts import Layout
+from tilework.compiler.selection.spec import fixed_spec
+from tilework.core.symbolic import Shape, Size, ceil_div, product, typical
+from tilework.graph import nodes
+from tilework.kernels import movement as kernels
+
+
+@fixed_spec("pad")
+def pad(flow: Dataflow, node: nodes.Pad, x: Expr, fill: Expr) -> Expr:
+    return padded(flow, x, node.before, node.shape, fill)
+
+
+def padded(flow: Dataflow, x: Expr, before: Shape, shape: Shape, fill: Expr) -> Expr:
+    """Pad `x` with `fill`, by placing it at `before` in a tensor of `shape`. What does not fit is cut off."""
+    if shape == x.shape and all(amount == 0 for amount in before):
+        return x
+    order, target = natural_order(x), flow.target
+    x, sizes = flow.transpose(x, order), tuple(shape[axis] for axis in order)
+    arguments = {
+        "x": flow.readable(x, x.shape),
+        "fill": flow.readable(fill, ()),
+        "before": tuple(before[axis] for axis in order),
+        "COLUMNS": min(row_block(sizes[-1], target), 2 * target.parallel_width),
+    }
+    result = flow.call(kernels.pad, arguments, (product(sizes[:-1]),), x.dtype, sizes, cycles_of(x, target))
+    return flow.transpose(result, inverse(order))
+
+
+def zero_padded(flow: Dataflow, x: Expr, shape: Shape) -> Expr:
+    """Pad `x` with zeros at the end of each axis, up to this shape."""
+    return padded(flow, x, (0,) * len(shape), shape, Expr.number(0, x.dtype))
+
+
+@fixed_spec("concat")
+def concat(flow: Dataflow, node: nodes.Concat, *parts: Expr) -> Expr:
+    """Store each part straight into its slice of the result, so that Concat needs no kernel of its own."""
+    largest = max(parts, key=lambda part: typical(part.size))
+    result = temporary(largest.reshape(node.shape), Layout.dense(node.shape, natural_order(largest)))
+    starts: list[Size] = [0] * node.rank
+    for part in parts:
+        flow.store(part.with_origin(node.origin), flow.slice(result, tuple(starts), [1] * node.rank, part.shape))
+        starts[node.axis] += part.shape[node.axis]
+    return result
+
+
+@fixed_spec("gather")
+def gather(flow: Dataflow, node: nodes.Gather, x: Expr, indices: Expr) -> Expr:
+    """Gather with the axes of `x` in their order in memory, so that a channels-last image is gathered by pixels."""
+    order, width = natural_order(x) if 0 not in x.shape else list(range(len(x.shape))), flow.target.parallel_width
+    x, at, count = flow.transpose(x, order), order.index(node.axis), indices.size
+    outer, length, inner = product(x.shape[:at]), x.shape[at], product(x.shape[at + 1 :])
+    kernel, shape = (kernels.gather_elements, (outer, count)) if inner == 1 else (kernels.gather, (outer, count, inner))
+    block = min(row_block(count, flow.target), width) if inner == 1 else row_block(inner, flow.target)
+    arguments = {
+        "x": flow.readable(x, (outer, length, *shape[2:])),
+        "indices": flow.readable(indices, (count,)),
+        "COLUMNS": block,
+    }
+    grid, cycles = (ceil_div(count, block) if inner == 1 else count, outer), outer * count * (inner // width + 4)
+    result = flow.call(kernel, arguments, grid, x.dtype, shape, cycles, IndexCheck(length, node.index_name))
+    gathered = result.reshape((*x.shape[:at], count, *x.shape[at + 1 :]))
+    return flow.transpose(gathered, inverse(order)).reshape(node.shape)

@@ -1,1 +1,0 @@
-"""From an optimized graph to a plan of kernel launches, and the `Model` that runs it."""

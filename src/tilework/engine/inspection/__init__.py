@@ -1,1 +1,0 @@
-"""Looks inside a compile and a run, for `tilework inspect` and `tilework verify`."""

@@ -1,1 +1,0 @@
-"""Kernel choice for the operators that have a CPU kernel of their own."""

@@ -1,1 +1,0 @@
-"""Kernel choice for the operators that have a GPU kernel of their own."""

@@ -1,1 +1,0 @@
-"""Ranks the alternatives that selectors offer by measuring them."""

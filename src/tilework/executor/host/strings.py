@@ -1,0 +1,124 @@
+"""Operators that make or look inside strings. Those that only move or compare them are compiled."""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tilework.core import dtypes, scalar
+from tilework.core.dtypes import DType
+from tilework.core.errors import require, supported
+from tilework.executor.host.registry import host_operator
+from tilework.system.stored_types import carrier, dtype_named
+
+
+def _each(function: Callable[..., Any], dtype: DType, *arrays: np.ndarray) -> np.ndarray:
+    """Apply a Python function to each element."""
+    return np.array(np.frompyfunc(function, len(arrays), 1)(*arrays), dtype)
+
+
+@host_operator("Constant")
+def literal(
+    *, value: np.ndarray | None = None, value_string: str | None = None, value_strings: Sequence[str] | None = None
+) -> np.ndarray:
+    return np.array(next(each for each in (value, value_string, value_strings) if each is not None), object)
+
+
+@host_operator("Cast")
+def cast(x: np.ndarray, *, to: str, saturate: int = 1, round_mode: str = "up") -> np.ndarray:
+    """`to` is the type's name, which the importer puts in the place of ONNX's code."""
+    return _cast(x, dtype_named(to))
+
+
+@host_operator("CastLike")
+def cast_like(x: np.ndarray, like: np.ndarray, *, saturate: int = 1, round_mode: str = "up") -> np.ndarray:
+    return _cast(x, like.dtype)
+
+
+def _cast(x: np.ndarray, dtype: DType) -> np.ndarray:
+    if dtype == dtypes.string:
+        numbers = x if x.dtype == dtype else x.astype(np.uint8 if x.dtype == bool else carrier(x.dtype))
+        return x if x.dtype == dtype else np.array([*map(_number_text, numbers.flat)], object).reshape(x.shape)
+    if dtypes.is_integer(dtype) and all(re.fullmatch(r"\s*[-+]?\d+\s*", text) for text in x.flat):
+        return _each(lambda text: int(text) % 2**64, dtypes.uint64, x).astype(dtype)
+    return scalar.cast(_each(float, dtypes.float64, x), dtype)
+
+
+def _number_text(number: np.generic) -> str:
+    return str(number).replace("inf", "INF").replace("nan", "NaN")
+
+
+@host_operator("StringConcat")
+def concatenate(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return _each(str.__add__, dtypes.string, a, b)
+
+
+@host_operator("RegexFullMatch")
+def full_match(x: np.ndarray, *, pattern: str) -> np.ndarray:
+    require(not re.search(r"\[:\^?[a-z]+:\]", pattern), "classes such as [:alpha:] are not supported in its pattern")
+    try:
+        expression = re.compile(pattern, re.ASCII)  # as in RE2, classes such as \w hold only ASCII
+    except re.error as error:
+        raise ValueError(f"the pattern {pattern!r} is invalid: {error}") from None
+    return _each(lambda text: expression.fullmatch(text) is not None, dtypes.bool_, x)
+
+
+@host_operator("StringSplit")
+def split(x: np.ndarray, *, delimiter: str = "", maxsplit: int = -1) -> tuple[np.ndarray, np.ndarray]:
+    rows = [text.split(delimiter or None, maxsplit) for text in x.flat]
+    counts = np.array([len(row) for row in rows], np.int64).reshape(x.shape)
+    width = int(counts.max(initial=0))
+    return np.array([row + [""] * (width - len(row)) for row in rows], object).reshape(*x.shape, width), counts
+
+
+@host_operator("StringNormalizer")
+def normalize(
+    x: np.ndarray,
+    *,
+    case_change_action: str = "NONE",
+    is_case_sensitive: int = 0,
+    locale: str = "",
+    stopwords: Sequence[str] = (),
+) -> np.ndarray:
+    """Remove stop words and change case. Case follows Unicode, whatever the locale."""
+    supported("case_change_action", case_change_action, "NONE", "LOWER", "UPPER")
+    require(x.shape[:-1] in ((), (1,)), f"it takes one row of strings, not {x.shape}")
+    folded, change = str if is_case_sensitive else str.lower, {"LOWER": str.lower, "UPPER": str.upper}
+    stops = set(map(folded, stopwords))
+    kept = [change.get(case_change_action, str)(text) for text in x.flat if folded(text) not in stops]
+    return np.array(kept or [""], object).reshape(*x.shape[:-1], -1)
+
+
+@host_operator("TfIdfVectorizer")
+def count_ngrams(
+    x: np.ndarray,
+    *,
+    max_gram_length: int,
+    max_skip_count: int,
+    min_gram_length: int,
+    mode: str,
+    ngram_counts: Sequence[int],
+    ngram_indexes: Sequence[int],
+    pool_int64s: Sequence[int] = (),
+    pool_strings: Sequence[str] = (),
+    weights: Sequence[float] = (),
+) -> np.ndarray:
+    supported("mode", mode, "TF", "IDF", "TFIDF")
+    pool: Sequence[object] = pool_strings or pool_int64s
+    require(all(0 <= start <= len(pool) for start in ngram_counts), "its ngram_counts lie outside its pool")
+    spans = enumerate(zip(ngram_counts, [*ngram_counts[1:], len(pool)], strict=True), 1)
+    grams = [tuple(pool[at : at + size]) for size, (start, end) in spans for at in range(start, end, size)]
+    places = dict(zip(grams, ngram_indexes, strict=True))
+    rows = np.atleast_2d(x).tolist()
+    counts = np.zeros((len(rows), max(ngram_indexes) + 1), np.float32)
+    for row, found in zip(rows, counts, strict=True):
+        for size in range(max(min_gram_length, 1), min(max_gram_length, len(ngram_counts)) + 1):
+            for step in range(1, 2 + min(max_skip_count, len(row)) * (size > 1)):
+                for gram in zip(*(row[at * step :] for at in range(size)), strict=False):
+                    if gram in places:
+                        found[places[gram]] += 1
+    factors = np.ones(counts.shape[1], np.float32)
+    if mode != "TF" and weights:
+        factors[list(ngram_indexes)] = weights
+    return np.asarray((counts.clip(max=1) if mode == "IDF" else counts) * factors).reshape(*x.shape[:-1], len(factors))

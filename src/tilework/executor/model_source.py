@@ -1,0 +1,142 @@
+"""A model's file or bytes, with the digest that identifies it in the cache."""
+
+import contextlib
+import functools
+import hashlib
+import os
+import stat
+import weakref
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+from tilework.core.errors import InputError, ModelError, require
+from tilework.runtime import cache
+from tilework.system.shortage import raise_if_out_of_memory, require_memory
+
+_ALWAYS_HASHED_UNDER = 4 << 20
+
+
+class _OpenFile:
+    """A file that is held open, so that it can still be read after its path is removed or given to another file."""
+
+    def __init__(self, path: Path) -> None:
+        self._descriptor = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor)
+
+    def read(self) -> bytes:
+        return os.pread(self._descriptor, os.fstat(self._descriptor).st_size, 0)
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    """A model's path or bytes, and the SHA-256 digest of its contents.
+
+    Bytes are copied, so the caller cannot change them later. For a path, the digest shows when the file has changed.
+    """
+
+    content: Path | bytes
+    digest: str
+    _file: _OpenFile | None = field(default=None, compare=False)
+    _data: dict[Path, str] = field(default_factory=dict, compare=False)  # the first digest of each external data file
+
+    @classmethod
+    def of(cls, given: Any) -> Self:
+        """Make a source from a path, bytes or an `onnx.ModelProto`."""
+        if isinstance(given, cls):
+            return given
+        if isinstance(given, str | os.PathLike):
+            path = Path(given).absolute()
+            try:
+                if not path.is_fifo():
+                    return cls(path, file_digest(path), _OpenFile(path))
+                given = path.read_bytes()  # a pipe gives its bytes only once
+            except (OSError, ValueError) as error:
+                raise_if_out_of_memory(error)
+                raise ModelError(f"cannot read {given}: {getattr(error, 'strerror', None) or error}") from None
+        if type(given).__name__ == "ModelProto":
+            try:
+                given = given.SerializeToString()
+            except Exception as error:  # protobuf's own error type differs between its implementations
+                raise_if_out_of_memory(error)
+                require_memory(2 << 30, "copying the largest ModelProto")  # older versions do not give the cause
+                message = "a model of over 2 GB must be saved with external data, and given by its path"
+                raise InputError(message) from None
+        if not isinstance(given, bytes | bytearray | memoryview):
+            raise InputError(f"a model is a path, bytes or an onnx.ModelProto, not {type(given).__name__}")
+        return cls(content := bytes(given), hashlib.sha256(content).hexdigest())
+
+    def __reduce__(self) -> tuple[type[Self], tuple[Path | bytes, str]]:
+        return type(self), (self.content, self.digest)
+
+    def __str__(self) -> str:
+        return str(self.content) if isinstance(self.content, Path) else "the model"
+
+    @property
+    def folder(self) -> Path | None:
+        """The folder that holds the model's external data, or None if the model was given as bytes."""
+        return self.content.parent if isinstance(self.content, Path) else None
+
+    def has_changed(self) -> bool:
+        try:
+            return isinstance(self.content, Path) and file_digest(self.content) != self.digest
+        except OSError:
+            return True
+
+    def data_digest(self, path: Path) -> str:
+        """The digest of one of the model's external data files, which `as_it_was` will expect from now on."""
+        self._data.setdefault(path, digest := file_digest(path))
+        return digest
+
+    def knows_data(self, path: Path) -> bool:
+        return path in self._data
+
+    def as_it_was(self) -> "ModelSource":
+        """Return a source with the original contents, even if the file has since been deleted or replaced.
+
+        In that case it has no external data. Raises `ModelError` if the file was overwritten in place, or if its
+        external data has changed, since other weights would then take the place of the model's own.
+        """
+        for path, digest in list(self._data.items()):
+            with contextlib.suppress(OSError):  # reading it will say what is wrong
+                require(file_digest(path) == digest, f"{path} has changed since the model was loaded")
+        if not self.has_changed():
+            return self
+        with contextlib.suppress(OSError):
+            if self._file and (held := ModelSource.of(self._file.read())).digest == self.digest:
+                return held
+        raise ModelError(f"that needs another plan, but {self} has changed in place since it was compiled")
+
+
+def file_digest(path: Path) -> str:
+    """The SHA-256 digest of a file.
+
+    A small file is hashed every time, since it can be rewritten within one tick of the file system's clock. A large one
+    takes too long, so its digest is cached under its `stat`. That includes the change time, which cannot be set back as
+    the modification time can.
+    """
+    status = os.stat(path)
+    if not stat.S_ISREG(status.st_mode):
+        raise OSError("it is a folder" if stat.S_ISDIR(status.st_mode) else "it is not a regular file")
+    return _hash(path) if status.st_size < _ALWAYS_HASHED_UNDER else _remembered(path, _version(status))
+
+
+def _version(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+@functools.lru_cache(256)  # for where the cache is read-only
+def _remembered(path: Path, version: tuple[int, ...]) -> str:
+    key = cache.key("digest", str(path), version)
+    if known := cache.load(key):
+        return known.decode()
+    digest = _hash(path)
+    if _version(os.stat(path)) != version:
+        raise OSError("it is still being written")
+    cache.store(key, [digest.encode()])
+    return digest
+
+
+def _hash(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,62 @@
+"""Matrix multiplication of floats: a GEMM microkernel over weights that are packed in panels."""
+
+import tilework.language as tl
+from tilework.kernels.cpu.prefetch import prefetch_next_panel, prefetch_results
+from tilework.language import Array, Index, Tile, constexpr
+from tilework.language.jit import jit
+
+
+@jit
+def matmul(
+    x: Array,
+    panels: Array,
+    out: Array,
+    row_blocks: Index,
+    ROWS: constexpr,
+    COLUMNS: constexpr,
+    UNROLL: constexpr,
+    PREFETCH: constexpr,
+    ONE_ROW_PANELS: constexpr,
+) -> None:
+    """One register tile of `x @ w`: `ROWS` rows of `x` by one panel of `COLUMNS` columns of `w`.
+
+    `x` is [batch, rows, depth], `panels` [batch, panel, depth, COLUMNS] and `out` [batch, rows, all columns].
+    The grid is (tiles in a block of rows, panels, batch * row_blocks). Rows vary fastest, so a panel stays in cache.
+    `UNROLL` divides the depth. If `x` turns out to have one row, a program takes `ONE_ROW_PANELS` panels, unless 0.
+    """
+    batch, block, panel = tl.program_id(2) // row_blocks, tl.program_id(2) % row_blocks, tl.program_id(1)
+    row = (block * tl.num_programs(0) + tl.program_id(0)) * ROWS
+    if row >= x.shape[1]:
+        return
+    if ONE_ROW_PANELS and x.shape[1] == 1:
+        if panel % ONE_ROW_PANELS == 0:
+            one_row(x[batch], panels[batch], out[batch], panel, ONE_ROW_PANELS, COLUMNS)
+        return
+    # Rows past the end repeat the last one, so that the loop needs no mask. The store leaves them out.
+    rows = tl.minimum(row + tl.arange(0, ROWS)[:, None], x.shape[1] - 1)
+    acc = tl.zeros([ROWS, COLUMNS], x.dtype)
+    prefetch_results(out, [batch, row, panel * COLUMNS], 1, acc.shape, 16)
+    for step in range(x.shape[2] // UNROLL):
+        k = step * UNROLL
+        prefetch_next_panel(panels[batch], panel, k, UNROLL, PREFETCH)
+        a = x.load([batch, rows, k], [ROWS, UNROLL], inside=True)
+        b = panels[batch][panel].load([k, 0], [UNROLL, COLUMNS], inside=True)
+        acc = tl.dot(a, b, acc)
+    out.store([batch, row, panel * COLUMNS], acc)
+
+
+@jit
+def one_row(x: Array, panels: Array, out: Array, first: Tile, PANELS: constexpr, COLUMNS: constexpr) -> None:
+    """Multiply a single row by several panels at once (a GEMV), so that there are sums enough for the multipliers.
+
+    Each sum takes its terms in order, as in a register tile, and so has the same bits.
+    """
+    places = tl.arange(0, PANELS * COLUMNS)[None, :]
+    panel, column = tl.minimum(first + places // COLUMNS, panels.shape[0] - 1), places % COLUMNS
+    acc = tl.zeros(places.shape, x.dtype)
+    for k in range(x.shape[1]):
+        acc = tl.dot(x.load([0, k], [1, 1], inside=True), panels.load([panel, k, column], inside=True), acc)
+    sums = tl.scratch(places.shape, x.dtype)  # so that a loop can store them, with one copy of the epilogue
+    sums.store([0, 0], acc)
+    for start in range(0, PANELS * COLUMNS, COLUMNS):
+        out.store([0, first * COLUMNS + start], sums.load([0, start], [1, COLUMNS], inside=True))

@@ -1,0 +1,1 @@
+"""Reading GGUF files and folders of safetensors into a `Config`, `Weights` and a tokenizer."""

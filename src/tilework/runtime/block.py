@@ -1,0 +1,53 @@
+"""A block of a plan: launches that always run one after another, as the plain data that the disk cache holds."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from tilework.runtime.size_program import Instruction
+
+
+class PlannedLaunch(NamedTuple):
+    """One kernel launch of a block. It is a tuple so that JSON stores it as a short list."""
+
+    binary: int  # an index into `CompiledBlock.binaries`
+    kernel: str  # the kernel's name
+    origin: list[str]  # the ONNX nodes fused into it
+    arguments: list[int]  # sizes: this launch's part of `RunSetup.arguments`, which starts with its grid and cost
+    bases: list[int]  # for each argument, the memory that it is an offset into, or `NO_BASE`
+    weights: list[int]  # for each argument whose base is the weights, which of them it points into
+    work: list[int]  # sizes: this launch's row of `RunSetup.work`
+    index_limit: int | None  # a size: the length of the axis whose indices the kernel checks
+    index_name: str  # what an error calls such an index, as in `nodes.Gather`
+
+
+@dataclass(frozen=True)
+class Block:
+    """A graph's launches, memory needs and shape guards, for any sizes that pass the guards.
+
+    A field that is marked as a size may depend on the input shapes. So it holds not a number, but the position of the
+    instruction in `size_program` that computes the number.
+    """
+
+    inputs: list[tuple[str, str, list[int | str]]]  # name, type and shape
+    outputs: list[tuple[str, str, list[int | str]]]
+    states: list[str]  # the inputs that a run updates in place
+    takes_random_seed: bool  # as one more input, after the others
+    dimensions: list[str]  # the named dimensions, in the order that the size program takes them
+    size_program: list[Instruction]
+    guards: list[tuple[int, bool, bool]]  # as in `ShapeGuard`: a size, `exact` and `speculative`
+    output_shapes: list[list[int]]  # sizes
+    arena_size: int  # a size: the bytes that the temporaries take
+    size_tensors: list[tuple[int, list[int]]]  # sizes: an offset in the arena, and int64 values to write there
+    weights: list[tuple[int, int]]  # the offset and size of each, which together fill `CompiledBlock.weights`
+    launches: list[PlannedLaunch]
+
+
+@dataclass(frozen=True)
+class CompiledBlock:
+    """A block with its machine code and weights: all that a `LoadedBlock` needs."""
+
+    block: Block
+    binaries: list[bytes]
+    weights: np.ndarray  # all of the packed weights, as bytes

@@ -1,0 +1,55 @@
+"""Runs the code for any level of CPU on this one, by defining each of its intrinsics in portable LLVM IR."""
+
+import re
+
+from tilework.backends.cpu import backend, llvm
+from tilework.backends.cpu.targets import host_target, level_target
+from tilework.core.target import CpuTarget
+
+_DECLARATION = re.compile(r"^declare <(\d+) x i(\d+)> @(llvm\.(?:x86|aarch64)\.[\w.]+)\(.*$", re.MULTILINE)
+# By a part of its name: how each operand is widened, how many products make a lane, and whether it adds to a third.
+_INTRINSICS = {
+    "vpdpbusd": ("zext", "sext", 4, True),
+    "sdot": ("sext", "sext", 4, True),
+    "udot": ("zext", "zext", 4, True),
+    "pmadd.ub.sw": ("zext", "sext", 2, False),
+    "pmaddubs.w": ("zext", "sext", 2, False),
+    "pmadd.wd": ("sext", "sext", 2, False),
+    "pmaddw.d": ("sext", "sext", 2, False),
+}
+
+
+def _definition(match: re.Match) -> str:
+    lanes, bits, name = int(match[1]), int(match[2]), match[3]
+    ((a_widen, b_widen, group, accumulates),) = [rule for part, rule in _INTRINSICS.items() if part in name]
+    result, narrow, wide = f"<{lanes} x i{bits}>", *(f"<{lanes * group} x i{size}>" for size in (bits // group, bits))
+    lines = [
+        f"define internal {result} @{name}({f'{result} %sum0, ' * accumulates}{narrow} %a, {narrow} %b) {{",
+        *([] if accumulates else [f"%sum0 = add {result} zeroinitializer, zeroinitializer"]),
+        f"%x = {a_widen} {narrow} %a to {wide}",
+        f"%y = {b_widen} {narrow} %b to {wide}",
+        f"%products = mul {wide} %x, %y",
+    ]
+    for at in range(group):
+        picks = ", ".join(f"i32 {lane * group + at}" for lane in range(lanes))
+        lines.append(f"%part{at} = shufflevector {wide} %products, {wide} poison, <{lanes} x i32> <{picks}>")
+        saturating = f"call {result} @llvm.sadd.sat.v{lanes}i16({result} %sum{at}, {result} %part{at})"
+        lines.append(f"%sum{at + 1} = " + (saturating if bits == 16 else f"add {result} %sum{at}, %part{at}"))
+    return "\n".join([*lines, f"ret {result} %sum{group}", "}"])
+
+
+def use_level(level: str, monkeypatch) -> CpuTarget:
+    """Make `level` the CPU that models are compiled for. If this one cannot run its instructions, they are emulated."""
+    target, host, object_code = level_target(level), host_target(), llvm.object_code
+
+    def portable(text: str, _: CpuTarget) -> bytes:
+        text = _DECLARATION.sub(_definition, text.replace(target.triple, host.triple))
+        text = re.sub(r"@llvm\.(x86|aarch64)\.(?!sse2\.pause|isb)", "@emulated.", text)
+        return object_code(text, host)
+
+    chosen = backend.CpuBackend(target)
+    monkeypatch.setattr(backend, "open_backend", lambda: chosen)
+    if target.triple != host.triple or not all(host.has(each[1:]) for each in target.features.split(",")):
+        monkeypatch.setattr(llvm, "object_code", portable)
+        monkeypatch.setattr(backend, "_MOST_PROCESSES", 0)
+    return target
