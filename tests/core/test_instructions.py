@@ -47,6 +47,10 @@ def test_a_cpu_level_gets_its_fastest_instruction_at_its_full_width(level, activ
         ("hip", "gfx90a", True),
         ("hip", "gfx942", True),
         ("hip", "gfx1100", True),
+        ("hip", "gfx1151", True),
+        ("hip", "gfx1170", False),
+        ("hip", "gfx1171", False),
+        ("hip", "gfx1172", False),
         ("opencl", "gfx90a", False),
     ],
 )

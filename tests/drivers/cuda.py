@@ -2,6 +2,8 @@
 
 import ctypes
 import functools
+import os
+from unittest import mock
 
 import pytest
 
@@ -33,15 +35,16 @@ def emulated_driver() -> emulator.TestDriver:
     try:
         ctypes.CDLL("libcuda.so.1")
     except OSError:
-        root = toolchains.require("cuda/include/cuda.h").parents[1]
-        linker = toolchains.require("cuda/lib/libnvJitLink.so.13")
-        return emulator.TestDriver("cuda", "libcuda.so.1", f"-I{root}/include", linker, f"-Wl,-rpath,{linker.parent}")
+        return emulator.TestDriver("cuda", "libcuda.so.1", f"-I{toolchains.require('cuda/include/cuda.h').parent}")
     toolchains.missing("NVIDIA's driver offers no GPU, and leaves no room for the test driver")
 
 
 @functools.cache
 def devices() -> list[Device]:
-    return emulator.real_devices("cuda") or list(map(emulated_driver().device, adapter.adapters()))
+    if real := emulator.real_devices("cuda"):
+        return real
+    with mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES="0,1"):
+        return list(map(emulated_driver().device, adapter.adapters()))
 
 
 def device() -> Device:

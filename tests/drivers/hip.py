@@ -48,8 +48,7 @@ def emulated_driver() -> emulator.TestDriver:
 def devices() -> list[Device]:
     if real := emulator.real_devices("hip"):
         return real
-    with mock.patch.dict(os.environ, ROCM_PATH=str(emulated_driver().path.parents[1])):
-        return list(map(emulated_driver().device, adapter.adapters()))
+    return list(map(emulated_driver().device, adapter.adapters()))
 
 
 def device() -> Device:

@@ -9,7 +9,7 @@ import pytest
 
 import toolchains
 from drivers import emulator, hip
-from tilework import DeviceError, runtime
+from runtime_checks import python
 
 pytestmark = pytest.mark.toolchain
 EXAMPLE = Path(__file__).parents[2] / "examples" / "hip_precompiled_header.py"
@@ -25,17 +25,23 @@ def test_the_example_saves_hips_device_headers_as_clang_parsed_them(tmp_path):
     assert b"__syncthreads" in header
 
 
+def refusal(rocm) -> str:
+    script = """if True:
+        from tilework import DeviceError, runtime
+        try:
+            runtime.precompiled_header("hip")
+        except DeviceError as error:
+            print(error.code.name, error)
+    """
+    return python("-c", script, ROCM_PATH=str(rocm)).stdout
+
+
 @pytest.mark.parametrize("source", ["", 'extern "C" void __hipGetPCH(const char **, unsigned *) {}'])
-def test_a_library_without_one(source, tmp_path, monkeypatch):
+def test_a_library_without_one(source, tmp_path):
     (tmp_path / "lib").mkdir()
     emulator.gxx("-shared", "-xc++", "-", "-o", tmp_path / "lib" / "libamdhip64.so", source=source)
-    monkeypatch.setenv("ROCM_PATH", str(tmp_path))
-    with pytest.raises(DeviceError, match="built without a precompiled header") as caught:
-        runtime.precompiled_header("hip")
-    assert caught.value.code.name == "UNSUPPORTED_FEATURE"
+    assert refusal(tmp_path).startswith("UNSUPPORTED_FEATURE this libamdhip64 was built without a precompiled header")
 
 
-def test_no_library(tmp_path, monkeypatch):
-    monkeypatch.setenv("ROCM_PATH", str(tmp_path))
-    with pytest.raises(DeviceError, match=r"libamdhip64\.so was not found; install ROCm"):
-        runtime.precompiled_header("hip")
+def test_no_library(tmp_path):
+    assert "libamdhip64.so was not found; install ROCm" in refusal(tmp_path)

@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import re
 import struct
 
 import numpy as np
@@ -11,6 +12,7 @@ from drivers import cuda, hip
 from drivers.emulator import SOURCE
 from small_models import assert_matches, compiled, sample
 from tilework import DeviceError
+from tilework.backends.cuda import linker
 from tilework.backends.streams import clock
 from tilework.runtime import CommandList, Program
 
@@ -54,6 +56,30 @@ def test_cuda_leaves_the_threads_context_as_it_was(open_gpu):
     with pytest.raises(DeviceError, match="OUT_OF_MEMORY"):
         device.allocate(1 << 50)
     assert int(call("cuCtxGetCurrent")) == before
+
+
+def test_cuda_links_ptx_that_is_too_new_for_the_drivers_linker(open_gpu):
+    cuda.emulated_driver()
+    device, ptx = open_gpu("cuda:0"), cuda.il()
+    from tilework.backends.cuda.driver import call, cu
+
+    def add(state, text):
+        call("cuLinkAddData", state, cu.CUjitInputType.CU_JIT_INPUT_PTX, text + b"\0", len(text) + 1, b"", 0, [], [])
+
+    with device._adapter._driver.current():
+        state = call("cuLinkCreate", 0, [], [])
+        add(state, re.sub(rb"\.version \S+", b".version 9.0", ptx))
+        with pytest.raises(DeviceError, match="UNSUPPORTED_PTX_VERSION"):
+            add(state, ptx if cuda.load_compiler().version() > (13, 0) else ptx.replace(b"n 9.0", b"n 9.1"))
+        call("cuLinkDestroy", state)
+    assert Program.from_il(device, ptx).build().kernel_names == ["add", "place", "scale"]
+
+
+def test_an_nvjitlink_that_is_older_than_nvrtc_is_named(open_gpu, monkeypatch):
+    device, ptx = open_gpu("cuda:0"), re.sub(rb"\.version \S+", b".version 99.0", cuda.il())
+    monkeypatch.setattr(linker, "version", lambda: (12, 9))
+    with pytest.raises(DeviceError, match=r"(?s)99\.0.*hint: nvJitLink 12.9 is older than NVRTC"):
+        Program.from_il(device, ptx).build()
 
 
 def test_hip_leaves_the_threads_device_as_it_was(open_gpu):

@@ -25,9 +25,10 @@ def machine(monkeypatch):
     def install(**kinds):
         found = {kind: f"no {kind} driver; install one" for kind in discovery.GPU_KINDS}
         limits = runtime.Limits("opencl", "chip", "compiler 1.0", (), 1, 0, 7, frozenset())
+        alike = {"description": "Card", "limits": limits, "missing_compiler": None}
         for kind, gpus in kinds.items():
             found[kind] = [
-                runtime.Device(SimpleNamespace(kind=kind, index=index, is_gpu=gpu, description="Card", limits=limits))
+                runtime.Device(SimpleNamespace(kind=kind, index=index, is_gpu=gpu, **alike))
                 for index, gpu in enumerate(gpus)
             ]
         monkeypatch.setattr(discovery, "_found", found)

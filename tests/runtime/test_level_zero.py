@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import os
 import re
 import subprocess
 
@@ -15,8 +16,11 @@ from drivers import level_zero
 from runtime_checks import fails_with
 from tilework.backends import binaries, spirv
 from tilework.backends.level_zero import api, ocloc
+from tilework.backends.level_zero.adapter import LevelZeroAdapter
 from tilework.backends.level_zero.clock import Clock
-from tilework.runtime import CommandList, Program
+from tilework.cli.devices import list_devices
+from tilework.compat.onnxruntime import get_available_providers
+from tilework.runtime import CommandList, Program, discovery
 
 
 def header_facts():
@@ -141,6 +145,20 @@ def test_a_missing_compiler_says_what_to_install(monkeypatch, tmp_path):
     assert ocloc.version() == "no ocloc"
     with fails_with("COMPILER_NOT_AVAILABLE", "install the package intel-ocloc"):
         ocloc.to_spirv(level_zero.SOURCE)
+
+
+@pytest.mark.toolchain
+def test_without_ocloc_a_gpu_takes_spirv_but_is_not_offered(monkeypatch, tmp_path, capsys):
+    gpu, il = level_zero.device()._adapter._gpu, level_zero.il()
+    monkeypatch.setattr(discovery, "_found", dict.fromkeys(discovery.GPU_KINDS, "absent"))
+    for path, offered in (os.environ["PATH"], True), (str(tmp_path), False):
+        monkeypatch.setenv("PATH", path)
+        discovery._found["level_zero"] = [device := tw.runtime.Device(LevelZeroAdapter(0, gpu))]
+        list_devices()
+        assert ("cannot run models: Level Zero takes SPIR-V" not in capsys.readouterr().out) == offered
+        assert (tw.runtime.device("auto") is device) == offered
+        assert ("LevelZeroExecutionProvider" in get_available_providers()) == offered
+    assert "add" in Program.from_il(device, il).build().kernel_names
 
 
 def test_a_missing_loader_says_what_to_install(monkeypatch):

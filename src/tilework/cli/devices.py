@@ -3,7 +3,7 @@
 from tilework.cli.terminal import say
 from tilework.core.errors import DeviceError
 from tilework.runtime import Device, device
-from tilework.runtime.discovery import KINDS, devices_of
+from tilework.runtime.discovery import KINDS, devices_of, missing_compiler
 
 NAME_WIDTH = max(map(len, KINDS)) + len(":0  ")
 
@@ -18,6 +18,8 @@ def list_devices() -> None:
             for each in found:
                 _row(each.name, each.description)
                 _row("", _details(each))
+                if reason := missing_compiler(each):
+                    _row("", f"cannot run models: {reason}")
     _row("auto", f"chooses {device('auto').name}")
 
 

@@ -77,7 +77,8 @@ class Instruction:
 
 _U8_I8, _I8_I8, _U8_U8 = ("uint8", "int8", "int32"), ("int8", "int8", "int32"), ("uint8", "uint8", "int32")
 _F16_F16 = "float16", "float16", "float32"
-_AMPERE_ON, _CDNA, _RDNA3 = r"sm_([89]\d|\d\d\d)\w*", "gfx90a|gfx942", r"gfx11\d\d"
+_AMPERE_ON, _CDNA = r"sm_([89]\d|\d\d\d)\w*", "gfx90a|gfx942"
+_RDNA3 = r"gfx11[05]\d"  # not gfx117x, whose WMMA has the narrower operands of gfx12 and other builtins
 
 
 def _pmaddubsw(feature: str, n: int, intrinsic: str) -> Instruction:

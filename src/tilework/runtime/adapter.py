@@ -1,7 +1,9 @@
 """The private interface between the runtime and a driver: thin calls on opaque handles.
 
 `tilework.backends.<kind>.adapter` has a function `adapters() -> list[Adapter]`, which gives one adapter for each device
-or raises `DeviceError` saying why there is none and what to install. Contexts are made on first use.
+or raises `DeviceError` saying why there is none and what to install. Contexts are made on first use. A GPU's module
+also has `find_driver() -> list[str]`, which starts no driver. It raises `DeviceError` if the driver is plainly not
+installed, and gives the libraries that another process must load first to meet the same one.
 
 The public classes check everything first, so an adapter validates nothing, and it can rely on this:
 
@@ -113,6 +115,7 @@ class Adapter(ABC):
     limits: Limits
     is_gpu: bool
     survives_fork = False
+    missing_compiler: str | None = None  # why no source can be built for it, and what to do. Binaries may still run.
 
     def unsupported(self, what: str) -> DeviceError:
         return DeviceError(f"{self.kind}:{self.index} cannot {what}", ErrorCode.UNSUPPORTED_FEATURE)

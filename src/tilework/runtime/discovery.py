@@ -2,6 +2,7 @@
 
 import importlib
 import re
+from types import ModuleType
 
 from tilework.core.errors import DeviceError, ErrorCode
 from tilework.runtime import validation
@@ -44,15 +45,23 @@ _found: dict[str, list[Device] | str] = {}  # each kind's devices, or why there 
 _lock = Lock()
 
 
+def adapter_module(kind: str) -> ModuleType:
+    with memory_errors(), lazy_imports():
+        return importlib.import_module(f"tilework.backends.{kind}.adapter")
+
+
+def was_opened(kind: str) -> bool:
+    """Whether this kind's driver has been asked for its devices, by this process or one that it was forked from."""
+    return kind in _found
+
+
 def devices_of(kind: str) -> list[Device]:
     """List the devices of one kind. If there are none, raise a `DeviceError` that says why."""
     with _lock:
         if kind not in _found:
             try:
                 with memory_errors():
-                    with lazy_imports():
-                        module = importlib.import_module(f"tilework.backends.{kind}.adapter")
-                    adapters = module.adapters()
+                    adapters = adapter_module(kind).adapters()
                 _found[kind] = list(map(Device, adapters)) or "the driver lists no device"
             except DeviceError as error:
                 _found[kind] = str(error)
@@ -74,10 +83,13 @@ def devices() -> list[Device]:
 
 
 def device(name: str) -> Device:
-    """Find a device by a name such as "cpu", "cuda" or "cuda:1". "auto" chooses a GPU, or else the CPU."""
+    """Find a device by a name such as "cpu", "cuda" or "cuda:1". "auto" chooses a GPU, or else the CPU.
+
+    It passes over a GPU that there is no compiler for.
+    """
     validation.text(name, "the device's name")
     if name == "auto":
-        gpus = (each for kind in GPU_KINDS for each in _any_of(kind) if each.is_gpu)
+        gpus = (each for kind in GPU_KINDS for each in _any_of(kind) if each.is_gpu and not missing_compiler(each))
         return next(gpus, None) or device("cpu")
     parts = re.fullmatch(r"(\w+)(?::([0-9]{1,9}))?", name)
     if not parts or parts[1] not in KINDS:
@@ -91,3 +103,17 @@ def device(name: str) -> Device:
         message = f"there is no device {name!r}; there is: {', '.join(each.name for each in found)}"
         raise DeviceError(message, ErrorCode.DEVICE_NOT_FOUND)
     return found[index]
+
+
+def missing_compiler(found: Device) -> str | None:
+    """Return why no source can be built for a device, or None if it can."""
+    return found._adapter.missing_compiler
+
+
+def device_for_models(name: str) -> Device:
+    """Find a device as `device` does, and raise a `DeviceError` unless this process can run models on it."""
+    found = device(name)
+    found._check_process()
+    if reason := missing_compiler(found):
+        raise DeviceError(f"{found.name} cannot run models: {reason}", ErrorCode.COMPILER_NOT_AVAILABLE)
+    return found

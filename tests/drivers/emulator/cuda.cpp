@@ -1,18 +1,36 @@
-// A libcuda.so.1 for tests. cuda.h checks each signature, and nvJitLink stands in for the driver's linker.
+// A libcuda.so.1 for tests. cuda.h checks each signature. It is a driver for CUDA 13.0, so usually older than NVRTC.
 #include <cuda.h>
-#include <nvJitLink.h>
+
+#include <unistd.h>
 
 #include "device.h"
 
 namespace {
 
-const Model MODELS[] = {{"sm_90", 90, 32}, {"sm_80", 80, 32}};
-bool initialized, retained[std::size(MODELS)];
+// The last is too old for NVRTC 13.
+const Model MODELS[] = {{"sm_90", 90, 32}, {"sm_80", 80, 32}, {"sm_70", 70, 32}};
+constexpr int VERSION = 13000;
+constexpr std::pair NEWEST_PTX = {9, 0};
+pid_t initializer;  // the process that called cuInit. As with NVIDIA's driver, its children can never use CUDA.
+bool retained[std::size(MODELS)];
 thread_local std::vector<int> contexts;
 
+// CUDA_VISIBLE_DEVICES, or else the first two.
+std::vector<int> visible;
+
+void initialize() {
+    if (initializer && initializer != getpid()) throw not_initialized;
+    if (initializer) return;
+    const char *listed = getenv("CUDA_VISIBLE_DEVICES");
+    for (const char *at = listed ? listed : "0,1"; *at; at++)
+        if (*at != ',') visible.push_back(*at - '0');
+    if (visible.empty()) throw no_device;
+    initializer = getpid();
+}
+
 const Model &model_of(int device) {
-    require(initialized && device >= 0 && device < int(std::size(MODELS)), "no such device, or no cuInit");
-    return MODELS[device];
+    require(device >= 0 && device < int(visible.size()), "no such device, or no cuInit");
+    return MODELS[visible[device]];
 }
 
 int current_device() {
@@ -58,27 +76,20 @@ Work launching(const CUDA_KERNEL_NODE_PARAMS &p) {
     return launching(p.func, grid, block, p.sharedMemBytes, p.kernelParams, p.extra);
 }
 
-struct Linker : Object {
-    nvJitLinkHandle handle = nullptr;
-    char *log = nullptr;
-    size_t log_bytes = 0;
-    std::string cubin;
+// The driver's linker, only as far as its refusal of PTX from a newer toolkit. Nothing can be linked with it.
+struct Linker : Object {};
 
-    ~Linker() { nvJitLinkDestroy(&handle); }
-    void check(nvJitLinkResult result) {
-        if (result == NVJITLINK_SUCCESS) return;
-        size_t size = 0;
-        nvJitLinkGetErrorLogSize(handle, &size);
-        std::string words(size, 0);
-        nvJitLinkGetErrorLog(handle, words.data());
-        snprintf(log, log_bytes, "%s", words.c_str());
-        throw no_binary;
-    }
-};
+void check_ptx(const char *text) {
+    std::pair<int, int> version;
+    const char *line = strstr(text, "\n.version ");
+    require(line && sscanf(line, " .version %d.%d", &version.first, &version.second) == 2, "not PTX");
+    if (version > NEWEST_PTX) throw newer_ptx;
+}
 
 const CUresult RESULTS[] = {
     CUDA_SUCCESS, CUDA_ERROR_INVALID_VALUE, CUDA_ERROR_INVALID_HANDLE, CUDA_ERROR_INVALID_CONTEXT, CUDA_ERROR_NOT_READY,
     CUDA_ERROR_OUT_OF_MEMORY, CUDA_ERROR_NOT_FOUND, CUDA_ERROR_NO_BINARY_FOR_GPU, CUDA_ERROR_ILLEGAL_ADDRESS,
+    CUDA_ERROR_NOT_INITIALIZED, CUDA_ERROR_NO_DEVICE, CUDA_ERROR_UNSUPPORTED_PTX_VERSION,
 };
 
 // cuda-bindings asks for each function by its plain name, which cuda.h turns into that of its newest version.
@@ -94,9 +105,9 @@ ENTRY(cuGetProcAddress, (const char *name, void **function, int, cuuint64_t, CUd
       *function = entries.count(name) ? entries[name] : nullptr)
 // NVRTC looks here for the driver's cache of compiled code.
 ENTRY(cuGetExportTable, (const void **table, const CUuuid *), *table = nullptr; throw not_found)
-ENTRY(cuInit, (unsigned flags), require(!flags, "flags for cuInit"), initialized = true)
-ENTRY(cuDriverGetVersion, (int *version), *version = CUDA_VERSION)
-ENTRY(cuDeviceGetCount, (int *count), model_of(0), *count = std::size(MODELS))
+ENTRY(cuInit, (unsigned flags), require(!flags, "flags for cuInit"), initialize())
+ENTRY(cuDriverGetVersion, (int *version), *version = VERSION)
+ENTRY(cuDeviceGetCount, (int *count), model_of(0), *count = visible.size())
 ENTRY(cuDeviceGet, (CUdevice *device, int index), model_of(index), *device = index)
 ENTRY(cuDeviceGetName, (char *name, int room, CUdevice device),
       snprintf(name, room, "Emulated %s", model_of(device).architecture))
@@ -136,28 +147,12 @@ ENTRY(cuMemcpyDtoHAsync, (void *to, CUdeviceptr from, size_t count, CUstream str
 ENTRY(cuMemcpyDtoDAsync, (CUdeviceptr to, CUdeviceptr from, size_t count, CUstream stream),
       submit(stream, copying((void *)to, true, (void *)from, true, count)))
 
-ENTRY(cuLinkCreate, (unsigned count, CUjit_option *options, void **values, CUlinkState *state),
-      Linker &linker = create<Linker>(state);
-      for (unsigned at = 0; at < count; at++) {
-          if (options[at] == CU_JIT_ERROR_LOG_BUFFER) linker.log = (char *)values[at];
-          else if (options[at] == CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES) linker.log_bytes = (unsigned)(size_t)values[at];
-          else require(options[at] == CU_JIT_GENERATE_LINE_INFO, "this option is not emulated");
-      }
-      std::string architecture = std::string("-arch=") + model_of(linker.device).architecture;
-      const char *flags[] = {architecture.c_str()};
-      linker.check(nvJitLinkCreate(&linker.handle, 1, flags)))
+ENTRY(cuLinkCreate, (unsigned, CUjit_option *, void **, CUlinkState *state), create<Linker>(state))
 ENTRY(cuLinkAddData,
-      (CUlinkState state, CUjitInputType kind, void *data, size_t size, const char *name, unsigned, CUjit_option *, void **),
-      bool is_ptx = kind == CU_JIT_INPUT_PTX;
-      require(is_ptx ? !((char *)data)[size - 1] : kind == CU_JIT_INPUT_CUBIN, "neither a cubin nor terminated PTX");
-      auto linker = find<Linker>(state);
-      linker->check(nvJitLinkAddData(linker->handle, is_ptx ? NVJITLINK_INPUT_PTX : NVJITLINK_INPUT_CUBIN, data, size, name)))
-ENTRY(cuLinkComplete, (CUlinkState state, void **cubin, size_t *size),
-      auto linker = find<Linker>(state);
-      linker->check(nvJitLinkComplete(linker->handle));
-      linker->check(nvJitLinkGetLinkedCubinSize(linker->handle, size));
-      linker->cubin.resize(*size);
-      linker->check(nvJitLinkGetLinkedCubin(linker->handle, *cubin = linker->cubin.data())))
+      (CUlinkState state, CUjitInputType kind, void *data, size_t size, const char *, unsigned, CUjit_option *, void **),
+      find<Linker>(state);
+      require(kind == CU_JIT_INPUT_PTX && !((char *)data)[size - 1], "only terminated PTX is emulated");
+      check_ptx((char *)data))
 ENTRY(cuLinkDestroy, (CUlinkState state), destroy<Linker>(state))
 
 ENTRY(cuModuleLoadData, (CUmodule *module, const void *image), load_module(module, (const char *)image))

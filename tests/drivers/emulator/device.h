@@ -24,7 +24,10 @@ namespace {
 using emulator::HostKernel;
 using emulator::Index;
 
-enum Status { ok, invalid_value, invalid_handle, invalid_context, not_ready, no_memory, not_found, no_binary, faulted };
+enum Status {
+    ok, invalid_value, invalid_handle, invalid_context, not_ready, no_memory, not_found, no_binary, faulted,
+    not_initialized, no_device, newer_ptx,  // only CUDA's
+};
 
 struct Model { const char *architecture; unsigned code, warp; };  // `code` names the architecture in an ELF file
 constexpr size_t MEMORY_BYTES = 1 << 30;
@@ -37,7 +40,7 @@ void check_grid(Index grid, unsigned threads);
 bool runs_on(const Elf64_Ehdr &header, const Model &model);
 std::string kernel_named_by(const Elf64_Sym &symbol, std::string name);
 
-std::recursive_mutex lock;  // nvJitLink calls the driver
+std::recursive_mutex lock;
 std::string complaints;
 const HostKernel *(*host_kernel)(const char *image, const char *name, const char *architecture);
 

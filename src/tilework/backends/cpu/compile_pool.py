@@ -10,12 +10,12 @@ import queue
 import subprocess
 import sys
 import threading
-from pathlib import Path
 from subprocess import DEVNULL, PIPE
 
 from tilework.backends.cpu import llvm
 from tilework.core.target import CpuTarget
 from tilework.system import forks
+from tilework.system.libraries import python_executable
 from tilework.system.shortage import THREAD_BYTES, require_memory
 
 _START = f"import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); from {__name__} import serve; serve()"
@@ -32,9 +32,7 @@ class CompilePool:
     """Compiles LLVM modules in up to `processes` workers, which start as modules are added."""
 
     def __init__(self, target: CpuTarget, processes: int) -> None:
-        # In a frozen or embedding program, the executable is that program.
-        is_python = Path(sys.executable or "").name.startswith("python") and not hasattr(sys, "frozen")
-        self._target, self._unstarted = target, processes if is_python else 0
+        self._target, self._unstarted = target, processes if python_executable() else 0
         self._texts: list[str] = []
         self._objects: dict[int, bytes] = {}
         self._waiting: queue.SimpleQueue[int | None] = queue.SimpleQueue()

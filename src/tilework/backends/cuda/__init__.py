@@ -1,1 +1,1 @@
-"""NVIDIA GPUs, through the driver API and NVRTC."""
+"""NVIDIA GPUs, through the driver API, NVRTC and nvJitLink."""

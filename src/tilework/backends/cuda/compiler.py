@@ -47,6 +47,12 @@ def version() -> tuple[int, int]:
     return major, minor
 
 
+def architectures() -> list[int]:
+    """Return the compute capabilities that this NVRTC compiles for, as numbers such as 75 and 90."""
+    (numbers,) = _call("nvrtcGetSupportedArchs")
+    return sorted(numbers)
+
+
 def translate(
     source: bytes, architecture: str, options: Sequence[str] = (), *, relocatable: bool = False
 ) -> CompilerOutput:

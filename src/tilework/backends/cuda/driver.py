@@ -1,19 +1,16 @@
 """NVIDIA's driver API, through cuda-bindings."""
 
-import ctypes
 import itertools
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from cuda.bindings import driver as cu
 
-from tilework.backends.streams import elf
-from tilework.backends.streams.adapter import CompilerOutput
 from tilework.backends.streams.driver import Arguments, Driver
 from tilework.core.errors import DeviceError, ErrorCode
-from tilework.runtime.adapter import BuildFailure, Handle, Launch
+from tilework.runtime.adapter import Handle, Launch
 
 CODES = {
     "CUDA_ERROR_INVALID_VALUE": ErrorCode.INVALID_VALUE,
@@ -34,7 +31,6 @@ CODES = {
     "CUDA_ERROR_LAUNCH_FAILED": ErrorCode.DEVICE_LOST,
     "CUDA_ERROR_LAUNCH_TIMEOUT": ErrorCode.DEVICE_LOST,
 }
-LOG_BYTES = 1 << 16
 
 
 def check(name: str, status: Any) -> None:
@@ -84,27 +80,6 @@ class CudaDriver(Driver):
 
     def free(self, address: int) -> None:
         call("cuMemFree", address)
-
-    def link(self, inputs: Sequence[bytes]) -> CompilerOutput:
-        """Link PTX and relocatable cubins into one cubin. Raises `BuildFailure` with the linker's log."""
-        log, option, kind = bytearray(LOG_BYTES), cu.CUjit_option, cu.CUjitInputType
-        settings = {
-            option.CU_JIT_ERROR_LOG_BUFFER: log,
-            option.CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES: LOG_BYTES,
-            option.CU_JIT_GENERATE_LINE_INFO: 1,
-        }
-        state = call("cuLinkCreate", len(settings), list(settings), list(settings.values()))
-        try:
-            for number, code in enumerate(inputs):
-                is_ptx = not code.startswith(elf.MAGIC)
-                form, data = (kind.CU_JIT_INPUT_PTX, code + b"\0") if is_ptx else (kind.CU_JIT_INPUT_CUBIN, code)
-                call("cuLinkAddData", state, form, data, len(data), f"input{number}".encode(), 0, [], [])
-            address, size = call("cuLinkComplete", state)
-            return CompilerOutput(ctypes.string_at(address, size), _text(bytes(log)))
-        except DeviceError as error:
-            raise BuildFailure(_text(bytes(log)) or str(error)) from None
-        finally:
-            call("cuLinkDestroy", state)
 
     def load_module(self, binary: bytes) -> Handle:
         return call("cuModuleLoadData", binary)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from tilework.backends.hip import compiler, metadata
+from tilework.backends.hip import api, compiler, metadata
 from tilework.backends.hip.driver import HipDriver, Runtime
 from tilework.backends.streams.adapter import CompilerOutput, Module, StreamAdapter
 from tilework.core.errors import DeviceError, ErrorCode
@@ -66,6 +66,10 @@ class HipAdapter(StreamAdapter):
         with self._driver.current():
             function = self._driver.function(program.handle, name)
         return KernelInfo(function, parameters, kernel[".max_flat_workgroup_size"])
+
+
+def find_driver() -> list[str]:
+    return api.find_runtime()
 
 
 def adapters() -> list[Adapter]:

@@ -1,6 +1,8 @@
 """The parts of hip_runtime_api.h and hiprtc.h that Tilework calls, as of ROCm 6, and where to find the libraries."""
 
+import contextlib
 import ctypes
+import importlib.util
 import os
 import sys
 from ctypes import POINTER, c_byte, c_char, c_char_p, c_float, c_int, c_size_t, c_uint, c_ulonglong, c_void_p
@@ -8,9 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from tilework.core.errors import DeviceError, ErrorCode
+from tilework.system.libraries import loaded_copies
 from tilework.system.shortage import raise_if_out_of_memory
 
 INSTALL_HINT = "install ROCm 6 or later, and set ROCM_PATH if it is not in /opt/rocm"
+RUNTIME_LIBRARY = "libamdhip64"
+_WHEELS = "torch", "_rocm_sdk_core"  # PyTorch's wheels carry ROCm in their lib folder, or depend on one that does
 
 CONSTANTS = {
     "hipErrorNotReady": 600,
@@ -110,16 +115,45 @@ COMPILER: dict[str, tuple[Any, ...]] = {
 }
 
 
+def _candidates(name: str) -> list[str]:
+    """List where the library `name` may be, the best first.
+
+    A process must have one HIP runtime, since a stream or an allocation of one means nothing to another. So a copy that
+    is loaded rules out all others, and else PyTorch's comes first, in case that is imported later.
+    """
+    if loaded := loaded_copies(name):
+        return loaded
+    folders = [Path(runtime).parent for runtime in loaded_copies(RUNTIME_LIBRARY)]  # its compiler matches it
+    if "ROCM_PATH" in os.environ:
+        folders.append(Path(os.environ["ROCM_PATH"], "lib"))
+    else:
+        folders += [*_wheel_folders(), Path(), Path(sys.prefix, "lib"), Path("/opt/rocm/lib")]
+    # The empty folder gives bare names, for the dynamic linker's own search.
+    return [str(folder / f"{name}{suffix}") for folder in folders for suffix in (".so.7", ".so.6", ".so")]
+
+
+def _wheel_folders() -> list[Path]:
+    folders = []
+    for package in _WHEELS:
+        with contextlib.suppress(ValueError):  # a stand-in for the module, with no spec
+            if (spec := importlib.util.find_spec(package)) and spec.origin:
+                folders.append(Path(spec.origin).with_name("lib"))
+    return folders
+
+
+def find_runtime() -> list[str]:
+    """Return the loaded copies of the runtime, and load none. Raises `DeviceError` if there is no sign of ROCm."""
+    # Only loading tells whether the dynamic linker finds a bare name. But then the kernel's driver must be there too.
+    signs = [*filter(os.path.isabs, _candidates(RUNTIME_LIBRARY)), "/dev/kfd", "/dev/dxg"]
+    if "ROCM_PATH" not in os.environ and not any(map(os.path.exists, signs)):
+        raise DeviceError(f"{RUNTIME_LIBRARY}.so was not found; {INSTALL_HINT}", ErrorCode.DEVICE_NOT_FOUND)
+    return loaded_copies(RUNTIME_LIBRARY)
+
+
 def load(name: str, functions: dict[str, tuple[Any, ...]], code: ErrorCode) -> ctypes.CDLL:
     """Load the library `name` and declare these functions. On failure, raises a `DeviceError` with this code."""
-    files = [f"{name}.so.7", f"{name}.so.6", f"{name}.so"]
-    if "ROCM_PATH" in os.environ:
-        candidates = [str(Path(os.environ["ROCM_PATH"], "lib", file)) for file in files]
-    else:
-        # Bare names come first: they find the copy that torch has loaded, whose memory we may be given.
-        candidates = files + [str(Path(root, "lib", file)) for root in (sys.prefix, "/opt/rocm") for file in files]
     reason = f"{name}.so was not found"
-    for candidate in candidates:
+    for candidate in _candidates(name):
         try:
             library = ctypes.CDLL(candidate)
             for function, parameters in functions.items():

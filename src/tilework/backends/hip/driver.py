@@ -34,7 +34,7 @@ class Runtime:
     """The library libamdhip64, with its error statuses raised as `DeviceError`."""
 
     def __init__(self) -> None:
-        self.library = api.load("libamdhip64", api.RUNTIME, ErrorCode.DEVICE_NOT_FOUND)
+        self.library = api.load(api.RUNTIME_LIBRARY, api.RUNTIME, ErrorCode.DEVICE_NOT_FOUND)
         self.library.hipGetErrorName.restype = ctypes.c_char_p
 
     def check(self, name: str, status: int) -> None:

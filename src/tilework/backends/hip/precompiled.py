@@ -12,7 +12,7 @@ from tilework.core.errors import DeviceError, ErrorCode
 
 
 def precompiled_header() -> bytes:
-    library = api.load("libamdhip64", {}, ErrorCode.DEVICE_NOT_FOUND)
+    library = api.load(api.RUNTIME_LIBRARY, {}, ErrorCode.DEVICE_NOT_FOUND)
     address, size = ctypes.c_void_p(), ctypes.c_uint()
     if hasattr(library, "__hipGetPCH"):
         library["__hipGetPCH"](byref(address), byref(size))

@@ -12,6 +12,7 @@ from tilework.backends.level_zero.device import Gpu, find_gpus
 from tilework.backends.level_zero.lists import ClosedList, KernelHandle, ListRun, Queue, TimestampSlots
 from tilework.core.errors import DeviceError, ErrorCode
 from tilework.runtime.adapter import Adapter, Built, Command, Copy, Form, KernelInfo, Parameter
+from tilework.system.libraries import loaded_copies
 
 _ALIGNMENT = 256
 
@@ -37,6 +38,7 @@ class LevelZeroAdapter(Adapter):
     def __init__(self, index: int, gpu: Gpu) -> None:
         self.index, self.description, self.limits = index, gpu.name, gpu.limits
         self._gpu, self._ze, self._stamps = gpu, gpu.ze, TimestampSlots(gpu)
+        self.missing_compiler = ocloc.why_missing()
 
     def allocate(self, size: int) -> int:
         gpu, description = self._gpu, api.ze_device_mem_alloc_desc_t()
@@ -141,6 +143,11 @@ class LevelZeroAdapter(Adapter):
 
     def times(self, event: ListRun) -> tuple[int, int]:
         return event.times
+
+
+def find_driver() -> list[str]:
+    api.Loader()  # it loads no driver until zeInit
+    return loaded_copies("libze_loader")
 
 
 def adapters() -> list[Adapter]:

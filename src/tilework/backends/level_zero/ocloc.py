@@ -19,6 +19,7 @@ from tilework.system.shortage import raise_if_out_of_memory
 # every GPU, including those that are newer than the compiler. It lacks float64, which is added where it is wanted.
 _DEVICE = "tgllp"
 _FLOAT64 = "-cl-ext=+cl_khr_fp64,+__opencl_c_fp64"
+_INSTALL_HINT = "install the package intel-ocloc, or on Debian 12 intel-opencl-icd"
 _DOT_MACRO = "__opencl_c_integer_dot_product_input_4x8bit"
 _DOT_KERNEL = "kernel void probe(global int *x) { x[0] = dot(as_char4(x[1]), as_char4(x[2])); }"
 
@@ -46,9 +47,15 @@ def to_spirv(source: str, options: Sequence[str] = (), *, float64: bool = True) 
         return Spirv(made.read_bytes(), log)
 
 
+def why_missing() -> str | None:
+    if shutil.which("ocloc"):
+        return None
+    return f"Level Zero takes SPIR-V, and ocloc, which makes it from OpenCL C, was not found; {_INSTALL_HINT}"
+
+
 def version() -> str:
     """Return ocloc's version, for cache keys. A missing compiler is not an error until there is source to compile."""
-    if shutil.which("ocloc") is None:
+    if why_missing():
         return "no ocloc"
     with tempfile.TemporaryDirectory(prefix="tilework") as folder:
         _run(["query", "OCL_DRIVER_VERSION"], folder)  # it answers with a file
@@ -76,7 +83,7 @@ def _run(arguments: Sequence[str], folder: str | None = None) -> subprocess.Comp
         raise_if_out_of_memory(error)
         raise DeviceError(
             f"Level Zero takes SPIR-V, and ocloc, which makes it from OpenCL C, cannot be run ({error.strerror}); "
-            "install the package intel-ocloc, or on Debian 12 intel-opencl-icd",
+            f"{_INSTALL_HINT}",
             ErrorCode.COMPILER_NOT_AVAILABLE,
         ) from None
     with process:

@@ -1,9 +1,18 @@
 """Finds OpenCL devices. PyOpenCL is optional, so everything that imports it is in `driver`."""
 
+import importlib.util
+
 from tilework.core.errors import DeviceError, ErrorCode
 from tilework.runtime.adapter import Adapter
 from tilework.system.forks import lazy_imports
 from tilework.system.shortage import raise_if_out_of_memory
+
+
+def find_driver() -> list[str]:
+    """Check only for PyOpenCL, since to look for a driver is to start it."""
+    if importlib.util.find_spec("pyopencl") is None:
+        raise DeviceError("PyOpenCL is not installed", ErrorCode.DEVICE_NOT_FOUND)
+    return []
 
 
 def adapters() -> list[Adapter]:

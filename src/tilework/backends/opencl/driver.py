@@ -83,6 +83,8 @@ class OpenClAdapter(Adapter):
         with _translated():
             self.description = f"{device.name.strip()} ({device.platform.name})"
             self.limits = describe.limits(device)
+            if not device.compiler_available:  # OpenCL's embedded profile allows that
+                self.missing_compiler = "its OpenCL driver has no compiler, and takes only binaries"
 
     @cached_property
     def _only_context(self) -> Any:

@@ -1,5 +1,6 @@
 """ONNX Runtime's `InferenceSession`, implemented with `tilework.compile`."""
 
+import functools
 import os
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -10,7 +11,7 @@ from tilework.api.declarations import declarations_of
 from tilework.compat.onnxruntime import errors
 from tilework.compat.onnxruntime.arguments import ModelMetadata, NodeArg, metadata, node_arg
 from tilework.compat.onnxruntime.options import RunOptions, SessionOptions
-from tilework.compat.onnxruntime.providers import CPU, ProviderOptions, Providers, choose
+from tilework.compat.onnxruntime.providers import CPU, ProviderOptions, Providers, load_on_first
 from tilework.core.errors import CompileError, DeviceError, InputError, ModelError
 from tilework.executor.model_source import ModelSource
 from tilework.executor.signature import nearest_hint
@@ -61,6 +62,7 @@ class InferenceSession:
         _check_options("sess_options", sess_options, SessionOptions)
         # ONNX Runtime has these three, and `_providers` and `_provider_options`, and clients read them.
         self._sess_options = sess_options or SessionOptions()
+        self._enable_fallback = kwargs.get("enable_fallback", 1) in (1, "1")
         self._model_path = None if isinstance(path_or_bytes, bytes) else os.fspath(path_or_bytes)
         self._model_bytes = path_or_bytes if isinstance(path_or_bytes, bytes) else None
         try:
@@ -152,10 +154,11 @@ class InferenceSession:
         self._load(providers, provider_options)
 
     def disable_fallback(self) -> None:
-        """Do nothing, since a run never moves to another device."""
+        """Make `set_providers` raise when a provider cannot load the model. A run never moves to another device."""
+        self._enable_fallback = False
 
     def enable_fallback(self) -> None:
-        """Do nothing, since a run never moves to another device."""
+        self._enable_fallback = True
 
     def end_profiling(self) -> str:
         """Return an empty path, since no file is written. Use `tilework.profiler` to profile a session."""
@@ -164,8 +167,10 @@ class InferenceSession:
     def _load(self, providers: Providers, provider_options: ProviderOptions) -> None:
         threads = self._sess_options.intra_op_num_threads
         try:
-            provider = choose(providers, provider_options)
-            model = compile(self._source, provider.device, threads if threads > 0 else None, shapes=self._overrides())
+            load = functools.partial(
+                compile, self._source, threads=threads if threads > 0 else None, shapes=self._overrides()
+            )
+            provider, model = load_on_first(providers, provider_options, load, self._enable_fallback)
         except _TRANSLATED as error:
             raise _counterpart(error) from None
         self._model, self._provider_options = model, {provider.name: provider.options, CPU: {}}

@@ -99,7 +99,7 @@ TW_FUNCTION void tw_mma_i8(i32 *acc, const u32 *a, i32 a_stride, const u32 *b, i
     for (i32 i = 0; i < 4; i++) acc[i] = sums[i];
 }
 
-#elif defined(__GFX11__)
+#elif defined(__GFX11__) && !defined(__gfx1170__) && !defined(__gfx1171__) && !defined(__gfx1172__)
 #define TW_HAS_MMA 1
 #define TW_MMA_ROW(lane, i) ((i) * 2 + ((lane) >> 4))
 #define TW_MMA_COLUMN(lane, i) ((lane) & 15)
