@@ -20,6 +20,7 @@ from tilework.runtime.block import CompiledBlock
 from tilework.runtime.seeds import SeedSeries
 from tilework.runtime.tuning_records import TuningRecords
 from tilework.system.forks import lazy_imports
+from tilework.system.logs import logged_compile
 from tilework.system.progress import Progress, silent
 
 if TYPE_CHECKING:
@@ -104,7 +105,8 @@ class BlockProvider:
 
         def recompile(found: Tunings) -> LoadedBlock:
             tuned = replace(self.options, tunings={**self.options.tunings, **found})
-            return replace(self, options=tuned).compile(graph, part, silent)
+            with logged_compile(self.source.label, "its first run has tuned an @autotune kernel"):
+                return replace(self, options=tuned).compile(graph, part, silent)
 
         work = Untuned(compilation, untuned, self.threads, self.tuning_records, recompile)
         return SelfTuningBlock(self._loaded(compilation.compiled), work)

@@ -3,11 +3,13 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from tilework.api.blocks import Observer
 from tilework.api.plans import PlanProvider
 from tilework.api.plugins import read_plugins
+from tilework.api.recording import Recorder, recorder_from_environment
+from tilework.api.sources import model_source
 from tilework.core.errors import DeviceError, InputError, ModelError
 from tilework.core.options import PROCESS_OPERATORS, CompileOptions, Precision
 from tilework.executor.executable import BlockExecutable
@@ -20,6 +22,9 @@ from tilework.runtime.tuning_records import TuningRecords
 from tilework.system.forks import lazy_imports
 from tilework.system.progress import Progress, silent
 from tilework.system.shortage import memory_errors
+
+if TYPE_CHECKING:
+    from tilework.executor.requests import Pending
 
 _GPU_REQUESTS = 2  # one request's copies overlap another's kernels
 
@@ -36,8 +41,12 @@ def compile(
     keep_float32: Sequence[str] = (),
     winograd: bool = True,
     plugins: Sequence[str | os.PathLike[str]] = (),
+    example: Any = None,
 ) -> Model:
-    """Compile an ONNX model, given as a path, as bytes or as a `ModelProto`.
+    """Compile an ONNX model, given as a path, as `hf://OWNER/NAME/FILE`, as bytes or as a `ModelProto`.
+
+    It also takes PyTorch's `ExportedProgram` and `ONNXProgram`, and a module with `example`, a tuple or dict of its
+    inputs. Their weights are copied, as they are now.
 
     `device` is "cpu" unless TILEWORK_DEVICE names another. `threads` caps the workers. With the `hint` "latency" they
     share each request, and with "throughput" each takes a request of its own. `shapes` fixes named dimensions.
@@ -57,6 +66,8 @@ def compile(
         keep_float32=keep_float32,
         winograd=winograd,
         plugins=plugins,
+        example=example,
+        may_record=True,
     )
 
 
@@ -67,6 +78,7 @@ class ReportingModel(Model):
     device_name: str
     from_cache: bool
     tuning_records: TuningRecords
+    recorder: Recorder | None
 
     @property
     def weight_bytes(self) -> int:
@@ -96,6 +108,23 @@ class ReportingModel(Model):
         return self._open()[0].general.largest_arena
 
 
+class RecordingModel(ReportingModel):
+    """A model that saves its first successful requests. It is a class of its own so that other models pay nothing."""
+
+    recorder: Recorder
+
+    def run(self, feeds: Mapping[str, Any], timeout: float | None = None) -> dict[str, Any]:
+        results = super().run(feeds, timeout)
+        self.recorder.save(self.recorder.copy_of(self.inputs, feeds))
+        return results
+
+    def submit(self, feeds: Mapping[str, Any], timeout: float | None = None) -> "Pending[dict[str, Any]]":
+        future = super().submit(feeds, timeout)
+        if copy := self.recorder.copy_of(self.inputs, feeds):  # now, since the caller may reuse the arrays
+            future.add_done_callback(lambda done: done.cancelled() or done.exception() or self.recorder.save(copy))
+        return future
+
+
 @memory_errors()
 def compile_model(
     source: Any,
@@ -109,13 +138,16 @@ def compile_model(
     keep_float32: Sequence[str] = (),
     winograd: bool = True,
     plugins: Any = (),
+    example: Any = None,
+    may_record: bool = False,
     progress: Progress | None = None,
     observer: Observer | None = None,
     warm: Sequence[str] = (),
 ) -> ReportingModel:
     """Compile a model as `compile` does, with the extra options and figures that the command line needs.
 
-    `observer` and `warm` are as in `PlanProvider`.
+    `observer` and `warm` are as in `PlanProvider`. TILEWORK_RECORD applies only with `may_record`, so that a tool does
+    not record what it replays.
     """
     cap = checked_threads(threads)
     if hint not in ("latency", "throughput"):
@@ -129,7 +161,7 @@ def compile_model(
     backend, files = find_backend(device), read_plugins(plugins)
     workers = backend.workers(cap)
     at_once, each = (workers if backend.in_place else _GPU_REQUESTS, 1) if hint == "throughput" else (1, cap)
-    floats, source = Precision.on(backend.target, precision, keep_float32), ModelSource.of(source)
+    floats, source = Precision.on(backend.target, precision, keep_float32), model_source(source, example)
     if foreign := [plugin for plugin in files if not plugin.is_self_contained]:
         with lazy_imports():
             from tilework.compiler.plugins import load_plugin
@@ -147,7 +179,9 @@ def compile_model(
         return _compile_again, (source, floats.kept, winograd, files, device, threads, precision, hint, sizes, names)
 
     dispatcher, from_cache = provider.dispatcher(progress or silent)
-    model = ReportingModel(dispatcher, at_once, recipe)
+    recorder = recorder_from_environment(source) if may_record else None
+    model = (RecordingModel if recorder else ReportingModel)(dispatcher, at_once, recipe)
+    model.recorder = recorder
     model.threads, model.device_name, model.from_cache = workers, backend.description, from_cache
     model.tuning_records = records
     return model

@@ -46,3 +46,19 @@ def declarations_of(source: ModelSource) -> Declarations:
             cache.store(key, [text])
     declarations: Declarations = json.loads(text)
     return declarations
+
+
+@memory_errors()
+def data_files_of(source: ModelSource) -> list[str]:
+    """List the files of a model's external data, relative to its folder, from the cache or else from its file."""
+    key = cache.key("data files", source.digest)
+    if (text := cache.load(key)) is None:
+        with lazy_imports():
+            from tilework.importer.external_data import data_files
+            from tilework.importer.loading import read_model
+
+        text = json.dumps(data_files(read_model(source.content))).encode()
+        if not source.has_changed():
+            cache.store(key, [text])
+    names: list[str] = json.loads(text)
+    return names

@@ -14,7 +14,16 @@ app = typer.Typer(
     cls=ShortErrors, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
 )
 
-ModelFile = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file.")]
+
+def local_model(model: str | Path) -> Path:
+    """A model's path on this machine. One on the hub is downloaded first."""
+    from tilework.api.hub_paths import downloaded
+
+    return Path(downloaded(model))
+
+
+_MODEL_HELP = "An ONNX file, or hf://OWNER/NAME/FILE."
+ModelFile = Annotated[Path, typer.Argument(metavar="MODEL", help=_MODEL_HELP, callback=local_model)]
 Inputs = Annotated[
     list[str] | None,
     typer.Argument(
@@ -174,7 +183,7 @@ def bench(
 
     peers = installed_peers(",".join(against or []))
     request = InputRequest.parse(inputs, dimensions, seed)
-    report = benchmark(Path(model), request, peers, device, threads, precision, concurrency, plugins or [])
+    report = benchmark(local_model(model), request, peers, device, threads, precision, concurrency, plugins or [])
     (print_json if as_json else print_table)(report)
 
 
@@ -243,7 +252,7 @@ def eject(
 
 @app.command()
 def quantize(
-    model: ModelFile,
+    model: Annotated[Path, typer.Argument(metavar="MODEL", help=_MODEL_HELP)],
     folder: Annotated[
         Path | None,
         typer.Argument(metavar="FOLDER", help="Calibration inputs, a file or folder to a sample. Without: dynamic."),
@@ -347,7 +356,7 @@ def profile(
         profile_language_model(LoadRequest(target, weights, None, device, threads), recording, runs, seed)
     elif source.suffix != ".py":
         request = InputRequest.parse(arguments, dimensions, seed)
-        profile_model(source, request, recording, runs, device, threads, plugins or [])
+        profile_model(local_model(target), request, recording, runs, device, threads, plugins or [])
     elif runs or dimensions or seed or threads:
         raise InputError("--runs, --dim, --seed and --threads are for a model; a script's own options go after --")
     else:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from tilework.api.hub_paths import downloaded, is_hub_path
 from tilework.cli.tensors.feeds import InputFile, InputRequest
 from tilework.cli.tensors.readers import READERS, read_tensors
 from tilework.cli.tensors.recipes import recipe_hint
@@ -32,8 +33,10 @@ def quantize_model(
     samples = _find_samples(folder) if folder else []
 
     share = clipping_percentile("minmax" if percentile is None else "percentile", percentile, bool(samples))
+    home = Path() if is_hub_path(path) else path.parent  # the hub's cache is no place for a user's file
+    path = downloaded(path)
     quantizer = Quantizer(path, exclude, reduce_range)
-    destination = destination or path.with_name(f"{path.stem}-int8.onnx")
+    destination = destination or home / f"{path.stem}-int8.onnx"
     sources = [path, *quantizer.draft.external_files]
     check_destination(destination, [*sources, *(file for sample in samples for file in sample)])
     inputs = [TensorInfo(*declaration(each)) for each in quantizer.draft.graph.input]

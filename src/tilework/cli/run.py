@@ -3,7 +3,6 @@
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -11,8 +10,8 @@ from tilework.api.compile import compile_model
 from tilework.cli.tensors.feeds import InputRequest
 from tilework.cli.tensors.writers import check_capacity, check_format, save_outputs
 from tilework.cli.terminal import progress_bar, say
-from tilework.core import dtypes
 from tilework.executor.signature import shape_text
+from tilework.system.array_files import flattened, portable
 from tilework.system.files import check_destination
 
 MOST_PRINTED = 100  # elements; a larger output is shown by its edges and a summary
@@ -38,35 +37,17 @@ def run_model(
     if destination:
         check_capacity(destination, [info.name for info in model.outputs])
     with request.explaining_failure():
-        outputs = _as_arrays(model.run(request.feeds(model.inputs)))
+        outputs = flattened(model.run(request.feeds(model.inputs)))
     if destination:
         check_capacity(destination, list(outputs))
         # Before anything is printed, so that a closed pipe cannot lose the file.
-        save_outputs(destination, {name: _portable(x) for name, x in outputs.items()})
+        save_outputs(destination, {name: portable(x) for name, x in outputs.items()})
     for name, array in outputs.items():
         say(f"{name}: {array.dtype} {shape_text(array.shape)}")
         if not destination:
-            say(format_values(_portable(array)))
+            say(format_values(portable(array)))
     if destination:
         say(f"Saved to {destination}")
-
-
-def _as_arrays(outputs: dict[str, Any]) -> dict[str, np.ndarray]:
-    """Flatten outputs to arrays. A sequence `y` becomes `y.0`, `y.1` and so on, and an empty optional is left out."""
-    arrays: dict[str, np.ndarray] = {}
-    for name, value in outputs.items():
-        if isinstance(value, list):
-            arrays |= {f"{name}.{at}": x for at, x in enumerate(value)}
-        elif value is not None:
-            arrays[name] = value
-    return arrays
-
-
-def _portable(array: np.ndarray) -> np.ndarray:
-    """The same values in a type that NumPy's files can hold."""
-    if array.dtype in dtypes.SUPPORTED:
-        return array
-    return array.astype(str if array.dtype == dtypes.string else np.float32 if "float" in array.dtype.name else np.int8)
 
 
 def format_values(array: np.ndarray) -> str:

@@ -6,7 +6,7 @@ import hashlib
 import os
 import stat
 import weakref
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -39,6 +39,7 @@ class ModelSource:
     digest: str
     _file: _OpenFile | None = field(default=None, compare=False)
     _data: dict[Path, str] = field(default_factory=dict, compare=False)  # the first digest of each external data file
+    name: str = field(default="", compare=False)  # for a model that has no path of the user's
 
     @classmethod
     def of(cls, given: Any) -> Self:
@@ -73,6 +74,11 @@ class ModelSource:
         return str(self.content) if isinstance(self.content, Path) else "the model"
 
     @property
+    def label(self) -> str:
+        """What the log calls the model: its name, or else its path, or else the start of its digest."""
+        return self.name or (str(self.content) if isinstance(self.content, Path) else f"model-{self.digest[:8]}")
+
+    @property
     def folder(self) -> Path | None:
         """The folder that holds the model's external data, or None if the model was given as bytes."""
         return self.content.parent if isinstance(self.content, Path) else None
@@ -104,7 +110,7 @@ class ModelSource:
             return self
         with contextlib.suppress(OSError):
             if self._file and (held := ModelSource.of(self._file.read())).digest == self.digest:
-                return held
+                return replace(held, name=self.label)
         raise ModelError(f"that needs another plan, but {self} has changed in place since it was compiled")
 
 

@@ -3,7 +3,9 @@
 import math
 import os
 import stat
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -60,7 +62,31 @@ class ExternalData:
         """
         if self._folder is None:
             raise ValueError("its data is in another file, so the model must be given by its path")
-        relative = Path(os.path.normpath(location))
-        if relative.anchor or relative.parts[:1] == ("..",):
+        if (relative := _inside_folder(location)) is None:
             raise ValueError(f"its data file {location!r} is outside the model's folder")
         return self._folder / relative
+
+
+def _inside_folder(location: str) -> Path | None:
+    """A location as a normalized relative path, or None if it leads out of the model's folder."""
+    relative = Path(os.path.normpath(location))
+    return None if relative.anchor or relative.parts[:1] == ("..",) else relative
+
+
+def data_files(model: onnx.ModelProto) -> list[str]:
+    """The data files that a model names. Any outside its folder is left out, and is refused when it is read."""
+    external = (each for each in _tensors(model) if each.data_location == TensorProto.EXTERNAL)
+    locations = {entry.value for each in external for entry in each.external_data if entry.key == "location"}
+    paths = (_inside_folder(each) for each in locations if isinstance(each, str))
+    return sorted({path.as_posix() for path in paths if path and path.parts})
+
+
+def _tensors(message: Any) -> Iterator[TensorProto]:
+    """Yield every tensor in a protobuf message: initializers, attributes and sparse parts, in any graph or function."""
+    if isinstance(message, TensorProto):
+        yield message
+        return
+    for field, value in message.ListFields():
+        if field.message_type and not isinstance(value, onnx.TypeProto):
+            for each in [value] if hasattr(value, "ListFields") else value:
+                yield from _tensors(each)

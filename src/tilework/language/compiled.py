@@ -18,6 +18,7 @@ from tilework.runtime.backend import (
     RunSetup,
 )
 from tilework.system.forks import cached_property
+from tilework.system.logs import logged_compile
 from tilework.tile import ir
 from tilework.tile.intervals import interval
 from tilework.tile.printer import to_text
@@ -30,9 +31,9 @@ _MOST_IDLE_BYTES = 1 << 20  # a GPU's context keeps its copies of host arrays, s
 class CompiledKernel:
     """A kernel compiled for one device, which is what a launch returns. Only `name` and `asm` are public."""
 
-    def __init__(self, function: ir.Function, backend: Backend) -> None:
+    def __init__(self, function: ir.Function, backend: Backend, threads: int | None = None) -> None:
         self.name = function.name
-        self._function, self._backend = function, backend
+        self._function, self._backend, self._threads = function, backend, threads
         self._cost = min(program_cost(function.body), _UNBOUNDED_COST)
         memories = [x for x in function.parameters if isinstance(x, ir.Memory)]
         self._bases = [FIRST_TENSOR + memories.index(x) if x in memories else NO_BASE for x in function.parameters]
@@ -50,9 +51,10 @@ class CompiledKernel:
     @cached_property
     def _table(self) -> LaunchTable:
         """Compile and load the code, as a launch table with one entry, whose inputs are the arrays."""
-        binaries = [self._backend.compile(self._function, dump.folder_from_environment())]
+        with logged_compile(f"the kernel {self.name}", "it is new to this process, for these arguments"):
+            binaries = [self._backend.compile(self._function, dump.folder_from_environment())]
         launches = [(0, len(self._bases))]
-        table = self._backend.load(binaries, launches, [NO_BASE] * LAUNCH_HEADER + self._bases, (), None)
+        table = self._backend.load(binaries, launches, [NO_BASE] * LAUNCH_HEADER + self._bases, (), self._threads)
         table.labels = [Label(self.name)]
         return table
 

@@ -24,6 +24,7 @@ from tilework.runtime import dump
 from tilework.runtime.backend import Backend
 from tilework.runtime.tuning_records import TuningRecords
 from tilework.system.forks import Lock, lazy_imports
+from tilework.system.logs import logged_compile
 from tilework.system.progress import Progress, silent
 
 CHUNK_TOKENS = 256  # of a prompt, in one run. It bounds the working memory, and still repays reading the weights
@@ -62,8 +63,9 @@ class Engine:
             with lazy_imports():
                 from tilework.llm.decoder import decoder_graph
 
-            graph = decoder_graph(config, read_weights(), backend.target.reads_float16)
-            block = provider.compile(graph, None, progress)
+            with logged_compile("a language model", "it is not in the cache"):
+                graph = decoder_graph(config, read_weights(), backend.target.reads_float16)
+                block = provider.compile(graph, None, progress)
             del graph
             linux.return_freed_memory()  # the graph had a copy of most of the weights
         cache = block.inputs[0]

@@ -6,6 +6,7 @@ from typing import Literal
 
 from onnx import GraphProto, ModelProto, NodeProto
 
+from tilework.api.hub_paths import downloaded
 from tilework.core.errors import InputError, ModelError
 from tilework.importer.loading import OnnxSource
 from tilework.importer.node_names import node_name, subgraphs
@@ -42,7 +43,7 @@ def quantize(
     if isinstance(calibration, Mapping | str | bytes) or not isinstance(calibration, Iterable | None):
         raise InputError(f"calibration is an iterable of dicts, as in [feeds], not a {type(calibration).__name__}")
     clip_at = clipping_percentile(method, percentile, calibration is not None)
-    quantizer = Quantizer(source, exclude, reduce_range)
+    quantizer = Quantizer(downloaded(source), exclude, reduce_range)
     if calibration is not None:
         quantizer.calibrate(calibration, clip_at, silent)
     return quantizer.quantized()

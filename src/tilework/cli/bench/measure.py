@@ -15,6 +15,7 @@ from tilework.cli.terminal import progress_bar
 from tilework.core import dtypes
 from tilework.core.errors import TileworkError
 from tilework.graph.distance import distance
+from tilework.system.array_files import flattened
 
 ROUNDS = 5
 
@@ -78,7 +79,7 @@ def benchmark(
             Measurement(w.engine, _version(w.engine), seconds, times[w], w.memory(), distances.get(w))
             for w, seconds in compile_seconds.items()
         ]
-        shapes = {name: array.shape for name, array in feeds.items()}
+        shapes = {name: array.shape for name, array in flattened(feeds).items()}
         return Report(path, ours.facts(), shapes, measurements, failures, concurrency)
 
 

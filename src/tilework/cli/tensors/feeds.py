@@ -7,7 +7,9 @@ import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -15,10 +17,12 @@ from tilework.cli.tensors.json_tensors import JsonTensor
 from tilework.cli.tensors.readers import UNNAMED, Contents, Stored, read_tensors
 from tilework.cli.tensors.seeded import choose_dimensions, seeded_inputs
 from tilework.cli.terminal import note
+from tilework.core.dtypes import DType
 from tilework.core.errors import CompileError, InputError, TileworkError
 from tilework.core.symbolic import MAX_DIMENSION
 from tilework.executor.feeds import ordered_arrays
 from tilework.executor.signature import TensorInfo, bind_dimensions, nearest_hint
+from tilework.system.array_files import portable_type
 
 
 @dataclass(frozen=True, slots=True)
@@ -127,10 +131,10 @@ def _split_dimension(argument: str) -> tuple[str, int]:
     return name, int(size)
 
 
-def _match_files(files: list[InputFile], inputs: dict[str, TensorInfo]) -> dict[str, np.ndarray]:
-    feeds: dict[str, np.ndarray] = {}
+def _match_files(files: list[InputFile], inputs: dict[str, TensorInfo]) -> dict[str, Any]:
+    feeds: dict[str, Any] = {}
     for file in files:
-        for name, tensor in file.tensors_for(list(inputs)).items():
+        for name, tensor in _with_sequences(file, inputs).items():
             if name not in inputs:
                 raise InputError(
                     f"the model has no input {name!r} (from {file.path}); it takes {_listed(list(inputs))}"
@@ -138,19 +142,43 @@ def _match_files(files: list[InputFile], inputs: dict[str, TensorInfo]) -> dict[
                 )
             if name in feeds:
                 raise InputError(f"input {name!r} is given twice, the second time by {file.path}")
-            feeds[name] = _as_array(tensor, inputs[name], file.path)
+            convert = partial(_as_array, info=inputs[name], path=file.path)
+            feeds[name] = list(map(convert, tensor)) if isinstance(tensor, list) else convert(tensor)
     if missing := [name for name, info in inputs.items() if name not in feeds and not info.optional]:
         raise InputError(f"no file was given for {_listed(missing)}\nhint: add {missing[0]}=FILE")
     return feeds
 
 
+def _with_sequences(file: InputFile, inputs: dict[str, TensorInfo]) -> dict[str, Stored | list[Stored]]:
+    """A file's tensors by input, with `x.0`, `x.1` and so on as the sequence `x`. An empty `x` is an empty sequence."""
+    rest, sequences = dict(file.contents), dict[str, list[Stored]]()
+    for name in (name for name, info in inputs.items() if info.kind == "sequence" and file.name in (None, name)):
+        if getattr(rest.get(name), "shape", None) == (0,):
+            del rest[name]
+            sequences[name] = []
+        while (item := f"{name}.{len(sequences.get(name, ()))}") in rest and item not in inputs:
+            sequences.setdefault(name, []).append(rest.pop(item))
+    if not sequences:
+        return {**file.tensors_for(list(inputs))}
+    return {**sequences, **(rest if file.name is None else {})}
+
+
 def _as_array(tensor: Stored, info: TensorInfo, path: Path) -> np.ndarray:
     if not isinstance(tensor, JsonTensor):
-        return tensor
+        return _narrowed(tensor, info.dtype)
     try:
         return tensor.to_array(info.dtype)
     except ValueError as error:
         raise InputError(f"input {info.name!r} in {path}: {error}") from None
+
+
+def _narrowed(array: np.ndarray, dtype: DType) -> np.ndarray:
+    """Undo the widening of a type that NumPy's files lack, such as bfloat16, if that changes no value."""
+    if array.dtype == dtype or array.dtype != portable_type(dtype):
+        return array
+    with np.errstate(all="ignore"):
+        narrow = array.astype(dtype)
+    return narrow if np.array_equal(narrow.astype(array.dtype), array, equal_nan=True) else array
 
 
 def _listed(names: list[str]) -> str:

@@ -1,7 +1,6 @@
 """Saving a model's outputs as .npz, .npy or .json."""
 
 import json
-import zipfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import BinaryIO, TypeAlias
@@ -10,6 +9,7 @@ import numpy as np
 
 from tilework.cli.tensors.json_tensors import to_json
 from tilework.core.errors import InputError
+from tilework.system.array_files import write_npz
 from tilework.system.files import replacing
 
 Outputs: TypeAlias = Mapping[str, np.ndarray]
@@ -31,14 +31,6 @@ def save_outputs(path: Path, outputs: Outputs) -> None:
         WRITERS[path.suffix.lower()](file, outputs)
 
 
-def _write_npz(file: BinaryIO, outputs: Outputs) -> None:
-    # numpy.savez takes names as keywords, so it would fail on an output called "file".
-    with zipfile.ZipFile(file, "w") as archive:
-        for name, array in outputs.items():
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.save(member, array, allow_pickle=False)
-
-
 def _write_npy(file: BinaryIO, outputs: Outputs) -> None:
     (array,) = outputs.values()
     np.save(file, array, allow_pickle=False)
@@ -49,4 +41,4 @@ def _write_json(file: BinaryIO, outputs: Outputs) -> None:
     file.write(json.dumps(document, allow_nan=False).encode() + b"\n")
 
 
-WRITERS: dict[str, Callable[[BinaryIO, Outputs], None]] = {".npz": _write_npz, ".npy": _write_npy, ".json": _write_json}
+WRITERS: dict[str, Callable[[BinaryIO, Outputs], None]] = {".npz": write_npz, ".npy": _write_npy, ".json": _write_json}

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 from tilework.api.compile import compile
 from tilework.api.declarations import declarations_of
+from tilework.api.sources import model_source
 from tilework.compat.onnxruntime import errors
 from tilework.compat.onnxruntime.arguments import ModelMetadata, NodeArg, metadata, node_arg
 from tilework.compat.onnxruntime.options import RunOptions, SessionOptions
 from tilework.compat.onnxruntime.providers import CPU, ProviderOptions, Providers, load_on_first
 from tilework.core.errors import CompileError, DeviceError, InputError, ModelError
-from tilework.executor.model_source import ModelSource
 from tilework.executor.signature import nearest_hint
 from tilework.runtime import interrupts
 from tilework.system.shortage import shortage_message
@@ -66,7 +66,7 @@ class InferenceSession:
         self._model_path = None if isinstance(path_or_bytes, bytes) else os.fspath(path_or_bytes)
         self._model_bytes = path_or_bytes if isinstance(path_or_bytes, bytes) else None
         try:
-            self._source = ModelSource.of(path_or_bytes)
+            self._source = model_source(path_or_bytes)
             self._declared = declarations_of(self._source)
         except ModelError as error:
             is_there = self._model_path is None or os.path.exists(self._model_path)

@@ -1,0 +1,122 @@
+"""Converts a model of PyTorch's to ONNX in memory, with PyTorch's own exporter."""
+
+import logging
+import math
+import os
+import shutil
+import tempfile
+import warnings
+import weakref
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import onnx
+import torch
+
+from tilework.core.errors import InputError, ModelError, TileworkError
+from tilework.executor.model_source import ModelSource
+from tilework.importer.element_types import element_type
+from tilework.system.forks import lazy_imports
+from tilework.system.logs import logged_compile
+from tilework.system.shortage import raise_if_out_of_memory
+
+_MOST_BYTES_IN_MEMORY = 1900 << 20  # of weights; protobuf cannot serialize a message of 2 GiB
+
+
+def exported_source(given: Any, example: Any) -> ModelSource:
+    """Make a source from a module with its example inputs, an `ExportedProgram` or an `ONNXProgram`."""
+    name = type(given).__name__
+    subject = f"the module {name}" if isinstance(given, torch.nn.Module) else f"an {name}"
+    if isinstance(given, torch.nn.Module):
+        program = to_onnx(given, subject, *_arguments(example))
+    elif not isinstance(given, torch.export.ExportedProgram | torch.onnx.ONNXProgram):
+        raise InputError(f"a model of PyTorch's is a torch.nn.Module, an ExportedProgram or an ONNXProgram, not {name}")
+    elif example is not None:
+        raise InputError(f"example is only for a torch.nn.Module, and an {name} has its shapes already")
+    else:
+        program = given if isinstance(given, torch.onnx.ONNXProgram) else to_onnx(given, subject)
+    if program.exported_program is not None:
+        _refuse_state(program.exported_program.graph_signature)
+    return source_of(program.model_proto, subject)
+
+
+def _arguments(example: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Split `example` into the positional and the keyword arguments of a module's call."""
+    if isinstance(example, Mapping):
+        return (), dict(example)
+    if isinstance(example, torch.Tensor):
+        return (example,), {}
+    if isinstance(example, tuple | list):
+        return tuple(example), {}
+    found = "none was given" if example is None else f"not {type(example).__name__}"
+    raise InputError(f"a torch.nn.Module needs a tuple or dict of tensors, as in example=(x,); {found}")
+
+
+def _refuse_state(signature: Any) -> None:
+    """Refuse a model that writes to its own tensors, since the exporter drops those writes without a word."""
+    if written := [*signature.buffers_to_mutate.values(), *signature.parameters_to_mutate.values()]:
+        raise ModelError(
+            f"the module changes its own {written[0]!r} in each call, which a compiled model cannot do\n"
+            'hint: call module.eval() first, or use torch.compile(module, backend="tilework"), which keeps such state'
+        )
+
+
+def to_onnx(model: Any, subject: str, arguments: tuple[Any, ...] = (), keywords: dict[str, Any] | None = None) -> Any:
+    """Export a module or an `ExportedProgram` as an `ONNXProgram`. `subject` names it in the log and in errors."""
+    if not find_spec("onnxscript"):
+        raise TileworkError("PyTorch needs onnxscript to export a model\nhint: pip install 'tilework[torch]'")
+    try:
+        with logged_compile(subject, "PyTorch's models go through ONNX", "exported"), _quiet_exporter(), lazy_imports():
+            return torch.onnx.export(model, arguments, kwargs=keywords, dynamo=True, verbose=False)
+    except Exception as error:  # it runs the user's `forward`, which may raise anything
+        raise_if_out_of_memory(error)
+        cause: BaseException = error
+        while cause.__cause__:  # the outer messages only say how to file a bug
+            cause = cause.__cause__
+        reason = str(cause).strip().partition("\n")[0]
+        raise ModelError(f"PyTorch cannot export {subject} to ONNX: {type(cause).__name__}: {reason}") from error
+
+
+@contextmanager
+def _quiet_exporter() -> Iterator[None]:
+    """Hide what the exporter says about itself: that torchvision is absent, and that its own code is deprecated."""
+    registration = logging.getLogger("torch.onnx._internal.exporter._registration")
+
+    def is_wanted(record: logging.LogRecord) -> bool:
+        return "torchvision" not in record.getMessage()
+
+    registration.addFilter(is_wanted)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
+            yield
+    finally:
+        registration.removeFilter(is_wanted)
+
+
+def source_of(model: onnx.ModelProto, name: str) -> ModelSource:
+    """Make a source from a model, which is used up. `name` is for the log.
+
+    One that is too large to serialize goes to a temporary folder, which lasts as long as the source.
+    """
+    sizes = (math.prod(each.dims) * element_type(each.data_type).itemsize for each in model.graph.initializer)
+    if sum(sizes) <= _MOST_BYTES_IN_MEMORY:
+        return replace(ModelSource.of(model), name=name)
+    folder = Path(tempfile.mkdtemp(prefix="tilework-"))
+    try:
+        onnx.save(model, folder / "model.onnx", save_as_external_data=True, location="weights")
+        source = replace(ModelSource.of(folder / "model.onnx"), name=name)
+    except BaseException:
+        shutil.rmtree(folder)
+        raise
+    weakref.finalize(source, _remove, folder, os.getpid())
+    return source
+
+
+def _remove(folder: Path, owner: int) -> None:
+    if os.getpid() == owner:  # a child of `fork` leaves it to the parent
+        shutil.rmtree(folder, ignore_errors=True)
