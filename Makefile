@@ -50,6 +50,7 @@ bench: .venv/has-models
 	$(BIN)/python benchmarks/limit.py
 	$(BIN)/python benchmarks/tasks.py
 	$(BIN)/python benchmarks/language.py
+	$(BIN)/python benchmarks/torch_compile.py
 	$(BIN)/python benchmarks/contention.py
 
 $(BIN)/python:

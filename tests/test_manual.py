@@ -36,7 +36,7 @@ from tilework.llm.files.architectures import ARCHITECTURES
 from tilework.llm.files.gguf_tokenizer import PRE_TOKENIZERS
 from tilework.system import limits
 
-PAGES_THAT_RUN = set()
+PAGES_THAT_RUN = {"docs/pytorch.md"}  # that one needs torch, so tests/models/test_pytorch.py runs it
 TUTORIAL = "docs/plugins.md"  # its steps build on each other, so one test runs them all in order
 COMMANDS = typer.main.get_command(app)
 
