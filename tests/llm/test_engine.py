@@ -15,12 +15,16 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import tilework as tw
 from tilework.graph.block_formats import BlockWeights, quantized
+from tilework.graph.distance import distance
 from tilework.llm import engine as engine_module
 from tilework.llm.checkpoint import Config, LayerConfig, LayerWeights, Linear, Rotary, Weights
 from tilework.llm.decoder import decoder_graph
 from tilework.llm.engine import Engine
+from tilework.llm.equalizing import equalized
 from tilework.llm.kv_cache import PAGE_TOKENS
+from tilework.llm.quantizing import quantize_weights
 from tilework.runtime.backend import find_backend
+from tilework.system.progress import silent
 
 CONTEXT, VOCABULARY = 400, 101
 TOKENS = np.random.default_rng(0).integers(0, VOCABULARY, CONTEXT).tolist()
@@ -91,8 +95,12 @@ def engine() -> Engine:
 
 
 def expected_logits(model: str, tokens: list[int]) -> np.ndarray:
+    return logits_of(MODELS[model][0], weights_of(model), tokens)
+
+
+def logits_of(config: Config, weights: Weights, tokens: list[int]) -> np.ndarray:
     """The logits after every token, in float64."""
-    config, weights, positions = MODELS[model][0], weights_of(model), np.arange(len(tokens))
+    positions = np.arange(len(tokens))
 
     def dense(matrix):
         return (matrix.dequantized() if isinstance(matrix, BlockWeights) else matrix).astype(float)
@@ -283,3 +291,56 @@ assert not [name for name in sys.modules if name.startswith(("onnx", "tilework.c
 """
     output = subprocess.check_output([sys.executable, "-c", script, json.dumps(PLAIN.to_json())])
     assert json.loads(output) == alone(engine, TOKENS[:9]).tolist()
+
+
+def with_layers(weights: Weights, change) -> Weights:
+    return replace(weights, layers=tuple(map(change, weights.layers)))
+
+
+def dequantized(layer: LayerWeights) -> LayerWeights:
+    return layer.with_matrices(lambda x: x.dequantized() if isinstance(x, BlockWeights) else x)
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_equalizing_the_columns_changes_no_logit(model):
+    config, rng = MODELS[model][0], np.random.default_rng(2)
+
+    def uneven(matrix):
+        changed = (matrix * np.exp(rng.standard_normal(matrix.shape[1])) / 2).astype(matrix.dtype)
+        changed[3] = changed[:, 5] = 0
+        return changed
+
+    def prepared(layer):
+        layer = dequantized(layer).with_matrices(uneven)
+        return replace(layer, value=Linear(layer.value.matrix, np.float32(rng.random(len(layer.value.matrix)))))
+
+    before = with_layers(weights_of(model), prepared)
+    after = with_layers(before, lambda layer: equalized(layer, config))
+    assert distance(after.layers[0].down.matrix, before.layers[0].down.matrix.astype(np.float32)) > 0.3
+    assert_allclose(logits_of(config, after, TOKENS[:20]), logits_of(config, before, TOKENS[:20]), atol=2e-5)
+
+
+def test_a_column_of_large_weights_does_not_spoil_its_neighbours_in_int4():
+    factors = np.where(np.arange(PLAIN.hidden_size) % 32 == 0, 12, 1).astype(np.float32)
+
+    def with_outliers(layer):
+        gate, up = (Linear(x.matrix.dequantized() * factors) for x in (layer.gate, layer.up))
+        return replace(dequantized(layer), gate=gate, up=up, mlp_norm=layer.mlp_norm / factors)
+
+    table = weights_of("quantized").embedding.dequantized()
+    weights = with_layers(replace(weights_of("quantized"), embedding=table, head=table), with_outliers)
+    plain = with_layers(weights, lambda layer: layer.with_matrices(lambda x: quantized(x, "int4")))
+    exact, *rounded = (
+        logits_of(PLAIN, each, TOKENS[:20])
+        for each in (weights, quantize_weights(weights, PLAIN, "int4", silent), plain)
+    )
+    assert distance(rounded[0], exact) < 0.6 * distance(rounded[1], exact)
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf, 1e30])
+def test_int4_refuses_a_weight_that_it_cannot_hold(bad):
+    table = weights_of("quantized").embedding.dequantized()
+    weights = with_layers(replace(weights_of("quantized"), embedding=table, head=table), dequantized)
+    weights.layers[1].down.matrix[2, 3] = bad
+    with pytest.raises(tw.ModelError, match="not finite, or are too large"):
+        quantize_weights(weights, PLAIN, "int4", silent)

@@ -233,8 +233,8 @@ def test_a_truncated_file(tmp_path, kind, length):
 
 
 def test_int4_leaves_eight_bits_for_the_embedding_and_the_head(tmp_path):
-    weights = read(write_folder(tmp_path, LLAMA | {"tie_word_embeddings": True}, without("lm_head.weight")))[1]
-    found = quantize_weights(weights, "int4", silent)
+    config, weights = read(write_folder(tmp_path, LLAMA | {"tie_word_embeddings": True}, without("lm_head.weight")))
+    found = quantize_weights(weights, config, "int4", silent)
     assert found.head is found.embedding
     assert isinstance(found.layers[0].down.matrix, BlockWeights)
     assert (found.head.format.name, found.layers[0].down.matrix.format.name) == ("Q8_0", "Q4_0")

@@ -16,8 +16,8 @@ With `norm(x, w) = x / sqrt(mean(x * x) + norm_epsilon) * w`, and leaving out ea
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import numpy as np
@@ -114,6 +114,14 @@ class LayerWeights:
     key_norm: Vector | None = None
     post_attention_norm: Vector | None = None
     post_mlp_norm: Vector | None = None
+
+    def linears(self) -> dict[str, Linear]:
+        return {name: x for name, x in vars(self).items() if isinstance(x, Linear)}
+
+    def with_matrices(self, convert: Callable[[Matrix], Matrix]) -> LayerWeights:
+        """A copy with each matrix converted."""
+        changes: dict[str, Any] = {name: Linear(convert(x.matrix), x.bias) for name, x in self.linears().items()}
+        return replace(self, **changes)
 
 
 @dataclass(frozen=True, eq=False)

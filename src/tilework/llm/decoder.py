@@ -14,7 +14,7 @@ Its one output is the logits, float32 [sequences * wanted, vocabulary].
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -39,7 +39,7 @@ def decoder_graph(config: Config, weights: Weights, reads_float16: bool) -> Grap
     """
     require(len(weights.layers) == len(config.layers) > 0, "the settings and the weights differ in their layers")
     require(config.head_size % 2 == 0, f"a head of {config.head_size} elements cannot be rotated in pairs")
-    is_quantized = any(isinstance(x.matrix, BlockWeights) for each in weights.layers for x in _linears(each).values())
+    is_quantized = any(isinstance(x.matrix, BlockWeights) for each in weights.layers for x in each.linears().values())
     cache_type = dtypes.float16 if is_quantized and reads_float16 else dtypes.float32
     pool = symbol("pages"), len(config.layers), config.kv_heads, 2, PAGE_TOKENS * config.head_size
     sequences, tokens = symbol("sequences"), symbol("tokens")
@@ -158,15 +158,8 @@ def _without_float16(weights: Weights) -> Weights:
     def wide(x: Matrix) -> Matrix:
         return x.astype(np.float32) if isinstance(x, np.ndarray) and x.dtype == dtypes.float16 else x
 
-    def widened(layer: LayerWeights) -> LayerWeights:
-        changes: dict[str, Any] = {name: replace(x, matrix=wide(x.matrix)) for name, x in _linears(layer).items()}
-        return replace(layer, **changes)
-
-    return Weights(wide(weights.embedding), tuple(map(widened, weights.layers)), weights.final_norm, wide(weights.head))
-
-
-def _linears(layer: LayerWeights) -> dict[str, Linear]:
-    return {name: x for name, x in vars(layer).items() if isinstance(x, Linear)}
+    layers = tuple(each.with_matrices(wide) for each in weights.layers)
+    return Weights(wide(weights.embedding), layers, weights.final_norm, wide(weights.head))
 
 
 def _silu(x: Tensor) -> Tensor:

@@ -58,7 +58,7 @@ def load_engine(
             with lazy_imports():
                 from tilework.llm.quantizing import quantize_weights
 
-            return quantize_weights(found, "int8" if weights == "int8" else "int4", progress)
+            return quantize_weights(found, config, "int8" if weights == "int8" else "int4", progress)
 
         engine = Engine(config, read_weights, f"{files.identity} {weights}", size, backend, threads, progress)
     except OSError as error:

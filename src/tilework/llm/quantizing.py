@@ -1,21 +1,26 @@
 """Quantizes a decoder's float matrices, for `load(weights=...)`."""
 
-from dataclasses import fields, replace
 from itertools import count
 from typing import Literal
 
+import numpy as np
+
 from tilework.core.errors import InputError
 from tilework.graph.block_formats import BlockWeights, quantized
-from tilework.llm.checkpoint import LayerWeights, Linear, Matrix, Weights
+from tilework.llm.checkpoint import Config, LayerWeights, Matrix, Weights
+from tilework.llm.equalizing import equalized
 from tilework.system.progress import Progress
 
 Kind = Literal["int8", "int4"]
 
 
-def quantize_weights(weights: Weights, kind: Kind, progress: Progress) -> Weights:
+def quantize_weights(weights: Weights, config: Config, kind: Kind, progress: Progress) -> Weights:
     """Quantize every matrix. The embedding and the head always get 8 bits, since an error there reaches the logits."""
-    linears = [_linears(layer) for layer in weights.layers]
-    matrices = [weights.embedding, weights.head, *(each.matrix for layer in linears for each in layer.values())]
+    matrices = [
+        weights.embedding,
+        weights.head,
+        *(x.matrix for each in weights.layers for x in each.linears().values()),
+    ]
     if formats := sorted({each.format.name for each in matrices if isinstance(each, BlockWeights)}):
         raise InputError(f"weights={kind!r} is for a float model, and this one is quantized as {', '.join(formats)}")
     done, total = count(), len(set(map(id, matrices)))
@@ -25,14 +30,12 @@ def quantize_weights(weights: Weights, kind: Kind, progress: Progress) -> Weight
         progress("quantizing", next(done), total)
         return quantized(matrix, to)
 
+    def convert_layer(layer: LayerWeights) -> LayerWeights:
+        if kind == "int4":
+            with np.errstate(all="ignore"):  # `quantized` refuses weights that are not finite
+                layer = equalized(layer, config)
+        return layer.with_matrices(lambda matrix: convert(matrix, kind))
+
     embedding = convert(weights.embedding, "int8")
     head = embedding if weights.head is weights.embedding else convert(weights.head, "int8")
-    layers = tuple(
-        replace(layer, **{name: Linear(convert(each.matrix, kind), each.bias) for name, each in found.items()})  # type: ignore[arg-type]
-        for layer, found in zip(weights.layers, linears, strict=True)
-    )
-    return Weights(embedding, layers, weights.final_norm, head)
-
-
-def _linears(layer: LayerWeights) -> dict[str, Linear]:
-    return {each.name: part for each in fields(layer) if isinstance(part := getattr(layer, each.name), Linear)}
+    return Weights(embedding, tuple(map(convert_layer, weights.layers)), weights.final_norm, head)
