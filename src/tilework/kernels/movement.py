@@ -50,22 +50,32 @@ def transpose(x: Array, out: Array, SIDE: constexpr, SPAN: constexpr) -> None:
 
 
 @jit
-def pad(x: Array, fill: Array, out: Array, before: Sequence[Index], COLUMNS: constexpr) -> None:
+def pad(
+    x: Array, fill: Array, out: Array, before: Sequence[Index], COLUMNS: constexpr, ROWS: constexpr, PREFETCH: constexpr
+) -> None:
     """Pad `x` with a constant, or crop it. A load that is clipped at the edges does all the work.
 
     Arguments:
-        x, out: arrays of any one rank.
+        x, out: [..., row, column], of any one rank.
         fill: an array with no axes, which holds the constant.
         before: for each axis, the padding before `x`. A negative amount crops.
-        COLUMNS: the length of one tile, along the last axis.
+        COLUMNS: the length of one tile.
+        ROWS: the rows that one program takes.
+        PREFETCH: for each cache line of a tile, how many elements ahead to fetch. It may be empty.
 
-    Grid: (rows of `out`), counted over all its axes but the last.
+    Grid: (spans of rows, all the axes of `out` before its rows).
     """
-    at = unravel(tl.program_id(0), out.shape[:-1])
-    source = [index - amount for index, amount in zip(at, before[:-1], strict=True)]
+    start, at = tl.program_id(0) * ROWS, unravel(tl.program_id(1), out.shape[:-2])
+    source = [index - amount for index, amount in zip(at, before[:-2], strict=True)]
     value = fill.load([])
-    for column in range(0, out.shape[-1], COLUMNS):
-        out.store([*at, column], x.load([*source, column - before[-1]], [COLUMNS], fill=value))
+    for row in range(start, tl.minimum(start + ROWS, out.shape[-2])):
+        for column in range(0, out.shape[-1], COLUMNS):
+            for ahead in PREFETCH:
+                x.prefetch([*source, row - before[-2], column - before[-1] + ahead])
+                out.prefetch([*at, row, column + ahead])
+            out.store(
+                [*at, row, column], x.load([*source, row - before[-2], column - before[-1]], [COLUMNS], fill=value)
+            )
 
 
 @jit

@@ -5,8 +5,12 @@ from tilework.compiler.expressions import Expr, IndexCheck
 from tilework.compiler.layouts import Layout
 from tilework.compiler.selection.spec import fixed_spec
 from tilework.core.symbolic import Shape, Size, ceil_div, product, typical
+from tilework.core.target import CpuTarget
 from tilework.graph import nodes
 from tilework.kernels import movement as kernels
+
+_PADDED_PER_PROGRAM = 4096  # elements, on a CPU
+_PREFETCHED_BYTES = 2048  # ahead of a pad's loads and stores
 
 
 @fixed_spec("pad")
@@ -18,15 +22,25 @@ def padded(flow: Dataflow, x: Expr, before: Shape, shape: Shape, fill: Expr) -> 
     """Pad `x` with `fill`, by placing it at `before` in a tensor of `shape`. What does not fit is cut off."""
     if shape == x.shape and all(amount == 0 for amount in before):
         return x
+    if len(shape) == 1:
+        return padded(flow, x.reshape((1, *x.shape)), (0, *before), (1, *shape), fill).reshape(shape)
     order, target = natural_order(x), flow.target
     x, sizes = flow.transpose(x, order), tuple(shape[axis] for axis in order)
+    columns, rows, prefetch = min(row_block(sizes[-1], target), 2 * target.parallel_width), 1, range(0)
+    if isinstance(target, CpuTarget):
+        line, ahead = target.cache_line_bytes // x.dtype.itemsize, _PREFETCHED_BYTES // x.dtype.itemsize
+        rows = max(1, _PADDED_PER_PROGRAM // max(typical(sizes[-1]), 1))
+        prefetch = range(ahead, ahead + columns, line)
     arguments = {
         "x": flow.readable(x, x.shape),
         "fill": flow.readable(fill, ()),
         "before": tuple(before[axis] for axis in order),
-        "COLUMNS": min(row_block(sizes[-1], target), 2 * target.parallel_width),
+        "COLUMNS": columns,
+        "ROWS": rows,
+        "PREFETCH": tuple(prefetch),
     }
-    result = flow.call(kernels.pad, arguments, (product(sizes[:-1]),), x.dtype, sizes, cycles_of(x, target))
+    grid = ceil_div(sizes[-2], rows), product(sizes[:-2])
+    result = flow.call(kernels.pad, arguments, grid, x.dtype, sizes, cycles_of(x, target))
     return flow.transpose(result, inverse(order))
 
 
