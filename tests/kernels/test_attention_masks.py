@@ -179,7 +179,7 @@ def test_a_block_of_hidden_keys_is_skipped(body, monkeypatch):
 
 
 @pytest.mark.parametrize(("form", "heads"), [("none", 6), ("mask", 2), ("mask", 40), ("bias", 6), ("lengths", 40)])
-def test_a_single_query_gives_its_row_of_many_with_the_heads_along_the_lanes(planned, form, heads):
+def test_a_single_query_gives_its_row_of_many(planned, form, heads):
     options, more, _ = FORMS[form]
     feeds = operands(heads) | more
     if "mask" in more:  # each head has a mask of its own
@@ -195,3 +195,20 @@ def test_a_single_query_gives_its_row_of_many_with_the_heads_along_the_lanes(pla
     launches = [each for each in planned if each.name == "attention"]
     assert all(each.arguments["SINGLE"] for each in launches if each.kernel is cpu_kernel.attention)
     assert np.isfinite(many).mean() > 0.3
+
+
+@pytest.mark.parametrize(
+    ("heads", "depth", "width", "dtype", "options"),
+    [(2, 64, 200, np.float32, "softcap = 3.0"), (10, 37, 21, np.float64, "right_window_size = 333")],
+)
+def test_a_single_query_with_long_and_ragged_heads(heads, depth, width, dtype, options):
+    named = {"q": (1, heads, "m", depth), "k": (1, 2, "n", depth), "v": (1, 2, "n", width)}
+    shapes = {"q": (1, heads, 3, depth), "k": (1, 2, KEYS, depth), "v": (1, 2, KEYS, width)}
+    feeds = {name: sample(shape, dtype, seed) for seed, (name, shape) in enumerate(shapes.items())}
+    model = make(f"y = Attention<{options}>(q, k, v)", feeds, {}, 25, named)
+    run = tw.compile(model).run
+    for keys in (1, 17, KEYS):
+        many = feeds | {name: feeds[name][:, :, :keys] for name in "kv"}
+        one = many | {"q": many["q"][:, :, :1]}
+        np.testing.assert_array_equal(run(one)["y"], run(many)["y"][:, :, :1])
+        assert_matches(run(one)["y"], evaluate(import_model(model), one)["y"], dtype)

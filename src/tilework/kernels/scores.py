@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import tilework.language as tl
-from tilework.language import Index, Tile, constexpr
+from tilework.language import Array, Index, Tile, constexpr
 from tilework.language.jit import jit
 
 # A weight below exp(-76), or 1e-33, is 0. Its products with the values would be subnormal, which is slow on many CPUs.
@@ -98,6 +98,18 @@ def scored(products: Tile, masks: Masks, spans: Spans, at: Sequence[Index], keys
     if S.masked_score is None and (masks.mask is not None or spans is not None):
         scores = tl.where(unmasked(masks, spans, at, scores.shape, keys), scores, -math.inf)
     return scores
+
+
+@jit
+def has_nan_or_infinity(value: Array, start: Index, count: Tile, LANES: constexpr) -> Tile:
+    """Whether any value of `count` keys from `start` on is not finite. Only such a value times 0 is not 0."""
+    zeros = tl.zeros([LANES], value.dtype)
+    for key in range(start, start + count):
+        row = tl.zeros([LANES], value.dtype)
+        for column in range(0, value.shape[1], LANES):
+            row += value.load([key, column], [LANES]) * 0.0
+        zeros += row
+    return tl.sum(zeros) != 0.0
 
 
 @jit

@@ -3,7 +3,7 @@
 It works on the transposed problem, with queries along the vector lanes. Keys and values are then read in place, one
 element at a time, and the softmax needs no sum across lanes. Only the queries and the result are transposed.
 
-A decoder's single query would leave all lanes but one idle. So there the lanes hold the heads that share their keys.
+A decoder's single query would leave all lanes but one idle, so `single_query.py` takes that case.
 """
 
 import math
@@ -11,7 +11,19 @@ from dataclasses import dataclass
 from typing import Any
 
 import tilework.language as tl
-from tilework.kernels.scores import Masks, Spans, guarded, hides_keys, key_spans, row_scale, scored, visible, weight
+from tilework.kernels.cpu.single_query import attend_single
+from tilework.kernels.scores import (
+    Masks,
+    Spans,
+    guarded,
+    has_nan_or_infinity,
+    hides_keys,
+    key_spans,
+    row_scale,
+    scored,
+    visible,
+    weight,
+)
 from tilework.language import Array, Index, Tile, constexpr
 from tilework.language.jit import jit
 
@@ -68,18 +80,6 @@ def sees(key: Index, QUERIES: constexpr, masks: Masks, spans: Spans, head: Tile,
 
 
 @jit
-def has_nan_or_infinity(value: Array, start: Index, count: Tile, LANES: constexpr) -> Tile:
-    """Whether any value of `count` keys from `start` on is not finite. Only such a value times 0 is not 0."""
-    zeros = tl.zeros([LANES], value.dtype)
-    for key in range(start, start + count):
-        row = tl.zeros([LANES], value.dtype)
-        for column in range(0, value.shape[1], LANES):
-            row += value.load([key, column], [LANES]) * 0.0
-        zeros += row
-    return tl.sum(zeros) != 0.0
-
-
-@jit
 def attention(
     query: Array,
     key: Array,
@@ -102,26 +102,17 @@ def attention(
         out: [head, query, width].
         S: a `Scoring`.
         T: an `AttentionTiling`.
-        SINGLE: the tiling for a single query, one vector wide and with the same blocks of keys, or None.
+        SINGLE: a `SingleTiling` for a single query, with the same blocks of keys, or None.
 
     Grid: (tiles of `T.queries` queries, head).
     """
     first, head = tl.program_id(0) * T.queries, tl.program_id(1)
     operands = query, key[head // S.group], value[head // S.group], masks, sinks, out
     if SINGLE is not None and query.shape[1] == 1:
-        if S.group == 1:
-            attend(*operands, head, first, S, SINGLE)
-        elif head % S.group % SINGLE.queries == 0:  # the programs of the other heads have nothing to do
-            heads = tl.minimum(head + tl.arange(0, SINGLE.queries)[None, :], (head // S.group + 1) * S.group - 1)
-            attend(*operands, heads, tl.zeros_like(heads), S, SINGLE)
+        if head % S.group % SINGLE.heads == 0:  # the programs of the other heads have nothing to do
+            attend_single(*operands, head, S, SINGLE)
     else:
         attend(*operands, head, first, S, T)
-
-
-@jit
-def square_at(head: Tile, first: Tile, lane: Index, column: Index) -> list[Index]:
-    """Where the rows for one vector of lanes lie in `query` or `out`."""
-    return [tl.trans(head), tl.trans(first), column] if head.shape else [head, first + lane, column]
 
 
 @jit
@@ -137,7 +128,7 @@ def attend(
     S: constexpr,
     T: constexpr,
 ) -> None:
-    """Attend with the queries of `head` from `first` on. If those two are tiles, they give each lane's head and query.
+    """Attend with the queries of `head` from `first` on.
 
     This is the online softmax: `peak` is the highest score so far, and `total` and `result` are relative to it.
     """
@@ -147,16 +138,14 @@ def attend(
     result = tl.scratch([tl.cdiv(width, T.side) * T.side, T.queries], dtype)
     for lane in range(0, T.queries, T.side):
         for row in range(0, depth, T.side):
-            queries.store(
-                [row, lane], tl.trans(query.load(square_at(head, first, lane, row), [T.side, T.side])) * S.scale
-            )
+            queries.store([row, lane], tl.trans(query.load([head, first + lane, row], [T.side, T.side])) * S.scale)
     result.store([0, 0], tl.zeros(result.shape, dtype))
     peak, total = tl.full([1, T.queries], -math.inf, dtype), tl.zeros([1, T.queries], dtype)
     if sinks is not None:
         peak, total = total + sinks.load([head]), total + 1.0
     spans, begin, end = key_spans(masks, [head, first], [1, T.queries], keys, T.keys)
     visibility = masks, spans, head, first, S  # the last arguments of `sees`
-    is_query = (first if first.shape else first + tl.arange(0, T.queries)[None, :]) < query.shape[1]
+    is_query = first + tl.arange(0, T.queries)[None, :] < query.shape[1]
     omits_hidden = S.masked_score is None and hides_keys(masks, S)
     has_key = tl.zeros([1, T.queries], tl.int1) if omits_hidden else keys > 0
 
@@ -211,4 +200,4 @@ def attend(
     for lane in range(0, T.queries, T.side):
         scale = scales.load([0, lane], [T.side])
         for row in range(0, width, T.side):
-            out.store(square_at(head, first, lane, row), tl.trans(result.load([row, lane], [T.side, T.side]) * scale))
+            out.store([head, first + lane, row], tl.trans(result.load([row, lane], [T.side, T.side]) * scale))

@@ -13,6 +13,9 @@ from tilework.core.symbolic import Shape, Size, ceil_div, product, typical
 from tilework.core.target import CpuTarget
 from tilework.graph import nodes
 from tilework.kernels.cpu.attention import AttentionTiling, attention
+from tilework.kernels.cpu.single_query import SingleTiling
+
+_MOST_HEADS, _MOST_VECTORS = 4, 8  # in a register tile of a single query's results
 
 
 class Attention(KernelSpec[nodes.Attention, CpuTarget]):
@@ -46,9 +49,9 @@ class Attention(KernelSpec[nodes.Attention, CpuTarget]):
         # With as many queries as keys it is no decoder's step, and the second tiling would only lengthen the compile.
         may_be_single = (queries == 1 or not isinstance(queries, int)) and queries != keys
         lanes = target.lanes
-        single = AttentionTiling(
-            lanes, key_block, best_rows(key_block, lanes, depth), best_rows(width, lanes, keys), lanes
-        )
+        together = ceil_div(node.group, ceil_div(node.group, _MOST_HEADS))
+        vectors = max(1, target.registers // 2 // together * 4 // itemsize)  # the sums take half of the registers
+        single = SingleTiling(together, key_block, min(vectors, _MOST_VECTORS) * lanes, lanes)
         arguments = {
             "query": flow.in_memory(query, (heads, queries, depth)),
             "key": flow.in_memory(key, (key_heads, keys, depth)),
