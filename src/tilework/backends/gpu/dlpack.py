@@ -12,6 +12,7 @@ from tilework.core import dtypes
 from tilework.core.dtypes import DType
 from tilework.core.errors import InputError
 from tilework.runtime import Buffer, Device, Queue
+from tilework.system.capsules import capsule_pointer
 
 DEVICE_TYPES = {"cuda": 2, "hip": 10}
 _KINDS = {0: "i", 1: "u", 2: "f", 6: "b"}
@@ -32,13 +33,8 @@ class _Tensor(ctypes.Structure):
     )
 
 
-_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
-
-
 def _tensor_in(capsule: object) -> _Tensor:
-    return _Tensor.from_address(_capsule_pointer(capsule, b"dltensor"))
+    return _Tensor.from_address(capsule_pointer(capsule, b"dltensor"))
 
 
 def _place(device: Device) -> tuple[int | None, int]:

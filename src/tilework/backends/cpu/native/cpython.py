@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Annotated, Any
 
 from tilework.backends.cpu.native.loading import NativeCode
-from tilework.backends.cpu.native.types import NULL, Int32, Ptr, Symbol, external, native, structure
+from tilework.backends.cpu.native.types import NULL, FunctionPtr, Int32, Ptr, Symbol, external, native, structure
 from tilework.runtime.lifetimes import keep_for_ever
 
 PyBUF_SIMPLE, PyBUF_WRITABLE, PyBUF_FORMAT, PyBUF_ND, PyBUF_STRIDES, PyBUF_C_CONTIGUOUS = 0, 1, 4, 8, 0x18, 0x38
@@ -132,6 +132,13 @@ def PyLong_AsLongLongAndOverflow(x: Object, overflow: Ptr[Int32]) -> int: ...
 def PyFloat_FromDouble(value: float) -> Object: ...
 @external
 def PyFloat_AsDouble(x: Object) -> float: ...
+
+
+# Capsules
+@external
+def PyCapsule_New(pointer: Ptr[Any], name: bytes, destructor: FunctionPtr[[Object], None]) -> Object: ...
+@external
+def PyCapsule_GetPointer(capsule: Object, name: bytes) -> Ptr[Any]: ...
 
 
 # The GIL

@@ -17,6 +17,7 @@ from tilework.backends.cpu.native.driver import (
     take_input,
     write_output_shape,
 )
+from tilework.backends.cpu.native.recycling import SMALLEST_RECYCLED, SetHandler, new_recycler
 from tilework.backends.cpu.native.tensors import MOST_AXES, Tensor
 from tilework.backends.cpu.native.types import NULL, FixedArray, Ptr, UInt8, native, structure
 from tilework.runtime.driver import Pause
@@ -31,6 +32,7 @@ class ArrayRow(ctypes.Structure):
     name: OwnedObject
     dtype: OwnedObject
     slot: int
+    itemsize: int
     is_bool: bool
 
 
@@ -48,6 +50,9 @@ class Entry(ctypes.Structure):
     start_workers: OwnedObject
     array_type: OwnedObject
     new_array: OwnedObject  # `numpy.empty`
+    set_handler: SetHandler  # chooses the allocator that it uses
+    recyclers: OwnedObject  # a list with one for each result, or None until that is first large
+    recycled_bytes: int  # of this run's large results
     dtype_name: OwnedObject  # the string "dtype"
 
 
@@ -56,6 +61,7 @@ def start_plan(self: Object, arguments: Ptr[Object], count: int) -> Object:
     """`DriverContext.start`."""
     entry = Ptr[Entry](py.memory_of(self))[0]
     begin_run(entry.context[0], py.PyLong_AsLongLong(arguments[1]))
+    entry.recycled_bytes = 0
     if _take_feeds(entry, arguments[0]):
         return _continue(entry, entry.is_one_block)
     _finish(entry)
@@ -143,14 +149,18 @@ def _lend_results(entry: Entry) -> bool:
 @native
 def _new_result(entry: Entry, number: int, rank: int, shape: Ptr[int], view: Py_buffer) -> bool:
     """Make a result's array and hold it. `view` gets its address and length."""
-    sizes = py.PyTuple_New(rank)
+    sizes, length = py.PyTuple_New(rank), entry.results[number].itemsize
     is_whole = bool(sizes)
     for axis in range(rank):
         size = py.PyLong_FromLongLong(shape[axis]) if is_whole else Object(NULL)
         is_whole = bool(size) and py.PyTuple_SetItem(sizes, axis, size) == 0
+        length *= shape[axis]
     array = Object(NULL)
-    if is_whole:
-        array = py.PyObject_CallFunctionObjArgs(entry.new_array, sizes, entry.results[number].dtype, NULL)
+    if is_whole and length < SMALLEST_RECYCLED:
+        array = _empty(entry, number, sizes)
+    elif is_whole:
+        array = _recycled(entry, number, sizes)
+        entry.recycled_bytes += length
     py.Py_DecRef(sizes)
     if not array:
         return False
@@ -159,6 +169,32 @@ def _new_result(entry: Entry, number: int, rank: int, shape: Ptr[int], view: Py_
         return False
     py.PyBuffer_Release(view)
     return True
+
+
+@native
+def _empty(entry: Entry, number: int, sizes: Object) -> Object:
+    return py.PyObject_CallFunctionObjArgs(entry.new_array, sizes, entry.results[number].dtype, NULL)
+
+
+@native
+def _recycled(entry: Entry, number: int, sizes: Object) -> Object:
+    """Make an array as `_empty` does, with this result's recycler as its allocator."""
+    recycler = py.PyList_GetItem(entry.recyclers, number)
+    if recycler == py.NONE:
+        recycler = new_recycler()
+        if not recycler:
+            return NULL
+        py.PyList_SetItem(entry.recyclers, number, recycler)
+    usual = entry.set_handler(recycler)
+    if not usual:
+        return NULL
+    array = _empty(entry, number, sizes)
+    is_restored = py.succeeded(entry.set_handler(usual))
+    py.Py_DecRef(usual)
+    if is_restored:
+        return array
+    py.Py_DecRef(array)
+    return NULL
 
 
 @native

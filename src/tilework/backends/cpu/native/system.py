@@ -147,8 +147,16 @@ def map_block(size: int) -> Ptr[Any]:
     if skipped:
         munmap(mapping, skipped)
     munmap(block + length, slack - skipped)
-    madvise(block, length, _MADV_HUGEPAGE)
+    prefer_huge_pages(block, length)
     return block
+
+
+@native
+def prefer_huge_pages(block: Ptr[Any], size: int) -> None:
+    """Ask for huge pages wherever a whole one fits in this memory."""
+    skipped = -int(block) % HUGE_PAGE
+    if size >= skipped + HUGE_PAGE:
+        madvise(block + skipped, (size - skipped) // HUGE_PAGE * HUGE_PAGE, _MADV_HUGEPAGE)
 
 
 @native
