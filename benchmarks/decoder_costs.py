@@ -1,11 +1,12 @@
 #!/usr/bin/env python3
-"""Measure what decoders.py leaves out: the share of the memory bandwidth, batches, the warm start and peak memory.
+"""Measure what decoders.py leaves out: the share of the bandwidth, batches, the warm start, memory and int4's error.
 
     python benchmarks/decoder_costs.py [NAME ...] [--rounds N]
 
 The bandwidth is the best rate at which a kernel on all cores sums 1 GiB. A token reads each packed weight once. A start
 is a new process, from the import to the logits of 16 tokens, with the file in the system's cache. Its peak memory is
-read after a further prompt of 512. It needs what decoders.py does.
+read after a further prompt of 512. The error is SmolLM2's KL divergence from PyTorch in float32, on a few texts.
+It needs what decoders.py does.
 """
 
 import argparse
@@ -13,16 +14,18 @@ import compileall
 import statistics
 import subprocess
 import sys
+import textwrap
 import time
 from collections.abc import Callable
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import numpy as np
 
 import tilework as tw
 import tilework.language as tl
-from decoder_files import model_path
-from decoders import CONTEXT, GENERATED, PROMPT, TOKENS
+from decoder_files import REPO, model_path
+from decoders import CONTEXT, GENERATED, PROMPT, TEXT, TOKENS, LlamaCpp, divergence, logits_along
 from tilework import llm
 from tilework.backends.cpu import linux
 
@@ -94,6 +97,16 @@ def starts(name: str, rounds: int) -> None:
     print(f"{name:16} that is {time_ratio:.2f} times the time, and {memory_ratio:.2f} times the memory", flush=True)
 
 
+def int4_error() -> None:
+    model, peer = llm.load(REPO, weights="int4"), LlamaCpp(model_path("smollm2-q4_0"), linux.usable_cores())
+    texts = {"prose": TEXT, "manual": topics["exceptions"], "code": Path(textwrap.__file__).read_text(encoding="utf-8")}
+    texts["licence"] = (Path(__file__).parents[1] / "LICENSE").read_text(encoding="utf-8")
+    for name, text in texts.items():
+        tokens = model.encode(text)[:PROMPT]
+        ours, theirs = (divergence(logits_along(each, tokens), tokens) for each in (model.sequence(), peer))
+        print(f"{name:16} KL divergence of int4 {ours:.3f}, and of llama.cpp's Q4_0 {theirs:.3f}", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", default=["seeded1b-q4_0"])
@@ -104,6 +117,7 @@ def main() -> None:
     for name in arguments.names:
         generation(name, arguments.rounds, limit)
         starts(name, arguments.rounds)
+    int4_error()
 
 
 if __name__ == "__main__":

@@ -330,10 +330,8 @@ def test_a_column_of_large_weights_does_not_spoil_its_neighbours_in_int4():
     table = weights_of("quantized").embedding.dequantized()
     weights = with_layers(replace(weights_of("quantized"), embedding=table, head=table), with_outliers)
     plain = with_layers(weights, lambda layer: layer.with_matrices(lambda x: quantized(x, "int4")))
-    exact, *rounded = (
-        logits_of(PLAIN, each, TOKENS[:20])
-        for each in (weights, quantize_weights(weights, PLAIN, "int4", silent), plain)
-    )
+    ours = quantize_weights(weights, PLAIN, "int4", silent)
+    exact, *rounded = (logits_of(PLAIN, each, TOKENS[:20]) for each in (weights, ours, plain))
     assert distance(rounded[0], exact) < 0.6 * distance(rounded[1], exact)
 
 

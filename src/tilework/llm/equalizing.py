@@ -40,8 +40,7 @@ def _column_energy(*linears: Linear) -> Vector:
     energies = []
     for each in linears:
         squares = np.square(np.asarray(each.matrix), dtype=np.float32)
-        totals = squares.sum(1)
-        energies.append(np.where(totals > np.finfo(np.float32).tiny, 1 / totals, 0) @ squares)
+        energies.append(1 / np.maximum(squares.sum(1), np.finfo(np.float32).tiny) @ squares)
     return np.asarray(np.sum(energies, 0), np.float32)
 
 

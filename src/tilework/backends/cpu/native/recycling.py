@@ -55,7 +55,7 @@ def new_recycler() -> Object:
     if not made:
         return py.PyErr_NoMemory()
     recycler = made[0]
-    system.memcpy(recycler.name, Ptr[Any](b"tilework"), 8)
+    system.strcpy(recycler.name, b"tilework")
     recycler.version, recycler.context = 1, made
     recycler.malloc = FunctionPtr[[Ptr[Any], int], Ptr[Any]](_allocate)
     recycler.calloc = FunctionPtr[[Ptr[Any], int, int], Ptr[Any]](_allocate_zeros)

@@ -1,5 +1,6 @@
 """The specification of attention on a CPU."""
 
+import math
 from collections.abc import Container, Mapping
 
 from tilework.compiler.dataflow import Dataflow
@@ -49,7 +50,7 @@ class Attention(KernelSpec[nodes.Attention, CpuTarget]):
         # With as many queries as keys it is no decoder's step, and the second tiling would only lengthen the compile.
         may_be_single = (queries == 1 or not isinstance(queries, int)) and queries != keys
         lanes = target.lanes
-        together = ceil_div(node.group, ceil_div(node.group, _MOST_HEADS))
+        together = math.ceil(node.group / math.ceil(node.group / _MOST_HEADS))  # even shares of a group
         vectors = max(1, target.registers // 2 // together * 4 // itemsize)  # the sums take half of the registers
         single = SingleTiling(together, key_block, min(vectors, _MOST_VECTORS) * lanes, lanes)
         arguments = {
