@@ -3,6 +3,8 @@
 import ctypes
 import functools
 import os
+import tempfile
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -10,7 +12,7 @@ import pytest
 import toolchains
 from drivers import emulator
 from drivers.emulator import BROKEN_SOURCE, CALLEE, CALLER, SOURCE
-from tilework.backends.cuda import adapter, compiler
+from tilework.backends.cuda import adapter, compiler, cupti
 from tilework.core.errors import DeviceError
 from tilework.runtime import Device
 
@@ -37,6 +39,19 @@ def emulated_driver() -> emulator.TestDriver:
     except OSError:
         return emulator.TestDriver("cuda", "libcuda.so.1", f"-I{toolchains.require('cuda/include/cuda.h').parent}")
     toolchains.missing("NVIDIA's driver offers no GPU, and leaves no room for the test driver")
+
+
+@functools.cache
+def emulated_cupti() -> ctypes.CDLL:
+    emulated_driver()
+    try:
+        real = Path(cupti.library()._name)
+    except DeviceError as error:
+        toolchains.missing(str(error))
+    headers = [f"-I{folder}" for folder in (real.parents[1] / "include", toolchains.require("cuda/include"))]
+    with tempfile.TemporaryDirectory() as folder:
+        emulator.gxx("-shared", *headers, emulator.HERE / "cupti.cpp", "-o", f"{folder}/libtestcupti.so")
+        return ctypes.CDLL(f"{folder}/libtestcupti.so")
 
 
 @functools.cache

@@ -8,11 +8,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from elftools.elf.elffile import ELFFile
 
 import tilework as tw
-import toolchains
-from drivers import emulator
+from command_line import invoke
+from drivers import cuda, emulator
 from profiles import convolutions, costly, counts, images, launch_double, line_name, read, samples
 from tilework import profiler
 from tilework.backends.cuda import cupti
@@ -41,23 +40,9 @@ def use(monkeypatch):
     assert [complaint for driver in drivers for complaint in driver.complaints()] == []
 
 
-@pytest.fixture(scope="module")
-def built_library(tmp_path_factory):
-    from drivers import cuda
-
-    cuda.emulated_driver()
-    try:
-        real = Path(cupti.library()._name)
-    except tw.DeviceError as error:
-        toolchains.missing(str(error))
-    path = tmp_path_factory.mktemp("cupti") / "libtestcupti.so"
-    headers = [f"-I{folder}" for folder in (real.parents[1] / "include", toolchains.require("cuda/include"))]
-    emulator.gxx("-shared", *headers, emulator.HERE / "cupti.cpp", "-o", path)
-    return ctypes.CDLL(path)
-
-
 @pytest.fixture
-def library(built_library, use, monkeypatch):
+def library(use, monkeypatch):
+    built_library = cuda.emulated_cupti()
     use("cuda")
     monkeypatch.setattr(cupti, "library", lambda: built_library)
     built_library.is_idle.restype = ctypes.c_bool
@@ -67,6 +52,8 @@ def library(built_library, use, monkeypatch):
 
 def teach_lines(library, cubin):
     """From the table that NVIDIA's compiler wrote."""
+    from elftools.elf.elffile import ELFFile  # not above, so that the test on a real GPU needs no pyelftools
+
     dwarf = ELFFile(io.BytesIO(cubin)).get_dwarf_info(relocate_dwarf_sections=False)
     program = dwarf._parse_line_program_at_offset(0, dwarf.structs)
     for row in (entry.state for entry in program.get_entries() if entry.state):
@@ -138,17 +125,49 @@ def test_cuda_samples_have_lines_and_stall_reasons(library):
     assert frames["ours", "costly"]["time (ns)"] > 0
     assert ctypes.c_uint32.in_dll(library, "period").value == 17  # the nearest to 100 us at 1.5 GHz
     assert devices["CUDA"]["0"]["lost_samples"] == 10
+    assert devices["CUDA"]["0"]["unknown_samples"] == 4 * ADDRESSES + 2 * 7  # the other library's, and the driver's
+    assert devices["CUDA"]["0"]["failed_samplings"] == 0
+    assert "10 lost, 10014 in unknown code\n" in invoke("view", "p.hatchet").output
+
+
+def fail_once(library, function: bytes, status: int, after: int = 0):
+    ctypes.c_char_p.in_dll(library, "failing").value = function
+    ctypes.c_int.in_dll(library, "failure").value = status
+    ctypes.c_int.in_dll(library, "calls_before_failure").value = after
+
+
+@pytest.mark.parametrize(
+    ("function", "after", "kept"),
+    [(b"Start", 0, 0), (b"Stop", 0, 0), (b"GetData", 0, 1024), (b"GetData", 1, 2048), (b"GetCubinCrc", 0, 0)],
+)
+def test_an_error_from_cupti_loses_samples_and_not_the_run(library, function, after, kept):
+    x, results = np.ones(16, np.float32), np.zeros((3, 16), np.float32)
+    ((loaded, _),) = costly.warmup(x, results[0], 50, False)._table.launches
+    costly[(1,)](x, results[0], 50, False)
+    launch = ctypes.c_uint64(cupti.checksum(loaded.code)), loaded.kernel.name.encode(), ctypes.c_size_t(ADDRESSES)
+    for _ in range(1 if function == b"Start" else 2):
+        library.expect_launch(*launch)
+    fail_once(library, function, 8, after)
+    profiler.start("p", backend="cuda", mode="pcsampling")
+    with pytest.warns(RuntimeWarning, match="OUT_OF_MEMORY\nhint: .* longer interval"), profiler.scope("failed"):
+        costly[(1,)](x, results[1], 50, False)
+    with profiler.scope("next"):
+        costly[(1,)](x, results[2], 50, False)
+    profiler.finalize()
+    frames, devices = read("p")
+    assert results.any()
+    assert (results == results[0]).all()
+    assert (samples("p", "failed"), samples("p", "next")) == (4 * kept, 4 * ADDRESSES)
+    assert frames["failed", "costly"]["time (ns)"] > 0
+    assert devices["CUDA"]["0"]["failed_samplings"] == 1
+    assert "failed for 1 of the launches" in invoke("view", "p.hatchet").output
 
 
 def test_a_refusal_by_cupti_is_explained_and_the_run_is_timed(library):
-    refusal = ctypes.c_int.in_dll(library, "refusal")
-    refusal.value = 35
-    try:
-        profiler.start("p", mode="pcsampling")
-        with pytest.warns(RuntimeWarning, match="INSUFFICIENT_PRIVILEGES\nhint: let this user"):
-            launch_double()
-    finally:
-        refusal.value = 0
+    fail_once(library, b"Enable", 35)
+    profiler.start("p", mode="pcsampling")
+    with pytest.warns(RuntimeWarning, match="INSUFFICIENT_PRIVILEGES\nhint: let this user"):
+        launch_double()
     profiler.finalize()
     assert counts("p") == {("double",): 1}
 
@@ -161,4 +180,5 @@ def test_sampling_on_a_real_nvidia_gpu(use):
     profiler.start("p", backend="cuda", mode="pcsampling")
     costly[(4096,)](x, x.copy(), 2000, False)
     profiler.finalize()
+    print(read("p")[1]["CUDA"])  # its counts say why, if there are no samples
     assert samples("p", line_name("the costly line")) > 0.8 * samples("p") > 0

@@ -10,7 +10,7 @@ from rich.cells import cell_len
 from tilework.cli.terminal import console, format_seconds, printable, say
 from tilework.profiler import analysis
 from tilework.profiler.analysis import PEAK_BYTE_FLOPS, PEAK_BYTES, PEAK_FLOPS, Summary
-from tilework.profiler.frames import BYTE_FLOPS, BYTES, COUNT, FLOPS, SAMPLES, TIME, Line, Profile
+from tilework.profiler.frames import BYTE_FLOPS, BYTES, COUNT, FLOPS, LOST_SAMPLES, SAMPLES, TIME, Line, Profile
 from tilework.profiler.sources import sources_for
 
 MOST_SHOWN = 10
@@ -127,7 +127,8 @@ def _print_devices(profile: Profile, root: Summary) -> None:
                 waiting = analysis.waiting_samples(analysis.steps(analysis.summarize(profile))) * (kind == "CPU")
                 in_pool = f", {waiting / root.totals[SAMPLES]:.1%} waiting in the pool" if waiting else ""
                 every = f"every {facts.get('interval (us)')} us"
-                say(f"  sampled by {facts['sampler']} {every}: {facts.get('lost_samples')} lost{in_pool}")
+                gaps = ", ".join([f"{facts.get(LOST_SAMPLES)} lost", *analysis.sampling_gaps(facts)])
+                say(f"  sampled by {facts['sampler']} {every}: {gaps}{in_pool}")
 
 
 def _rates(frame: Summary, root: Summary) -> list[str]:

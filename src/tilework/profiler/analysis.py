@@ -9,7 +9,19 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tilework.core.errors import InputError
-from tilework.profiler.frames import BYTE_FLOPS, BYTES, FLOPS, SAMPLES, TIME, WAITING, Frame, Line, Profile
+from tilework.profiler.frames import (
+    BYTE_FLOPS,
+    BYTES,
+    FAILED_SAMPLINGS,
+    FLOPS,
+    SAMPLES,
+    TIME,
+    UNKNOWN_SAMPLES,
+    WAITING,
+    Frame,
+    Line,
+    Profile,
+)
 
 PEAK_FLOPS, PEAK_BYTE_FLOPS, PEAK_BYTES = "peak flop/s", "peak flop8/s", "peak byte/s"  # among a device's facts
 _ROOFLINE_TIME = "least time (ns)"
@@ -160,3 +172,9 @@ def difference(
     name = next(side.name for side in (after, before) if side)
     own = depth, name, before.totals if before else Counter(), after.totals if after else Counter()
     return [own, *(row for rows in parts for row in rows)]
+
+
+def sampling_gaps(facts: dict[str, Any]) -> list[str]:
+    """Describe what a GPU's sampler saw or missed that no frame shows, beside its lost samples."""
+    words = {UNKNOWN_SAMPLES: "{} in unknown code", FAILED_SAMPLINGS: "failed for {} of the launches"}
+    return [text.format(facts[name]) for name, text in words.items() if facts.get(name)]

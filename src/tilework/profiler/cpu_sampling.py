@@ -14,6 +14,7 @@ import numpy as np
 from tilework.backends.cpu.linux_sampling import RING_SAMPLES, SAMPLE_FIELDS, PerfSampler, ThreadSampler, TimerSampler
 from tilework.backends.cpu.pool import pool
 from tilework.core.errors import DeviceError, ErrorCode
+from tilework.profiler.frames import LOST_SAMPLES
 from tilework.profiler.options import Sampling
 from tilework.profiler.runs import Destination
 from tilework.profiler.tree import IN_POOL, Tree
@@ -158,7 +159,7 @@ class CpuSampler:
         facts = {"sampler": names, "interval (us)": self._interval}
         for tree, processor in {(each.store, each.launches.processor) for group in batch.groups for each in group}:
             assert isinstance(tree, Tree)
-            tree.add_facts(processor, facts, self._lost)
+            tree.add_facts(processor, facts, {LOST_SAMPLES: self._lost})
         self._lost = 0
 
     def _tidy(self, gone: list[SampledThread], idle: bool) -> None:

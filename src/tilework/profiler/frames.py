@@ -17,6 +17,8 @@ from tilework.system.files import save_text
 
 Metrics = dict[str, Any]
 TIME, COUNT, SAMPLES, FLOPS, BYTE_FLOPS, BYTES = "time (ns)", "count", "num_samples", "flops", "flops8", "bytes"
+# Among a device's facts. The second counts samples in code that is not Tilework's, and the third counts launches.
+LOST_SAMPLES, UNKNOWN_SAMPLES, FAILED_SAMPLINGS = "lost_samples", "unknown_samples", "failed_samplings"
 WAITING = "<waiting in the pool>"
 _DEEPEST = 250
 

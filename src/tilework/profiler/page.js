@@ -241,10 +241,11 @@ function choose(step, line) {
 
 document.title = $("#title").textContent = data.title;
 const lost = sum(data.devices, (device) => Number(device.lost));
+const gaps = data.devices.map((device) => device.gaps).join("");
 $("#summary").textContent = [
   ...data.devices.map((device) => device.name),
   `${duration(totalTime)} in ${data.steps.length} steps`,
-  ...(totalSamples ? [`${totalSamples} samples, ${percent(data.waiting / totalSamples) || "none"} waiting, ${lost} lost`] : []),
+  ...(totalSamples || gaps ? [`${totalSamples} samples, ${percent(data.waiting / totalSamples) || "none"} waiting, ${lost} lost${gaps}`] : []),
 ].join("  \u00b7  ");
 $("#search").addEventListener("input", drawTable);
 drawFlame([data.tree]);

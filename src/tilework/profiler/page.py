@@ -8,7 +8,7 @@ from typing import Any
 
 from tilework.profiler import analysis
 from tilework.profiler.analysis import PEAK_BYTE_FLOPS, PEAK_BYTES, PEAK_FLOPS, Summary
-from tilework.profiler.frames import BYTE_FLOPS, BYTES, COUNT, FLOPS, SAMPLES, TIME, Profile
+from tilework.profiler.frames import BYTE_FLOPS, BYTES, COUNT, FLOPS, LOST_SAMPLES, SAMPLES, TIME, Profile
 from tilework.profiler.sources import sources_for
 
 
@@ -36,7 +36,8 @@ def render(title: str, profile: Profile, shown: Summary) -> str:
 
 def _device(facts: dict[str, Any]) -> dict[str, Any]:
     peaks = {"flops": PEAK_FLOPS, "byteFlops": PEAK_BYTE_FLOPS, "bytes": PEAK_BYTES}
-    texts = {"name": facts.get("name") or facts.get("arch", ""), "lost": facts.get("lost_samples", 0)}
+    texts = {"name": facts.get("name") or facts.get("arch", ""), "lost": facts.get(LOST_SAMPLES, 0)}
+    texts["gaps"] = "".join(f", {each}" for each in analysis.sampling_gaps(facts))
     return {key: str(x) for key, x in texts.items()} | {key: analysis.peak(facts, name) for key, name in peaks.items()}
 
 

@@ -98,11 +98,11 @@ class Tree(SessionStore):
         with self._lock:
             self._totals_of(destination).extra[launch].at([str(line)] if line else []).add(metrics)
 
-    def add_facts(self, processor: Processor, facts: dict[str, Any], lost: int = 0) -> None:
-        """Record facts about a device, and add to its count of lost samples."""
+    def add_facts(self, processor: Processor, facts: dict[str, Any], counts: dict[str, int]) -> None:
+        """Record facts about a device, and add to its counts, such as that of lost samples."""
         with self._lock:
             known = self._facts[processor]
-            known |= facts | {"lost_samples": known.get("lost_samples", 0) + lost}
+            known |= facts | {name: known.get(name, 0) + count for name, count in counts.items()}
 
     def save(self, path: Path) -> None:
         self.profile().save(path)

@@ -19,7 +19,7 @@ const char *const REASONS[] = {
     "smsp__pcsamp_warps_issue_stalled_wait",
 };
 const uint32_t SAMPLES[] = {4, 3, 2, 1};  // at each address
-constexpr uint32_t FIRST_INDEX = 10, COUNT = std::size(REASONS), DROPPED = 5;
+constexpr uint32_t FIRST_INDEX = 10, COUNT = std::size(REASONS), DROPPED = 5, IN_DRIVER = 7;
 
 struct Launch {
     uint64_t checksum;
@@ -56,7 +56,8 @@ void deliver(CUpti_PCSamplingData *data) {
 
 extern "C" {
 uint32_t period;
-int refusal;
+const char *failing;  // this function gives `failure`, once, after `calls_before_failure` good calls
+int failure, calls_before_failure;
 
 void expect_launch(uint64_t checksum, const char *function, size_t addresses) {
     expected.push_back({checksum, function, addresses});
@@ -67,21 +68,31 @@ void add_place(uint64_t offset, const char *folder, const char *file, uint32_t l
 bool is_idle() { return !context && expected.empty(); }
 }
 
+static bool fails(const char *name) {
+    if (!failing || strcmp(failing, name) || calls_before_failure--) return false;
+    failing = nullptr;
+    return true;
+}
+
 #define REQUIRE(condition) if (!(condition)) return CUPTI_ERROR_INVALID_OPERATION
 #define ENTRY(name, parameters, ...)                                                     \
     CUptiResult cuptiPCSampling##name(CUpti_PCSampling##parameters##Params *given) {     \
         REQUIRE(given->size == CUpti_PCSampling##parameters##ParamsSize && !given->pPriv); \
         REQUIRE(given->ctx && (given->ctx == context || !strcmp(#name, "Enable")));      \
+        if (fails(#name)) return (CUptiResult)failure;                                   \
         __VA_ARGS__;                                                                     \
         return CUPTI_SUCCESS;                                                            \
     }
 
 CUptiResult cuptiGetResultString(CUptiResult result, const char **text) {
-    *text = result == CUPTI_ERROR_INSUFFICIENT_PRIVILEGES ? "CUPTI_ERROR_INSUFFICIENT_PRIVILEGES" : "a misuse";
+    *text = result == CUPTI_ERROR_INSUFFICIENT_PRIVILEGES ? "CUPTI_ERROR_INSUFFICIENT_PRIVILEGES"
+            : result == CUPTI_ERROR_OUT_OF_MEMORY         ? "CUPTI_ERROR_OUT_OF_MEMORY"
+                                                          : "a misuse";
     return CUPTI_SUCCESS;
 }
 
 CUptiResult cuptiGetCubinCrc(CUpti_GetCubinCrcParams *given) {
+    if (fails("GetCubinCrc")) return (CUptiResult)failure;
     REQUIRE(given->size == CUpti_GetCubinCrcParamsSize && !memcmp(given->cubin, "\177ELF", 4));
     given->cubinCrc = std::hash<std::string>()({(const char *)given->cubin, given->cubinSize});
     return CUPTI_SUCCESS;
@@ -97,8 +108,10 @@ CUptiResult cuptiGetSassToSourceCorrelation(CUpti_GetSassToSourceCorrelationPara
     return CUPTI_SUCCESS;
 }
 
-ENTRY(Enable, Enable, if (refusal) return (CUptiResult)refusal; REQUIRE(!context); context = given->ctx)
-ENTRY(Disable, Disable, REQUIRE(!started); context = nullptr, buffer = nullptr, controlled = false)
+ENTRY(Enable, Enable, REQUIRE(!context); context = given->ctx)
+// As the header says, it discards the records that have not been fetched.
+ENTRY(Disable, Disable, if (started) expected.pop_front();
+      context = nullptr, buffer = nullptr, controlled = started = false, delivered = current.addresses)
 ENTRY(GetNumStallReasons, GetNumStallReasons, *given->numStallReasons = COUNT)
 ENTRY(GetStallReasons, GetStallReasons, REQUIRE(given->numStallReasons == COUNT);
       for (uint32_t at = 0; at < COUNT; at++) {
@@ -125,5 +138,6 @@ ENTRY(SetConfigurationAttribute, ConfigurationInfo, for (size_t at = 0; at < giv
 })
 ENTRY(Start, Start, REQUIRE(controlled && buffer && !started && delivered == current.addresses); started = true)
 ENTRY(Stop, Stop, REQUIRE(started && !expected.empty()); started = false, current = expected.front(), delivered = 0;
-      expected.pop_front(), deliver(buffer), buffer->droppedSamples = DROPPED)
+      expected.pop_front(), deliver(buffer), buffer->droppedSamples = DROPPED;
+      buffer->nonUsrKernelsTotalSamples = IN_DRIVER)
 ENTRY(GetData, GetData, deliver((CUpti_PCSamplingData *)given->pcSamplingData))

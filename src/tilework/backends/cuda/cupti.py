@@ -3,8 +3,8 @@
 import ctypes
 import functools
 import os
-from collections.abc import Iterator
 from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint8, c_uint32, c_uint64, c_void_p
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from tilework.core.errors import DeviceError, ErrorCode
@@ -16,7 +16,11 @@ _CONTINUOUS = 1
 _NAME_BYTES = 128
 _BUFFERED_ADDRESSES = 1024
 _STALL_PREFIX = "smsp__pcsamp_warps_issue_"
-_HINTS = {35: "let this user read the GPU's performance counters (NVreg_RestrictProfilingToAdminUsers=0)"}
+_OUT_OF_MEMORY, _INSUFFICIENT_PRIVILEGES = 8, 35
+_HINTS = {
+    _OUT_OF_MEMORY: "the GPU's buffer of samples may be full; choose a longer interval",
+    _INSUFFICIENT_PRIVILEGES: "let this user read the GPU's counters (NVreg_RestrictProfilingToAdminUsers=0)",
+}
 
 
 def _structure(name: str, **fields: Any) -> Any:
@@ -113,6 +117,15 @@ class Sampled(NamedTuple):
     stalls: dict[str, int]
 
 
+@dataclass
+class Collected:
+    """What was sampled between a start and a stop."""
+
+    samples: list[Sampled] = field(default_factory=list)
+    dropped: int = 0  # by the hardware, which could not keep up
+    without_cubin: int = 0  # in the driver's own kernels, for which CUPTI gives no address
+
+
 def _buffer(reasons: int) -> Any:
     addresses = (AddressData * _BUFFERED_ADDRESSES)()
     for each in addresses:
@@ -124,7 +137,7 @@ class PcSampling:
     """Samples one context every `2 ** period` cycles. The context must be current for each call."""
 
     def __init__(self, context: int, period: int) -> None:
-        self._context, self.dropped = context, 0
+        self._context = context
         self._call("Enable")
         try:
             self._reasons = self._stall_reasons()
@@ -146,30 +159,31 @@ class PcSampling:
     def start(self) -> None:
         self._call("Start")
 
-    def stop(self) -> list[Sampled]:
-        """Stop sampling, and return the samples.
+    def stop(self, collected: Collected) -> None:
+        """Stop sampling, and add to `collected`, which keeps what came before a `DeviceError`.
 
         Stopping fills the buffer with what fits, and the rest is then fetched.
         """
         self._call("Stop")
-        samples = list(self._take())
+        self._take(collected)
         while True:
             self._call("GetData", pcSamplingData=ctypes.pointer(self._data))
-            samples += self._take()
+            self._take(collected)
             if not self._data.remainingNumPcs:
-                return samples
+                return
 
     def close(self) -> None:
         self._call("Disable")
 
-    def _take(self) -> Iterator[Sampled]:
+    def _take(self, collected: Collected) -> None:
         data = self._data
         for each in data.pPcData[: data.totalNumPcs]:
             reasons = [(x.pcSamplingStallReasonIndex, x.samples) for x in each.stallReason[: each.stallReasonCount]]
             stalls = {self._reasons[index]: count for index, count in reasons if count and index in self._reasons}
-            yield Sampled(each.cubinCrc, each.functionName or b"", each.pcOffset, stalls)
-        self.dropped += data.droppedSamples
-        data.totalNumPcs = data.droppedSamples = 0
+            collected.samples.append(Sampled(each.cubinCrc, each.functionName or b"", each.pcOffset, stalls))
+        collected.dropped += data.droppedSamples
+        collected.without_cubin += data.nonUsrKernelsTotalSamples
+        data.totalNumPcs = data.droppedSamples = data.nonUsrKernelsTotalSamples = 0
 
     def _stall_reasons(self) -> dict[int, str]:
         """Return the names of the stall reasons by index. Every sample has exactly one of them.
