@@ -3,11 +3,11 @@
 import pickle
 import sys
 import weakref
+from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
-from cachetools import Cache, FIFOCache
 
 from tilework.executor.variants import Variants
 from tilework.system.bounded_cache import BoundedCache
@@ -49,14 +49,16 @@ def test_many_threads_may_read_and_write():
 
 
 def test_it_recovers_from_an_interrupted_write():
-    def half_delete(entries, key):
-        Cache.__delitem__(entries, key)
-        raise KeyboardInterrupt
+    class Interrupted(OrderedDict):
+        def popitem(self, last):
+            super().popitem(last)
+            raise KeyboardInterrupt
 
     cache = BoundedCache(1)
-    cache.put("a", 1)
-    with mock.patch.object(FIFOCache, "__delitem__", half_delete), pytest.raises(KeyboardInterrupt):
+    cache._entries = Interrupted(a=1)
+    with pytest.raises(KeyboardInterrupt):
         cache.put("b", 2)
+    del Interrupted.popitem
     for key in "cde":
         cache.put(key, 3)
     assert cache.items() == [("e", 3)]

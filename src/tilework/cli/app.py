@@ -71,9 +71,12 @@ def is_language_model(source: str, weights: str | None, onnx_options: dict[str, 
 
 def print_version(wanted: bool) -> None:
     if wanted:
-        from importlib.metadata import version
+        from importlib import metadata
 
-        print(f"tilework {version('tilework')}")
+        try:
+            print(f"tilework {metadata.version('tilework')}")
+        except metadata.PackageNotFoundError:
+            print("tilework, from a checkout that is not installed")
         raise typer.Exit
 
 

@@ -15,7 +15,8 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import llvmlite
-import platformdirs
+
+from tilework.system.forks import lazy_imports
 
 SIZE_LIMIT = 4 << 30  # but see `size_limit`
 _HEADER = struct.Struct("<QI")  # a section's length and checksum
@@ -30,6 +31,11 @@ def folder() -> Path:
     """The cache's folder: TILEWORK_CACHE, or else the platform's usual place."""
     if chosen := os.environ.get("TILEWORK_CACHE"):
         return Path(chosen)
+    try:
+        with lazy_imports():
+            import platformdirs
+    except ImportError as error:  # a checkout that is not installed still runs
+        raise FileNotFoundError(f"the cache's usual place is unknown ({error}); set TILEWORK_CACHE") from None
     # For a user with no home, as in some containers, platformdirs raises or else leaves the "~" in the path.
     with contextlib.suppress(RuntimeError):
         if (usual := platformdirs.user_cache_path("tilework")).is_absolute():

@@ -3,10 +3,9 @@
 For memoizing a plain function, use `functools.lru_cache`.
 """
 
+from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Any, Generic, TypeVar
-
-from cachetools import FIFOCache
 
 from tilework.system.forks import Lock
 
@@ -22,23 +21,17 @@ class BoundedCache(Generic[Key, Value]):
 
     def __init__(self, limit: int, on_evict: Callable[[], None] | None = None) -> None:
         self._limit, self._on_evict, self._lock = limit, on_evict, Lock()
-        self._entries: FIFOCache[Key, Value] = FIFOCache(limit)
-        self._is_writing = False
+        self._entries: OrderedDict[Key, Value] = OrderedDict()
 
     def get(self, key: Key) -> Value | None:
-        try:
-            return self._entries[key]
-        except KeyError:
-            return None
+        return self._entries.get(key)
 
     def put(self, key: Key, value: Value) -> None:
         with self._lock:
-            evicts = self._is_writing or (len(self._entries) >= self._limit and key not in self._entries)
-            if self._is_writing:  # a fork or Ctrl-C cut the last write short, so the eviction order may be corrupt
-                self.clear()
-            self._is_writing = True
+            # Room is made first, so that the limit holds even if a fork or Ctrl-C cuts this short.
+            if evicts := len(self._entries) >= self._limit and key not in self._entries:
+                self._entries.popitem(last=False)
             self._entries[key] = value
-            self._is_writing = False
         if evicts and self._on_evict:
             self._on_evict()
 
@@ -50,7 +43,7 @@ class BoundedCache(Generic[Key, Value]):
     def clear(self) -> None:
         """Drop every entry, without calling `on_evict`."""
         with self._lock:
-            self._entries = FIFOCache(self._limit)
+            self._entries = OrderedDict()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle or copy the cache as an empty one, since its entries may belong to this process."""
