@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Time Tilework on an NVIDIA GPU beside cuBLAS, Triton, cuDNN and PyTorch.
 
-    python benchmarks/gpu.py [matmul] [models] [conv] [--batch N] [--seconds N]
+    python benchmarks/gpu.py [matmul] [attention] [models] [conv] [--batch N] [--seconds N]
     python benchmarks/gpu.py --device opencl --tiny        checks this script on a machine without one
 
 It needs PyTorch, Triton and onnxscript, and downloads nothing: the two networks have seeded weights.
@@ -12,6 +12,8 @@ Python, a launch and the wait. float32 is never lowered to TF32. A ratio is the 
 
 conv_int8_workloads.csv holds shapes from Apache TVM's test tables. PyTorch has no int8 convolution on a GPU, so the
 peer there is cuDNN in float16.
+
+The rows run in a worker process, which is replaced after an error, since a faulty kernel spoils its CUDA context.
 """
 
 import argparse
@@ -19,15 +21,18 @@ import copy
 import csv
 import logging
 import math
+import multiprocessing
 import statistics
 import sys
 import time
 import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import onnx
@@ -44,6 +49,7 @@ from tilework.graph.distance import distance
 TOLERANCES = {torch.int8: 0.0, torch.float16: 1e-3, torch.float32: 1e-5}
 NETWORK_TOLERANCES = {torch.float16: 1e-2, torch.float32: 1e-4}
 PRODUCTS = ((4096, 4096, 4096), (1024, 1024, 1024), (4096, 768, 3072), (128, 384, 1536))  # rows, depth, columns
+ATTENTIONS = ((4, 16, 4096, 64), (4, 16, 1024, 128), (8, 12, 128, 64))  # batch, heads, length, depth
 WORKLOADS = Path(__file__).with_name("conv_int8_workloads.csv")
 BYTE_VARIANCE = 256**2 / 12
 
@@ -60,7 +66,8 @@ class Row:
     operations: int = 0
 
 
-Task = Callable[[], list[Row]]
+Result = TypeVar("Result")
+Task = partial[list[Row]]  # it lacks only the argument `watch`
 
 
 def check(engine: str, result: torch.Tensor, truth: torch.Tensor, tolerance: float) -> None:
@@ -77,20 +84,21 @@ def type_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def small_model(body: str, x: torch.Tensor, **constants: np.ndarray | np.generic) -> onnx.ModelProto:
-    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 21]> small () => (y) {{ {body} }}')
-    element = helper.np_dtype_to_tensor_dtype(np.dtype(type_name(x.dtype)))
-    model.graph.input.append(helper.make_tensor_value_info("x", element, list(x.shape)))
+def small_model(body: str, feeds: dict[str, torch.Tensor], **constants: np.ndarray | np.generic) -> onnx.ModelProto:
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 23]> small () => (y) {{ {body} }}')
+    for name, x in feeds.items():
+        element = helper.np_dtype_to_tensor_dtype(np.dtype(type_name(x.dtype)))
+        model.graph.input.append(helper.make_tensor_value_info(name, element, list(x.shape)))
     model.graph.initializer.extend(numpy_helper.from_array(np.array(value), name) for name, value in constants.items())
     return model
 
 
-def matmul(watch: Stopwatch, dtype: torch.dtype, rows: int, depth: int, columns: int) -> list[Row]:
+def matmul(dtype: torch.dtype, rows: int, depth: int, columns: int, *, watch: Stopwatch) -> list[Row]:
     """By constant weights, which each engine has in the layout that it likes best."""
     x, weights = random(dtype, rows, depth).to(watch.place), random(dtype, columns, depth).to(watch.place).T
     truth, exact = x.double() @ weights.double(), dtype == torch.int8
     body = "y = MatMulInteger(x, w)" if exact else "y = MatMul(x, w)"
-    ours = watch.load(small_model(body, x, w=weights.cpu().numpy()), {"x": x})
+    ours = watch.load(small_model(body, {"x": x}, w=weights.cpu().numpy()), {"x": x})
     peers = {"cuBLAS": partial(torch._int_mm if exact else torch.matmul, x, weights)}
     if watch.on_cuda:
         import triton_matmul
@@ -103,6 +111,21 @@ def matmul(watch: Stopwatch, dtype: torch.dtype, rows: int, depth: int, columns:
     return [Row(f"matmul {type_name(dtype)}", f"{rows} x {depth} x {columns}", seconds, 2 * rows * depth * columns)]
 
 
+def attention(shape: tuple[int, int, int, int], causal: bool, *, watch: Stopwatch) -> list[Row]:
+    """In float16, beside whichever of its fused kernels PyTorch chooses."""
+    feeds = {name: random(torch.float16, *shape).to(watch.place) for name in "qkv"}
+    attend = partial(functional.scaled_dot_product_attention, is_causal=causal)
+    # By batch entry, since float64 has no fused kernel and keeps all the scores.
+    truth = torch.stack([attend(*(x[entry].double() for x in feeds.values())) for entry in range(shape[0])])
+    ours = watch.load(small_model(f"y = Attention<is_causal = {int(causal)}>(q, k, v)", feeds), feeds)
+    peer = partial(attend, *feeds.values())
+    check("Tilework", ours.result, truth, TOLERANCES[torch.float16])
+    check("PyTorch", peer(), truth, TOLERANCES[torch.float16])
+    seconds = {"Tilework": ours.device_seconds(), "PyTorch": watch.device_seconds(peer)}
+    name, operations = " x ".join(map(str, shape)) + " causal" * causal, 4 * math.prod(shape) * shape[2] // (1 + causal)
+    return [Row("attention float16", name, seconds, operations)]
+
+
 def padding(text: str, span: int) -> list[int]:
     """Top, left, bottom and right. TVM puts the larger half of SAME first."""
     if text in ("SAME", "VALID"):
@@ -112,7 +135,7 @@ def padding(text: str, span: int) -> list[int]:
     return sides * (4 // len(sides))
 
 
-def conv(watch: Stopwatch, workload: dict[str, str]) -> list[Row]:
+def conv(workload: dict[str, str], *, watch: Stopwatch) -> list[Row]:
     """From int8 to int8 with the channels last, as between two layers of a quantized network."""
     names = "batch", "in_channels", "size", "out_channels", "kernel", "stride", "dilation", "groups"
     batch, channels, size, filters, taps, stride, dilation, groups = (int(workload[name]) for name in names)
@@ -125,7 +148,7 @@ def conv(watch: Stopwatch, workload: dict[str, str]) -> list[Row]:
         c = QLinearConv{window}(first, one, zero, w, one, zero, scale, zero)
         y = Transpose<perm = [0, 2, 3, 1]>(c)"""
     constants = {"w": weights.numpy(), "one": np.float32(1), "zero": np.int8(0), "scale": np.float32(scale)}
-    ours = watch.load(small_model(body, x, **constants), {"x": x})
+    ours = watch.load(small_model(body, {"x": x}, **constants), {"x": x})
 
     padded = functional.pad(x.permute(0, 3, 1, 2), (left, right, top, bottom))
     convolve = partial(functional.conv2d, stride=stride, dilation=dilation, groups=groups)
@@ -142,7 +165,7 @@ def conv(watch: Stopwatch, workload: dict[str, str]) -> list[Row]:
     return [Row(f"conv {workload['group']}", name, seconds, 2 * truth.numel() * depth)]
 
 
-def network(watch: Stopwatch, name: str, dtype: torch.dtype, batch: int, tiny: bool) -> list[Row]:
+def network(name: str, dtype: torch.dtype, batch: int, tiny: bool, *, watch: Stopwatch) -> list[Row]:
     module, inputs = torch_networks.NETWORKS[name](batch, tiny)
     module, inputs = module.to(dtype).eval(), [x.to(dtype) if x.is_floating_point() else x for x in inputs]
     exported = torch.onnx.export(module, tuple(inputs), dynamo=True, verbose=False).model_proto
@@ -162,19 +185,60 @@ def network(watch: Stopwatch, name: str, dtype: torch.dtype, batch: int, tiny: b
     return [Row(f"models {kind}", name, on_device), Row(f"models {kind} call", name, by_call)]
 
 
-def tasks(watch: Stopwatch, suite: str, batch: int, tiny: bool) -> Iterator[Task]:
+def tasks(suite: str, batch: int, tiny: bool) -> Iterator[Task]:
     if suite == "matmul":
         sizes = [(24, 40, 32)] if tiny else PRODUCTS
-        yield from (partial(matmul, watch, dtype, *each) for dtype in TOLERANCES for each in sizes)
+        yield from (partial(matmul, dtype, *each) for dtype in TOLERANCES for each in sizes)
+    elif suite == "attention":
+        shapes = [(1, 2, 24, 16)] if tiny else ATTENTIONS
+        yield from (partial(attention, shape, causal) for shape in shapes for causal in (False, True))
     elif suite == "models":
         for dtype in NETWORK_TOLERANCES:
-            yield from (partial(network, watch, name, dtype, batch, tiny) for name in torch_networks.NETWORKS)
+            yield from (partial(network, name, dtype, batch, tiny) for name in torch_networks.NETWORKS)
     else:
         workloads = list(csv.DictReader(WORKLOADS.read_text().splitlines()))
-        yield from (partial(conv, watch, each) for each in workloads if not tiny or each["size"] in ("4", "16"))
+        yield from (partial(conv, each) for each in workloads if not tiny or each["size"] in ("4", "16"))
 
 
-def report(all_tasks: list[Task], deadline: float) -> bool:
+@cache
+def stopwatch(device: str, tiny: bool) -> Stopwatch:
+    """Open the device, and set PyTorch up, once in each worker."""
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    torch.set_grad_enabled(False)
+    torch.backends.cudnn.benchmark = True
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+    torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
+    return Stopwatch(device, tiny)
+
+
+def describe(*, watch: Stopwatch) -> str:
+    return watch.describe()
+
+
+def perform(task: Callable[..., Result], device: str, tiny: bool) -> Result:
+    torch.manual_seed(0)
+    return task(watch=stopwatch(device, tiny))
+
+
+class Worker:
+    """Performs tasks in a forked child. This process never opens the device, so each new child can."""
+
+    def __init__(self, device: str, tiny: bool) -> None:
+        self._settings, self._pool = (device, tiny), None
+
+    def perform(self, task: Callable[..., Result]) -> Result:
+        self._pool = self._pool or ProcessPoolExecutor(1, multiprocessing.get_context("fork"))
+        try:
+            return self._pool.submit(perform, task, *self._settings).result()
+        except WrongResult:
+            raise
+        except Exception:
+            self._pool.shutdown()
+            self._pool = None
+            raise
+
+
+def report(worker: Worker, all_tasks: list[Task], deadline: float) -> bool:
     """Prints each row as it comes and the means last. Says whether every task ran and was right."""
     ratios, failed, left = defaultdict(list), 0, len(all_tasks)
     for task in all_tasks:
@@ -182,10 +246,10 @@ def report(all_tasks: list[Task], deadline: float) -> bool:
             break
         left -= 1
         try:
-            rows = task()
+            rows = worker.perform(task)
         except Exception as error:  # the other rows are still worth the machine's time
             traceback.print_exception(error, limit=-3)
-            print(f"FAILED {task.func.__name__}{task.args[1:]}", flush=True)
+            print(f"FAILED {task.func.__name__}{task.args}", flush=True)
             failed += 1
             continue
         for row in rows:
@@ -202,7 +266,7 @@ def report(all_tasks: list[Task], deadline: float) -> bool:
 
 
 def main() -> int:
-    started, suites = time.monotonic(), ["matmul", "models", "conv"]
+    started, suites = time.monotonic(), ["matmul", "attention", "models", "conv"]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("suites", nargs="*", default=suites)
     parser.add_argument("--device", default="cuda", help="on any but CUDA, the peers run on the CPU")
@@ -214,19 +278,13 @@ def main() -> int:
         parser.error(f"the suites are {', '.join(suites)}")
     if arguments.batch < 1:
         parser.error("--batch must be at least 1")
+    worker = Worker(arguments.device, arguments.tiny)
     try:
-        watch = Stopwatch(arguments.device, arguments.tiny)
+        print(worker.perform(describe), flush=True)
     except tw.DeviceError as error:
         parser.error(str(error))
-    print(watch.describe(), flush=True)
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    torch.manual_seed(0)
-    torch.set_grad_enabled(False)
-    torch.backends.cudnn.benchmark = True
-    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
-    torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
-    chosen = [task for suite in arguments.suites for task in tasks(watch, suite, arguments.batch, arguments.tiny)]
-    return int(not report(chosen, started + arguments.seconds))
+    chosen = [task for suite in arguments.suites for task in tasks(suite, arguments.batch, arguments.tiny)]
+    return int(not report(worker, chosen, started + arguments.seconds))
 
 
 if __name__ == "__main__":
