@@ -43,6 +43,7 @@ from torch.nn import functional
 import tilework as tw
 import torch_networks
 from gpu_timing import Stopwatch
+from hardware_steps import OUT_OF_TIME
 from tilework.graph.distance import distance
 
 # Relative L2. One product rounds to float16 once, and a network does at every layer.
@@ -238,8 +239,8 @@ class Worker:
             raise
 
 
-def report(worker: Worker, all_tasks: list[Task], deadline: float) -> bool:
-    """Prints each row as it comes and the means last. Says whether every task ran and was right."""
+def report(worker: Worker, all_tasks: list[Task], deadline: float) -> int:
+    """Prints each row as it comes and the means last. Returns the exit status."""
     ratios, failed, left = defaultdict(list), 0, len(all_tasks)
     for task in all_tasks:
         if time.monotonic() > deadline:
@@ -262,7 +263,7 @@ def report(worker: Worker, all_tasks: list[Task], deadline: float) -> bool:
     for (group, peer), each in ratios.items():
         print(f"{group:19} {statistics.geometric_mean(each):.2f} of {peer} (geometric mean of {len(each)})")
     print(f"{len(all_tasks) - failed - left} right, {failed} failed, {left} left out for lack of time")
-    return not failed and not left
+    return 1 if failed else OUT_OF_TIME * (left > 0)
 
 
 def main() -> int:
@@ -284,7 +285,7 @@ def main() -> int:
     except tw.DeviceError as error:
         parser.error(str(error))
     chosen = [task for suite in arguments.suites for task in tasks(suite, arguments.batch, arguments.tiny)]
-    return int(not report(worker, chosen, started + arguments.seconds))
+    return report(worker, chosen, started + arguments.seconds)
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ from typing import Self
 
 CHECKOUT = Path(__file__).resolve().parents[1]
 VERDICTS = ("passed", "OUT OF TIME", "FAILED")  # the worst last
+OUT_OF_TIME = 124  # a benchmark's exit status when nothing failed but rows were left out, as with `timeout`
 TEST_SECONDS = 200  # a test that takes longer has hung
 SHOWN_FAILURES, SHOWN_LINES = 30, 25
 
@@ -86,7 +87,7 @@ class Runner:
                 self._kill(process.pid)
             output.seek(0)
             text = output.read().decode(errors="replace").rstrip()
-        if status is None:
+        if status in (None, OUT_OF_TIME):
             return Outcome("OUT OF TIME", f"{text}\nstopped at the time limit")
         return Outcome("FAILED", f"{text}\nended with status {status}") if status else Outcome(text=text)
 

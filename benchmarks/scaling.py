@@ -21,6 +21,7 @@ from pathlib import Path
 
 import numpy as np
 
+from hardware_steps import OUT_OF_TIME
 from tilework.cli.bench.worker import Worker
 from tilework.graph.distance import distance
 
@@ -99,7 +100,7 @@ def main() -> int:
                 right += [False] * len(counts)
     left = len(models) * len(counts) - len(right)
     print(f"{sum(right)} right, {len(right) - sum(right)} failed, {left} left out for lack of time")
-    return int(left > 0 or not all(right))
+    return OUT_OF_TIME * (left > 0) if all(right) else 1
 
 
 if __name__ == "__main__":

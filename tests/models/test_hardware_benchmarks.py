@@ -25,7 +25,7 @@ def test_the_gpu_benchmark_goes_on_after_a_crash(tmp_path):
             os.abort()
 
         tasks = [functools.partial(crash), next(gpu.tasks("matmul", 1, True)), next(gpu.tasks("attention", 1, True))]
-        assert not gpu.report(gpu.Worker("cuda", True), tasks, math.inf)
+        assert gpu.report(gpu.Worker("cuda", True), tasks, math.inf) == 1
     """)
     output = python("-m", "drivers", script).stdout
     assert re.match(r"FAILED crash\(\)\nmatmul int8 .* cuBLAS .*\nattention float16 .* PyTorch", output)

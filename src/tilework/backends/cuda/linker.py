@@ -1,4 +1,4 @@
-"""Links PTX and relocatable cubins, through nvJitLink. It needs no driver and no device.
+"""Links PTX and relocatable cubins, through nvJitLink. It needs no device.
 
 The driver has a linker too, but it refuses PTX and objects from a newer toolkit than its own, even within one major
 version. It does load their finished cubins.
