@@ -1,7 +1,11 @@
 """`tilework.compat.onnxruntime`, side by side with the real one."""
 
 import inspect
+import json
 import queue
+import re
+import subprocess
+import sys
 import threading
 from pathlib import Path
 
@@ -15,6 +19,7 @@ import tilework.compat.onnxruntime as ours
 from fault_cases import build, f32, floats, i32, i64
 from runtime_checks import python
 from serving_models import ENDLESS
+from tilework.runtime.backend import hook
 
 PICK = build("(float[n,3] x, int64[1] i) => (float[1,3] y, float[n,3] z) { y = Gather(x, i) z = Neg(x) }")
 PICK_BYTES, FEEDS = PICK.SerializeToString(), {"x": floats(2, 3), "i": i64([1])}
@@ -294,3 +299,97 @@ def test_a_child_without_tilework_keeps_its_own_onnxruntime(tmp_path):
     (tmp_path / "onnxruntime.py").write_text("OWN = True")
     path = f"{Path(ours.__file__).with_name('for_children')}:{tmp_path}"
     assert python("-S", "-c", "import onnxruntime; print(onnxruntime.OWN)", PYTHONPATH=path).stdout == "True\n"
+
+
+PROGRAM = """
+import importlib.metadata, pickle, sys
+from onnxruntime.transformers.io_binding_helper import TypeHelper
+from onnxruntime.capi import build_and_package_info
+import onnxruntime
+
+class Own: ...
+
+found = importlib.metadata.distribution("onnxruntime")
+assert found.version == onnxruntime.__version__ == build_and_package_info.__version__
+assert type(pickle.loads(pickle.dumps(Own()))) is Own
+print(__name__, sys.argv[1:], sys.flags.optimize, TypeHelper.__module__.split(".")[0], found.metadata["Summary"][:8])
+sys.exit(int(sys.argv[1]))
+"""
+
+
+def test_a_program_runs_unchanged_and_finds_the_package_installed(tmp_path):
+    (script := tmp_path / "program.py").write_text(PROGRAM)
+    found = python("-m", ours.__name__, script, "0", "--help").stdout
+    assert found == "__main__ ['0', '--help'] 0 tilework Tilework\n"
+    command = [sys.executable, "-Om", ours.__name__, "-m", "program", "7"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert (result.returncode, result.stdout) == (7, "__main__ ['7'] 1 tilework Tilework\n")
+
+
+@pytest.mark.parametrize(("arguments", "message"), [([], "usage:"), (["-I", "-c", "print(1)"], "-I hide Tilework")])
+def test_a_program_that_cannot_get_tilework_is_not_run(arguments, message):
+    result = subprocess.run([sys.executable, "-m", ours.__name__, *arguments], capture_output=True, text=True)
+    assert (result.returncode > 0, result.stdout, message in result.stderr) == (True, "", True)
+
+
+def test_the_manual_lists_exactly_the_names_that_are_absent():
+    def names(ort):
+        classes = "InferenceSession", "SessionOptions", "RunOptions", "OrtValue", "IOBinding", "OrtDevice"
+        found = {name for name in dir(ort) if not inspect.ismodule(getattr(ort, name))} - {"import_capi_exception"}
+        return {name for name in found.union(*(dir(getattr(ort, each)) for each in classes)) if name[0] != "_"}
+
+    page = (Path(__file__).parents[2] / "docs" / "serving.md").read_text()
+    rows = [
+        line for line in page.partition("### Absent names")[2].partition("\n## ")[0].splitlines() if line[:1] == "|"
+    ]
+    listed = {name for row in rows if "Modules" not in row for name in re.findall(r"`(\w+)`", row.split("|")[2])}
+    assert listed >= names(real) - names(ours)
+    assert not listed & names(ours)
+
+
+@both
+def test_a_seed_makes_later_sessions_repeat_their_random_numbers(ort, monkeypatch):
+    monkeypatch.setattr(ours.process.settings, "seed", None)
+    model = build("() => (float[4] y) { y = RandomUniform<shape = [4]>() }").SerializeToString()
+
+    def series(seed):
+        ort.set_seed(seed)
+        session = ort.InferenceSession(model)
+        return [session.run(None, {})[0].tolist() for _ in range(2)]
+
+    first = series(3)
+    assert series(3) == first != series(4)
+    assert first[0] != first[1]
+
+
+@both
+def test_profiling_writes_a_trace_of_the_sessions_own_runs(ort, tmp_path):
+    options, done = ort.SessionOptions(), threading.Event()
+    options.enable_profiling, options.profile_file_prefix, options.intra_op_num_threads = True, str(tmp_path / "p"), 2
+    model = build("(float[n,3] x) => (float[n,3] z) { z = Neg(x) }")
+    model.graph.node[0].name = "negate"
+    session, other = ort.InferenceSession(model.SerializeToString(), options), ort.InferenceSession(PICK_BYTES)
+    session.run(None, {"x": FEEDS["x"]})
+    other.run(None, FEEDS)
+    session.run_async(["z"], {"x": FEEDS["x"]}, lambda *_: done.set(), None)
+    assert done.wait(60)
+    path = Path(session.end_profiling())
+    assert (list(tmp_path.iterdir()), session.end_profiling(), other.end_profiling()) == ([path], "", "")
+    events = json.loads(path.read_text())
+    runs, nodes = ([x for x in events if x["name"].endswith(name)] for name in ("model_run", "_kernel_time"))
+    assert len(runs) == len(nodes) == 2
+    for run, node in zip(runs, nodes, strict=True):
+        assert run["ts"] <= node["ts"] <= node["ts"] + node["dur"] <= run["ts"] + run["dur"] + 1
+        assert (node["cat"], node["ph"], node["args"]["provider"]) == ("Node", "X", "CPUExecutionProvider")
+        assert node["name"].startswith("negate")
+    assert hook.listener is None
+
+
+def test_a_profile_that_is_never_ended_is_written_with_the_end_of_its_session(tmp_path):
+    options = ours.SessionOptions(enable_profiling=True, profile_file_prefix=str(tmp_path / "p"))
+    ours.InferenceSession(PICK_BYTES, options).run(None, FEEDS)
+    (path,) = tmp_path.iterdir()
+    assert "model_run" in [each["name"] for each in json.loads(path.read_text())]
+    options.profile_file_prefix = str(tmp_path / "no such folder" / "p")
+    with pytest.raises(tw.TileworkError, match="no such folder"):
+        ours.InferenceSession(PICK_BYTES, options)

@@ -11,7 +11,7 @@ from tilework.api.plugins import read_plugins
 from tilework.api.recording import Recorder, recorder_from_environment
 from tilework.api.sources import model_source
 from tilework.core.errors import DeviceError, InputError, ModelError
-from tilework.core.options import PROCESS_OPERATORS, CompileOptions, Precision
+from tilework.core.options import PROCESS_OPERATORS, CompileOptions, Precision, States
 from tilework.executor.executable import BlockExecutable
 from tilework.executor.loaded_block import checked_threads
 from tilework.executor.model import Model, Recipe
@@ -123,6 +123,12 @@ class RecordingModel(ReportingModel):
         if copy := self.recorder.copy_of(self.inputs, feeds):  # now, since the caller may reuse the arrays
             future.add_done_callback(lambda done: done.cancelled() or done.exception() or self.recorder.save(copy))
         return future
+
+    def _run_into(self, feeds: Mapping[str, Any], into: Mapping[str, Any], states: States) -> dict[str, Any]:
+        copy = self.recorder.copy_of(self.inputs, feeds)  # first, since the run may overwrite a cache
+        results = super()._run_into(feeds, into, states)
+        self.recorder.save(copy)
+        return results
 
 
 @memory_errors()

@@ -24,6 +24,7 @@ class Declarations(TypedDict):
     inputs: list[Declared]
     outputs: list[Declared]
     overridable: list[Declared]  # the initializers that are listed as inputs too
+    caches: dict[str, str]  # for each output that is an input with some elements replaced, that input
     producer_name: str
     graph_name: str
     graph_description: str

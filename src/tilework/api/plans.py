@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from tilework.api.blocks import BlockProvider
 from tilework.api.declarations import declarations_of
 from tilework.core.errors import InputError, ModelError, require
-from tilework.core.options import configuration_text
+from tilework.core.options import States, configuration_text
 from tilework.executor import plan_cache
 from tilework.executor.dispatch import Build, Dispatcher
 from tilework.executor.executable import BlockExecutable, Executable, LoadedPlan
@@ -40,7 +40,8 @@ class PlanProvider(BlockProvider):
         provider, (general, from_cache) = self._general_plan(progress)
         overriding = None if self.options.fed else functools.lru_cache(_REMEMBERED_OVERRIDES)(self._overriding)
         build = provider._variants_of(general)
-        return Dispatcher(self.backend, self.trimmer, build, provider._redeclaring, overriding), from_cache
+        updating = None if self.options.states else functools.lru_cache(_REMEMBERED_OVERRIDES)(self._updating)
+        return Dispatcher(self.backend, self.trimmer, build, provider._redeclaring, overriding, updating), from_cache
 
     def _general_plan(self, progress: Progress) -> tuple["PlanProvider", tuple[Executable, bool]]:
         """The plan that fixes no size, with the provider that made it."""
@@ -91,6 +92,14 @@ class PlanProvider(BlockProvider):
         if not names <= {each["name"] for each in declarations_of(provider.source)["overridable"]}:
             return None
         return provider.dispatcher(silent)[0]
+
+    def _updating(self, states: States) -> Dispatcher | None:
+        """A dispatcher whose plans overwrite these inputs with these outputs. Without one, the caller copies them."""
+        try:
+            request = f"a request binds {', '.join(output for output, _ in states)} to the buffers of inputs"
+            return self._later(request, states=states).dispatcher(silent)[0]
+        except ModelError:  # the file has changed since it was loaded
+            return None
 
     def _load_or_compile(self, progress: Progress, must_serve: Dimensions | None = None) -> tuple[Executable, bool]:
         """The model's plan under these options, and whether it came from the cache."""

@@ -59,6 +59,7 @@ def lower_function(
         code.comparisons,
         code.sites,
         cases,
+        dict(function.states),
     )
 
 
@@ -109,20 +110,28 @@ class _Lowering:
         last_use = {x: at for at, each in enumerate(mentions) for x in each}
         own = {x for x in counts if x not in outer and (x in direct or counts[x] > 1)}
         visible = outer | own
+        # Register coalescing: a result is computed in its target's slot, where a caller's buffer may wait for it.
+        for target, x in zip(to or (), results, strict=False) if self._context()[1] is None else ():
+            if x in own and x not in self.slots and x.dtype is not None and target.dtype is not None:
+                self.slots[x] = self.slot(target)
         for at, step in enumerate(region.steps):
             self._step(step, visible, failed)
             self._free(x for x in mentions[at] if x in own and last_use[x] == at)
         if to is not None and region.results is not None:
             self._move(to, results)
-            self._free(x for x in results if x in own)
+            self._free(x for x in results if x in own and self.slot(x) not in map(self.slot, to))
 
     def _step(self, step: Step, visible: set[Variable], failed: _Label) -> None:
         match step:
             case regions.Compute(graph, inputs, outputs, symbols):
                 block = self.blocks.setdefault(self._block_name(graph), len(self.blocks))
-                slots = list(map(self.slot, inputs)), list(map(self.slot, outputs))
+                results = dict(zip(graph.outputs, map(self.slot, outputs), strict=True))
+                slots = list(map(self.slot, inputs)), [at for name, at in results.items() if name not in graph.states]
                 call = Call(block, {name: self.register(name) for name in symbols}, *slots, *self._context())
                 self.emit(Op.CALL, failed, _added(self.calls, call))
+                operands = {x.name: at for x, at in zip(graph.inputs, call.inputs, strict=False)}
+                for name, state in graph.states.items():
+                    self.emit(Op.SHARE, results[name], operands[state])
             case regions.HostCall():
                 self._call_host(step)
             case regions.AxisSize(symbol, x, axis):
@@ -216,7 +225,11 @@ class _Lowering:
 
     def _move(self, targets: Sequence[Variable], sources: Sequence[Variable]) -> None:
         """Assign to all targets at once, which takes copies if one of them is also a source."""
-        pairs = [(target, source) for target, source in zip(targets, sources, strict=True) if target is not source]
+        pairs = [
+            (target, source)
+            for target, source in zip(targets, sources, strict=True)
+            if self.slot(target) != self.slot(source)
+        ]
         changed = {target for target, _ in pairs}
         copies = {source: Variable(source.name, source.dtype) for _, source in pairs if source in changed}
         for target, source in [*((b, a) for a, b in copies.items()), *((a, copies.get(b, b)) for a, b in pairs)]:

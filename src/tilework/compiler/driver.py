@@ -13,13 +13,14 @@ from tilework.compiler.plugins import bindings_of, misfit, operators_of
 from tilework.compiler.printer import StagePrinter
 from tilework.compiler.untuned import compile_what_fits, report_best_configs
 from tilework.core.errors import InputError, ModelError
-from tilework.core.options import CompileOptions
+from tilework.core.options import CompileOptions, States
 from tilework.core.target import Target
 from tilework.executor.model_source import ModelSource
 from tilework.executor.signature import TensorInfo
 from tilework.graph.digest import graph_digest
 from tilework.graph.graph import Graph
 from tilework.graph.regions import Function
+from tilework.graph.states import function_with_states, with_states
 from tilework.importer import models
 from tilework.importer.declared_types import Declaration
 from tilework.importer.loading import ModelFile
@@ -43,8 +44,8 @@ class ImportedFunction:
     uses_custom_operators: bool
 
     @staticmethod
-    def of(scope: Scope, inputs: list[Declaration], cases: Cases) -> "ImportedFunction":
-        function, file = models.import_function(scope, inputs, cases), scope.file
+    def of(scope: Scope, inputs: list[Declaration], cases: Cases, states: States = ()) -> "ImportedFunction":
+        function, file = function_with_states(models.import_function(scope, inputs, cases), states), scope.file
         declared = (list(map(_declared, side)) for side in (inputs, models.declared_outputs(scope)))
         return ImportedFunction(
             function,
@@ -117,6 +118,7 @@ def read_model(
         fed=options.fed,
         declared=options.declared,
         operators=operators,
+        states=options.states,
     )
     if must_serve:
         with contextlib.suppress(models.NeedsRegions):
@@ -128,8 +130,8 @@ def read_model(
     else:
         if options.example and not all(each.holds(options.example) for each in graph.guards):
             raise ModelError("these sizes fail a shape guard")  # so a plan for them would be compiled in vain
-        return graph
-    return ImportedFunction.of(scope, inputs, Cases(cases))
+        return with_states(graph, dict(options.states))
+    return ImportedFunction.of(scope, inputs, Cases(cases), options.states)
 
 
 def read_function_again(
@@ -137,9 +139,15 @@ def read_function_again(
 ) -> ImportedFunction:
     """Import a model that is not one graph again, with one more case: for what a run has `seen` where it missed."""
     scope, inputs = models.open_model(
-        source.content, options.shapes, options.outputs, options.fed, options.declared, operators_of(options)
+        source.content,
+        options.shapes,
+        options.outputs,
+        options.fed,
+        options.declared,
+        operators_of(options),
+        options.states,
     )
-    return ImportedFunction.of(scope, inputs, Cases(cases, seen, may_forget))
+    return ImportedFunction.of(scope, inputs, Cases(cases, seen, may_forget), options.states)
 
 
 def compile_plan(

@@ -15,6 +15,7 @@ from tilework.core.target import GpuTarget, Target
 NAMES = ("f32", "f16", "bf16")
 Configuration = Mapping[str, Any]  # a kernel's tile sizes and other settings, by name
 Operators = Mapping[tuple[str, str], Callable[..., Any]]  # custom operators for the importer, by domain and name
+States = tuple[tuple[str, str], ...]  # outputs, each with the input that it is to overwrite in place
 
 # What `tilework.operator` has defined outside any plugin. Entry points copy it into a compile's options.
 PROCESS_OPERATORS: dict[tuple[str, str], Callable[..., Any]] = {}
@@ -89,6 +90,7 @@ class CompileOptions:
     example: Mapping[str, int] = field(default_factory=dict)  # sizes that speculative shape guards must hold for
     fed: tuple[str, ...] = ()  # initializers that are inputs instead
     declared: Mapping[str, tuple[int | str, ...] | None] = field(default_factory=dict)  # in place of the file's shapes
+    states: States = ()
 
     @property
     def fingerprint(self) -> tuple[object, ...]:
@@ -98,4 +100,4 @@ class CompileOptions:
         """
         plugins = [(str(each.path), hashlib.sha256(each.text).hexdigest()) for each in self.plugins]
         importing = self.shapes, self.outputs, self.example, self.fed, self.declared, sorted(self.operators)
-        return *importing, self.precision, self.winograd, plugins
+        return *importing, self.states, self.precision, self.winograd, plugins

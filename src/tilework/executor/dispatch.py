@@ -4,8 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tilework.core.errors import InputError, ModelError
+from tilework.core.options import States
 from tilework.executor.contexts import Trimmer
-from tilework.executor.executable import Bound, Executable
+from tilework.executor.executable import Bound, Executable, Into
 from tilework.executor.feeds import UnknownInput, ordered_arrays
 from tilework.executor.signature import Shapes, TensorInfo, bind_dimensions, disagreement, redeclared
 from tilework.executor.variants import REMEMBERED_SHAPES, Dimensions, Variants
@@ -24,7 +25,7 @@ class Dispatcher:
 
     `redeclaring` builds the same model with other declared input shapes, which must serve the given sizes. `overriding`
     returns a dispatcher for the same model with the named initializers as inputs, or None if the model has no such
-    initializers.
+    initializers. `updating` returns one that updates inputs in place, or None if there can be none.
     """
 
     def __init__(
@@ -34,7 +35,9 @@ class Dispatcher:
         build: Build,
         redeclaring: Callable[[Sequence[TensorInfo], Dimensions], Build],
         overriding: Callable[[frozenset[str]], "Dispatcher | None"] | None = None,
+        updating: Callable[[States], "Dispatcher | None"] | None = None,
     ) -> None:
+        self.backend, self._updating = backend, updating
         self._resident, self._overriding, self._building = backend.resident, overriding, Lock()
         self._bound: BoundedCache[tuple[Any, ...], tuple[Executable, Bound]] = BoundedCache(REMEMBERED_SHAPES)
         self._count_request = trimmer.count_request
@@ -48,37 +51,59 @@ class Dispatcher:
         self.inputs, self.outputs = tuple(self.general.inputs), tuple(self.general.outputs)
         self._plans = [self.general]  # all of them, in the order that `_find_plan` tries them
 
-    def accept(self, feeds: Mapping[str, Any]) -> tuple["Dispatcher", list[Any]]:
+    def accept(
+        self, feeds: Mapping[str, Any], resident: Callable[[object], Any] | None = None
+    ) -> tuple["Dispatcher", list[Any]]:
         """Check and convert a request's feeds. Returns the dispatcher that takes them, and the arrays for its `run`.
 
         That is another dispatcher if the feeds override initializers.
         """
         try:
-            return self, ordered_arrays(self.inputs, feeds, self._resident)
+            return self, ordered_arrays(self.inputs, feeds, resident or self._resident)
         except UnknownInput:
             others = frozenset(feeds).difference(info.name for info in self.inputs)
             if not (self._overriding and (dispatcher := self._overriding(others))):
                 raise
-        return dispatcher.accept(feeds)
+        return dispatcher.accept(feeds, resident)
 
-    def run_feeds(self, feeds: object) -> dict[str, Any] | None:
+    def run_feeds(self, feeds: object, into: Into = None) -> dict[str, Any] | None:
         """Run a request on the first plan whose driver takes its feeds as they are, or return None."""
         for plan in self._plans:
-            if (results := plan.run_feeds(feeds)) is not None:
+            if (results := plan.run_feeds(feeds, into)) is not None:
                 self._count_request()
                 return results
         return None
 
-    def run(self, arrays: Sequence[Any]) -> dict[str, Any]:
+    def run_into(self, feeds: Mapping[str, Any], into: Mapping[str, Any], states: States = ()) -> dict[str, Any]:
+        """Run a request whose caller has buffers for its outputs. Arrays on a GPU are used where they lie.
+
+        `into` names the outputs that stay on the device, each with a dense array there that overlaps no input and no
+        other, or with None. The run writes the output in that array if it fits and the plan allows, and otherwise
+        returns a new one. Each of `states` pairs an output with an input that nothing else overlaps, and that the run
+        may overwrite with it. If it has, that output is None or left out.
+
+        A run that runs out of memory is not tried again, since it may have changed a state.
+        """
+        backend, first = self.backend, (states and self._updating and self._updating(states)) or self
+        if (results := first.run_feeds(feeds, into)) is not None:
+            return results
+        dispatcher, arrays = first.accept(feeds, lambda x: x if backend.holds(x) else backend.resident(x))
+        given = {info.name: x for info, x in zip(dispatcher.inputs, arrays, strict=True)}
+        if not all(given[name] is feeds[name] for _, name in states):  # the update would go to a converted copy
+            return self.run_into(feeds, into)
+        return dispatcher.run(arrays, into)
+
+    def run(self, arrays: Sequence[Any], into: Into = None) -> dict[str, Any]:
         """Run a request that `accept` has converted."""
         if self.general.loaded.driven:
             feeds = {info.name: x for info, x in zip(self.inputs, arrays, strict=True)}
-            if (results := self.run_feeds(feeds)) is not None:
+            if (results := self.run_feeds(feeds, into)) is not None:
                 return results
         self._count_request()
         shapes = tuple([getattr(x, "shape", None) for x in arrays])
         executable, bound = self._bound.get(shapes) or self._bind(shapes)
-        return {info.name: x for info, x in zip(self.outputs, executable.run(bound, arrays), strict=True)}
+        outputs = executable.run(bound, arrays, into)
+        return {info.name: x for info, x in zip(executable.outputs, outputs, strict=True)}
 
     def _bind(self, shapes: tuple[Any, ...]) -> tuple[Executable, Bound]:
         """Bind shapes that are not in the cache to a plan, which may have to be compiled."""

@@ -18,8 +18,8 @@ from tilework.runtime.plan import Call, Op, Plan
 from tilework.runtime.seeds import RunSeed, SeedSeries
 from tilework.system import limits
 
-# The named dimensions, the inputs in order, and the seed of an earlier attempt.
-_Request = tuple[Mapping[str, int], Sequence[Any], RunSeed | None]
+# The named dimensions, the inputs in order, the seed of an earlier attempt, and arrays to write outputs in.
+_Request = tuple[Mapping[str, int], Sequence[Any], RunSeed | None, Mapping[str, Any] | None]
 
 
 class DrivenPlan:
@@ -31,9 +31,13 @@ class DrivenPlan:
         self.plan, self.blocks, self.driver, self.seeds = plan, blocks, driver, seeds
         self.contexts = ContextPool(partial(driver.context, ALWAYS_KEPT), trimmer)
 
-    def run_feeds(self, context: DriverContext, feeds: object) -> dict[str, Any] | None:
+    def run_feeds(
+        self, context: DriverContext, feeds: object, into: Mapping[str, Any] | None = None
+    ) -> dict[str, Any] | None:
         """Run on a request's feeds as they are, or return None if the driver declines them."""
         try:
+            if into:
+                context.offer(into)
             outcome = context.start(feeds, limits.MAX_LOOP_BYTES)
             return _PausedRun(self, context, None).finish(outcome) if isinstance(outcome, int) else outcome
         except BaseException:
@@ -42,8 +46,10 @@ class DrivenPlan:
 
     def run(self, context: DriverContext, request: _Request) -> list[Any]:
         """Run on checked inputs of any kind, as `Interpreter.run` does."""
-        dimensions, inputs, seed = request
+        dimensions, inputs, seed, into = request
         try:
+            if into:
+                context.offer(into)
             return _PausedRun(self, context, seed).run(dimensions, inputs)
         except BaseException:
             context.abandon()
@@ -72,7 +78,7 @@ class _PausedRun(HostSide):
             elif dtype == dtypes.string.name:
                 results.append(owned(self.codec.restored([arrays[name]], [dtypes.string])[0], taken))
             else:
-                results.append(arrays[name])
+                results.append(arrays.get(name))
         return results
 
     def finish(self, outcome: Outcome) -> dict[str, Any]:

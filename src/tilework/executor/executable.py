@@ -1,6 +1,7 @@
 """A plan that is loaded on a device, and that grows when a run meets something for which it has no code."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from tilework.executor.contexts import Trimmer
@@ -15,6 +16,8 @@ from tilework.runtime.plan import Declared, Plan
 from tilework.runtime.seeds import RunSeed, SeedSeries
 from tilework.system.forks import Lock
 from tilework.system.stored_types import dtype_named
+
+Into = Mapping[str, Any] | None  # as in `Dispatcher.run_into`
 
 
 class LoadedPlan:
@@ -83,32 +86,34 @@ class Executable:
     def speculation_fails(self, dimensions: Dimensions) -> bool:
         return False
 
-    def run_feeds(self, feeds: object) -> dict[str, Any] | None:
+    def run_feeds(self, feeds: object, into: Into = None) -> dict[str, Any] | None:
         """Run on a request's feeds with no Python on the way, or return None if they need any check or conversion."""
         loaded = self.loaded
         if (driven := loaded.driven) is None or hook.listener:
             return None
         try:
-            return driven.contexts.run(driven.run_feeds, feeds)
+            if into is None:
+                return driven.contexts.run(driven.run_feeds, feeds)
+            return driven.contexts.run(partial(driven.run_feeds, into=into), feeds, may_retry=False)
         except Miss as raised:
             miss = raised.with_traceback(None)
         assert isinstance(feeds, dict)
         inputs = [feeds[info.name] for info in self.inputs]
         bound = Bound(bind_dimensions(self.inputs, [x.shape for x in inputs]))
-        results = self._run_again(loaded, miss, bound, inputs)
+        results = self._run_again(loaded, miss, bound, inputs, into)
         return {info.name: x for info, x in zip(self.outputs, results, strict=True)}
 
-    def run(self, bound: Bound, inputs: Sequence[Any]) -> list[Any]:
+    def run(self, bound: Bound, inputs: Sequence[Any], into: Into = None) -> list[Any]:
         """Run the plan on checked inputs, and return the outputs in order."""
         loaded = self.loaded
         try:
-            return self._attempt(loaded, bound, inputs, None)
+            return self._attempt(loaded, bound, inputs, None, into)
         except Miss as raised:
             miss = raised.with_traceback(None)
-        return self._run_again(loaded, miss, bound, inputs)
+        return self._run_again(loaded, miss, bound, inputs, into)
 
-    def _run_again(self, loaded: LoadedPlan, miss: Miss, bound: Bound, inputs: Sequence[Any]) -> list[Any]:
-        """Extend the plan after each miss and start the run again, which is safe as runs are pure.
+    def _run_again(self, loaded: LoadedPlan, miss: Miss, bound: Bound, inputs: Sequence[Any], into: Into) -> list[Any]:
+        """Extend the plan after each miss and start the run again, which is safe as no input has changed by then.
 
         It keeps its random seed. With a new one it might never meet the same value twice, and it would favour the
         values that have cases already.
@@ -119,21 +124,25 @@ class Executable:
                 may_forget = False
             loaded = self.loaded
             try:
-                return self._attempt(loaded, bound, inputs, miss.seed)
+                return self._attempt(loaded, bound, inputs, miss.seed, into)
             except Miss as raised:
                 miss = raised.with_traceback(None)
 
-    def _attempt(self, loaded: LoadedPlan, bound: Bound, inputs: Sequence[Any], seed: RunSeed | None) -> list[Any]:
+    def _attempt(
+        self, loaded: LoadedPlan, bound: Bound, inputs: Sequence[Any], seed: RunSeed | None, into: Into
+    ) -> list[Any]:
         if (driven := loaded.driven) and not hook.listener:
-            return driven.contexts.run(driven.run, (bound.dimensions, inputs, seed))
-        results = self._run_in_python(loaded, bound, inputs, seed)
+            return driven.contexts.run(driven.run, (bound.dimensions, inputs, seed, into), may_retry=into is None)
+        results = self._run_in_python(loaded, bound, inputs, seed, into)
         loaded.try_to_drive()
         return results
 
     def _run_in_python(
-        self, loaded: LoadedPlan, bound: Bound, inputs: Sequence[Any], seed: RunSeed | None
+        self, loaded: LoadedPlan, bound: Bound, inputs: Sequence[Any], seed: RunSeed | None, into: Into
     ) -> list[Any]:
-        return Interpreter(loaded.plan, loaded.blocks, loaded.backend, loaded.seeds, seed).run(bound.dimensions, inputs)
+        return Interpreter(loaded.plan, loaded.blocks, loaded.backend, loaded.seeds, seed).run(
+            bound.dimensions, inputs, into
+        )
 
     def _add_case(self, loaded: LoadedPlan, miss: Miss, may_forget: bool) -> bool:
         """Extend the plan after a miss. Returns False if another thread has, which may have added what this lacks."""
@@ -159,10 +168,13 @@ class BlockExecutable(Executable):
         return self._block.speculation_fails(dimensions)
 
     def _run_in_python(
-        self, loaded: LoadedPlan, bound: Bound, inputs: Sequence[Any], seed: RunSeed | None
+        self, loaded: LoadedPlan, bound: Bound, inputs: Sequence[Any], seed: RunSeed | None, into: Into
     ) -> list[Any]:
         assert bound.shapes
-        return self._block.run(bound.shapes, inputs, loaded.seeds)
+        by_position = (
+            None if into is None else {at: into[x.name] for at, x in enumerate(self.outputs) if x.name in into}
+        )
+        return self._block.run(bound.shapes, inputs, loaded.seeds, by_position)
 
 
 def _info(declared: Declared) -> TensorInfo:

@@ -36,10 +36,19 @@ class Interpreter(HostSide):
         self._registers = [0] * plan.registers
         self._slots: list[Any] = [None] * plan.slots  # arrays on the host or the device, and lists for open stacks
         self._frames: list[tuple[str, contextlib.AbstractContextManager[object]]] = []  # the profiler's
+        self._destinations: dict[int, Any] = {}  # by slot
 
-    def run(self, dimensions: Mapping[str, int], inputs: Sequence[Any]) -> list[Any]:
-        """Run on arrays of the model's types, and return the outputs in order. Raises `Miss` if code is lacking."""
+    def run(
+        self, dimensions: Mapping[str, int], inputs: Sequence[Any], into: Mapping[str, Any] | None = None
+    ) -> list[Any]:
+        """Run on arrays of the model's types, and return the outputs in order. Raises `Miss` if code is lacking.
+
+        `into` is as in `Dispatcher.run_into`. A state that has been updated in place is None.
+        """
         plan = self.plan
+        named = {name: x for (name, *_), x in zip(plan.outputs, plan.results, strict=False)}
+        if into:
+            self._destinations = {x.slot: into[name] for name, x in named.items() if name in into}
         self._registers[: len(plan.dimensions)] = [dimensions[name] for name in plan.dimensions]
         for argument, x in zip(plan.arguments, inputs, strict=True):
             self._take(argument, x)
@@ -47,10 +56,19 @@ class Interpreter(HostSide):
             self._execute()
         finally:
             self._enter([])
-        if any(self._backend.is_resident(x) for x in inputs):
-            return [self._resident_result(each) for each in plan.results]
-        taken: set[int] = set()
-        return [owned(self.value(each), taken) for each in plan.results]
+        all_stay, taken = into is None and any(map(self._backend.is_resident, inputs)), set[int]()
+
+        def result(name: str, x: Operand) -> Any:
+            tensor, state = self._slots[x.slot], plan.state_slot(name) if name in plan.states else None
+            if state is not None and tensor is self._slots[state]:
+                return None
+            is_bound = into is not None and name in into
+            if into and is_bound and tensor is not None and tensor is into[name]:
+                return tensor
+            stays = all_stay or (is_bound and not self._backend.in_place)
+            return self._resident_result(x) if stays else owned(self.value(x), taken)
+
+        return [result(name, x) for name, x in named.items()]
 
     def register(self, number: int) -> int:
         return self._registers[number]
@@ -65,6 +83,9 @@ class Interpreter(HostSide):
         """Put an input in its slot. A large one goes to a GPU now, and not once for each block that reads it."""
         if argument.dtype is None:
             self.host_values[argument.slot] = borrowed(self._on_host(x))
+            return
+        if self._backend.holds(x):
+            self._slots[argument.slot] = x
             return
         if not self._backend.is_resident(x):
             x = self.codec.stored([x])[0].view()
@@ -143,7 +164,10 @@ class Interpreter(HostSide):
         if block.block.takes_random_seed:
             inputs.append(self.seed().for_call(self._seeded_calls))
             self._seeded_calls += 1
-        for slot, x in zip(call.outputs, block.run_stored(bound, inputs), strict=True):
+        offered = self._destinations if call.loop is None else {}
+        into = {at: offered[slot] for at, slot in enumerate(call.outputs) if slot in offered}
+        results = block.run_stored(bound, inputs, into if into or block.block.states else None)
+        for slot, x in zip(call.outputs, results, strict=True):
             self._slots[slot] = x
         return True
 

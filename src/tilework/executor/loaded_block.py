@@ -17,7 +17,7 @@ from tilework.executor.contexts import ContextPool, Trimmer
 from tilework.executor.signature import TensorInfo
 from tilework.executor.variants import REMEMBERED_SHAPES
 from tilework.executor.weights import WeightStore
-from tilework.runtime.backend import LAUNCH_HEADER, Backend, Context, FailedCheck, Label, RunSetup
+from tilework.runtime.backend import LAUNCH_HEADER, Backend, Context, Destinations, FailedCheck, Label, RunSetup
 from tilework.runtime.block import CompiledBlock
 from tilework.runtime.driver import DrivenBlock
 from tilework.runtime.seeds import SeedSeries
@@ -155,21 +155,27 @@ class LoadedBlock:
         shapes = {x.name: [dimensions[n] if isinstance(n, str) else n for n in x.shape or ()] for x in self._states}
         return {x.name: self.backend.zeros(shapes[x.name], dtypes.storage(x.dtype)) for x in self._states}
 
-    def run(self, bound: BoundShapes, inputs: Sequence[Any], seeds: SeedSeries | None = None) -> list[Any]:
+    def run(
+        self,
+        bound: BoundShapes,
+        inputs: Sequence[Any],
+        seeds: SeedSeries | None = None,
+        into: Destinations | None = None,
+    ) -> list[Any]:
         """Run on arrays of the model's declared types, and return the outputs in order."""
         if self.block.takes_random_seed:
             inputs = [*inputs, (seeds or SeedSeries()).take().for_call(0)]
         if not self._needs_codec:
-            return self.run_stored(bound, inputs)
+            return self.run_stored(bound, inputs, into)
         codec = StorageCodec()
-        return codec.restored(self.run_stored(bound, codec.stored(inputs)), self._declared)
+        return codec.restored(self.run_stored(bound, codec.stored(inputs), into), self._declared)
 
-    def run_stored(self, bound: BoundShapes, inputs: Sequence[Any]) -> list[Any]:
+    def run_stored(self, bound: BoundShapes, inputs: Sequence[Any], into: Destinations | None = None) -> list[Any]:
         """Run on arrays of the types that kernels see. A check that fails in a kernel becomes an `InputError`."""
         setup = bound.setup
         size = setup.arena_size if self.backend.in_place else setup.arena_size + _staged_bytes(setup, inputs)
         try:
-            return self._contexts.run(_run_table, (setup, inputs), size)
+            return self._contexts.run(_run_table, (setup, inputs, (), into), size, may_retry=into is None)
         except FailedCheck as failure:
             raise self.explain(failure, bound) from None
 
@@ -187,7 +193,9 @@ class LoadedBlock:
         return InputError(f"index {failure.detail} is out of range for an axis of size {bound.values[limit]}{node}")
 
 
-def _run_table(context: Context, request: tuple[RunSetup, Sequence[Any]]) -> list[Any]:
+def _run_table(
+    context: Context, request: tuple[RunSetup, Sequence[Any], Sequence[int], Destinations | None]
+) -> list[Any]:
     return context.run(*request)
 
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from tilework.core.errors import InputError, TileworkError
+from tilework.core.options import States
 from tilework.executor.dispatch import Dispatcher
 from tilework.runtime import interrupts
 from tilework.system.forks import Lock, lazy_imports
@@ -13,6 +14,7 @@ from tilework.system.shortage import memory_errors, raise_if_out_of_memory
 
 if TYPE_CHECKING:
     from tilework.executor.requests import Pending, RequestQueue
+    from tilework.runtime.backend import Backend
 
 Recipe = tuple[Callable[..., "Model"], tuple[Any, ...]]  # what makes the same model in another process
 
@@ -95,6 +97,19 @@ class Model:
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(info.name for info in side) for side in (self.inputs, self.outputs))
         return f"<tilework.Model ({inputs}) -> ({outputs}){'' if self._held else ', closed'}>"
+
+    @property
+    def _backend(self) -> "Backend":
+        return self._open()[0].backend
+
+    @memory_errors()
+    def _run_into(self, feeds: Mapping[str, Any], into: Mapping[str, Any], states: States) -> dict[str, Any]:
+        """`Dispatcher.run_into`, for the interfaces that bind buffers."""
+        return self._open()[0].run_into(feeds, into, states)
+
+    def _fix_seed(self, seed: int) -> None:
+        """Make the series of the random operators that have no seed of their own depend on this one alone."""
+        self._open()[0].general.loaded.seeds.entropy = seed
 
     def _open(self) -> tuple[Dispatcher, Callable[[], Recipe]]:
         if (held := self._held) is None:

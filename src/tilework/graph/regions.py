@@ -211,3 +211,4 @@ class Function:
     inputs: tuple[Variable, ...]
     body: Region
     outputs: tuple[str, ...]  # the names of the body's results
+    states: tuple[tuple[str, str], ...] = ()  # outputs, each with an input that a run may overwrite with it

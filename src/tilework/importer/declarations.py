@@ -5,6 +5,7 @@ from typing import Any
 
 from onnx import TensorProto, TypeProto, ValueInfoProto
 
+from tilework.importer.caches import cache_updates
 from tilework.importer.loading import read_model
 
 
@@ -17,6 +18,7 @@ def read_declarations(source: Path | bytes) -> dict[str, Any]:
         "outputs": list(map(_declared, graph.output)),
         # Before version 4 every initializer had to be listed, so the list promises nothing.
         "overridable": [_declared(each) for each in graph.input if each.name in given and model.ir_version >= 4],
+        "caches": cache_updates(graph),
         "producer_name": _text(model.producer_name),
         "graph_name": _text(graph.name),
         "graph_description": _text(graph.doc_string),

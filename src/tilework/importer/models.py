@@ -5,10 +5,12 @@ from numbers import Integral
 
 from tilework.core import symbolic
 from tilework.core.errors import InputError, ModelError, require
+from tilework.core.options import States
 from tilework.graph.builder import Tensor
 from tilework.graph.graph import Graph
 from tilework.graph.guards import collect_guards
 from tilework.graph.regions import Function, Variable
+from tilework.importer.caches import mark_shared_caches
 from tilework.importer.convert import Converter
 from tilework.importer.declared_types import UNNAMED, Declaration, declaration
 from tilework.importer.loading import NO_CUSTOM_OPERATORS, CustomOperators, ModelFile, OnnxSource
@@ -36,6 +38,7 @@ def import_model(
     fed: Collection[str] = (),
     declared: Mapping[str, tuple[int | str, ...] | None] | None = None,
     operators: CustomOperators = NO_CUSTOM_OPERATORS,
+    states: States = (),
 ) -> Graph:
     """Import an ONNX model as one graph. Raises `NeedsRegions`, for `import_function`, if it is not one.
 
@@ -45,8 +48,9 @@ def import_model(
     - `fed` names initializers that are to be inputs instead.
     - `declared` replaces the declared shapes of inputs.
     - `operators` are custom operators. They replace built-in operators and local functions of the same name.
+    - `states` pairs outputs with the inputs whose buffers they share, which changes what some operators write.
     """
-    scope, inputs = open_model(source, shapes or {}, outputs, fed, declared or {}, operators)
+    scope, inputs = open_model(source, shapes or {}, outputs, fed, declared or {}, operators, states)
     converter = Converter(scope)
     converter.errors.update(scope.errors())
     with collect_guards(example) as guards:
@@ -69,10 +73,12 @@ def open_model(
     fed: Collection[str],
     declared: Mapping[str, tuple[int | str, ...] | None],
     operators: CustomOperators,
+    states: States = (),
 ) -> tuple[Scope, list[Declaration]]:
     """Read a model's main graph and its inputs, without importing any node. The arguments are `import_model`'s."""
     file = ModelFile(source, operators=operators)
     file.feed(fed)
+    mark_shared_caches(file.model.graph, states)
     scope = Scope(file, file.model.graph, [outputs] if isinstance(outputs, str) else outputs)
     inputs = _declare_inputs(scope, shapes, declared)
     if not scope.outputs:

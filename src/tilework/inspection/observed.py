@@ -8,6 +8,7 @@ import numpy as np
 
 from tilework.compiler.pipeline import Compilation
 from tilework.executor.loaded_block import BoundShapes, LoadedBlock
+from tilework.runtime.backend import Destinations
 
 _KEPT_RUNS = 16  # of each plan; a loop may run one thousands of times
 
@@ -41,8 +42,8 @@ class Observed(LoadedBlock):
         bound = super().bind(dimensions)
         return bound and _Bound(bound.setup, bound.values, dimensions)
 
-    def run_stored(self, bound: BoundShapes, inputs: Sequence[Any]) -> list[Any]:
-        results = super().run_stored(bound, inputs)
+    def run_stored(self, bound: BoundShapes, inputs: Sequence[Any], into: Destinations | None = None) -> list[Any]:
+        results = super().run_stored(bound, inputs, into)
         self.runs += 1
         if self.runs <= _KEPT_RUNS and self._observer.keeps_runs and isinstance(bound, _Bound):
             # Between blocks, a GPU's tensors stay on the device.

@@ -15,6 +15,7 @@ from typing import Any, overload
 from tilework.core.errors import InputError
 from tilework.profiler.options import SUFFIXES, Options, parse_options
 from tilework.profiler.recorder import Session, recorder
+from tilework.profiler.runs import SessionStore
 from tilework.profiler.scopes import Function, around_calls
 from tilework.profiler.trace import Trace
 from tilework.profiler.tree import Tree
@@ -27,6 +28,7 @@ _lock = threading.RLock()
 _numbers = itertools.count()
 _live: dict[int, Session] = {}
 _calls: Counter[int] = Counter()  # of decorated functions, by session
+_listening: Counter[SessionStore] = Counter()  # the open blocks of `listening`
 _pinned: list[int] = []  # the command line's session, which stands for all of a script's own
 
 
@@ -198,6 +200,25 @@ def private_tree(mode: str | None = None) -> Iterator[Tree]:
             recorder.sync_samplers(list(_live.values()))
 
 
+@contextlib.contextmanager
+def listening(store: SessionStore) -> Iterator[None]:
+    """Give the runs of every thread to a store as well, during the block. Blocks for one store may overlap."""
+    with _lock:
+        if store not in _listening:
+            recorder.listen_for(
+                (*recorder.active, Session(Path(), parse_options("shadow", "tree", None, None, None), store))
+            )
+        _listening[store] += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _listening[store] -= 1
+            if _listening[store] <= 0:
+                del _listening[store]
+                recorder.listen_for(tuple(each for each in recorder.active if each.store is not store))
+
+
 def _forget_in_child() -> None:
     """Drop the parent's sessions after a fork. A sampler is leaked, since its memory is not mapped in the child."""
     global _lock
@@ -206,6 +227,7 @@ def _forget_in_child() -> None:
     _lock = threading.RLock()
     _live.clear()
     _pinned.clear()
+    _listening.clear()
     recorder.reset()
     recorder.listen_for(())
 

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from tilework.core import dtypes
 from tilework.core.dtypes import DType
 from tilework.core.target import GRID_AXES, Target
 from tilework.runtime.driver import DrivenBlock, Driver
@@ -47,6 +48,17 @@ class RunSetup:
     keeps_outputs: bool = False  # they stay on the device, even if all inputs come from the host
 
 
+# For some of a table's outputs, by position, a dense array on the device to write it in. It must overlap no input and
+# no other. One that is None, or has another type or shape, is replaced by a new array on the device.
+Destinations = Mapping[int, Any]
+
+
+def fitting(destination: Any, shape: Sequence[int], dtype: DType) -> Any:
+    """The destination if an output of this shape and type can be written in it, and otherwise None."""
+    fits = destination is not None and destination.shape == tuple(shape) and dtypes.storage(destination.dtype) == dtype
+    return destination if fits else None
+
+
 class WeightPlace(NamedTuple):
     """Where a weight lies: in memory from `Backend.upload`, `shift` bytes after the offset that its launches give."""
 
@@ -68,7 +80,9 @@ class Context(ABC):
     needed = 0  # bytes that a run has needed beyond those that its setup shows
 
     @abstractmethod
-    def run(self, setup: RunSetup, inputs: Sequence[Any], written: Sequence[int] = ()) -> list[Any]:
+    def run(
+        self, setup: RunSetup, inputs: Sequence[Any], written: Sequence[int] = (), into: Destinations | None = None
+    ) -> list[Any]:
         """Run every launch in order on contiguous arrays, and give the outputs. `written` inputs change in place."""
 
 
@@ -217,6 +231,10 @@ class Backend(ABC):
 
     def is_resident(self, x: object) -> bool:
         """Whether `x` is an array in the device's own memory, from `resident` or from a run."""
+        return False
+
+    def holds(self, x: object) -> bool:
+        """Whether `x` is a resident array of this back end's own kind, which a run can use as it is."""
         return False
 
     def join(self, parts: Sequence[Any], shape: Sequence[int]) -> Any:

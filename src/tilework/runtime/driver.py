@@ -51,7 +51,8 @@ class DriverContext(ABC):
     feeds are a dict of dense NumPy arrays with exactly the declared types and shapes. A plan that is one block also
     declines sizes that fail its guards or are unusual. `resume` continues after a pause, or after `prepare`.
 
-    The results are new arrays. A host value is left out of them, and strings are given as their numbers.
+    The results are new arrays, or those that were offered. A host value is left out of them, as is a state that has
+    been updated in place. Strings are given as their numbers.
     """
 
     start: Callable[[object, int], Outcome | None]
@@ -60,6 +61,10 @@ class DriverContext(ABC):
     @abstractmethod
     def prepare(self, registers: Sequence[int], tensors: Mapping[int, np.ndarray], loop_limit: int) -> None:
         """Set a run up without any check, from its first registers and its tensors by slot, which it borrows."""
+
+    @abstractmethod
+    def offer(self, destinations: Mapping[str, np.ndarray]) -> None:
+        """Give the next run dense arrays to write results in, by name. One of another type or shape is passed over."""
 
     @abstractmethod
     def abandon(self) -> None:

@@ -2,8 +2,8 @@
 
 It works on numbered *registers*, which hold int64 sizes, and *slots*. A slot holds a dense tensor with its shape, or a
 *host value*: a sequence, an empty optional, or an array whose type only a run knows. No instruction changes a tensor
-that another slot shares. A run starts with input `i` in slot `i` and the named dimensions in the first registers, and
-it ends after the last instruction.
+that another slot shares, but for a call that updates a state. A run starts with input `i` in slot `i` and the named
+dimensions in the first registers, and it ends after the last instruction.
 """
 
 from dataclasses import dataclass, field
@@ -122,6 +122,13 @@ class Plan:
     comparisons: list[Comparison] = field(default_factory=list)
     sites: list[Site] = field(default_factory=list)
     cases: dict[str, list[Any]] = field(default_factory=dict)  # by site: what runs have shown, for the next compile
+    # For some outputs, the input that a run may update in place. If it has, the two share a tensor at its end.
+    states: dict[str, str] = field(default_factory=dict)
+
+    def state_slot(self, output: str) -> int | None:
+        """The slot of the input that this output may update in place, if there is one."""
+        pairs = zip(self.inputs, self.arguments, strict=True)
+        return next((x.slot for (name, *_), x in pairs if name == self.states.get(output)), None)
 
     @staticmethod
     def of_block(block: Block) -> "Plan":

@@ -26,9 +26,11 @@ class SeedSeries:
 
     def __init__(self) -> None:
         self._taken, self._lock = 0, Lock()
+        self.entropy: int | None = None  # of every run, if the series is to be repeatable
 
     def take(self) -> RunSeed:
         with self._lock:
             number = self._taken
             self._taken += 1
-        return RunSeed(int.from_bytes(os.urandom(8)) >> 1, number)
+        entropy = int.from_bytes(os.urandom(8)) if self.entropy is None else self.entropy
+        return RunSeed(entropy % 2**63, number)

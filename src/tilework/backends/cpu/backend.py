@@ -18,7 +18,18 @@ from tilework.backends.cpu.pool import NativeKernel, StepList, pool
 from tilework.backends.cpu.targets import host_target
 from tilework.core.target import CpuTarget
 from tilework.runtime import cache
-from tilework.runtime.backend import ARENA, WEIGHTS, Backend, Context, LaunchTable, Processor, RunSetup, WeightPlace
+from tilework.runtime.backend import (
+    ARENA,
+    WEIGHTS,
+    Backend,
+    Context,
+    Destinations,
+    LaunchTable,
+    Processor,
+    RunSetup,
+    WeightPlace,
+    fitting,
+)
 from tilework.runtime.driver import DrivenBlock, Driver
 from tilework.runtime.dump import write as write_dump
 from tilework.runtime.guards import LaunchGuards
@@ -72,7 +83,9 @@ class _Context(Context):
         # Asking an array for its address takes microseconds, so those that stay the same are kept.
         self._own_addresses, self._arguments_address = [0, 0, 0], self._arguments.ctypes.data
 
-    def run(self, setup: RunSetup, inputs: Sequence[Any], written: Sequence[int] = ()) -> list[Any]:
+    def run(
+        self, setup: RunSetup, inputs: Sequence[Any], written: Sequence[int] = (), into: Destinations | None = None
+    ) -> list[Any]:
         if len(self._arena) < setup.arena_size:
             # Pages that are never touched cost nothing, and room to spare keeps the ones that were.
             size = max(setup.arena_size, 2 * len(self._arena))
@@ -81,7 +94,10 @@ class _Context(Context):
             self._own_addresses[ARENA] = self._arena.ctypes.data
         for offset, contents in setup.arena_contents:
             self._arena[offset : offset + contents.nbytes] = contents.view(np.uint8)
-        outputs = [np.empty(shape, dtype) for shape, dtype in setup.outputs]
+        outputs = []
+        for at, (shape, dtype) in enumerate(setup.outputs):
+            given = fitting(into.get(at), shape, dtype) if into else None
+            outputs.append(np.empty(shape, dtype) if given is None or given.dtype != dtype else given)
         addresses = np.array(self._own_addresses + [x.ctypes.data for x in (*inputs, *outputs)], np.int64)
         np.add(setup.arguments, addresses[self._table.bases], self._arguments)
         self._arguments += self._table.weight_addresses

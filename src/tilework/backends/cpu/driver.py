@@ -56,7 +56,11 @@ class CpuDriver(Driver):
         tables = [cast("CpuTable", each.table) for each in blocks]
         self.launches = [launch for table in tables for launch in table.launches]
         self.workers = max((table.workers for table in tables), default=1)
-        self.inputs, self.results = _arrays(plan.inputs, plan.arguments), _arrays(plan.outputs, plan.results)
+        states = {name: slot for name in plan.states if (slot := plan.state_slot(name)) is not None}
+        self.inputs = _arrays(plan.inputs, plan.arguments, {})
+        self.results = _arrays(plan.outputs, plan.results, states)
+        tensors = [(name, x.dtype) for (name, *_), x in zip(plan.outputs, plan.results, strict=False) if x.dtype]
+        self.result_places = {name: (at, dtype_named(dtype)) for at, (name, dtype) in enumerate(tensors)}
         self.takes_feeds = all(x.dtype not in (None, dtypes.string.name) for x in (*plan.arguments, *plan.results))
         # The checks are those of the declarations, so they must describe the tensors that the instructions take.
         for (_, dtype, shape, _, _), x in zip(plan.inputs, plan.arguments, strict=True):
@@ -70,14 +74,16 @@ class CpuDriver(Driver):
         return self.layout.table.largest_arena
 
 
-def _arrays(declarations: Sequence[Declared], operands: Sequence[Operand]) -> "ctypes.Array[ArrayRow]":
+def _arrays(
+    declarations: Sequence[Declared], operands: Sequence[Operand], states: Mapping[str, int]
+) -> "ctypes.Array[ArrayRow]":
     """Describe the inputs or results that are tensors. A plan whose every run misses has no results."""
     rows = []
     for (name, *_), (slot, type_name) in zip(declarations, operands, strict=False):
         if type_name is not None:
             dtype = dtype_named(type_name)
             stored = dtypes.storage(dtype) if dtype == dtypes.string else dtype
-            rows.append(ArrayRow(name, stored, slot, stored.itemsize, dtype == dtypes.bool_))
+            rows.append(ArrayRow(name, stored, slot, stored.itemsize, dtype == dtypes.bool_, states.get(name, -1)))
     return (ArrayRow * len(rows))(*rows)
 
 
@@ -122,6 +128,12 @@ class _Context(DriverContext):
         for at, (slot, tensor) in enumerate(tensors.items()):
             self._held[at] = tensor
             self._pass(self._functions.lend, slot, tensor)
+
+    def offer(self, destinations: Mapping[str, np.ndarray]) -> None:
+        first, places = len(self._held) - len(self._driver.results), self._driver.result_places
+        for name, x in destinations.items():
+            if name in places and x.dtype == places[name][1]:
+                self._held[first + places[name][0]] = x
 
     def abandon(self) -> None:
         self._functions.abandon_run(self._native)

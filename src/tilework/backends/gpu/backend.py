@@ -123,6 +123,9 @@ class GpuBackend(Backend):
     def is_resident(self, x: object) -> bool:
         return isinstance(x, dlpack.BorrowedArray | dlpack.DeviceArray)
 
+    def holds(self, x: object) -> bool:
+        return isinstance(x, dlpack.DeviceArray) and x.device is self.device
+
     def join(self, parts: Sequence[Any], shape: Sequence[int]) -> dlpack.DeviceArray:
         return dlpack.joined(self.device, parts, tuple(shape))
 

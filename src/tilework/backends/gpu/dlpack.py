@@ -4,7 +4,7 @@ import ctypes
 import math
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -13,9 +13,11 @@ from tilework.core.dtypes import DType
 from tilework.core.errors import InputError
 from tilework.runtime import Buffer, Device, Queue
 from tilework.system.capsules import capsule_pointer
+from tilework.system.stored_types import dtype_named
 
 DEVICE_TYPES = {"cuda": 2, "hip": 10}
 _KINDS = {0: "i", 1: "u", 2: "f", 6: "b"}
+_BFLOAT = 4
 
 
 class _Tensor(ctypes.Structure):
@@ -37,6 +39,33 @@ def _tensor_in(capsule: object) -> _Tensor:
     return _Tensor.from_address(capsule_pointer(capsule, b"dltensor"))
 
 
+def dense_tensor(capsule: object) -> tuple[tuple[int, int], int, tuple[int, ...], DType]:
+    """The device, address, shape and type of the dense tensor in a capsule. The capsule keeps its memory alive."""
+    try:
+        tensor = _tensor_in(capsule)
+    except ValueError:
+        raise TypeError(f"a {type(capsule).__name__} has no __dlpack__, and is not an unused DLPack capsule") from None
+    shape = tuple(tensor.shape[: tensor.ndim]) if tensor.ndim else ()
+    if tensor.strides and 0 not in shape:
+        for axis, size in enumerate(shape):
+            if size > 1 and tensor.strides[axis] != math.prod(shape[axis + 1 :]):
+                raise InputError("a shared tensor must be contiguous\nhint: in PyTorch, pass x.contiguous()")
+    is_bfloat16 = (tensor.code, tensor.bits, tensor.lanes) == (_BFLOAT, 16, 1)
+    if (dtype := dtype_named("bfloat16") if is_bfloat16 else _element_type(tensor)) is None:
+        raise InputError(f"DLPack's type {tensor.code} of {tensor.bits} bits is not supported")
+    return (tensor.device_type, tensor.device_id), tensor.data + tensor.byte_offset, shape, dtype
+
+
+def _element_type(tensor: _Tensor) -> DType | None:
+    wanted = _KINDS.get(tensor.code), tensor.bits, tensor.lanes
+    return next((each for each in dtypes.SUPPORTED if (each.kind, 8 * each.itemsize, 1) == wanted), None)
+
+
+def _bytes_of(x: np.ndarray) -> np.ndarray:
+    """View a dense array as bytes, since the buffer protocol does not take types such as bfloat16."""
+    return x.reshape(-1).view(np.uint8)
+
+
 def _place(device: Device) -> tuple[int | None, int]:
     """Return a device's DLPack type and index. The type is None if DLPack cannot share its memory."""
     return DEVICE_TYPES.get(device.kind), device._adapter.index
@@ -53,14 +82,9 @@ class BorrowedArray:
         except (BufferError, RuntimeError) as error:
             raise InputError(f"a device array cannot be shared: {error}") from None
         self.shape: tuple[int, ...] = tuple(tensor.shape[: tensor.ndim]) if tensor.ndim else ()
-        known = [
-            each
-            for each in dtypes.SUPPORTED
-            if (each.kind, 8 * each.itemsize) == (_KINDS.get(tensor.code), tensor.bits)
-        ]
-        if not known or tensor.lanes != 1:
+        if (dtype := _element_type(tensor)) is None:
             raise InputError(f"a device array of type {getattr(source, 'dtype', tensor.code)} is not supported")
-        self.dtype = known[0]
+        self.dtype = dtype
         dense = [math.prod(self.shape[axis + 1 :]) for axis in range(len(self.shape))]
         steps = tensor.strides[: tensor.ndim] if tensor.strides and 0 not in self.shape else dense
         if not strided and any(size > 1 and a != b for size, a, b in zip(self.shape, steps, dense, strict=True)):
@@ -100,17 +124,31 @@ class DeviceArray:
     """A model's output on a GPU. Take it with `from_dlpack`, or copy it to the host with `np.asarray`."""
 
     def __init__(
-        self, buffer: Buffer, shape: tuple[int, ...], dtype: DType, recycle: Callable[[Buffer, bool], None]
+        self,
+        buffer: Buffer,
+        shape: tuple[int, ...],
+        dtype: DType,
+        recycle: Callable[[Buffer, bool], None] = lambda freed, was_shared: None,
+        is_foreign: bool = False,
     ) -> None:
         self.shape, self.dtype = shape, dtype
-        self._buffer, self._recycle, self._was_exported = buffer, recycle, False
+        self._buffer, self._recycle = buffer, recycle
+        self.is_shared = is_foreign  # whether another library may have queued work on it
 
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
+    @property
+    def device(self) -> Device:
+        return cast(Device, self._buffer.device)
+
+    @property
+    def address(self) -> int | None:
+        return self._buffer.address
+
     def __del__(self) -> None:
-        self._recycle(self._buffer, self._was_exported)
+        self._recycle(self._buffer, self.is_shared)
 
     def __dlpack_device__(self) -> tuple[int | None, int]:
         return _place(self._buffer.device)
@@ -121,7 +159,7 @@ class DeviceArray:
         """Export the array as a DLPack capsule. The run has finished, so `stream` has nothing to wait for."""
         if copy or (dl_device is not None and tuple(dl_device) != self.__dlpack_device__()):
             raise BufferError("this array can only be shared, on its own device")
-        self._was_exported = True
+        self.is_shared = True
         # NumPy makes the capsule, so that its native deleter keeps this object alive. It never reads the elements.
         interface = {
             "data": (self._buffer.address, False),
@@ -139,8 +177,21 @@ class DeviceArray:
             raise ValueError("this array is on a GPU, so it cannot be read without a copy")
         host = np.empty(self.shape, self.dtype)
         if host.size:
-            self._buffer.device.queue().read(self._buffer, host).wait()
+            self._buffer.device.queue().read(self._buffer, _bytes_of(host)).wait()
         return host if dtype is None else host.astype(dtype)
+
+    def assign(self, source: "np.ndarray | DeviceArray") -> None:
+        """Overwrite the array with a dense one of as many bytes, from anywhere."""
+        if not self.nbytes:
+            return
+        queue = self.device.queue()
+        if isinstance(source, DeviceArray) and source.device is self.device:
+            ours, theirs = self.address, source.address
+            if ours is not None and theirs is not None and abs(ours - theirs) < self.nbytes:
+                source = joined(self.device, [source], source.shape)  # a driver's copy must not overlap itself
+            queue.copy(self._buffer, source._buffer, self.nbytes).wait()
+        else:
+            queue.write(self._buffer, _bytes_of(np.asarray(source))).wait()
 
     def __repr__(self) -> str:
         return f"<{self.dtype}{list(self.shape)} on {self._buffer.device.name}>"
@@ -153,7 +204,7 @@ def joined(device: Device, parts: Sequence[Any], shape: tuple[int, ...]) -> Devi
     try:
         for number, part in enumerate(parts if size else ()):
             if isinstance(part, np.ndarray):
-                queue.write(buffer, part, number * size)
+                queue.write(buffer, _bytes_of(part), number * size)
             elif isinstance(part, DeviceArray):
                 queue.copy(buffer, part._buffer, size, number * size)
             else:
@@ -162,4 +213,4 @@ def joined(device: Device, parts: Sequence[Any], shape: tuple[int, ...]) -> Devi
                 queue.copy(buffer, device.wrap(address, size), size, number * size)
     finally:
         queue.finish()
-    return DeviceArray(buffer, shape, parts[0].dtype, lambda freed, was_exported: None)
+    return DeviceArray(buffer, shape, parts[0].dtype)

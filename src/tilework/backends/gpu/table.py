@@ -16,12 +16,14 @@ from tilework.runtime.backend import (
     NO_BASE,
     WEIGHTS,
     Context,
+    Destinations,
     FailedCheck,
     LaunchTable,
     Processor,
     RunSetup,
     Watch,
     WeightPlace,
+    fitting,
     hook,
 )
 from tilework.system.bounded_cache import BoundedCache
@@ -75,13 +77,19 @@ class _Context(Context):
         self._status = np.zeros((len(table.launches) * any(kernel.checks for kernel, _ in table.launches), 2), np.int64)
         self._status_is_clear = False
 
-    def run(self, setup: RunSetup, inputs: Sequence[Any], written: Sequence[int] = ()) -> list[Any]:
+    def run(
+        self, setup: RunSetup, inputs: Sequence[Any], written: Sequence[int] = (), into: Destinations | None = None
+    ) -> list[Any]:
         arena, status = self._buffer("arena", setup.arena_size), self._buffer("status", self._status.nbytes)
-        stays = setup.keeps_outputs or any(isinstance(x, BorrowedArray) for x in inputs)
+        all_stay = setup.keeps_outputs or any(isinstance(x, BorrowedArray) for x in inputs)
+        stays = [all_stay or at in (into or ()) for at in range(len(setup.outputs))]
+        given = {at: x for at, x in (into or {}).items() if fitting(x, *setup.outputs[at])}
         loans: list[object] = []
         try:
             sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in setup.outputs]
-            results = [self._output(at, size, stays) for at, size in enumerate(sizes)]
+            results = [
+                given[at]._buffer if at in given else self._output(at, size, stays[at]) for at, size in enumerate(sizes)
+            ]
             for offset, contents in setup.arena_contents:
                 self._write((arena, offset), contents)
             places = self._place_inputs(inputs, loans)
@@ -93,7 +101,10 @@ class _Context(Context):
                 self._run_watched(self._launches(setup, bases, status), watch)
             else:
                 self._queue.submit(self._command_list(setup, bases, status))
-            outputs = [self._deliver(at, results[at], *kind, stays) for at, kind in enumerate(setup.outputs)]
+            outputs = [
+                given.get(at) or self._deliver(at, results[at], *kind, stays[at])
+                for at, kind in enumerate(setup.outputs)
+            ]
             for at in written:
                 self._read(places[at], inputs[at])
             self._read((status, 0), self._status)

@@ -4,10 +4,10 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from tilework.api.declarations import Declarations, Declared
+from tilework.compat.onnxruntime.element_types import type_string
 from tilework.executor.signature import TensorInfo
 
 _NO_VERSION = 2**63 - 1
-_TYPE_NAMES = {"float32": "float", "float64": "double", "object": "string"}
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ def node_arg(declared: Declared, found: TensorInfo | None = None, names: Collect
             for stated, size in zip(shape, found.shape, strict=True)
         ]
     if kind is None and found and found.dtype is not None:
-        kind = f"tensor({_TYPE_NAMES.get(found.dtype.name, found.dtype.name.replace('_', ''))})"
+        kind = type_string(found.dtype)
     return NodeArg(declared["name"], kind or "", list(shape or ()))
 
 

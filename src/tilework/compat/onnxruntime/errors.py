@@ -49,6 +49,10 @@ class NotImplemented(TileworkError):
     """An option would change the results, and Tilework lacks it."""
 
 
+class BindingError(TileworkError, RuntimeError):
+    """A buffer cannot be made or bound, or a run with bindings has failed. ONNX Runtime raises `RuntimeError`."""
+
+
 # The rest are never raised, and are here for the handlers that name them.
 class NoModel(TileworkError): ...
 

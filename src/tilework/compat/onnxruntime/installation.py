@@ -5,7 +5,8 @@ import sys
 import warnings
 from pathlib import Path
 
-from tilework.compat.onnxruntime import capi
+from tilework.compat.onnxruntime import capi, transformers
+from tilework.compat.onnxruntime.transformers import io_binding_helper
 
 _PACKAGE = __name__.rpartition(".")[0]
 _FOR_CHILDREN = str(Path(__file__).with_name("for_children"))
@@ -14,7 +15,8 @@ _FOR_CHILDREN = str(Path(__file__).with_name("for_children"))
 def install() -> None:
     """Stand in for `onnxruntime`, here and in the Python processes that this one starts from now on.
 
-    Call it before anything imports the real one. That need not be installed.
+    Call it before anything imports the real one. That need not be installed, and package metadata then
+    says that it is.
     """
     present = sys.modules.get("onnxruntime")
     if present is not sys.modules[_PACKAGE] and hasattr(present, "InferenceSession"):
@@ -24,6 +26,9 @@ def install() -> None:
         del sys.modules[name]
     sys.modules.update({"onnxruntime": sys.modules[_PACKAGE], "onnxruntime.capi": capi})
     sys.modules.update({f"onnxruntime.capi.{name}": getattr(capi, name) for name in capi.__all__})
+    sys.modules["onnxruntime.transformers"] = transformers
+    sys.modules["onnxruntime.transformers.io_binding_helper"] = io_binding_helper
+    # That folder also has the package's metadata.
     # `multiprocessing` hands a worker this process's path. Other children get theirs from the environment.
     if _FOR_CHILDREN not in sys.path:
         sys.path.insert(0, _FOR_CHILDREN)

@@ -45,7 +45,7 @@ class _Options:
 
 @dataclass(slots=True, eq=False, kw_only=True)
 class SessionOptions(_Options):
-    """A session's options. Only `intra_op_num_threads`, free dimension overrides and added providers take effect."""
+    """A session's options. Only the threads, profiling, free dimension overrides and added providers take effect."""
 
     intra_op_num_threads: int = 0
     inter_op_num_threads: int = 0

@@ -1,9 +1,11 @@
 """ONNX Runtime's `InferenceSession`, implemented with `tilework.compile`."""
 
+import contextlib
 import functools
 import os
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tilework.api.compile import compile
@@ -11,15 +13,21 @@ from tilework.api.declarations import declarations_of
 from tilework.api.sources import model_source
 from tilework.compat.onnxruntime import errors
 from tilework.compat.onnxruntime.arguments import ModelMetadata, NodeArg, metadata, node_arg
+from tilework.compat.onnxruntime.io_binding import IOBinding
 from tilework.compat.onnxruntime.options import RunOptions, SessionOptions
+from tilework.compat.onnxruntime.process import settings
 from tilework.compat.onnxruntime.providers import CPU, ProviderOptions, Providers, load_on_first
-from tilework.core.errors import CompileError, DeviceError, InputError, ModelError
+from tilework.compat.onnxruntime.values import OrtValue
+from tilework.core.errors import CompileError, DeviceError, InputError, ModelError, TileworkError
 from tilework.executor.signature import nearest_hint
 from tilework.runtime import interrupts
+from tilework.system.forks import lazy_imports
 from tilework.system.shortage import shortage_message
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
+
+    from tilework.compat.onnxruntime.profiling import Profile
 
 _COUNTERPARTS: dict[type[Exception], type[Exception]] = {
     InputError: errors.InvalidArgument,
@@ -44,6 +52,12 @@ def _check_options(name: str, given: object, kind: type) -> None:
     if given is not None and not isinstance(given, kind):
         found = f"{type(given).__module__}.{type(given).__name__}"
         raise TypeError(f"{name} takes a {kind.__name__} of {__package__}, not a {found}")
+
+
+def _unwrapped(feeds: Mapping[str, Any]) -> dict[str, Any]:
+    """Replace each `OrtValue` among the feeds with its contents, on the host."""
+    plain = {name: x.numpy() if x.is_tensor() else x._value for name, x in feeds.items() if isinstance(x, OrtValue)}
+    return {**feeds, **plain}
 
 
 class InferenceSession:
@@ -73,7 +87,12 @@ class InferenceSession:
             raise (errors.InvalidProtobuf if is_there else errors.NoSuchFile)(str(error)) from None
         except MemoryError as error:
             raise _counterpart(error) from None
-        self._load(providers or self._sess_options._providers, provider_options)
+        self._input_names = dict.fromkeys(x["name"] for x in self._declared["inputs"] + self._declared["overridable"])
+        self._profile = self._start_profile() if self._sess_options.enable_profiling else None
+        with self._span("session_initialization"):
+            self._load(providers or self._sess_options._providers, provider_options)
+        if self._profile:
+            weakref.finalize(self, self._profile.end)
 
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: RunOptions | None = None
@@ -81,16 +100,62 @@ class InferenceSession:
         """Run the model, and return the named outputs in order. With no names, return every output."""
         names = self._accept(output_names, input_feed, run_options)
         self._check_outputs(names)
+        if OrtValue in map(type, input_feed.values()):
+            input_feed = _unwrapped(input_feed)
         try:
-            if run_options is None:
+            if run_options is None and self._profile is None:
                 results = self._model.run(input_feed)
             else:
-                with interrupts.checking(run_options._check):
-                    run_options._check()
+                with self._running(run_options):
                     results = self._model.run(input_feed)
         except _TRANSLATED as error:
             raise _counterpart(error) from None
         return [results[name] for name in names]
+
+    def io_binding(self) -> IOBinding:
+        return IOBinding(self)
+
+    def run_with_iobinding(self, iobinding: IOBinding, run_options: RunOptions | None = None) -> None:
+        """Run the model on bound inputs, and write the bound outputs. Any failure is a `RuntimeError`."""
+        if not isinstance(iobinding, IOBinding) or iobinding._session is not self:
+            raise ValueError("run_with_iobinding takes what this session's io_binding has returned")
+        _check_options("run_options", run_options, RunOptions)
+        try:
+            if not iobinding._outputs:
+                raise InputError("no output is bound")
+            self._check_outputs(iobinding._outputs)
+            with self._running(run_options):
+                iobinding._run(self._model, self._declared["caches"], self._output_types)
+        except (TileworkError, MemoryError) as error:
+            raise errors.BindingError(_message(error)) from None
+
+    def run_with_ort_values(
+        self,
+        output_names: Sequence[str] | None,
+        input_dict_ort_values: Mapping[str, OrtValue],
+        run_options: RunOptions | None = None,
+    ) -> list[OrtValue]:
+        """Like `run`, with inputs that may lie on a GPU. The outputs are on the host."""
+        names, binding = self._accept(output_names, input_dict_ort_values, run_options), IOBinding(self)
+        self._check_outputs(names)
+        try:
+            for name, value in input_dict_ort_values.items():
+                binding.bind_ortvalue_input(name, value)
+        except errors.BindingError as error:
+            raise errors.InvalidArgument(str(error)) from None
+        for name in names:
+            binding.bind_output(name)
+        try:
+            with self._running(run_options):
+                binding._run(self._model, {}, self._output_types)
+        except _TRANSLATED as error:
+            raise _counterpart(error) from None
+        return [binding._outputs[name].value for name in names]
+
+    def create_ortvalue_from_shape_and_type(
+        self, shape: Sequence[int], element_type: Any, device_type: str, device_id: int = 0, vendor_id: int = -1
+    ) -> OrtValue:
+        return OrtValue.ortvalue_from_shape_and_type(shape, element_type, device_type, device_id, vendor_id)
 
     def run_async(
         self,
@@ -124,7 +189,7 @@ class InferenceSession:
 
         try:
             with interrupts.checking(run_options._check if run_options else None):
-                request = self._model.submit(input_feed)
+                request = self._submit(_unwrapped(input_feed))
         except MemoryError as error:
             raise _counterpart(error) from None
         request.add_done_callback(when_done)
@@ -161,11 +226,46 @@ class InferenceSession:
         self._enable_fallback = True
 
     def end_profiling(self) -> str:
-        """Return an empty path, since no file is written. Use `tilework.profiler` to profile a session."""
-        return ""
+        """Write the trace that `enable_profiling` has asked for, and return its path. Without one, that is empty."""
+        return self._profile.end() if self._profile else ""
+
+    def get_profiling_start_time_ns(self) -> int:
+        return self._profile.started if self._profile else 0
+
+    def release_captured_graph(self, graph_annotation_id: int = 0) -> None:
+        """Do nothing, since a GPU's recorded runs are kept and dropped automatically."""
+
+    def set_ep_dynamic_options(self, options: Mapping[str, str]) -> None:
+        """Do nothing, since no provider has such options."""
+
+    def _start_profile(self) -> "Profile":
+        with lazy_imports():
+            from tilework.compat.onnxruntime.profiling import Profile
+
+        try:
+            return Profile(self._sess_options.profile_file_prefix)
+        except InputError as error:
+            raise _counterpart(error) from None
+
+    def _span(self, name: str) -> contextlib.AbstractContextManager[None]:
+        return self._profile.span(name) if self._profile and self._profile.is_open else contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def _running(self, options: RunOptions | None) -> Iterator[None]:
+        """Profile a run if the session asks for that, and let its options stop it."""
+        with self._span("model_run"), interrupts.checking(options._check if options else None):
+            if options:
+                options._check()
+            yield
+
+    def _submit(self, feeds: Mapping[str, Any]) -> "Future[dict[str, Any]]":
+        if self._profile and self._profile.is_open:
+            return self._profile.follow(lambda: self._model.submit(feeds))
+        return self._model.submit(feeds)
 
     def _load(self, providers: Providers, provider_options: ProviderOptions) -> None:
-        threads = self._sess_options.intra_op_num_threads
+        options = self._sess_options
+        threads = options.intra_op_num_threads if options.use_per_session_threads else settings.threads
         try:
             load = functools.partial(
                 compile, self._source, threads=threads if threads > 0 else None, shapes=self._overrides()
@@ -176,6 +276,11 @@ class InferenceSession:
         self._model, self._provider_options = model, {provider.name: provider.options, CPU: {}}
         self._providers = list(self._provider_options)
         self._outputs = [each["name"] for each in self._declared["outputs"]]
+        self._output_types = {each.name: each.type for each in self.get_outputs()}
+        if settings.seed is not None:
+            model._fix_seed(settings.seed)
+        if self._profile:
+            self._profile.provider = provider.name
         self._required = dict.fromkeys(info.name for info in model.inputs if not info.optional).keys()
 
     def _overrides(self) -> dict[str, int]:
@@ -211,5 +316,5 @@ class InferenceSession:
 
     def _check_outputs(self, names: Iterable[str]) -> None:
         for name in names:
-            if name not in self._outputs:
+            if name not in self._output_types:
                 raise errors.InvalidArgument(f"the model has no output {name!r}{nearest_hint(name, self._outputs)}")

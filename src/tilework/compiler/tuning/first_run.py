@@ -19,7 +19,7 @@ from tilework.core.options import CompileOptions, Tuning, Tunings
 from tilework.executor.loaded_block import BoundShapes, LoadedBlock
 from tilework.graph import nodes
 from tilework.graph.graph import Graph
-from tilework.runtime.backend import Backend
+from tilework.runtime.backend import Backend, Destinations
 from tilework.runtime.driver import DrivenBlock
 from tilework.runtime.tuning_records import TuningRecords
 from tilework.system.forks import Lock
@@ -72,7 +72,7 @@ class SelfTuningBlock(LoadedBlock):
         bound = executable.bind(dimensions)
         return bound and _Sizes(bound.setup, bound.values, dimensions, {untuned is None: bound})
 
-    def run_stored(self, bound: BoundShapes, inputs: Sequence[Any]) -> list[Any]:
+    def run_stored(self, bound: BoundShapes, inputs: Sequence[Any], into: Destinations | None = None) -> list[Any]:
         assert isinstance(bound, _Sizes)
         if self._state[1]:
             with self._tuning:
@@ -84,7 +84,7 @@ class SelfTuningBlock(LoadedBlock):
             if (own := executable.bind(bound.dimensions)) is None:
                 raise InputError(f"a tuned kernel's grid is negative for the sizes {bound.dimensions}")
             bound.own[untuned is None] = own
-        return executable.run_stored(own, inputs)
+        return executable.run_stored(own, inputs, into)
 
 
 def _tune(untuned: Untuned, bound: _Sizes, inputs: Sequence[Any]) -> LoadedBlock | None:

@@ -34,6 +34,7 @@ class ArrayRow(ctypes.Structure):
     slot: int
     itemsize: int
     is_bool: bool
+    state_slot: int  # of the input that a result may update in place, or -1
 
 
 @structure
@@ -46,7 +47,7 @@ class Entry(ctypes.Structure):
     result_count: int
     takes_feeds: bool  # whether every input and result is a tensor of numbers
     is_one_block: bool
-    held: OwnedObject  # a list that keeps the run's arrays alive: the inputs, then the results
+    held: OwnedObject  # a list that keeps the run's arrays alive: the inputs, then the results or their destinations
     start_workers: OwnedObject
     array_type: OwnedObject
     new_array: OwnedObject  # `numpy.empty`
@@ -148,7 +149,18 @@ def _lend_results(entry: Entry) -> bool:
 
 @native
 def _new_result(entry: Entry, number: int, rank: int, shape: Ptr[int], view: Py_buffer) -> bool:
-    """Make a result's array and hold it. `view` gets its address and length."""
+    """Make a result's array and hold it, unless one of this shape is held. `view` gets its address and length."""
+    place = entry.context[0].plan[0].input_count + number
+    held = py.PyList_GetItem(entry.held, place)
+    if held != py.NONE:
+        if py.PyObject_GetBuffer(held, view, py.PyBUF_C_CONTIGUOUS):
+            return False
+        fits = view.ndim == rank
+        for axis in range(rank):
+            fits = fits and view.shape[axis] == shape[axis]
+        py.PyBuffer_Release(view)
+        if fits:
+            return True
     sizes, length = py.PyTuple_New(rank), entry.results[number].itemsize
     is_whole = bool(sizes)
     for axis in range(rank):
@@ -164,7 +176,7 @@ def _new_result(entry: Entry, number: int, rank: int, shape: Ptr[int], view: Py_
     py.Py_DecRef(sizes)
     if not array:
         return False
-    py.PyList_SetItem(entry.held, entry.context[0].plan[0].input_count + number, array)
+    py.PyList_SetItem(entry.held, place, array)
     if py.PyObject_GetBuffer(array, view, py.PyBUF_SIMPLE):
         return False
     py.PyBuffer_Release(view)
@@ -205,6 +217,8 @@ def _results(entry: Entry) -> Object:
     for number in range(entry.result_count):
         row = entry.results[number]
         tensor = context.slots[row.slot][0]
+        if row.state_slot >= 0 and context.slots[row.slot] == context.slots[row.state_slot]:
+            continue
         if is_whole and tensor.result != 1 + number:
             is_whole = _new_result(entry, number, tensor.rank, tensor.shape, view)
             if is_whole:

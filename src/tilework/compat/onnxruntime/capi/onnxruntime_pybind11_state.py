@@ -9,4 +9,5 @@ from tilework.compat.onnxruntime.options import (  # noqa: F401
     RunOptions,
     SessionOptions,
 )
+from tilework.compat.onnxruntime.process import set_seed  # noqa: F401
 from tilework.compat.onnxruntime.providers import get_all_providers, get_available_providers, get_device  # noqa: F401

@@ -7,14 +7,15 @@ from tilework.core import dtypes
 from tilework.core.errors import require, supported
 from tilework.core.symbolic import Size, maximum
 from tilework.graph.builder import Tensor, concatenate, constant, from_sizes, iota, stack, where
-from tilework.graph.guards import speculate_at_most, speculate_equal
+from tilework.graph.guards import guard_at_most, speculate_at_most, speculate_equal
+from tilework.graph.nodes import Cast
 from tilework.importer.data_dependent_sizes import integers, sizes
 from tilework.importer.operators import attention as standard
 from tilework.importer.operators.attention import attend, merge_heads, split_heads
 from tilework.importer.operators.indexing import checked_lengths, checked_range
 from tilework.importer.operators.microsoft.quantized import scaled_integer_matmul
 from tilework.importer.operators.normalization import rms_norm
-from tilework.importer.operators.scatter import scatter
+from tilework.importer.operators.scatter import scatter, update_cache
 from tilework.importer.registry import MICROSOFT, operator
 from tilework.system.limits import unrolled
 
@@ -211,6 +212,7 @@ def group_query_attention(
     kv_num_heads: int,
     local_window_size: int = -1,
     num_heads: int,
+    past_present_share_buffer: int = 0,
     q_norm_epsilon: float | None = None,
     qk_norm_epsilon: float = 1e-6,
     qk_output: int = 0,
@@ -225,6 +227,8 @@ def group_query_attention(
 
     Each row of the batch has a past of its own length, which the new keys follow directly. A layer that shares
     another's cache brings no new keys. Its queries' own keys are then the last of the past.
+
+    `past_present_share_buffer` is no attribute of ONNX Runtime's: `importer/caches.py` sets it.
     """
     supported("k_quant_type", k_quant_type.upper(), "NONE")
     supported("v_quant_type", v_quant_type.upper(), "NONE")
@@ -248,8 +252,10 @@ def group_query_attention(
     require(bool(past_key and past_value) or not shares_cache, problem)
     k, v = (x.expect(2, 0 if shares_cache else count, problem) for x in (k, v))
     (total,), held = sizes(total_length, "total length"), past_key.shape[2] if past_key else 0
-    keys = iota(total if speculate_at_most(held, total, usually=True) else held)
-    room = held if shares_cache else maximum(held, total)
+    if past_present_share_buffer:
+        guard_at_most(total, held, f"a total length of {total} does not fit the {held} keys of the shared cache")
+    keys = iota(total if not past_present_share_buffer and speculate_at_most(held, total, usually=True) else held)
+    room = held if shares_cache or past_present_share_buffer else maximum(held, total)
     ends = checked_lengths(last_keys.cast(dtypes.int64) + 1, room).reshape([batch, 1, 1, 1])
     is_prompt = total_length.reshape(()).equal(count)  # which has no past, whatever its lengths say
     starts = checked_range(where(is_prompt, 0, ends - count), held, "length of the past")
@@ -258,7 +264,10 @@ def group_query_attention(
         q = rotary_embedding(q, at, cosines, sines, interleaved=rotary_interleaved)
         k = k if shares_cache else rotary_embedding(k, at, cosines, sines, interleaved=rotary_interleaved)
     k, v = (
-        _appended(past, new, ends if shares_cache else starts, keys) for past, new in ((past_key, k), (past_value, v))
+        _written_in(past, new, starts)
+        if past and past_present_share_buffer
+        else _appended(past, new, ends if shares_cache else starts, keys)
+        for past, new in ((past_key, k), (past_value, v))
     )
     if bias:  # it must cover the keys that are seen, and no causal query sees a key beyond the last query's own
         seen = where(ends > starts + count, starts + count, ends) if causal else ends
@@ -283,6 +292,17 @@ def _given_positions(positions: Tensor, is_prompt: Tensor, count: Size) -> Tenso
     """The rotary positions, from the `positions` input. In the first prompt, all rows count on from its first value."""
     first = positions.reshape([positions.size]).at(0, 0)
     return where(is_prompt, first + iota(count), positions.with_rank(2))
+
+
+def _written_in(past: Tensor, new: Tensor, starts: Tensor) -> Tensor:
+    """Write new keys or values into the cache at each row's start position, and touch nothing else."""
+    # A float16 cache arrives widened, and only the narrow one can be updated where it lies.
+    stored = Tensor(past.node.operands[0]) if isinstance(past.node, Cast) else past
+    stored = stored if stored.dtype == dtypes.float16 else past
+    problem = f"a past of {past.shape} does not fit new keys of {new.shape}"
+    for axis in (0, 1, 3):
+        new = new.expect(axis, past.shape[axis], problem)
+    return update_cache(stored, new.cast(stored.dtype), starts.reshape(past.shape[:1])).cast(past.dtype)
 
 
 def _appended(past: Tensor | None, new: Tensor, starts: Tensor, keys: Tensor) -> Tensor:
