@@ -49,6 +49,7 @@ bench: .venv/has-models
 	$(BIN)/python benchmarks/startup.py
 	$(BIN)/python benchmarks/limit.py
 	$(BIN)/python benchmarks/tasks.py
+	$(BIN)/python benchmarks/trees.py
 	$(BIN)/python benchmarks/language.py
 	$(BIN)/python benchmarks/torch_compile.py
 	$(BIN)/python benchmarks/contention.py

@@ -7,7 +7,7 @@ import onnx
 
 import tilework.importer.scopes  # noqa: F401 (fills the tables)
 from tilework.importer.function_bodies import has_function_body
-from tilework.importer.registry import HOST_OPERATORS, MICROSOFT, OPERATORS
+from tilework.importer.registry import HOST_OPERATORS, MICROSOFT, ML, OPERATORS
 
 PAGE = Path(__file__).parents[1] / "docs" / "models.md"
 START, END = "<!-- scripts/operator_table.py writes from here -->\n", "<!-- to here -->\n"
@@ -18,6 +18,8 @@ def how(domain: str, name: str, schema: onnx.defs.OpSchema | None) -> str:
     compiled, hosted = (domain, name) in OPERATORS, (domain, name) in HOST_OPERATORS
     if not domain and name in CONTROL:
         return "compiled as branches and loops of the plan"
+    if hosted and compiled and domain == ML:
+        return "compiled; on the host for strings"
     if hosted:
         return (
             "compiled; on the host for strings, or for sequences and optionals that only a run knows"
@@ -36,8 +38,8 @@ def how(domain: str, name: str, schema: onnx.defs.OpSchema | None) -> str:
 def table() -> str:
     schemas = {(each.domain, each.name): each for each in onnx.defs.get_all_schemas()}
     rows: dict[tuple[str, str], list[str]] = {}
-    for key in sorted({*schemas, *OPERATORS}):
-        if key[0] in ("", MICROSOFT) or has_function_body(schemas[key]):
+    for key in sorted({*schemas, *OPERATORS, *HOST_OPERATORS}):
+        if key[0] in ("", MICROSOFT, ML) or has_function_body(schemas[key]):
             rows.setdefault((key[0] or "ai.onnx", how(*key, schemas.get(key))), []).append(key[1])
     lines = [f"| {domain} | {way} | {', '.join(names)} |\n" for (domain, way), names in sorted(rows.items())]
     return "".join(["| Domain | How it runs | Operators |\n", "|---|---|---|\n", *lines])

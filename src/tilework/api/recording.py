@@ -62,7 +62,7 @@ class Recorder:
             return {}
         try:
             values = dict(zip([x.name for x in inputs], ordered_arrays(inputs, feeds, lambda _: None), strict=True))
-            values = {name: np.empty(0) if isinstance(x, list) and not x else x for name, x in values.items()}
+            values = {name: np.empty(0) if isinstance(x, list | dict) and not x else x for name, x in values.items()}
             return {name: portable(x).copy() for name, x in flattened(values).items()}
         except (InputError, MemoryError) as error:  # such as an overridden initializer, or an array on a GPU
             logger.info("a request to %s is not recorded: %s", self._subject, error)

@@ -69,7 +69,7 @@ def _print_report(report: dict[str, Any]) -> None:
     for side in ("inputs", "outputs"):
         say(f"\n{side.capitalize()}")
         for x in report[side]:
-            kind = "optional " * x["optional"] + "sequence of " * (x["kind"] == "sequence")
+            kind = "optional " * x["optional"] + f"{x['kind']} of " * (x["kind"] != "tensor")
             say(f"  {x['name']}: {kind}{x['dtype'] or 'any type'} {shape_text(x['shape'])}")
     for number, plan in enumerate(report["plans"], 1):
         memory = f"{format_bytes(plan['weight_bytes'])} of weights, {format_bytes(plan['arena_bytes'])} of arena"

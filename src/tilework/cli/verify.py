@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -96,7 +97,9 @@ def _hint_at_winograd(node: str, verdict: Verdict) -> None:
         note(f"hint: {node} depends on a Winograd convolution, which rounds more; try TILEWORK_WINOGRAD=0")
 
 
-def _is_finite(value: np.ndarray | list[np.ndarray] | None) -> bool:
+def _is_finite(value: np.ndarray | list[Any] | dict[Any, Any] | None) -> bool:
+    if isinstance(value, dict):
+        return _is_finite(np.array(list(value.values())))
     if isinstance(value, list):
         return all(map(_is_finite, value))
     return value is None or "float" not in value.dtype.name or bool(np.isfinite(value).all())

@@ -7,6 +7,7 @@ from tilework.compiler.scheduling import Launch
 from tilework.core.symbolic import Size, maximum, minimum, product
 from tilework.graph import nodes, paged, scans
 from tilework.graph.block_nodes import BlockMatMul
+from tilework.graph.trees import TreeEnsemble
 
 _ROW_OPERATIONS = 5  # for each element of a softmax or a norm: two reductions, and three steps between and after
 
@@ -55,6 +56,8 @@ def _operations(node: nodes.Node) -> Size:
             return product(node.x.shape)
         case scans.Recurrence():
             return 2 * product(node.x.shape) * node.weights.shape[-1]
+        case TreeEnsemble():
+            return node.shape[0] * node.roots.size * (node.depth + node.shape[2])
     return 0
 
 

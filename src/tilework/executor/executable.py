@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from tilework.executor.contexts import Trimmer
 from tilework.executor.driven_plan import DrivenPlan
 from tilework.executor.host.values import Miss
 from tilework.executor.interpreter import Interpreter
 from tilework.executor.loaded_block import BoundShapes, LoadedBlock
-from tilework.executor.signature import TensorInfo, bind_dimensions
+from tilework.executor.signature import Kind, TensorInfo, bind_dimensions
 from tilework.executor.variants import Dimensions
 from tilework.runtime.backend import Backend, hook
 from tilework.runtime.plan import Declared, Plan
@@ -180,4 +180,4 @@ class BlockExecutable(Executable):
 def _info(declared: Declared) -> TensorInfo:
     name, dtype, shape, kind, optional = declared
     element, axes = dtype_named(dtype) if dtype else None, None if shape is None else tuple(shape)
-    return TensorInfo(name, element, axes, "sequence" if kind == "sequence" else "tensor", optional)
+    return TensorInfo(name, element, axes, cast(Kind, kind), optional)

@@ -7,6 +7,7 @@ import numpy as np
 
 from tilework.core import dtypes
 from tilework.core.errors import InputError
+from tilework.executor.host.maps import Map
 from tilework.executor.signature import TensorInfo, nearest_hint, shape_text
 
 _PYTHON_NUMBERS = (dtypes.bool_, dtypes.int64, dtypes.float64)
@@ -51,6 +52,12 @@ def _converted(info: TensorInfo, value: Any, resident: Callable[[object], Any]) 
         if not isinstance(value, list | tuple):
             raise InputError(f"input {info.name!r} is a sequence, so it takes a list of arrays")
         return [_converted(TensorInfo(info.name, info.dtype, None), each, resident) for each in value]
+    if info.kind == "sequence of maps":
+        if not isinstance(value, list | tuple):
+            raise InputError(f"input {info.name!r} is a sequence of maps, so it takes a list of dicts")
+        return [_map(info, each) for each in value]
+    if info.kind == "map":
+        return _map(info, value)
     if info.dtype.kind == "O":
         return _strings(info, value)
     if (on_device := resident(value)) is not None:
@@ -67,6 +74,20 @@ def _converted(info: TensorInfo, value: Any, resident: Callable[[object], Any]) 
         array = _retyped(info, array, typed=not is_plain and str(getattr(value, "dtype", "")) != f"torch.{info.dtype}")
     flags = array.flags
     return array if flags.c_contiguous and flags.aligned else array.copy(order="C")
+
+
+def _map(info: TensorInfo, value: Any) -> Map:
+    if not isinstance(value, Mapping):
+        raise InputError(f"input {info.name!r} is a map, so it takes a dict, not a {type(value).__name__}")
+    for key in value:
+        if not isinstance(key, str | int | np.integer):
+            raise InputError(f"input {info.name!r} has the key {key!r}, but a map's keys are strings or integers")
+    listed = [each.item() if isinstance(each, np.generic) else each for each in value.values()]
+    values = _converted(TensorInfo(info.name, info.dtype, None), listed, lambda _: None)
+    if values.ndim != 1:
+        raise InputError(f"input {info.name!r} is a map, so each of its values must be one {info.dtype}")
+    keys = (str(key) if isinstance(key, str) else int(key) for key in value)
+    return Map(zip(keys, values.tolist(), strict=True), info.dtype)
 
 
 def _from_torch(tensor: Any) -> Any:

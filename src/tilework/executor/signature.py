@@ -9,6 +9,7 @@ from tilework.core.errors import InputError
 from tilework.core.symbolic import MAX_DIMENSION
 
 Shapes = Sequence[tuple[int, ...] | None]  # of a request's inputs; None for one that is no tensor
+Kind = Literal["tensor", "sequence", "map", "sequence of maps"]
 
 
 @dataclass(frozen=True)
@@ -16,13 +17,13 @@ class TensorInfo:
     """The name, element type and shape of one of a model's inputs or outputs.
 
     In `shape`, a string is a named dimension, or for an output an expression in them. A sequence is described by its
-    tensors. Whatever the model leaves open, so that only a run shows it, is None.
+    tensors, and a map by the type of its values. Whatever the model leaves open, so that only a run shows it, is None.
     """
 
     name: str
     dtype: Any
     shape: tuple[int | str, ...] | None
-    kind: Literal["tensor", "sequence"] = "tensor"
+    kind: Kind = "tensor"
     optional: bool = False
 
 

@@ -55,6 +55,9 @@ def _type_string(kind: TypeProto) -> str | None:
             return f"tensor({TensorProto.DataType.Name(kind.tensor_type.elem_type).lower()})"
         case "sequence_type" if inner := _type_string(kind.sequence_type.elem_type):
             return f"seq({inner})"
+        case "map_type" if kind.map_type.key_type in TensorProto.DataType.values()[1:]:
+            inner = _type_string(kind.map_type.value_type)
+            return inner and f"map({TensorProto.DataType.Name(kind.map_type.key_type).lower()},{inner})"
         case "optional_type" if inner := _type_string(kind.optional_type.elem_type):
             return f"optional({inner})"
     return None

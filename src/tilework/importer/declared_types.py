@@ -1,11 +1,12 @@
 """Reads the type that a model declares for a value."""
 
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import onnx
 
 from tilework.core.dtypes import DType
 from tilework.core.errors import require
+from tilework.executor.signature import Kind
 from tilework.importer.element_types import element_type
 
 UNNAMED = ("", "?", "*", "-1", "None")  # what exporters call a dimension that has no name
@@ -14,13 +15,13 @@ UNNAMED = ("", "?", "*", "-1", "None")  # what exporters call a dimension that h
 class Declaration(NamedTuple):
     """The declared type of an input or output. For a sequence, `dtype` and `shape` are those of its tensors.
 
-    None stands for what the model leaves open.
+    For a map, `dtype` is that of its values. None stands for what the model leaves open.
     """
 
     name: str
     dtype: DType | None
     shape: tuple[int | str, ...] | None
-    kind: Literal["tensor", "sequence"] = "tensor"
+    kind: Kind = "tensor"
     optional: bool = False
 
     @property
@@ -35,7 +36,12 @@ def declaration(info: onnx.ValueInfoProto) -> Declaration:
     outer = info.type.optional_type.elem_type if optional else info.type
     is_sequence = outer.HasField("sequence_type")
     inner = outer.sequence_type.elem_type if is_sequence else outer
-    require(inner.WhichOneof("value") in ("tensor_type", None), "only tensors and sequences of them are supported")
+    if inner.HasField("map_type"):
+        values = inner.map_type.value_type
+        require(values.HasField("tensor_type"), "the values of a map must be numbers or strings")
+        kind: Kind = "sequence of maps" if is_sequence else "map"
+        return Declaration(info.name, element_type(values.tensor_type.elem_type), None, kind, optional)
+    require(inner.WhichOneof("value") in ("tensor_type", None), "only tensors, maps and their sequences are supported")
     shape = tuple(_declared_size(dim, f"{info.name}.{axis}") for axis, dim in enumerate(inner.tensor_type.shape.dim))
     dtype = element_type(inner.tensor_type.elem_type) if inner.tensor_type.elem_type else None
     declared = shape if inner.tensor_type.HasField("shape") else None

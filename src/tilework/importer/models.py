@@ -101,7 +101,7 @@ def import_function(scope: Scope, inputs: Sequence[Declaration], cases: Cases) -
         else:
             variables.append(x := Variable(each.name))
             rank = None if each.shape is None else len(each.shape)
-            values[each.name] = Boxed(x, Guess(each.dtype, rank, each.kind == "sequence"))
+            values[each.name] = Boxed(x, Guess(each.dtype, rank, each.kind != "tensor"))
     builder = RegionBuilder(
         scope, values, {name for x in variables for size in x.shape for name in symbolic.symbols(size)}
     )

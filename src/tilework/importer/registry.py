@@ -14,20 +14,22 @@ import onnx
 
 from tilework.core import dtypes
 from tilework.core.errors import ModelError, require
-from tilework.executor.host.operators import DEFINITIONS, HELPERS
+from tilework.executor.host import registry as host
+from tilework.executor.host.operators import DEFINITIONS, DOMAINS, FORWARDED, HELPERS
 from tilework.graph.builder import Tensor
 from tilework.importer.element_types import CarriedTensor, as_result, is_unrounded, narrowed, widened
 
-MICROSOFT = "com.microsoft"
+MICROSOFT, ML = host.MICROSOFT, host.ML
 # Keyword parameters that the importer fills in: the node's opset, its number of outputs, and the random seed, which is
-# two uint64: some entropy, and the run's number.
-CONTEXT = ("opset", "outputs", "random_seed")
+# two uint64: some entropy, and the run's number. A plan fills in a host operator's `memo`.
+CONTEXT = ("opset", "outputs", "random_seed", "memo")
 _ATTRIBUTE_TYPES: dict[Any, int] = {
     int: onnx.AttributeProto.INT,
     float: onnx.AttributeProto.FLOAT,
     str: onnx.AttributeProto.STRING,
     Sequence[int]: onnx.AttributeProto.INTS,
     Sequence[float]: onnx.AttributeProto.FLOATS,
+    Sequence[str]: onnx.AttributeProto.STRINGS,
 }
 
 Function: TypeAlias = Callable[..., Any]
@@ -131,7 +133,11 @@ def find_schema(domain: str, name: str, opset: int) -> onnx.defs.OpSchema | None
 
 
 OPERATORS: dict[tuple[str, str], Operator] = {}
-HOST_OPERATORS = {("", name): Operator(define) for name, define in DEFINITIONS.items() if name not in HELPERS}
+HOST_OPERATORS = {
+    (DOMAINS[name], name): Operator(define, forwards_to=FORWARDED[name])
+    for name, define in DEFINITIONS.items()
+    if name not in HELPERS
+}
 
 
 def operator(

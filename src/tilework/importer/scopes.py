@@ -16,7 +16,8 @@ from tilework.importer.as_loops import INTERNAL, INTERNAL_OPERATORS, as_loop
 from tilework.importer.function_bodies import InputTypes, function_body, has_function_body
 from tilework.importer.loading import ModelFile
 from tilework.importer.node_names import domain_of, node_name
-from tilework.importer.registry import HOST_OPERATORS, OPERATORS, Operator, find_schema
+from tilework.importer.registry import HOST_OPERATORS, ML, OPERATORS, Operator, find_schema
+from tilework.importer.string_labels import with_numbered_classes
 from tilework.system.forks import cached_property
 
 Initializer: TypeAlias = TensorProto | SparseTensorProto
@@ -59,6 +60,9 @@ class Operation:
         self.is_custom_operator = custom is not None
         self.definition = Operator(custom, narrows=True) if custom else OPERATORS.get(self.key)
         self.host_definition = None if self.is_custom_operator else HOST_OPERATORS.get(self.key)
+        if self.key[0] == ML and self.definition and self.host_definition:  # the attributes decide where it runs
+            on_host = any(map(_lists_strings, self.proto.attribute))
+            self.definition, self.host_definition = (None, self.host_definition) if on_host else (self.definition, None)
         self.schema = None if self.is_custom_operator else find_schema(*self.key, self.opset)
         self.is_loop = self.key in _LOOPS and not self.is_custom_operator
         self.is_control_flow = self.is_loop or (self.key == ("", "If") and not self.is_custom_operator)
@@ -174,7 +178,7 @@ class Scope:
         # Kernels see strings as numbers that are assigned during a run, so a string is never a constant.
         self.strings = {each.name: each for each in graph.initializer if each.data_type == TensorProto.STRING}
         self.producers: dict[str, Operation] = {}
-        for position, proto in enumerate(graph.node):
+        for position, proto in enumerate(with_numbered_classes(graph.node, file.custom_operators)):
             operation = Operation(proto, self, position)
             for name in filter(None, operation.outputs):
                 require(name not in self.producers, f"{file.label} is invalid: two nodes write the tensor {name!r}")
@@ -249,6 +253,10 @@ def _folds_constants(operation: Operation) -> bool:
         or TensorProto.STRING in (each.t.data_type, each.i if each.name == "to" else None)
         for each in operation.proto.attribute
     )
+
+
+def _lists_strings(attribute: AttributeProto) -> bool:
+    return bool(attribute.strings) or attribute.t.data_type == TensorProto.STRING
 
 
 def _free_names(graph: onnx.GraphProto) -> list[str]:

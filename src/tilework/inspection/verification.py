@@ -90,7 +90,8 @@ def _after_winograd(compilation: Compilation, order: Sequence[Node]) -> set[str]
 def _usual_tolerance(order: Sequence[Node], precision: str | None) -> float:
     if any(isinstance(node, nodes.Quantize) for node in order):
         return _QUANTIZED_TOLERANCE
-    is_narrow = any(node.dtype == dtypes.float16 or isinstance(node, nodes.Bitcast) for node in order)
+    # The floats that kernels lack are made from their bits.
+    is_narrow = any(x.dtype == dtypes.float16 or (isinstance(x, nodes.Bitcast) and x.dtype.kind == "f") for x in order)
     return _HALF_TOLERANCE if is_narrow or precision in ("f16", "bf16") else _FLOAT_TOLERANCE
 
 

@@ -10,14 +10,30 @@ from tilework.core import dtypes
 
 
 def flattened(values: Mapping[str, Any]) -> dict[str, np.ndarray]:
-    """Flatten values to arrays. A sequence `y` becomes `y.0`, `y.1` and so on, and an empty optional is left out."""
+    """Flatten values to arrays. A sequence `y` becomes `y.0`, `y.1` and so on, and an empty optional is left out.
+
+    A map, or a sequence of maps with the same keys, becomes an array `y.KEY` for each key.
+    """
     arrays: dict[str, np.ndarray] = {}
     for name, value in values.items():
-        if isinstance(value, list):
-            arrays |= {f"{name}.{at}": x for at, x in enumerate(value)}
+        if isinstance(value, dict):
+            arrays |= {f"{name}.{key}": _of_items(x) for key, x in value.items()}
+        elif isinstance(value, list) and _are_alike_maps(value):
+            arrays |= {f"{name}.{key}": _of_items([each[key] for each in value]) for key in value[0]}
+        elif isinstance(value, list):
+            arrays |= flattened({f"{name}.{at}": x for at, x in enumerate(value)})
         elif value is not None:
             arrays[name] = value
     return arrays
+
+
+def _are_alike_maps(values: list[Any]) -> bool:
+    return bool(values) and all(isinstance(each, dict) and each.keys() == values[0].keys() for each in values)
+
+
+def _of_items(items: Any) -> np.ndarray:
+    array = np.array(items)
+    return array.astype(object) if array.dtype.kind == "U" else array
 
 
 def portable_type(dtype: dtypes.DType) -> dtypes.DType:

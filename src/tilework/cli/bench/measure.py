@@ -12,7 +12,6 @@ import numpy as np
 from tilework.cli.bench.worker import MemoryUse, ModelFacts, Worker
 from tilework.cli.tensors.feeds import InputRequest
 from tilework.cli.terminal import progress_bar
-from tilework.core import dtypes
 from tilework.core.errors import TileworkError
 from tilework.graph.distance import distance
 from tilework.system.array_files import flattened
@@ -84,12 +83,15 @@ def benchmark(
 
 
 def _farthest(result: Any, truth: Any) -> float:
-    """The largest distance between corresponding outputs, which may also be sequences, strings or empty optionals."""
+    """The largest distance between corresponding outputs, which may be sequences, maps, strings or empty optionals."""
     if type(result) is not type(truth):
         return np.inf
     if isinstance(truth, list):
         return max(map(_farthest, result, truth), default=0.0) if len(result) == len(truth) else np.inf
-    if truth is None or truth.dtype == dtypes.string:
+    if isinstance(truth, dict):
+        pair = (np.array([each[key] for key in truth]) for each in (result, truth))
+        return _farthest(*pair) if result.keys() == truth.keys() else np.inf
+    if truth is None or truth.dtype.kind in "OU":
         return 0.0 if np.array_equal(result, truth) else np.inf
     return distance(result, truth)
 

@@ -134,7 +134,7 @@ def _split_dimension(argument: str) -> tuple[str, int]:
 def _match_files(files: list[InputFile], inputs: dict[str, TensorInfo]) -> dict[str, Any]:
     feeds: dict[str, Any] = {}
     for file in files:
-        for name, tensor in _with_sequences(file, inputs).items():
+        for name, tensor in _by_input(file, inputs).items():
             if name not in inputs:
                 raise InputError(
                     f"the model has no input {name!r} (from {file.path}); it takes {_listed(list(inputs))}"
@@ -143,24 +143,37 @@ def _match_files(files: list[InputFile], inputs: dict[str, TensorInfo]) -> dict[
             if name in feeds:
                 raise InputError(f"input {name!r} is given twice, the second time by {file.path}")
             convert = partial(_as_array, info=inputs[name], path=file.path)
-            feeds[name] = list(map(convert, tensor)) if isinstance(tensor, list) else convert(tensor)
+            if isinstance(tensor, dict):
+                feeds[name] = {key: convert(each).tolist() for key, each in tensor.items()}
+            else:
+                feeds[name] = list(map(convert, tensor)) if isinstance(tensor, list) else convert(tensor)
     if missing := [name for name, info in inputs.items() if name not in feeds and not info.optional]:
         raise InputError(f"no file was given for {_listed(missing)}\nhint: add {missing[0]}=FILE")
     return feeds
 
 
-def _with_sequences(file: InputFile, inputs: dict[str, TensorInfo]) -> dict[str, Stored | list[Stored]]:
-    """A file's tensors by input, with `x.0`, `x.1` and so on as the sequence `x`. An empty `x` is an empty sequence."""
-    rest, sequences = dict(file.contents), dict[str, list[Stored]]()
+def _by_input(file: InputFile, inputs: dict[str, TensorInfo]) -> dict[str, Stored | list[Stored] | dict[Any, Stored]]:
+    """A file's tensors by input, with `x.0`, `x.1` and so on as the sequence `x`, and each `x.KEY` as the map `x`.
+
+    An empty `x` is an empty sequence or map.
+    """
+    rest, sequences, maps = dict(file.contents), dict[str, list[Stored]](), dict[str, dict[Any, Stored]]()
+    for name in (name for name, info in inputs.items() if info.kind == "map" and file.name in (None, name)):
+        if getattr(rest.get(name), "shape", None) == (0,):
+            del rest[name]
+            maps[name] = {}
+        elif keys := [x[len(name) + 1 :] for x in rest if x.startswith(f"{name}.") and x not in inputs]:
+            are_integers = all(key.removeprefix("-").isdecimal() for key in keys)
+            maps[name] = {int(key) if are_integers else key: rest.pop(f"{name}.{key}") for key in keys}
     for name in (name for name, info in inputs.items() if info.kind == "sequence" and file.name in (None, name)):
         if getattr(rest.get(name), "shape", None) == (0,):
             del rest[name]
             sequences[name] = []
         while (item := f"{name}.{len(sequences.get(name, ()))}") in rest and item not in inputs:
             sequences.setdefault(name, []).append(rest.pop(item))
-    if not sequences:
+    if not sequences and not maps:
         return {**file.tensors_for(list(inputs))}
-    return {**sequences, **(rest if file.name is None else {})}
+    return {**sequences, **maps, **(rest if file.name is None else {})}
 
 
 def _as_array(tensor: Stored, info: TensorInfo, path: Path) -> np.ndarray:

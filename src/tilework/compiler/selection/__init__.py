@@ -15,7 +15,17 @@ from tilework.compiler.bindings import Binding, matches
 from tilework.compiler.dataflow import Dataflow, Run, Store
 from tilework.compiler.expressions import Expr, PendingKernel, Storage
 from tilework.compiler.fusion import Fusion
-from tilework.compiler.selection import block_matmul, block_quantized, custom, movement, paged_cache, reductions, scans
+from tilework.compiler.selection import (
+    block_matmul,
+    block_quantized,
+    coupling,
+    custom,
+    movement,
+    paged_cache,
+    reductions,
+    scans,
+    trees,
+)
 from tilework.compiler.selection.cpu import attention as cpu_attention
 from tilework.compiler.selection.cpu import conv as cpu_conv
 from tilework.compiler.selection.cpu import matmul as cpu_matmul
@@ -30,8 +40,10 @@ from tilework.core.options import CompileOptions, Configuration, Tuning
 from tilework.core.target import GpuTarget, Target
 from tilework.graph import block_nodes, nodes, paged
 from tilework.graph import scans as scan_nodes
+from tilework.graph.coupling import PairwiseCoupling
 from tilework.graph.graph import Refusal
 from tilework.graph.rewrite import Declined
+from tilework.graph.trees import TreeEnsemble
 
 Spec = KernelSpec[Any, Any]
 Library = dict[type[nodes.Node], list[type[Spec]]]
@@ -49,6 +61,7 @@ _EVERY_DEVICE: Library = {
     nodes.Reduce: [reductions.reduce],
     nodes.Softmax: [reductions.softmax],
     paged.PagedWrite: [paged_cache.write],
+    PairwiseCoupling: [coupling.couple],
     scan_nodes.Recurrence: [scans.recurrence],
     scan_nodes.Scan: [scans.scan],
     scan_nodes.Scatter: [scans.scatter],
@@ -60,6 +73,7 @@ CPU_LIBRARY: Library = _EVERY_DEVICE | {
     nodes.MatMul: [cpu_matmul.MatMul],
     nodes.Pool: [cpu_conv.pool],
     paged.PagedAttention: [cpu_paged_attention.PagedAttention],
+    TreeEnsemble: [trees.on_cpu],
 }
 GPU_LIBRARY: Library = _EVERY_DEVICE | {
     nodes.Attention: [gpu_attention.Attention],
@@ -67,6 +81,7 @@ GPU_LIBRARY: Library = _EVERY_DEVICE | {
     nodes.MatMul: [gpu_matmul.MatMul],
     nodes.Pool: [gpu_conv.pool],
     paged.PagedAttention: [gpu_paged_attention.attention],
+    TreeEnsemble: [trees.on_gpu],
 }
 
 

@@ -1,7 +1,7 @@
 """Every host operator, by name."""
 
-from tilework.executor.host import images, selections, sequences, strings
+from tilework.executor.host import images, ml, selections, sequences, strings
 from tilework.executor.host.helpers import HELPERS
-from tilework.executor.host.registry import DEFINITIONS
+from tilework.executor.host.registry import DEFINITIONS, DOMAINS, FORWARDED
 
-__all__ = ["DEFINITIONS", "HELPERS", "images", "selections", "sequences", "strings"]
+__all__ = ["DEFINITIONS", "DOMAINS", "FORWARDED", "HELPERS", "images", "ml", "selections", "sequences", "strings"]

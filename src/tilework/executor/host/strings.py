@@ -1,7 +1,7 @@
 """Operators that make or look inside strings. Those that only move or compare them are compiled."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from tilework.core import dtypes, scalar
 from tilework.core.dtypes import DType
 from tilework.core.errors import require, supported
-from tilework.executor.host.registry import host_operator
+from tilework.executor.host.registry import MICROSOFT, Memo, host_operator, once
 from tilework.system.stored_types import carrier, dtype_named
 
 
@@ -54,14 +54,56 @@ def concatenate(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return _each(str.__add__, dtypes.string, a, b)
 
 
-@host_operator("RegexFullMatch")
-def full_match(x: np.ndarray, *, pattern: str) -> np.ndarray:
+def _compiled(pattern: str) -> re.Pattern[str]:
+    """Compile one of RE2's patterns."""
     require(not re.search(r"\[:\^?[a-z]+:\]", pattern), "classes such as [:alpha:] are not supported in its pattern")
     try:
-        expression = re.compile(pattern, re.ASCII)  # as in RE2, classes such as \w hold only ASCII
+        return re.compile(pattern, re.ASCII)  # as in RE2, classes such as \w hold only ASCII
     except re.error as error:
         raise ValueError(f"the pattern {pattern!r} is invalid: {error}") from None
+
+
+@host_operator("RegexFullMatch")
+def full_match(x: np.ndarray, *, pattern: str) -> np.ndarray:
+    expression = _compiled(pattern)
     return _each(lambda text: expression.fullmatch(text) is not None, dtypes.bool_, x)
+
+
+@host_operator("Tokenizer", MICROSOFT)
+def tokenize(
+    x: np.ndarray, *, mark: int, mincharnum: int, pad_value: str, separators: Sequence[str] = (), tokenexp: str = ""
+) -> np.ndarray:
+    """Cut each string into the matches of `tokenexp`, or else at each of the `separators`, along a new last axis."""
+    require(bool(separators or tokenexp) and mincharnum > 0, "it needs separators or a tokenexp, and mincharnum > 0")
+    if list(separators) == [""] or (not separators and tokenexp == "."):
+        rows = [list(text) for text in x.flat]
+    elif separators:
+        rows = [[text] for text in x.flat]
+        for expression in map(_compiled, separators):
+            rows = [[part for text in row for part in _between(expression, text, mincharnum)] for row in rows]
+    else:
+        expression = _compiled(tokenexp)
+        rows = [list(_matches(expression, text, mincharnum)) for text in x.flat]
+    if mark and any(rows):
+        rows = [["\x02", *row, "\x03"] for row in rows]
+    width = max(map(len, rows), default=0)
+    return np.array([row + [pad_value] * (width - len(row)) for row in rows], object).reshape(*x.shape, width)
+
+
+def _matches(expression: re.Pattern[str], text: str, shortest: int) -> Iterator[str]:
+    """Yield the matches that are long enough. After one that is not, the search goes on from its second character."""
+    start = 0
+    while start < len(text) and (match := expression.search(text, start)):
+        if len(match[0]) >= shortest:
+            yield match[0]
+            start = match.end()
+        else:
+            start = match.start() + 1
+
+
+def _between(expression: re.Pattern[str], text: str, shortest: int) -> list[str]:
+    """The parts between matches that are long enough."""
+    return [part for part in expression.split(text)[:: expression.groups + 1] if len(part) >= shortest]
 
 
 @host_operator("StringSplit")
@@ -103,22 +145,26 @@ def count_ngrams(
     pool_int64s: Sequence[int] = (),
     pool_strings: Sequence[str] = (),
     weights: Sequence[float] = (),
+    memo: Memo = None,
 ) -> np.ndarray:
     supported("mode", mode, "TF", "IDF", "TFIDF")
     pool: Sequence[object] = pool_strings or pool_int64s
     require(all(0 <= start <= len(pool) for start in ngram_counts), "its ngram_counts lie outside its pool")
-    spans = enumerate(zip(ngram_counts, [*ngram_counts[1:], len(pool)], strict=True), 1)
-    grams = [tuple(pool[at : at + size]) for size, (start, end) in spans for at in range(start, end, size)]
-    places = dict(zip(grams, ngram_indexes, strict=True))
-    rows = np.atleast_2d(x).tolist()
-    counts = np.zeros((len(rows), max(ngram_indexes) + 1), np.float32)
+
+    def tables() -> tuple[dict[tuple[object, ...], int], np.ndarray]:
+        spans = enumerate(zip(ngram_counts, [*ngram_counts[1:], len(pool)], strict=True), 1)
+        grams = [tuple(pool[at : at + size]) for size, (start, end) in spans for at in range(start, end, size)]
+        factors = np.ones(max(ngram_indexes) + 1, np.float32)
+        if mode != "TF" and weights:
+            factors[list(ngram_indexes)] = weights
+        return dict(zip(grams, ngram_indexes, strict=True)), factors
+
+    (places, factors), rows = once(memo, "tables", tables), np.atleast_2d(x).tolist()
+    counts = np.zeros((len(rows), len(factors)), np.float32)
     for row, found in zip(rows, counts, strict=True):
         for size in range(max(min_gram_length, 1), min(max_gram_length, len(ngram_counts)) + 1):
             for step in range(1, 2 + min(max_skip_count, len(row)) * (size > 1)):
                 for gram in zip(*(row[at * step :] for at in range(size)), strict=False):
                     if gram in places:
                         found[places[gram]] += 1
-    factors = np.ones(counts.shape[1], np.float32)
-    if mode != "TF" and weights:
-        factors[list(ngram_indexes)] = weights
     return np.asarray((counts.clip(max=1) if mode == "IDF" else counts) * factors).reshape(*x.shape[:-1], len(factors))

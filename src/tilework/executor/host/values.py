@@ -3,9 +3,11 @@
 The native driver and the interpreter both hand their `HOST`, `UNBOX`, `COMPARE` and `MISS` instructions to this.
 """
 
+import functools
 import math
+import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -81,21 +83,17 @@ class HostSide(ABC):
 
     def call(self, call: HostCall) -> None:
         """Run a host operator. Whatever is wrong with its inputs becomes an `InputError` that names the node."""
-        with lazy_imports():
-            from tilework.executor.host.operators import DEFINITIONS
-
-        inputs = [each and self.value(each) for each in call.inputs]
-        attributes = {name: array_from_json(x) if isinstance(x, dict) else x for name, x in call.attributes.items()}
+        operator, inputs = _bound_operator(self.plan, call), [each and self.value(each) for each in call.inputs]
         try:
             with host_node(call.name, has_body=False), np.errstate(all="ignore"):
-                result = DEFINITIONS[call.operator](*inputs, **attributes)
+                result = operator(*inputs)
         except InputError:
             raise
         except (ModelError, ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
             raise InputError(f"{self.plan.nodes[call.node]} cannot take its inputs: {error}") from None
         for slot, x in zip(call.outputs, result if isinstance(result, tuple) else (result,), strict=False):
             if slot is not None:
-                x = self.host_values[slot] = x if x is None or isinstance(x, list) else np.asarray(x, order="C")
+                x = self.host_values[slot] = x if x is None or isinstance(x, list | dict) else np.asarray(x, order="C")
                 if call.loop is None:
                     self._sequence_bound = math.inf
                 elif self._is_too_large(x, inputs):
@@ -108,13 +106,13 @@ class HostSide(ABC):
         bound shows that none can have passed the limit.
         """
         if not isinstance(result, list):
-            return result is not None and result.nbytes > limits.MAX_LOOP_BYTES
+            return _bytes_of(result) > limits.MAX_LOOP_BYTES
         self._sequence_bound += sum(x.nbytes for x in inputs if isinstance(x, np.ndarray))
         if self._sequence_bound <= limits.MAX_LOOP_BYTES:
             return False
         sequences = [each for each in self.host_values.values() if isinstance(each, list)]
-        self._sequence_bound = max(sum(x.nbytes for x in each) for each in sequences)
-        return sum(x.nbytes for x in result) > limits.MAX_LOOP_BYTES
+        self._sequence_bound = max(map(_bytes_of, sequences))
+        return _bytes_of(result) > limits.MAX_LOOP_BYTES
 
     def unbox(self, unboxing: Unboxing) -> bool:
         """Whether a host value has the expected type. If that is a tensor's, this puts the tensor in its slot."""
@@ -153,6 +151,30 @@ class HostSide(ABC):
         raise InputError(f"{self.plan.nodes[node]} cannot take its inputs: {problem}")
 
 
+_BOUND: dict[int, dict[int, Callable[..., Any]]] = {}  # by the ids of a plan, for as long as it lives, and of its call
+
+
+def _bound_operator(plan: Plan, call: HostCall) -> Callable[..., Any]:
+    """A call's definition with its attributes and its memo, which are set up at its first run."""
+    if id(plan) not in _BOUND:
+        _BOUND[id(plan)] = {}
+        weakref.finalize(plan, _BOUND.pop, id(plan), None)
+    if id(call) not in (bound := _BOUND[id(plan)]):
+        with lazy_imports():
+            from tilework.executor.host.operators import DEFINITIONS
+
+        define = DEFINITIONS[call.operator]
+        keywords = {name: array_from_json(x) if isinstance(x, dict) else x for name, x in call.attributes.items()}
+        memo: dict[str, Any] = {"memo": {}} if "memo" in (define.__kwdefaults__ or ()) else {}
+        bound[id(call)] = functools.partial(define, **keywords, **memo)
+    return bound[id(call)]
+
+
+def _bytes_of(x: Any) -> int:
+    """The bytes in a host value's arrays."""
+    return sum(map(_bytes_of, x)) if isinstance(x, list) else x.nbytes if isinstance(x, np.ndarray) else 0
+
+
 def owned(x: Any, taken: set[int]) -> Any:
     """Return a result that the caller may keep and change: a copy, if it is a view, read-only or among the `taken`.
 
@@ -160,6 +182,8 @@ def owned(x: Any, taken: set[int]) -> Any:
     """
     if isinstance(x, list):
         return [owned(each, taken) for each in x]
+    if isinstance(x, dict):
+        return dict(x)
     if x is not None and (x.base is not None or not x.flags.writeable or id(x) in taken):
         return x.copy()
     taken.add(id(x))
@@ -170,6 +194,8 @@ def borrowed(x: Any) -> Any:
     """View an input that is a host value, so that `owned` copies any result that is still the caller's array."""
     if isinstance(x, list):
         return list(map(borrowed, x))
+    if isinstance(x, dict):
+        return x  # the feeds have copied it
     if x is not None and x.dtype == dtypes.bool_:
         return np.asarray(x.view(np.uint8) != 0)
     return None if x is None else x.view()

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from tilework.core import dtypes
+from tilework.executor.host.ml import label_table
 from tilework.importer.regions.values import Guess
 from tilework.system.stored_types import dtype_named
 
@@ -47,6 +48,21 @@ def guess_results(operator: str, inputs: Sequence[Guess], attributes: Mapping[st
             return [Guess(dtypes.string, rank_plus(1)), Guess(dtypes.int64, rank)]
         case "TfIdfVectorizer":
             return [Guess(dtypes.float32, rank)]
+        case "Tokenizer":
+            return [Guess(dtypes.string, rank_plus(1))]
+        case "OneHotEncoder":
+            return [Guess(dtypes.float32, rank_plus(1))]
+        case "CategoryMapper" | "LabelEncoder" if "cats_strings" in attributes or "classes_strings" in attributes:
+            return [Guess(dtypes.int64 if dtype == dtypes.string else dtypes.string, rank)]
+        case "LabelEncoder":
+            return [Guess(label_table(**attributes)[1].dtype, rank)]
+        case "DictVectorizer":
+            return [Guess(dtype, 2)]
+        case "CastMap":
+            types = {"TO_INT64": dtypes.int64, "TO_STRING": dtypes.string}
+            return [Guess(types.get(attributes.get("cast_to", ""), dtypes.float32), 2)]
+        case "ZipMap":
+            return [Guess(is_never_tensor=True)]
         case "ImageDecoder":
             return [Guess(dtypes.uint8, 3)]
         case "NonMaxSuppression":

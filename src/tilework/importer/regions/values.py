@@ -23,7 +23,7 @@ class Guess(NamedTuple):
 
     dtype: DType | None = None
     rank: int | None = None
-    is_never_tensor: bool = False  # this one is certain: it is a sequence, or an empty optional
+    is_never_tensor: bool = False  # this one is certain: it is a sequence, a map, or an empty optional
 
     def merged(self, other: Guess) -> Guess:
         """The guess for a value that may be either. The first's fields stand, where it has them."""
