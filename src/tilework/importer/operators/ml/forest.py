@@ -1,5 +1,6 @@
 """Lowers trees, with ONNX's seven kinds of test and its missing values, to the one kind of split that the IR has."""
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -77,6 +78,13 @@ def _key_spans(values: np.ndarray, dtype: DType) -> tuple[np.ndarray, np.ndarray
     return keys + (nearest < values), keys + (nearest <= values)
 
 
+def _member_spans(members: Mapping[int, np.ndarray], dtype: DType) -> dict[int, list[tuple[int, int]]]:
+    """The `_key_spans` of each set's members, distinct and in rising order."""
+    starts, ends = _key_spans(np.concatenate([np.zeros(0), *members.values()]), dtype)
+    spans = zip(starts.tolist(), ends.tolist(), strict=True)
+    return {branch: sorted(set(itertools.islice(spans, len(values)))) for branch, values in members.items()}
+
+
 def _splits(forest: Forest, x: Tensor) -> tuple[Tensor, Splits]:
     """Turn each branch into the split of the same number, and compute the keys of the columns that those read.
 
@@ -93,13 +101,13 @@ def _splits(forest: Forest, x: Tensor) -> tuple[Tensor, Splits]:
     read = read if read.size else np.zeros(1, np.int64)  # even a walk that has ended loads a key
 
     splits = Splits(columns, bounds, children)
-    sets = {branch: _key_spans(np.unique(values), x.dtype) for branch, values in forest.members.items()}
+    sets = _member_spans(forest.members, x.dtype)
     for branch in np.flatnonzero(is_search).tolist():
         false, true = forest.children[branch].tolist()
         inside, outside = (false, true) if modes[branch] == NEQ else (true, false)
         spans = [(0, 1, true if forest.missing_is_true[branch] else false)]
-        for start, end in zip(*sets.get(branch, ([starts[branch]], [ends[branch]])), strict=True):
-            spans += [(int(start), int(end), inside)] if start < end else []
+        equal = sets.get(branch, [(int(starts[branch]), int(ends[branch]))])
+        spans += [(start, end, inside) for start, end in equal if start < end]
         splits.search(columns[branch], *steps_of(spans, outside), replacing=branch)
     return keys_of(x.take(constant(read // 2), 1), read % 2 == 1), splits
 
