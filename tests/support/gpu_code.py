@@ -12,8 +12,9 @@ import onnx
 from onnx.reference import ReferenceEvaluator
 
 import tilework.kernels
+from ml_models import listed, predictions, random_tree
 from planned_steps import scheduled
-from small_models import model_of, softmax
+from small_models import attributes, model_of, softmax
 from tilework.backends.gpu.backend import describe
 from tilework.backends.gpu.lower import GpuSource, lower
 from tilework.compiler.codegen import generate_code
@@ -131,6 +132,31 @@ def _block_matmul() -> Case:
     return Case(body, feeds, constants, {"x": ("rows",)}, answer.astype(np.float32))
 
 
+def _trees() -> Case:
+    """They are deep enough for the kernel to check whether its walks have ended."""
+    random = np.random.default_rng(1)
+    x = random.normal(size=(37, 4)).astype(np.float32)
+    trees = [
+        random_tree(random, 9, 4, x[0], lambda: {0: random.normal(), 2: 1}, ("LEQ", "EQ"), stops=0.4) for _ in range(3)
+    ]
+    body = f"y = ai.onnx.ml.TreeEnsembleRegressor{attributes(n_targets=3, **listed(trees))}(x)".replace("'", '"')
+    return Case(body, {"x": x}, named={"x": ("rows",)}, answer=predictions(trees, x, 3).astype(np.float32))
+
+
+def _coupling() -> Case:
+    """A support vector machine of two classes, whose decision is its input."""
+    machine = attributes(
+        classlabels_ints=[0, 1],
+        vectors_per_class=[1, 0],
+        support_vectors=[1.0],
+        coefficients=[1.0],
+        rho=[0.0],
+        prob_a=[-1.0],
+        prob_b=[0.0],
+    )
+    return Case(f"label, y = ai.onnx.ml.SVMClassifier{machine}(x)", {"x": np.float32([[-2], [0], [1.5]])})
+
+
 # No ONNX model has these, so only `tilework.llm` runs them.
 LANGUAGE_MODEL_KERNELS = {"block_rows", "paged_attention", "paged_write"}
 
@@ -192,6 +218,8 @@ CASES = {
         {"x": _random(np.float32, 3, 1001), "z": _random(np.float32, 1001) + np.float32(9)},
     ),
     "block_matmul": _block_matmul(),
+    "trees": _trees(),
+    "coupling": _coupling(),
 }
 # For an interpreter. A matmul still has several warps, and iterations enough to use each buffer again.
 TINY_CASES = CASES | {
