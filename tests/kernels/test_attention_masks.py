@@ -212,3 +212,15 @@ def test_a_single_query_with_long_and_ragged_heads(heads, depth, width, dtype, o
         one = many | {"q": many["q"][:, :, :1]}
         np.testing.assert_array_equal(run(one)["y"], run(many)["y"][:, :, :1])
         assert_matches(run(one)["y"], evaluate(import_model(model), one)["y"], dtype)
+
+
+def test_the_code_for_a_single_query_does_not_grow_with_the_width_of_the_values(tmp_path, monkeypatch):
+    def code_size(width):
+        feeds = {"q": sample((1, 2, 1, 8)), "k": sample((1, 2, 5, 8)), "v": sample((1, 2, 5, width))}
+        model = make("y = Attention(q, k, v)", feeds, {}, 24)
+        monkeypatch.setenv("TILEWORK_DUMP", str(tmp_path / str(width)))
+        found = tw.compile(model, device="cpu").run(feeds)["y"]
+        assert_matches(found, evaluate(import_model(model), feeds)["y"], np.float32)
+        return sum(each.stat().st_size for each in (tmp_path / str(width)).rglob("*.ll"))
+
+    assert 0 < code_size(8192 + 3) < 1.5 * code_size(1024 + 3)

@@ -58,7 +58,7 @@ def key_products(queries: Array, own_keys: Array, keys: Tile, LANES: constexpr) 
 
 
 @jit
-def add_weighted(
+def add_columns(
     result: Array,
     own_values: Array,
     weights: Array,
@@ -67,24 +67,37 @@ def add_weighted(
     decay: Tile,
     visibility: Any,
     S: constexpr,
-    T: constexpr,
+    column: Index,
+    COLUMNS: constexpr,
 ) -> None:
-    """Scale `result` [head, width] by `decay`, and add the weighted values of `count` keys from `start` on.
+    """Scale a tile of `result` [head, width] by `decay`, and add the weighted values of `count` keys from `start` on.
 
     With `visibility`, a value is added only for the heads that see its key, since a weight of 0 would pass a NaN on.
     """
-    width = own_values.shape[1]
-    for column in tl.static_range(0, width, T.columns):
-        columns = min(T.columns, width - column)
-        acc = result.load([0, column], [T.heads, columns]) * decay
-        for key in range(count):
-            values = own_values.load([start + key, column], [1, columns], inside=True)
-            added = tl.dot(guarded(weights.load([0, key], [T.heads, 1]), S), values, acc)
-            if visibility is None:
-                acc = added
-            else:
-                acc = tl.where(sees_keys(start + key + tl.zeros([1, 1], tl.int32), *visibility), added, acc)
-        result.store([0, column], acc)
+    heads = result.shape[0]
+    acc = result.load([0, column], [heads, COLUMNS], inside=True) * decay
+    for key in range(count):
+        values = own_values.load([start + key, column], [1, COLUMNS], inside=True)
+        added = tl.dot(guarded(weights.load([0, key], [heads, 1]), S), values, acc)
+        if visibility is None:
+            acc = added
+        else:
+            acc = tl.where(sees_keys(start + key + tl.zeros([1, 1], tl.int32), *visibility), added, acc)
+    result.store([0, column], acc, inside=True)
+
+
+@jit
+def add_weighted(
+    operands: tuple[Array, Array, Array, Index, Tile, Tile], visibility: Any, S: constexpr, T: constexpr
+) -> None:
+    """Call `add_columns` on all columns. `operands` are its first arguments."""
+    width = operands[0].shape[1]
+    tail = width % T.columns
+    if width > tail:
+        for column in range(0, width - tail, T.columns):
+            add_columns(*operands, visibility, S, column, T.columns)
+    if tail:
+        add_columns(*operands, visibility, S, width - tail, tail)
 
 
 @jit
@@ -153,8 +166,8 @@ def attend_single(
 
             operands = result, own_values, scores, start, count, guarded(decay, S)
             if hides_some:
-                add_weighted(*operands, visibility, S, T)
+                add_weighted(operands, visibility, S, T)
             else:
-                add_weighted(*operands, None, S, T)
+                add_weighted(operands, None, S, T)
 
     out.store([heads, first, 0], result.load([0, 0], result.shape) * row_scale(total, has_key, S))
