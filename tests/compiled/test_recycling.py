@@ -24,6 +24,7 @@ def negated(model, value, size=LARGE):
 
 
 def test_a_result_that_grows_takes_the_memory_of_the_last(model):
+    negated(model, 1, LARGE - 200)
     address = negated(model, 1).ctypes.data
     other = np.ones(LARGE * 9 // 8 + 18, np.float32)  # it would get that memory from the C library
     for size in range(LARGE, LARGE + 1000, 200):

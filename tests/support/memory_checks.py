@@ -122,3 +122,42 @@ run(model, 300 << 10)
 run(model, 310 << 10)
 """
     _in_a_process(code, _wide_inside())
+
+
+def _wide_results() -> onnx.ModelProto:
+    """Each of its two results takes 1 MB for every 1024 rows."""
+    return build("(float[n,1] x) => (y, z) { y = Add(x, a) z = Mul(x, a) }", a=floats(256))
+
+
+def check_results_that_fit_the_cap_are_made_and_those_that_do_not_are_freed() -> None:
+    code = """
+import gc
+model = tw.compile(sys.argv[1], threads=1)
+run(model, 1)
+gc.disable()
+before = megabytes("VmSize")
+allow(168)
+run(model, 80 << 10)
+try:
+    run(model, 100 << 10)
+except MemoryError:
+    pass
+else:
+    assert False
+assert megabytes("VmSize") < before + 70, "the failed run's first result is still held"
+"""
+    _in_a_process(code, _wide_results())
+
+
+def check_a_result_that_outlives_its_model_keeps_only_its_own_memory() -> None:
+    code = """
+model = tw.compile(sys.argv[1], threads=1)
+kept = model.run({"x": np.ones((1024, 1), np.float32)})
+before = megabytes("VmSize")
+large = model.run({"x": np.ones((40 << 10, 1), np.float32)})
+del large["y"]
+model.close()
+del large
+assert megabytes("VmSize") < before + 20
+"""
+    _in_a_process(code, _wide_results())

@@ -45,7 +45,10 @@ def raise_if_out_of_memory(error: BaseException) -> None:
     """
     if is_out_of_memory(error):
         if isinstance(error, MemoryError | DeviceError):
-            raise error
+            try:
+                raise error
+            finally:
+                del error  # its traceback holds this frame, and that cycle would keep all the failed work's memory
         raise MemoryError(_first_cause(error)) from error
 
 

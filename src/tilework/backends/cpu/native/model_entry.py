@@ -17,7 +17,7 @@ from tilework.backends.cpu.native.driver import (
     take_input,
     write_output_shape,
 )
-from tilework.backends.cpu.native.recycling import SMALLEST_RECYCLED, SetHandler, new_recycler
+from tilework.backends.cpu.native.recycling import SMALLEST_RECYCLED, SetHandler, handler_of, new_owner
 from tilework.backends.cpu.native.tensors import MOST_AXES, Tensor
 from tilework.backends.cpu.native.types import NULL, FixedArray, Ptr, UInt8, native, structure
 from tilework.runtime.driver import Pause
@@ -52,7 +52,7 @@ class Entry(ctypes.Structure):
     array_type: OwnedObject
     new_array: OwnedObject  # `numpy.empty`
     set_handler: SetHandler  # chooses the allocator that it uses
-    recyclers: OwnedObject  # a list with one for each result, or None until that is first large
+    recyclers: OwnedObject  # a list with the owner of one for each result, or None until that is first large
     recycled_bytes: int  # of this run's large results
     dtype_name: OwnedObject  # the string "dtype"
 
@@ -191,13 +191,13 @@ def _empty(entry: Entry, number: int, sizes: Object) -> Object:
 @native
 def _recycled(entry: Entry, number: int, sizes: Object) -> Object:
     """Make an array as `_empty` does, with this result's recycler as its allocator."""
-    recycler = py.PyList_GetItem(entry.recyclers, number)
-    if recycler == py.NONE:
-        recycler = new_recycler()
-        if not recycler:
+    owner = py.PyList_GetItem(entry.recyclers, number)
+    if owner == py.NONE:
+        owner = new_owner()
+        if not owner:
             return NULL
-        py.PyList_SetItem(entry.recyclers, number, recycler)
-    usual = entry.set_handler(recycler)
+        py.PyList_SetItem(entry.recyclers, number, owner)
+    usual = entry.set_handler(handler_of(owner))
     if not usual:
         return NULL
     array = _empty(entry, number, sizes)

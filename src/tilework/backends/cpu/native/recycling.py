@@ -4,6 +4,9 @@ The C library gives a long run of freed memory back to the system. A model with 
 cache, would then take a page fault for each of their pages in every run, which costs more than writing them. So each
 result has a *recycler*, which keeps the memory of the last such array that was dropped. Arrays still own their data.
 
+Each array keeps its recycler alive. So an execution context holds a recycler through an *owner*, whose end stops the
+recycling: an array that outlives the context must not keep the memory of others.
+
 NumPy calls these functions with the GIL held.
 """
 
@@ -21,7 +24,7 @@ from tilework.system.capsules import capsule_pointer
 SMALLEST_RECYCLED = 64 << 10  # bytes
 _SMALLEST_HUGE = 4 << 20  # bytes; from here on NumPy's own allocator asks for huge pages too
 _HEADER = 64  # bytes before an array's data, which hold the size of the whole block
-_HEADROOM = 8  # a new block is larger by this fraction, for a result that grows from run to run
+_HEADROOM = 8  # once a result has grown from one run to the next, a new block is larger by this fraction
 _SLACK = 2  # a block serves an array that is up to this many times smaller
 _SET_HANDLER = 304  # the place of `PyDataMem_SetHandler` in the table of NumPy's C API
 
@@ -30,7 +33,7 @@ SetHandler = FunctionPtr[[Object], Object]
 
 @structure
 class Recycler(ctypes.Structure):
-    """NumPy's `PyDataMem_Handler`, version 1, and then a field of our own. Its `context` points to itself."""
+    """NumPy's `PyDataMem_Handler`, version 1, and then fields of our own. Its `context` points to itself."""
 
     name: Annotated[FixedArray[UInt8], 127]
     version: UInt8
@@ -40,6 +43,8 @@ class Recycler(ctypes.Structure):
     realloc: FunctionPtr[[Ptr[Any], Ptr[Any], int], Ptr[Any]]
     free: FunctionPtr[[Ptr[Any], Ptr[Any], int], None]
     spare: Ptr[int]  # a block that no array uses, or null
+    last_size: int  # of the latest array, or 0
+    has_owner: bool
 
 
 def set_handler_address() -> int:
@@ -49,14 +54,31 @@ def set_handler_address() -> int:
 
 
 @native
-def new_recycler() -> Object:
-    """Return a recycler in the capsule that NumPy takes. Each of its arrays keeps that alive."""
+def new_owner() -> Object:
+    """Make a recycler, and return its owner: a capsule that holds a reference to the handler."""
+    handler = _new_handler()
+    if not handler:
+        return NULL
+    owner = py.PyCapsule_New(handler, b"owner", FunctionPtr[[Object], None](_disown))
+    if not owner:
+        py.Py_DecRef(handler)
+    return owner
+
+
+@native
+def handler_of(owner: Object) -> Object:
+    """Borrow an owner's recycler, in the capsule that NumPy takes."""
+    return Object(py.PyCapsule_GetPointer(owner, b"owner"))
+
+
+@native
+def _new_handler() -> Object:
     made = Ptr[Recycler](system.calloc(1, size_of(Recycler)))
     if not made:
         return py.PyErr_NoMemory()
     recycler = made[0]
     system.strcpy(recycler.name, b"tilework")
-    recycler.version, recycler.context = 1, made
+    recycler.version, recycler.context, recycler.has_owner = 1, made, True
     recycler.malloc = FunctionPtr[[Ptr[Any], int], Ptr[Any]](_allocate)
     recycler.calloc = FunctionPtr[[Ptr[Any], int, int], Ptr[Any]](_allocate_zeros)
     recycler.realloc = FunctionPtr[[Ptr[Any], Ptr[Any], int], Ptr[Any]](_reallocate)
@@ -68,22 +90,30 @@ def new_recycler() -> Object:
 
 
 @native
-def _destroy(capsule: Object) -> None:
-    recycler = Ptr[Recycler](py.PyCapsule_GetPointer(capsule, b"mem_handler"))
-    _replace_spare(recycler[0], NULL)
-    system.free(recycler)
+def _disown(owner: Object) -> None:
+    handler = handler_of(owner)
+    recycler = Ptr[Recycler](py.PyCapsule_GetPointer(handler, b"mem_handler"))[0]
+    recycler.has_owner = False
+    _replace_spare(recycler, NULL)
+    py.Py_DecRef(handler)
+
+
+@native
+def _destroy(handler: Object) -> None:
+    system.free(py.PyCapsule_GetPointer(handler, b"mem_handler"))
 
 
 @native
 def _allocate(context: Ptr[Any], size: int) -> Ptr[Any]:
     recycler, needed = Ptr[Recycler](context)[0], _HEADER + size
-    block = recycler.spare
+    block, is_growing = recycler.spare, 0 < recycler.last_size < size
+    recycler.last_size = size
     if block and needed <= block[0] <= _SLACK * needed:
         recycler.spare = NULL
     else:
         _replace_spare(recycler, NULL)  # the old one goes first, since the two may not fit together
-        block = _new_block(needed + needed // _HEADROOM)
-        if not block:
+        block = _new_block(needed + needed // _HEADROOM if is_growing else needed)
+        if is_growing and not block:
             block = _new_block(needed)
     return Ptr[Any](block) + _HEADER if block else NULL
 
@@ -105,8 +135,11 @@ def _reallocate(context: Ptr[Any], old: Ptr[Any], size: int) -> Ptr[Any]:
 
 @native
 def _keep(context: Ptr[Any], data: Ptr[Any], size: int) -> None:
-    if data:
-        _replace_spare(Ptr[Recycler](context)[0], Ptr[int](data - _HEADER))
+    recycler = Ptr[Recycler](context)[0]
+    if data and recycler.has_owner:
+        _replace_spare(recycler, Ptr[int](data - _HEADER))
+    elif data:
+        system.free(data - _HEADER)
 
 
 @native
