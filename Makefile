@@ -33,7 +33,7 @@ toolchains: .venv/has-gpu
 	PYTHON=$(abspath $(BIN))/python scripts/toolchains.sh
 
 # Downloads models and PyTorch, and installs the package into fresh environments.
-test-models: .venv/has-models
+test-models: .venv/has-optimum
 	$(BIN)/pytest tests/models tests/test_packaging.py tests/test_lowest_versions.py
 
 lint: .venv/has-dev
@@ -52,6 +52,7 @@ bench: .venv/has-models
 	$(BIN)/python benchmarks/trees.py
 	$(BIN)/python benchmarks/language.py
 	$(BIN)/python benchmarks/torch_compile.py
+	$(BIN)/python benchmarks/binding.py
 	$(BIN)/python benchmarks/contention.py
 
 $(BIN)/python:
@@ -73,4 +74,12 @@ $(BIN)/python:
 .venv/has-models: .venv/has-dev
 	$(INSTALL) --editable '.[models]'
 	$(INSTALL) --no-deps openvino
+	@touch $@
+
+# optimum needs an older transformers. Its environment holds only that, and finds PyTorch and the rest in the outer one.
+.venv/has-optimum: .venv/has-models
+	$(BIN)/python -m venv --clear --without-pip .venv/optimum
+	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
+	    > "$$(.venv/optimum/bin/python -c 'import site; print(site.getsitepackages()[0])')/outer.pth"
+	.venv/optimum/bin/python -m pip install --quiet --no-warn-conflicts 'optimum-onnx==0.1.*' 'sentence-transformers==5.*'
 	@touch $@

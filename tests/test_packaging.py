@@ -48,6 +48,11 @@ def test_type_checkers_are_told_of_its_annotations(installed):
     assert len(list(installed.parent.glob("lib/*/site-packages/tilework/py.typed"))) == 1
 
 
+def test_a_program_finds_onnxruntime_installed_where_it_is_not(installed, tmp_path):
+    script = "import importlib.metadata as m, onnxruntime as ort; print(m.version('onnxruntime') == ort.__version__)"
+    assert call(installed / "python", "-m", "tilework.compat.onnxruntime", "-c", script, cwd=tmp_path) == "True\n"
+
+
 def test_demo_reads_the_digits(tilework):
     accuracies = re.findall(r"([\d.]+)%", tilework("demo").partition("Hottest")[0])
     assert len(accuracies) == 2

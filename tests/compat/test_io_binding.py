@@ -412,6 +412,28 @@ def test_grouped_query_attention_shares_its_past_and_present(place, compilations
         place.run(session, *bound)
 
 
+def test_a_present_that_a_run_has_allocated_grows_when_it_is_bound_as_the_past():
+    model, names = attention_model(np.float32, FROM_DATA)
+    session, row = Place("cpu").session(model), floats(1, 1, 16)
+    binding, pasts = session.io_binding(), [OrtValue.ortvalue_from_numpy(floats(1, 2, 0, 8))] * 4
+    for name in names:
+        binding.bind_output(f"present_{name}")
+    for step in range(3):
+        for name, x in {
+            "q": floats(1, 1, 32),
+            "k": row + step,
+            "v": row,
+            "last": i32([step]),
+            "mask": i64([[1]]),
+        }.items():
+            binding.bind_cpu_input(name, x)
+        for name, past in zip(names, pasts, strict=True):
+            binding.bind_ortvalue_input(f"past_{name}", past)
+        session.run_with_iobinding(binding)
+        pasts = binding.get_outputs()
+    assert_array_equal(pasts[0].numpy(), row.reshape(1, 2, 1, 8) + f32([[0], [1], [2]]))
+
+
 def test_a_run_allocates_nothing_of_the_size_of_its_cache():
     place, (model, names) = Place("cpu"), attention_model(np.float32, FROM_DATA)
     session, caches = place.session(model), {x: place.value(np.zeros((1, 2, 50_000, 8), np.float32)) for x in names}

@@ -108,7 +108,9 @@ class IOBinding:
         backend = model._backend
         buffers = {name: x for name, (x, _, _) in self._outputs.items() if x.is_tensor() and _has_numbers(x._value)}
         if self._placement is None or self._placement[0] is not backend:
-            self._placement = backend, place_outputs(self._inputs, buffers, caches, backend)
+            # A buffer that a run has allocated is no cache, even once it is an input too, since it may have to grow.
+            given = {name: past for name, past in caches.items() if name in buffers and self._outputs[name].is_given}
+            self._placement = backend, place_outputs(self._inputs, buffers, given, backend)
         direct, states = self._placement[1]
         into: dict[str, Any] = {name: buffers[name]._value for name in direct}
         feeds = {name: x._value for name, x in self._inputs.items()}
