@@ -79,9 +79,9 @@ def place(request, monkeypatch):
 
 
 @pytest.fixture
-def compilations(monkeypatch, tmp_path):
-    """What has been compiled, with an empty cache."""
-    monkeypatch.setenv("TILEWORK_CACHE", str(tmp_path))
+def compilations(monkeypatch):
+    """The blocks that have been compiled. None comes from the cache."""
+    monkeypatch.setattr("tilework.executor.plan_cache.load_block", lambda *_: None)
     found, compile_plan = [], driver.compile_plan
     monkeypatch.setattr(driver, "compile_plan", lambda *given: found.append(compile_plan(*given)) or found[-1])
     return found
@@ -406,7 +406,6 @@ def test_grouped_query_attention_shares_its_past_and_present(place, compilations
             assert np.isnan(cache.numpy()[:, :, length:]).all()
     (updating,) = (each for each in compilations if each.graph.states)
     assert (len(updating.graph.states), place.copies) == (4, [])
-    # The CPU's attention reads float32, so it widens a float16 cache into a temporary of another size.
     assert writes_only_rows(updating)
     with pytest.raises(RuntimeError, match="shared cache"):
         place.run(session, *bound)
