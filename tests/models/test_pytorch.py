@@ -243,6 +243,33 @@ def test_graph_breaks_and_sizes_from_data():
         assert_close(fast(x), function(x))
 
 
+def test_attention_with_shared_heads_and_a_query_that_sees_no_key():
+    def function(x, mask):
+        attend = functional.scaled_dot_product_attention
+        shared = attend(x, x[:, :2], x[:, :2], is_causal=True, enable_gqa=True)
+        return attend(x, x, x, attn_mask=mask), attend(x, x, x, attn_mask=mask.float().log()), shared
+
+    x, mask = torch.randn(2, 4, 5, 8), torch.ones(5, 5).tril(-1).bool()
+    assert_close(compiled(function)(x, mask), function(x, mask))
+
+
+def test_arguments_that_the_exporter_ignores_are_refused():
+    x = torch.randn(1, 1, 7, 7)
+    with pytest.raises(tw.ModelError, match="divisor_override"):
+        tw.compile(nn.AvgPool2d(2, divisor_override=3).eval(), example=x)
+    with pytest.raises(BackendCompilerFailed, match=r"scale_factor=0\.5"):
+        compiled(lambda x: functional.interpolate(x, scale_factor=0.5, mode="bilinear", antialias=True))(x)
+
+
+def test_a_graph_is_recorded_with_the_names_of_its_variables(monkeypatch, tmp_path):
+    monkeypatch.setenv("TILEWORK_RECORD", str(tmp_path))
+    expected = compiled(module := Network().eval())(IDS)
+    (record,) = tmp_path.iterdir()
+    feeds = dict(np.load(record / "requests/0.npz"))
+    np.testing.assert_equal(feeds, {"ids": IDS.numpy(), "words_weight": module.words.weight.numpy()})
+    assert_close(only_result(tw.compile(record / "model.onnx"), **feeds), expected)
+
+
 def test_bfloat16_and_options():
     module, x = nn.Linear(16, 8).bfloat16(), torch.randn(2, 16).bfloat16()
     torch.testing.assert_close(compiled(module, options={"threads": 1})(x), module(x))

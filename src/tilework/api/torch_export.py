@@ -17,6 +17,7 @@ from typing import Any
 import onnx
 import torch
 
+from tilework.api.torch_fidelity import faithful_model
 from tilework.core.errors import InputError, ModelError, TileworkError
 from tilework.executor.model_source import ModelSource
 from tilework.importer.element_types import element_type
@@ -32,46 +33,38 @@ def exported_source(given: Any, example: Any) -> ModelSource:
     name = type(given).__name__
     subject = f"the module {name}" if isinstance(given, torch.nn.Module) else f"an {name}"
     if isinstance(given, torch.nn.Module):
-        program = to_onnx(given, subject, *_arguments(example))
+        program = to_onnx(given, subject, **_arguments(example))
     elif not isinstance(given, torch.export.ExportedProgram | torch.onnx.ONNXProgram):
         raise InputError(f"a model of PyTorch's is a torch.nn.Module, an ExportedProgram or an ONNXProgram, not {name}")
     elif example is not None:
         raise InputError(f"example is only for a torch.nn.Module, and an {name} has its shapes already")
     else:
         program = given if isinstance(given, torch.onnx.ONNXProgram) else to_onnx(given, subject)
-    if program.exported_program is not None:
-        _refuse_state(program.exported_program.graph_signature)
-    return source_of(program.model_proto, subject)
+    return source_of(faithful_model(program), subject)
 
 
-def _arguments(example: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """Split `example` into the positional and the keyword arguments of a module's call."""
+def _arguments(example: Any) -> dict[str, Any]:
+    """Turn `example` into the exporter's `args` or `kwargs`."""
     if isinstance(example, Mapping):
-        return (), dict(example)
+        return {"kwargs": dict(example)}
     if isinstance(example, torch.Tensor):
-        return (example,), {}
+        return {"args": (example,)}
     if isinstance(example, tuple | list):
-        return tuple(example), {}
+        return {"args": tuple(example)}
     found = "none was given" if example is None else f"not {type(example).__name__}"
     raise InputError(f"a torch.nn.Module needs a tuple or dict of tensors, as in example=(x,); {found}")
 
 
-def _refuse_state(signature: Any) -> None:
-    """Refuse a model that writes to its own tensors, since the exporter drops those writes without a word."""
-    if written := [*signature.buffers_to_mutate.values(), *signature.parameters_to_mutate.values()]:
-        raise ModelError(
-            f"the module changes its own {written[0]!r} in each call, which a compiled model cannot do\n"
-            'hint: call module.eval() first, or use torch.compile(module, backend="tilework"), which keeps such state'
-        )
+def to_onnx(model: Any, subject: str, **options: Any) -> Any:
+    """Export a module or an `ExportedProgram` as an `ONNXProgram`, with `torch.onnx.export`'s `options`.
 
-
-def to_onnx(model: Any, subject: str, arguments: tuple[Any, ...] = (), keywords: dict[str, Any] | None = None) -> Any:
-    """Export a module or an `ExportedProgram` as an `ONNXProgram`. `subject` names it in the log and in errors."""
+    `subject` names it in the log and in errors.
+    """
     if not find_spec("onnxscript"):
         raise TileworkError("PyTorch needs onnxscript to export a model\nhint: pip install 'tilework[torch]'")
     try:
         with logged_compile(subject, "PyTorch's models go through ONNX", "exported"), _quiet_exporter(), lazy_imports():
-            return torch.onnx.export(model, arguments, kwargs=keywords, dynamo=True, verbose=False)
+            return torch.onnx.export(model, dynamo=True, verbose=False, **options)
     except Exception as error:  # it runs the user's `forward`, which may raise anything
         raise_if_out_of_memory(error)
         cause: BaseException = error

@@ -20,6 +20,7 @@ from tilework.executor.signature import nearest_hint
 _OPTIONS = ("device", "threads", "precision", "winograd", "plugins")  # those of `tilework.compile`
 # Operators that the exporter gets wrong, so they are spelled out first. It takes any batch norm to be in eval mode.
 _MISTRANSLATED = (torch.ops.aten._native_batch_norm_legit_functional, torch.ops.aten._native_batch_norm_legit)
+_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 
 
 def compile_graph(
@@ -35,11 +36,20 @@ def compile_graph(
         return _refuse_gradients  # Dynamo guards on the gradient mode, so a call under `no_grad` gets its own graph
 
     def compile_functional(functional: Any, _: Sequence[Any]) -> CompiledGraph:
-        return CompiledGraph(export_graph(functional), given)
+        return CompiledGraph(export_graph(functional, graph), given)
 
-    backend = aot_autograd(fw_compiler=compile_functional, decompositions=get_decompositions(_MISTRANSLATED))
+    decompositions = {**get_decompositions(_MISTRANSLATED), _ATTENTION: _repeat_shared_heads}
+    backend = aot_autograd(fw_compiler=compile_functional, decompositions=decompositions)
     compiled: Callable[..., Any] = backend(graph, example_inputs)
     return compiled
+
+
+def _repeat_shared_heads(query: Any, key: Any, value: Any, *arguments: Any, **keywords: Any) -> Any:
+    """Give each head of a grouped-query attention its own keys, which the exporter takes for granted."""
+    if key.shape[1] == query.shape[1]:
+        return NotImplemented
+    key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
+    return _ATTENTION(query, key, value, *arguments, **keywords)
 
 
 def _needs_gradients(graph: Any) -> bool:

@@ -4,11 +4,13 @@ The graph keeps Dynamo's own symbolic sizes. So whatever the exporter assumes ab
 guards, and a call that breaks the assumption gets another graph.
 """
 
+import re
 from dataclasses import dataclass, replace
 from typing import Any
 
 import onnx
 import torch
+from torch._functorch._aot_autograd.descriptors import PlainAOTInput
 from torch._guards import TracingContext, tracing
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.export import ExportedProgram, ModuleCallEntry, ModuleCallSignature
@@ -17,9 +19,11 @@ from torch.fx.experimental.symbolic_shapes import optimization_hint
 from torch.utils import _pytree as pytree
 
 from tilework.api.torch_export import to_onnx
+from tilework.api.torch_fidelity import faithful_model
 from tilework.core.errors import InputError, ModelError
 
 aten = torch.ops.aten
+_DYNAMO_WORDS = re.compile(r"^[lg]_(self_|kwargs_)?|(?<=_)(modules|parameters|buffers)_|_+$")
 
 
 @dataclass(frozen=True)
@@ -44,8 +48,8 @@ class ExportedGraph:
     results: list[Result]
 
 
-def export_graph(module: Any) -> ExportedGraph:
-    """Export the graph that AOTAutograd is compiling, which is used up."""
+def export_graph(module: Any, captured: Any) -> ExportedGraph:
+    """Export the graph that AOTAutograd is compiling, which is used up. It was made from Dynamo's graph `captured`."""
     graph, metadata = module.graph, TracingContext.get().fw_metadata
     subject = f"torch.compile's graph {torch._guards.CompileContext.current_compile_id()}"
     places = {node: at for at, node in enumerate(graph.find_nodes(op="placeholder"))}
@@ -63,7 +67,7 @@ def export_graph(module: Any) -> ExportedGraph:
     steady = set(metadata.static_input_indices) - set(metadata.mutated_inp_runtime_indices)
     is_weight = {node: places[node] in steady and _gains_as_constant(node) for node in inputs if node in places}
     described = [_result(x) for x in returned]
-    model = _to_model(module, inputs, outputs, subject) if outputs else None
+    model = _to_model(module, inputs, outputs, subject, captured.graph) if outputs else None
     # The exporter keeps the order of inputs and outputs, but not always their names.
     names = dict(zip(inputs, (each.name for each in model.graph.input), strict=True)) if model else {}
     renamed = {x.name: each.name for x, each in zip(outputs, model.graph.output, strict=True)} if model else {}
@@ -155,7 +159,19 @@ def _result(returned: Any) -> Result:
     return Result(returned.name, axis_order=None if list(order) == sorted(order) else order)
 
 
-def _to_model(module: Any, inputs: list[Any], outputs: list[Any], subject: str) -> onnx.ModelProto:
+def _name_inputs(model: Any, inputs: list[Any], captured: Any) -> None:
+    """Name the ONNX inputs after the user's variables, as in `input_ids`, for errors and for recorded requests."""
+    variables = [_DYNAMO_WORDS.sub("", node.name) for node in captured.find_nodes(op="placeholder")]
+    by_origin = {PlainAOTInput(at): name for at, name in enumerate(variables)}
+    taken = {each.name for node in model.graph.all_nodes() for each in node.outputs}
+    taken |= {each.name for each in model.graph.inputs} | set(model.graph.initializers)
+    for node, value in zip(inputs, model.graph.inputs, strict=True):
+        if (name := by_origin.get(node.meta.get("desc"))) and name not in taken:
+            value.name = name
+            taken.add(name)
+
+
+def _to_model(module: Any, inputs: list[Any], outputs: list[Any], subject: str, captured: Any) -> onnx.ModelProto:
     def argument(node: Any) -> Any:
         is_tensor = isinstance(node.meta["val"], torch.Tensor)
         return (signatures.TensorArgument if is_tensor else signatures.SymIntArgument)(node.name)
@@ -168,5 +184,6 @@ def _to_model(module: Any, inputs: list[Any], outputs: list[Any], subject: str) 
     calls = [ModuleCallEntry("", ModuleCallSignature([], [], *trees))]
     with tracing(None), unset_fake_temporarily():  # the exporter traces by itself
         program = ExportedProgram(module, module.graph, signature, {}, {}, calls)
-        model: onnx.ModelProto = to_onnx(program, subject).model_proto
-    return model
+        exported = to_onnx(program, subject)
+    _name_inputs(exported.model, inputs, captured)
+    return faithful_model(exported)
