@@ -12,8 +12,10 @@ import torch
 from torch import nn
 from torch._dynamo.exc import BackendCompilerFailed
 from torch.nn import functional
+from transformers import AutoModel
 
 import tilework as tw
+import zoo
 from manual import run_python
 from tilework.compat.pytorch.checksums import Checksums
 
@@ -126,6 +128,16 @@ def test_one_compile_serves_every_shape(built):
     assert built() == 1
 
 
+def test_minilm_as_transformers_has_it(built):
+    module = AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2", num_hidden_layers=1).eval()
+    fast = compiled(module, dynamic=True)
+    for shape in [(3, 20), (5, 77), (2, 2)]:
+        tokens = {name: torch.from_numpy(x) for name, x in zoo.tokens(*shape).items()}
+        tokens["attention_mask"][0, -1] = 0
+        assert_close(dict(fast(**tokens)), dict(module(**tokens)))
+    assert built() == 1
+
+
 def test_a_branch_on_a_size_and_integer_arguments_are_followed():
     def function(x, start):
         y = x[start:] * start if len(x) > 5 else x - len(x)
@@ -156,6 +168,7 @@ def test_no_change_to_a_weight_is_missed(monkeypatch, built):
         lambda: module.load_state_dict(Network().state_dict()),
         lambda: setattr(weight, "data", torch.randn(8, 8)),
         lambda: module.scale.data.add_(1),
+        lambda: torch.utils.swap_tensors(module.norm.bias, nn.Parameter(torch.randn(8))),
         lambda: module.load_state_dict(Network().state_dict(), assign=True),
         lambda: setattr(module.layer, "bias", nn.Parameter(torch.randn(8))),
     ]
@@ -223,13 +236,14 @@ def test_changes_to_inputs_and_buffers_are_written_back(built):
 def test_layouts_and_aliases_are_as_in_eager_mode():
     def function(x):
         y = x + 1
-        return y, y[:, 1:], y.permute(0, 2, 3, 1).view(-1), x[0]
+        return y, y[:, 1:], y.permute(0, 2, 3, 1).view(-1), x[0], *(2 * x).split(2, dim=2), y
 
     x = torch.randn(2, 3, 4, 5).contiguous(memory_format=torch.channels_last)
+    torch._dynamo.mark_dynamic(x, 3)
     results, expected = compiled(function)(x), function(x)
     torch.testing.assert_close(results, expected, check_stride=True)
     results[0].zero_()
-    assert not results[1].any()
+    assert not any(results[at].any() for at in (1, 2, -1))
     assert results[3].data_ptr() == x.data_ptr()
 
 

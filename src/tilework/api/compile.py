@@ -24,6 +24,8 @@ from tilework.system.progress import Progress, silent
 from tilework.system.shortage import memory_errors
 
 if TYPE_CHECKING:
+    from concurrent.futures import Future
+
     from tilework.executor.requests import Pending
 
 _GPU_REQUESTS = 2  # one request's copies overlap another's kernels
@@ -120,8 +122,13 @@ class RecordingModel(ReportingModel):
 
     def submit(self, feeds: Mapping[str, Any], timeout: float | None = None) -> "Pending[dict[str, Any]]":
         future = super().submit(feeds, timeout)
-        if copy := self.recorder.copy_of(self.inputs, feeds):  # now, since the caller may reuse the arrays
-            future.add_done_callback(lambda done: done.cancelled() or done.exception() or self.recorder.save(copy))
+        copy = self.recorder.copy_of(self.inputs, feeds)  # now, since the caller may reuse the arrays
+
+        def save(done: "Future[dict[str, Any]]") -> None:
+            if not done.cancelled() and done.exception() is None:
+                self.recorder.save(copy)
+
+        future.add_done_callback(save)
         return future
 
     def _run_into(self, feeds: Mapping[str, Any], into: Mapping[str, Any], states: States) -> dict[str, Any]:

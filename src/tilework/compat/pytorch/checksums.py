@@ -53,7 +53,8 @@ class Checksums:
         self._bounds = np.searchsorted(owners, np.arange(len(ranges) + 1))
         self._sums = np.zeros(len(rows), np.uint64)
         if rows:
-            launch = weight_checksums._prepare((len(rows),), (_FACTORS, np.int64(rows).ravel(), self._sums, _STEP), {})
+            chunks = np.array(rows, np.int64).ravel()
+            launch = weight_checksums._prepare((len(rows),), (_FACTORS, chunks, self._sums, _STEP), {})
             kernel = _on_cpu(launch.specialisation.function, threads)
             self._launch = functools.partial(kernel._run, launch.grid, launch.arguments.values)
 

@@ -16,8 +16,8 @@ import torch
 from tilework.api.compile import compile
 from tilework.api.torch_export import source_of
 from tilework.compat.pytorch.checksums import Checksums
-from tilework.compat.pytorch.graph_export import ExportedGraph, Result
-from tilework.compat.pytorch.tensors import byte_length, to_array, to_tensor
+from tilework.compat.pytorch.graph_export import ExportedGraph
+from tilework.compat.pytorch.tensors import byte_length, to_array
 from tilework.executor.model import Model
 from tilework.system.forks import Lock
 from tilework.system.logs import logger
@@ -35,26 +35,41 @@ class _Frozen:
     weights: list[int]
 
 
+class _Watched:
+    """The memory of some weights, which it does not keep alive. Dynamo guards their types, shapes and strides."""
+
+    def __init__(self, arguments: Sequence[Any], weights: list[int], threads: int) -> None:
+        tensors = [arguments[at] for at in weights]
+        self.addresses = [each.data_ptr() for each in tensors]
+        self.checksums = Checksums([(each.data_ptr(), byte_length(each)) for each in tensors], threads)
+        # A weak reference to a tensor itself would make `torch.utils.swap_tensors` refuse it.
+        self.storages = [weakref.ref(each.untyped_storage()) for each in tensors]
+
+
 class _WeightSet:
     """The weights of one module, their model, and the checksums that they had when it was compiled."""
 
+    _frozen: _Frozen
+    _watched: _Watched
+    _parts: list[bytes]  # the checksums of each weight
+    _whole: bytes | None  # all of them, which is quicker to compare; None after a weight has moved
+
     def __init__(self, owner: "CompiledGraph", arguments: Sequence[Any]) -> None:
-        self._alive = [weakref.ref(arguments[at]) for at in owner.graph.weights]
         self._changes = Counter[int]()
         self._freeze(owner, arguments, list(owner.graph.weights))
 
     @property
     def is_alive(self) -> bool:
-        return all(each() is not None for each in self._alive)
+        return all(each() is not None for each in self._watched.storages)
 
     def current(self, owner: "CompiledGraph", arguments: Sequence[Any]) -> _Frozen:
         """The model for the values that the weights have now, which is compiled again if they have changed."""
         frozen = self._frozen
-        if [arguments[at].data_ptr() for at in frozen.weights] != self._addresses:
-            self._addresses, self._checksums = _watch(arguments, frozen.weights, owner.threads)
-            self._whole = None  # its chunks may be cut differently now
-        if (whole := self._checksums.read()) != self._whole:
-            parts = zip(frozen.weights, self._checksums.by_range(whole), self._parts, strict=True)
+        if [arguments[at].data_ptr() for at in frozen.weights] != self._watched.addresses:
+            self._watched = _Watched(arguments, frozen.weights, owner.threads)
+            self._whole = None
+        if (whole := self._watched.checksums.read()) != self._whole:
+            parts = zip(frozen.weights, self._watched.checksums.by_range(whole), self._parts, strict=True)
             if changed := [at for at, now, before in parts if now != before]:
                 changes = self._changes + Counter(changed)
                 steady = [at for at in frozen.weights if changes[at] < CHANGES_BEFORE_FEEDING]
@@ -67,17 +82,11 @@ class _WeightSet:
         return self._frozen
 
     def _freeze(self, owner: "CompiledGraph", arguments: Sequence[Any], weights: list[int]) -> None:
-        addresses, checksums = _watch(arguments, weights, owner.threads)
-        whole = checksums.read()  # first, so that a write during the compile is seen at the next call
-        frozen, parts = owner.frozen(arguments, weights), checksums.by_range(whole)
-        self._frozen, self._addresses, self._checksums, self._parts = frozen, addresses, checksums, parts
-        self._whole: bytes | None = whole
-
-
-def _watch(arguments: Sequence[Any], weights: list[int], threads: int) -> tuple[list[int], Checksums]:
-    """The addresses of these weights, and their checksums' reader. Dynamo guards their shapes and strides."""
-    ranges = [(arguments[at].data_ptr(), byte_length(arguments[at])) for at in weights]
-    return [address for address, _ in ranges], Checksums(ranges, threads)
+        watched = _Watched(arguments, weights, owner.threads)
+        whole = watched.checksums.read()  # first, so that a write during the compile is seen at the next call
+        frozen, parts = owner.frozen(arguments, weights), watched.checksums.by_range(whole)
+        self._frozen, self._watched, self._parts = frozen, watched, parts
+        self._whole = whole
 
 
 class CompiledGraph:
@@ -88,19 +97,21 @@ class CompiledGraph:
     def __init__(self, graph: ExportedGraph, options: Mapping[str, Any]) -> None:
         self.graph, self._options = graph, {"threads": torch.get_num_threads(), **options}
         self.threads: int = self._options["threads"]
+        names = [each.name for each in graph.model.graph.output] if graph.model else []
+        self._outputs = list(zip(graph.outputs, names, strict=True))
         self._sets: dict[tuple[int, ...], _WeightSet] = {}
         self._compiled_sets = 0
         self._unfrozen: _Frozen | None = None
         self._lock = Lock()
 
     def __call__(self, arguments: list[Any]) -> list[Any]:
-        outputs = {}
-        if self.graph.model is not None:
-            with self._lock:
-                frozen = self._model_for(arguments)
-            outputs = frozen.model.run({name: to_array(arguments[at]) for at, name in frozen.feeds.items()})
-        tensors = {name: to_tensor(array) for name, array in outputs.items()}
-        return [_as_expected(each, tensors) for each in self.graph.results]
+        graph = self.graph
+        if graph.model is None:
+            return list(graph.results())
+        with self._lock:
+            frozen = self._model_for(arguments)
+        arrays = frozen.model.run({name: to_array(arguments[at]) for at, name in frozen.feeds.items()})
+        return list(graph.results(*(each.of(arrays[name]) for each, name in self._outputs)))
 
     def _model_for(self, arguments: Sequence[Any]) -> _Frozen:
         # An id may be that of a dead tensor, which is harmless, since the checksums decide.
@@ -128,15 +139,3 @@ class CompiledGraph:
         source = source_of(model, graph.subject)
         del model  # a copy of the weights
         return _Frozen(compile(source, **self._options), feeds, weights)
-
-
-def _as_expected(result: Result, tensors: Mapping[str, Any]) -> Any:
-    """A result in the type and layout that PyTorch has traced, on which views of it may rely."""
-    if result.name is None:
-        return result.constant
-    tensor = tensors[result.name]
-    if result.is_integer:
-        return int(tensor)
-    if result.axis_order is None:
-        return tensor
-    return torch.empty_permuted(tensor.shape, result.axis_order, dtype=tensor.dtype, device="cpu").copy_(tensor)

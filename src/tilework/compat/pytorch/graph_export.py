@@ -5,7 +5,8 @@ guards, and a call that breaks the assumption gets another graph.
 """
 
 import re
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import onnx
@@ -15,25 +16,15 @@ from torch._guards import TracingContext, tracing
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.export import ExportedProgram, ModuleCallEntry, ModuleCallSignature
 from torch.export import graph_signature as signatures
-from torch.fx.experimental.symbolic_shapes import optimization_hint
 from torch.utils import _pytree as pytree
 
 from tilework.api.torch_export import to_onnx
 from tilework.api.torch_fidelity import faithful_model
+from tilework.compat.pytorch.results import Output, split_results
 from tilework.core.errors import InputError, ModelError
 
 aten = torch.ops.aten
 _DYNAMO_WORDS = re.compile(r"^[lg]_(self_|kwargs_)?|(?<=_)(modules|parameters|buffers)_|_+$")
-
-
-@dataclass(frozen=True)
-class Result:
-    """One of a graph's results: an output of the ONNX model, or else a constant such as None."""
-
-    name: str | None
-    constant: Any = None
-    is_integer: bool = False  # a size, which Python gets as an `int`
-    axis_order: tuple[int, ...] | None = None  # outermost first, if PyTorch expects a layout that is not contiguous
 
 
 @dataclass(frozen=True)
@@ -45,7 +36,8 @@ class ExportedGraph:
     weights: dict[int, str]  # parameters and buffers that are worth compiling in
     feeds: dict[int, str]
     constants: dict[str, Any]  # the tensors that the code itself makes, which are inputs too
-    results: list[Result]
+    outputs: list[Output]
+    results: Callable[..., Sequence[Any]]  # makes the graph's results from the model's outputs
 
 
 def export_graph(module: Any, captured: Any) -> ExportedGraph:
@@ -56,9 +48,7 @@ def export_graph(module: Any, captured: Any) -> ExportedGraph:
     _check_supported(graph)
     _read_sizes_from_tensors(graph)
     constants = _lift_constants(module)
-    returned = list(graph.output_node().args[0])
-    outputs = list(dict.fromkeys(x for x in returned if isinstance(x, torch.fx.Node)))
-    graph.output_node().args = (tuple(outputs),)
+    outputs, results = split_results(graph)
     for node in graph.find_nodes(op="placeholder"):
         if not node.users:
             graph.erase_node(node)
@@ -66,18 +56,18 @@ def export_graph(module: Any, captured: Any) -> ExportedGraph:
 
     steady = set(metadata.static_input_indices) - set(metadata.mutated_inp_runtime_indices)
     is_weight = {node: places[node] in steady and _gains_as_constant(node) for node in inputs if node in places}
-    described = [_result(x) for x in returned]
+    described = [Output.like(node.meta["val"]) for node in outputs]
     model = _to_model(module, inputs, outputs, subject, captured.graph) if outputs else None
-    # The exporter keeps the order of inputs and outputs, but not always their names.
+    # The exporter keeps the order of inputs, but not always their names.
     names = dict(zip(inputs, (each.name for each in model.graph.input), strict=True)) if model else {}
-    renamed = {x.name: each.name for x, each in zip(outputs, model.graph.output, strict=True)} if model else {}
     return ExportedGraph(
         subject,
         model,
         {places[node]: name for node, name in names.items() if is_weight.get(node)},
         {places[node]: name for node, name in names.items() if is_weight.get(node) is False},
         {name: constants[node] for node, name in names.items() if node in constants},
-        [replace(each, name=renamed.get(each.name)) for each in described],
+        described,
+        results,
     )
 
 
@@ -126,7 +116,7 @@ def _read_sizes_from_tensors(graph: Any) -> None:
 
 def _lift_constants(module: Any) -> dict[Any, Any]:
     """Make an input of each tensor that the graph holds, as an `ExportedProgram` requires. Returns their values."""
-    graph, constants = module.graph, {}
+    graph, constants = module.graph, dict[Any, Any]()
     for node in graph.find_nodes(op="get_attr"):
         if isinstance(value := getattr(module, node.target, None), torch.Tensor):
             with graph.inserting_before():
@@ -143,20 +133,6 @@ def _gains_as_constant(node: Any) -> bool:
     is_static = isinstance(value, torch.Tensor) and all(type(x) is int for x in (*value.shape, *value.stride()))
     is_table = all(user.target == aten.embedding.default and user.args[0] is node for user in node.users)
     return is_static and not (is_table and value.is_contiguous())
-
-
-def _result(returned: Any) -> Result:
-    if not isinstance(returned, torch.fx.Node):
-        return Result(None, constant=returned)
-    value = returned.meta["val"]
-    if not isinstance(value, torch.Tensor):
-        return Result(returned.name, is_integer=True)
-    # A broadcast axis has no place in the order. Hints add no guards, and a wrong one only costs speed.
-    sizes, strides = ([optimization_hint(x) for x in each] for each in (value.shape, value.stride()))
-    placed = [axis for axis in range(value.ndim) if sizes[axis] > 1 and strides[axis]]
-    by_stride = iter(sorted(placed, key=lambda axis: -strides[axis]))
-    order = tuple(next(by_stride) if axis in placed else axis for axis in range(value.ndim))
-    return Result(returned.name, axis_order=None if list(order) == sorted(order) else order)
 
 
 def _name_inputs(model: Any, inputs: list[Any], captured: Any) -> None:
