@@ -212,6 +212,7 @@ TWO_LEVELS = [Branch(0, "LT", 0.0, False, Branch(1, "LT", 0.0, False, {0: 1}, {0
         ("TreeEnsembleRegressor", {"target_ids": [0, 0, 1]}, "target 1"),
         ("TreeEnsembleRegressor", {"target_treeids": [0, 0, 1]}, "of tree 1"),
         ("TreeEnsembleRegressor", {"n_targets": 2**40}, "the limit"),
+        ("TreeEnsembleRegressor", {"n_targets": 2**31 - 1}, "the limit"),
         ("TreeEnsembleRegressor", {"base_values": [1.0, 2.0]}, "2 base values"),
         ("TreeEnsemble", {"nodes_trueleafs": [0, 0], "nodes_truenodeids": [1, 0]}, "has a cycle"),
         ("TreeEnsemble", {"nodes_truenodeids": [2, 1]}, "node 2"),
@@ -277,6 +278,21 @@ def test_label_encoder_with_tensors_and_a_repeated_key():
     table = {"keys_tensor": keys, "values_tensor": np.arange(500.0), "default_tensor": np.array([0.1])}
     x, last = np.arange(-310, 310, dtype=np.int16), {key: at for at, key in enumerate(keys.tolist())}
     assert evaluated(node("LabelEncoder", **table), 4, x=x)[0].tolist() == [last.get(key, 0.1) for key in x.tolist()]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"default_tensor": np.array(["a", "b"], object)}, "one element"),
+        ({"default_tensor": np.array([1])}, "not of its values' type"),
+        ({"keys_floats": [1.0]}, "1 keys but 2 values"),
+        ({"keys_int64s": [1, 2]}, "exactly one list of keys"),
+    ],
+)
+def test_an_invalid_table_of_labels_is_a_model_error(change, message):
+    table = {"keys_floats": [1.0, 2.0], "values_strings": ["a", "b"]} | change
+    with pytest.raises(tw.ModelError, match=message):
+        tw.compile(model_of(node("LabelEncoder", **table), 4, x=X))
 
 
 def test_strings_are_looked_up():

@@ -58,8 +58,11 @@ def label_table(
     keys = _one_of("keys", floats=keys_floats, int64s=keys_int64s, strings=keys_strings, tensor=keys_tensor)
     values = _one_of("values", floats=values_floats, int64s=values_int64s, strings=values_strings, tensor=values_tensor)
     require(len(keys) == len(values), f"it has {len(keys)} keys but {len(values)} values")
+    require(default_tensor is None or default_tensor.size == 1, "its default_tensor must be one element")
     default = {"O": default_string, "f": default_float}.get(values.dtype.kind, default_int64)
-    return keys, np.append(values, np.array(default if default_tensor is None else default_tensor.item(), values.dtype))
+    last = np.array([default], object if _is_strings(values) else None) if default_tensor is None else default_tensor
+    require(_is_strings(last) == _is_strings(values), "its default is not of its values' type")
+    return keys, np.append(values, last.astype(values.dtype))
 
 
 @host_operator("LabelEncoder", ML, forwards_to=label_table)

@@ -121,7 +121,7 @@ def _grouped(
     one group, and a leaf has a weight for every target.
     """
     roots, places, width = forest.roots[None], forest.targets, targets
-    own = _target_of_each_tree(forest, levels) if targets > 1 else None
+    own = _target_of_each_tree(forest, levels) if 1 < targets <= 2 * len(forest.roots) else None
     if own is not None and (counts := np.bincount(own, minlength=targets)).max() * targets <= 2 * len(own):
         roots = np.full((targets, counts.max()), ~forest.leaf_count)  # one more leaf, with no votes, fills the gaps
         roots[np.arange(counts.max()) < counts[:, None]] = forest.roots[np.argsort(own, kind="stable")]

@@ -34,6 +34,7 @@ def _similarities(x: Tensor, vectors: np.ndarray, kernel_type: str, kernel_param
 
 def _squared_distances(x: Tensor, vectors: np.ndarray) -> Tensor:
     """`|x|² - 2 x·v + |v|²`, which is a matmul. Its terms cancel, so it is in float64 and about the vectors' mean."""
+    require(bool(np.isfinite(vectors).all()), "its support vectors must be finite")
     features, centre = vectors.shape[1], vectors.mean(0, np.float64)
     x = x.expect(1, features, f"it takes {features} features, not {x.shape[1]}").cast(dtypes.float64) - constant(centre)
     centred, norms = vectors - centre, (x * x).sum([1])
