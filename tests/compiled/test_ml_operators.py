@@ -395,6 +395,13 @@ def test_the_drop_in_describes_and_returns_maps_as_onnx_runtime_does():
     assert ours.run(None, {"x": {"a": 0.1}}) == theirs.run(None, {"x": {"a": 0.1}})
 
 
+def test_two_outputs_of_one_zip_map_share_no_dict():
+    nodes = [node("ZipMap", classlabels_int64s=[1, 2, 3]), node("Identity", "y", "z", "")]
+    y, z = tw.compile(model_of(nodes, x=X)).run({"x": X}).values()
+    assert y == z
+    assert y[0] is not z[0]
+
+
 def test_maps_pass_through_as_copies():
     nodes = [node("Identity", "x", "y", ""), node("Identity", "xs", "ys", "")]
     model = tw.compile(model_of(nodes, x=BY_NAME, xs=helper.make_sequence_type_proto(BY_NAME)))

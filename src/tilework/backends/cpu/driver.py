@@ -10,7 +10,7 @@ import numpy as np
 
 from tilework.backends.cpu.native import cpython
 from tilework.backends.cpu.native import driver as core
-from tilework.backends.cpu.native.intrinsics import address_of, size_of
+from tilework.backends.cpu.native.intrinsics import address_of
 from tilework.backends.cpu.native.loading import permanent_code
 from tilework.backends.cpu.native.model_entry import ArrayRow, Entry, resume_plan, start_plan
 from tilework.backends.cpu.native.recycling import set_handler_address
@@ -189,4 +189,6 @@ class _Context(DriverContext):
 
 def _word(words: "ctypes.c_void_p | ctypes.Array[ctypes.c_int64]", index: int) -> ctypes.c_int64:
     """An element of a native array of int64s or pointers."""
-    return ctypes.c_int64.from_address((ctypes.cast(words, ctypes.c_void_p).value or 0) + index * size_of(int))
+    return ctypes.c_int64.from_address(
+        (ctypes.cast(words, ctypes.c_void_p).value or 0) + index * ctypes.sizeof(ctypes.c_int64)
+    )

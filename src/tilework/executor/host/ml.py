@@ -1,5 +1,6 @@
 """The operators of `ai.onnx.ml` that take or make maps, or that look strings up. The others are compiled."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -112,7 +113,8 @@ def zip_map(
     labels: Sequence[Any] = classlabels_strings or classlabels_int64s
     require(x.ndim in (1, 2) and x.shape[-1] == len(labels), f"it has {len(labels)} labels for the shape {x.shape}")
     keys, order = once(memo, "order", lambda: (sorted(labels), np.argsort(np.array(labels, object), kind="stable")))
-    return [dict(zip(keys, row, strict=False)) for row in x.reshape(-1, len(labels)).take(order, 1).tolist()]
+    rows = x.reshape(-1, len(labels)).take(order, 1).tolist()
+    return list(map(dict, map(zip, itertools.repeat(keys), rows)))
 
 
 def _check_keys(x: Any, kind: type) -> None:

@@ -180,6 +180,9 @@ def owned(x: Any, taken: set[int]) -> Any:
 
     `taken` holds the ids of the caller's own arrays, and gains those of the results.
     """
+    if isinstance(x, list) and x and type(x[0]) is dict and id(x) not in taken:  # ZipMap's, which are new
+        taken.add(id(x))
+        return x
     if isinstance(x, list):
         return [owned(each, taken) for each in x]
     if isinstance(x, dict):
