@@ -25,7 +25,8 @@ test-gpu: toolchains
 	$(PYTEST) -m toolchain
 	for warp in $(WARPS); do \
 	    TILEWORK_DEVICE=opencl TILEWORK_WARP=$$warp TILEWORK_BUILD_OPTIONS=-cl-opt-disable \
-	        $(PYTEST) -m 'not toolchain' tests/kernels tests/language || exit; \
+	        $(PYTEST) -m 'not toolchain' tests/kernels tests/language \
+	        tests/llm/test_engine.py::test_logits_are_right_after_prompts_and_single_tokens || exit; \
 	done
 
 # Needs micromamba, and root or sudo.
