@@ -101,7 +101,7 @@ def scored(products: Tile, masks: Masks, spans: Spans, at: Sequence[Index], keys
 
 
 @jit
-def has_nan_or_infinity(value: Array, start: Index, count: Tile, LANES: constexpr) -> Tile:
+def any_nonfinite(value: Array, start: Index, count: Tile, LANES: constexpr) -> Tile:
     """Whether any value of `count` keys from `start` on is not finite. Only such a value times 0 is not 0."""
     zeros = tl.zeros([LANES], value.dtype)
     for key in range(start, start + count):

@@ -15,8 +15,8 @@ from tilework.kernels.cpu.single_query import attend_single
 from tilework.kernels.scores import (
     Masks,
     Spans,
+    any_nonfinite,
     guarded,
-    has_nan_or_infinity,
     hides_keys,
     key_spans,
     row_scale,
@@ -161,7 +161,7 @@ def attend(
             if omits_hidden:
                 has_key |= some
             elif not needed:
-                needed = has_nan_or_infinity(own_values, start, count, T.side)
+                needed = any_nonfinite(own_values, start, count, T.side)
 
         if needed:
             for row in range(0, count, T.key_rows):
@@ -185,7 +185,7 @@ def attend(
             operands = result, own_values, scores, start, count, guarded(decay, S)
             has_nonfinite: Tile | bool = False
             if omits_hidden and tl.max(every != is_query):
-                has_nonfinite = has_nan_or_infinity(own_values, start, count, T.side)
+                has_nonfinite = any_nonfinite(own_values, start, count, T.side)
             if has_nonfinite:
                 add_visible_values(*operands, visibility)
             else:

@@ -13,8 +13,8 @@ import tilework.language as tl
 from tilework.kernels.scores import (
     Masks,
     Spans,
+    any_nonfinite,
     guarded,
-    has_nan_or_infinity,
     hides_keys,
     key_spans,
     row_scale,
@@ -145,7 +145,7 @@ def attend_single(
             if omits_hidden:
                 has_key, hides_some = has_key | tl.max(some, 1, keep_dims=True), not tl.min(every)
             elif not needed:
-                needed = has_nan_or_infinity(own_values, start, count, T.lanes)
+                needed = any_nonfinite(own_values, start, count, T.lanes)
 
         if needed:
             highest = peak + tl.zeros([T.heads, T.lanes], dtype)
