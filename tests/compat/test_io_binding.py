@@ -19,6 +19,7 @@ from fault_cases import build, f32, floats, i32, i64
 from foreign_arrays import Foreign
 from tilework.compat.onnxruntime import OrtValue
 from tilework.compiler import driver
+from tilework.core.symbolic import symbols
 from tilework.profiler.sessions import private_tree
 from tilework.runtime import discovery
 
@@ -326,14 +327,13 @@ def test_a_present_that_is_longer_than_the_past_may_start_where_that_does(place)
 
 
 def writes_only_rows(compilation):
-    """Whether nothing but scatters writes in the inputs, and no launch copies a cache elsewhere."""
+    """Whether nothing but scatters writes in the caches, and no launch writes anything else that grows with them."""
     written = [(x.name, y.leaves[0].source) for x in compilation.launches for y in x.written]
-    sizes = {source.size for _, source in written if source.kind == "input"}
-    whole = {(name, source.kind) for name, source in written if source.size in sizes}
+    whole = {(name, source.kind) for name, source in written if "room" in symbols(source.size)}
     return whole == {("scatter", "input")}
 
 
-APPEND = """(float[b,2,n,8] past, float[b,2,1,8] row, int64[b] at) => (float[b,2,n,8] present, float[b,2,1,8] y) {
+APPEND = """(float[b,2,room,8] past, float[b,2,1,8] row, int64[b] at) => (float[b,2,room,8] present, float[b,2,1,8] y) {
     present = TensorScatter(past, row, at)
     y = ReduceSum(present, axes)
 }"""
@@ -360,7 +360,7 @@ def attention_model(dtype, total):
     """Two layers. `total` makes the total length, from the mask's shape as exporters do, or from the data."""
     kind, caches = "float" if dtype == np.float32 else "float16", ["k0", "v0", "k1", "v1"]
     pasts, presents = (
-        ", ".join(f"{kind}[b,2,{n},8] {side}_{x}" for x in caches) for side, n in (("past", "p"), ("present", "t"))
+        ", ".join(f"{kind}[b,2,{n},8] {side}_{x}" for x in caches) for side, n in (("past", "room"), ("present", "t"))
     )
     heads = "com.microsoft.GroupQueryAttention<num_heads = 4, kv_num_heads = 2>"
     model = build(
@@ -533,3 +533,12 @@ def test_a_cache_on_another_device_than_the_sessions_is_updated_by_a_copy(cuda, 
     expected[:, :, 3:4] = row
     assert_array_equal(cache.numpy(), expected)
     assert binding.get_outputs()[1].device_name() == lies_on
+
+
+@pytest.mark.toolchain
+def test_values_on_an_amd_gpu_are_used_in_place(monkeypatch):
+    monkeypatch.setitem(discovery._found, "hip", importlib.import_module("drivers.hip").devices())
+    monkeypatch.setattr(OrtValue, "_assign", None)
+    x, y = (OrtValue.ortvalue_from_numpy(X, "gpu", 0, ours.OrtDeviceVendorId.AMD) for _ in range(2))
+    Place("hip").run(Place("rocm").session(PAIR), {"x": x}, {"y": y})
+    assert_array_equal(y.numpy(), -X)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Container, Mapping
 
 from tilework.compiler.dataflow import Dataflow
-from tilework.compiler.expressions import Expr
+from tilework.compiler.expressions import Expr, Leaf, Storage
 from tilework.compiler.selection.cpu.gemm import ALLOWED_TILES, register_tiles
 from tilework.compiler.selection.operands import widened
 from tilework.compiler.selection.scores import score_arguments
@@ -55,14 +55,26 @@ class Attention(KernelSpec[nodes.Attention, CpuTarget]):
         single = SingleTiling(together, key_block, min(vectors, _MOST_VECTORS) * lanes, lanes)
         arguments = {
             "query": flow.in_memory(query, (heads, queries, depth)),
-            "key": flow.in_memory(key, (key_heads, keys, depth)),
-            "value": flow.in_memory(value, (key_heads, keys, width)),
+            "key": self._cache(flow, key, (key_heads, keys, depth)),
+            "value": self._cache(flow, value, (key_heads, keys, width)),
             **score_arguments(flow, node, self.operands, lambda x: _by_key(flow, x, (*node.shape[:-1], keys))),
             "T": AttentionTiling(block, key_block, rows, best_rows(width, block, keys), lanes),
             "SINGLE": single if may_be_single else None,
         }
         grid, cycles = (ceil_div(queries, block), heads), heads * queries * keys * (depth + width) // target.lanes
         return flow.call(attention, arguments, grid, node.dtype, (heads, queries, width), cycles).reshape(node.shape)
+
+    def _cache(self, flow: Dataflow, x: Expr, shape: Shape) -> Expr:
+        """Keys or values as the kernel reads them.
+
+        A caller's cache of 16-bit floats is widened as it is loaded, since a copy would cover all of its room, however
+        few keys it holds.
+        """
+        match x.leaves:
+            case [Leaf(Storage("input"), dtype)] if nodes.is_16_bit_float(dtype) and x.is_cheap:
+                if self.node.key_lengths is not None:
+                    return flow.readable(x, shape)
+        return flow.in_memory(x, shape)
 
 
 def _by_key(flow: Dataflow, x: Expr, scores: Shape) -> Expr:
