@@ -157,3 +157,14 @@ def test_a_position_or_page_out_of_range_fails_the_run(changed):
 def test_a_write_is_in_place_unless_the_old_value_of_its_layer_is_read(reads_old_layer, in_place):
     graph = optimize(graph_of(GROUPED, reads_old_layer), activations=dtypes.uint8)
     assert graph.outputs["new"].in_place == in_place
+
+
+def test_a_key_that_overflows_the_cache_is_not_just_dropped():
+    stream = Stream(GROUPED, 8)
+    stream.keys[0, 3, :, 0], stream.query[0, :, :, 0] = 7e4, -1e-6  # as an infinity, it would score -inf
+    found = stream.run({0: 0}, 8)[0]
+    assert np.isfinite(found[:3]).all()
+    assert np.isnan(found[3:]).all()
+    assert np.isnan(
+        evaluate(graph_of(GROUPED), stream.feeds({0: 0}, 8) | {"cache": stream.empty})["result"][0, 3:]
+    ).all()

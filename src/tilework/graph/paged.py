@@ -67,7 +67,8 @@ class PagedAccess(SelfEvaluating):
 class PagedWrite(PagedAccess):
     """Copy the cache, and write `keys` and `values`, each [sequence, token, key head, depth], at their positions.
 
-    They are rounded to the cache's type. No two tokens may have the same place.
+    They are rounded to the cache's type. An element of a key that overflows becomes NaN, since an infinity might only
+    hide the key. No two tokens may have the same place.
     """
 
     keys: Node
@@ -86,7 +87,9 @@ class PagedWrite(PagedAccess):
         return self.cache.dtype, self.cache.shape
 
     def compute(self, shape: list[int], *values: np.ndarray) -> np.ndarray:
-        cache, tables, positions, *written = values
+        cache, tables, positions, keys, new_values = values
+        with np.errstate(over="ignore"):
+            written = np.where(np.isinf(keys.astype(cache.dtype)), np.nan, keys), new_values
         result = cache.copy()
         for sequence, table in enumerate(tables):
             for part, new in zip(self._parts(result), written, strict=True):

@@ -8,6 +8,7 @@ The kernels name the parts of such a cache alike:
     positions: [sequence, token].
 """
 
+import math
 from dataclasses import dataclass
 
 import tilework.language as tl
@@ -73,5 +74,6 @@ def paged_write(new_keys: Array, new_values: Array, tables: Array, positions: Ar
     if not is_within(page, out.shape[0]):
         return
     key, value = (x.load([sequence, token, head, 0], [depth], inside=True) for x in (new_keys, new_values))
+    key = tl.where(tl.abs(key.to(out.dtype).to(key.dtype)) < math.inf, key, math.nan)  # see `PagedWrite`
     out.store([page, head, 0, tl.arange(0, depth) * slots + slot], key, inside=True)
     out.store([page, head, 1, slot * depth], value, inside=True)

@@ -4,7 +4,7 @@ import ctypes
 import math
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -141,7 +141,7 @@ class DeviceArray:
 
     @property
     def device(self) -> Device:
-        return cast(Device, self._buffer.device)
+        return self._buffer.device
 
     @property
     def address(self) -> int | None:
