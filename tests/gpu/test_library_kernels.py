@@ -9,6 +9,7 @@ import pytest
 import gpu_code
 import tilework as tw
 import tilework.kernels
+from drivers import cuda, emulator
 from machine_code import ARCHITECTURES, compile_for, dialect_of, disassemble
 from small_models import sample
 from tilework.backends.hip import metadata
@@ -25,8 +26,10 @@ ARITHMETIC = {
     "gfx942": ("v_pk_fma_f32", "v_mfma_f32_16x16x16_f16", "v_mfma_i32_16x16x32_i8", "v_dot4c?_i32_i8"),
     "gfx1100": ("v_dual_fmac_f32", "v_wmma_f32_16x16x16_f16", "v_wmma_i32_16x16x16_iu8", "v_dot4_i32_iu8"),
 }
-LOAD_OF_16_BYTES = r"LDG\.E\.128|global_load_(dwordx4|b128)"
+LOAD_OF_16_BYTES = r"LDG\.E\.128|LDGSTS\.E\.BYPASS\.128|global_load_(dwordx4|b128)"
 LOAD_OF_8_BYTES = r"LDG\.E\.64|global_load_(dwordx2|b64)"
+# The emulator must find no bank conflict in the main loops of these, on CUDA.
+WITHOUT_CONFLICTS = "matmul_float16", "matmul_int8", "conv_float16", "conv_int8", "attention_float16"
 
 
 def sources_of(label, architecture):
@@ -43,7 +46,7 @@ def check_hot_kernel(label, architecture, source, binary):
     kind = 3 if label == "grouped_conv_int8" else ["float32", "float16", "int8"].index(label.rpartition("_")[2])
     arithmetic = matching(ARITHMETIC[architecture][kind])
     assert arithmetic
-    assert matching(LOAD_OF_16_BYTES) or (label.endswith("float16") and matching(LOAD_OF_8_BYTES))
+    assert matching(LOAD_OF_8_BYTES if label == "batched_matmul_float16" else LOAD_OF_16_BYTES)  # its rows are odd
     if dialect_of(architecture) == "cuda":
         assert not matching("LDL|STL")
     else:
@@ -74,8 +77,14 @@ class TestCase:
 
     def test_runs(self, architecture, label, open_gpu):
         open_gpu(DEVICES[architecture])
-        case = gpu_code.CASES[label]
+        case, is_counted = gpu_code.CASES[label], label in WITHOUT_CONFLICTS and architecture.startswith("sm_")
+        driver = cuda.emulated_driver() if is_counted and not emulator.real_devices("cuda") else None
+        if driver:
+            driver.bank_passes()
         case.check(tw.compile(case.model).run(case.feeds)["y"])
+        if driver:
+            needed, lost = driver.bank_passes()
+            assert (needed > 0, lost) == (True, 0)
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
@@ -114,9 +123,10 @@ def test_a_full_size_layer_with_a_long_epilogue_does_not_spill(architecture):
 @pytest.mark.parametrize("architecture", ["sm_90", "gfx942"])
 def test_the_check_for_spills_can_fail(architecture):
     ((_, source),) = sources_of("matmul_int8", architecture)
-    assert source.text.count("TW_KERNEL(256) void") == 1
+    head = f"TW_KERNEL({source.threads}) void"
+    assert source.text.count(head) == 1
     starved = "__launch_bounds__(1024, 2)" if architecture == "sm_90" else "__attribute__((amdgpu_num_vgpr(32)))"
-    text = source.text.replace("TW_KERNEL(256) void", f'extern "C" __global__ {starved} void')
+    text = source.text.replace(head, f'extern "C" __global__ {starved} void')
     with pytest.raises(AssertionError, match=r"LDL\|STL|\(0, 0\)"):
         check_hot_kernel("matmul_int8", architecture, source, compile_for(architecture, text))
 

@@ -16,8 +16,10 @@ from ml_models import listed, predictions, random_tree
 from planned_steps import scheduled
 from small_models import attributes, model_of, softmax
 from tilework.backends.gpu.backend import describe
-from tilework.backends.gpu.lower import GpuSource, lower
+from tilework.backends.gpu.lower import lower
+from tilework.backends.gpu.source import GpuSource
 from tilework.compiler.codegen import generate_code
+from tilework.compiler.scheduling import Launch
 from tilework.core import dtypes
 from tilework.core.options import Precision
 from tilework.core.symbolic import symbol
@@ -237,7 +239,8 @@ TINY_CASES = CASES | {
 
 def target_for(dialect: str, architecture: str, warp: int, features: tuple[str, ...] = ("float64",)) -> GpuTarget:
     """A device of one compute unit, so that small models get the tiles that large ones get on a real device."""
-    return describe(Limits(dialect, architecture, "none", (warp,), 1024, 48 << 10, 1, frozenset(features)))
+    shared_bytes = {"sm_80": 163, "sm_90": 227}.get(architecture, 64 if dialect == "hip" else 48) << 10
+    return describe(Limits(dialect, architecture, "none", (warp,), 1024, shared_bytes, 1, frozenset(features)))
 
 
 class _Collector(Backend):
@@ -262,9 +265,17 @@ def case_sources(case: Case, target: GpuTarget) -> list[tuple[str, GpuSource]]:
 
 def _graph_sources(graph: Graph, target: GpuTarget) -> list[tuple[str, GpuSource]]:
     collector = _Collector(target)
-    graph = optimize(replace(graph, precision=Precision.on(target)), activations=dtypes.int8)
-    generate_code(scheduled(graph, target).launches, collector, None, silent)
+    generate_code(_launches(graph, target), collector, None, silent)
     return collector.sources
+
+
+def case_launches(case: Case, target: GpuTarget) -> list[Launch]:
+    return _launches(import_model(case.model), target)
+
+
+def _launches(graph: Graph, target: GpuTarget) -> list[Launch]:
+    graph = optimize(replace(graph, precision=Precision.on(target)), activations=dtypes.int8)
+    return scheduled(graph, target).launches
 
 
 def sources(target: GpuTarget) -> dict[str, GpuSource]:

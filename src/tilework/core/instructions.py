@@ -76,7 +76,7 @@ class Instruction:
 
 
 _U8_I8, _I8_I8, _U8_U8 = ("uint8", "int8", "int32"), ("int8", "int8", "int32"), ("uint8", "uint8", "int32")
-_F16_F16 = "float16", "float16", "float32"
+_F16_F16, _BF16_BF16 = ("float16", "float16", "float32"), ("bfloat16", "bfloat16", "float32")
 _AMPERE_ON, _CDNA = r"sm_([89]\d|\d\d\d)\w*", "gfx90a|gfx942"
 _RDNA3 = r"gfx11[05]\d"  # not gfx117x, whose WMMA has the narrower operands of gfx12 and other builtins
 
@@ -111,11 +111,14 @@ INSTRUCTIONS = (
     Instruction("udot", "aarch64", "dotprod", (1, 4, 4), *_U8_U8, "llvm.aarch64.neon.udot.v4i32.v16i8"),
     # Where the hardware's shape is smaller than the row's, the prelude's function issues two instructions.
     Instruction("mma.m16n8k16", "cuda", _AMPERE_ON, (16, 16, 16), *_F16_F16, "tw_mma_f16", kind="matrix"),
+    Instruction("mma.m16n8k16", "cuda", _AMPERE_ON, (16, 16, 16), *_BF16_BF16, "tw_mma_bf16", kind="matrix"),
     Instruction("mma.m16n8k32", "cuda", _AMPERE_ON, (16, 16, 32), *_I8_I8, "tw_mma_i8", kind="matrix"),
     Instruction("v_mfma_f32_16x16x16f16", "hip", _CDNA, (16, 16, 16), *_F16_F16, "tw_mma_f16", kind="matrix"),
+    Instruction("v_mfma_f32_16x16x16bf16_1k", "hip", _CDNA, (16, 16, 16), *_BF16_BF16, "tw_mma_bf16", kind="matrix"),
     Instruction("v_mfma_i32_16x16x16i8", "hip", "gfx90a", (16, 16, 32), *_I8_I8, "tw_mma_i8", kind="matrix"),
     Instruction("v_mfma_i32_16x16x32_i8", "hip", "gfx942", (16, 16, 32), *_I8_I8, "tw_mma_i8", kind="matrix"),
     Instruction("v_wmma_f32_16x16x16_f16", "hip", _RDNA3, (16, 16, 16), *_F16_F16, "tw_mma_f16", kind="matrix"),
+    Instruction("v_wmma_f32_16x16x16_bf16", "hip", _RDNA3, (16, 16, 16), *_BF16_BF16, "tw_mma_bf16", kind="matrix"),
     Instruction("v_wmma_i32_16x16x16_iu8", "hip", _RDNA3, (16, 16, 32), *_I8_I8, "tw_mma_i8", kind="matrix"),
     # Every GPU has these rows, since the preludes emulate the instruction on a device that lacks it.
     Instruction("dp4a", "cuda", ".*", (1, 1, 4), *_I8_I8, "tw_dot4"),

@@ -1,6 +1,7 @@
 """The grid, ranges, element-wise choices and `dot`. Parameters have Triton's names, so that keywords carry over."""
 
 import builtins
+import numbers
 import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -180,12 +181,13 @@ def _packed_type(words: Tile, packed: int) -> str:
 
 @dataclass(frozen=True)
 class Range:
-    """The bounds and unroll factor of a run-time loop, as `range` returns them to a `for` statement."""
+    """The bounds and hints of a run-time loop, as `range` returns them to a `for` statement."""
 
     start: Index
     stop: Index
     step: Index
     unroll: int
+    stages: int | None = None
 
     def __iter__(self) -> Iterator[Any]:
         raise CompileError("range makes a run-time loop, so it works only in a for statement; try tl.static_range")
@@ -202,11 +204,18 @@ def range(
     warp_specialize: bool = False,
     disable_licm: bool = False,
 ) -> Range:
-    """A loop that runs in the kernel. Python's `range` means the same there. Of the hints, only unrolling acts."""
+    """A loop that runs in the kernel. Python's `range` means the same there.
+
+    Of the hints, `loop_unroll_factor` acts, and on a GPU `num_stages`.
+    """
     unroll = 1 if loop_unroll_factor is None else loop_unroll_factor
     if type(unroll) is not int or not 0 <= unroll <= _MAX_UNROLL:
         raise CompileError(f"loop_unroll_factor is a constant up to {_MAX_UNROLL}, not {unroll!r}")
-    return Range(*((0, arg1) if arg2 is None else (arg1, arg2)), 1 if step is None else step, unroll or 1)
+    if num_stages is not None and (not isinstance(num_stages, numbers.Integral) or num_stages < 0):
+        raise CompileError(f"num_stages is a constant that is not negative, not {num_stages!r}")
+    start, stop = (0, arg1) if arg2 is None else (arg1, arg2)
+    stages = None if num_stages is None else builtins.max(int(num_stages), 1)
+    return Range(start, stop, 1 if step is None else step, unroll or 1, stages)
 
 
 def static_range(arg1: int, arg2: int | None = None, step: int | None = None) -> builtins.range:

@@ -154,9 +154,8 @@ class _Frame(Evaluator):
             before, lost = before | mismatches, lost | mismatches
             carried = [each for each in carried if each.name not in mismatches]
         results = tuple(ir.Variable(x.type) for x in variables)
-        builder().append(
-            ir.For(index, start, stop, step, tuple(initial), variables, body, results, steps.unroll, bool(condition))
-        )
+        options = steps.unroll, bool(condition), steps.stages
+        builder().append(ir.For(index, start, stop, step, tuple(initial), variables, body, results, *options))
         self.variables = before | lost | _received(carried, results[len(condition) :])
 
     def _while_condition(self, loop: ast.For | ast.While) -> list[ir.Value]:

@@ -99,13 +99,13 @@ class Kernel(Generic[Parameters, Result]):
         try:
             if (model := recorder.get()) and model.takes(given.values()):
                 return model.record(self, grid, given)
-            return self._launcher.launch(grid, given)
+            return self._launcher.launch(grid, given, keywords)
         except CompileError as error:
             raise error.with_traceback(None) from None  # it names the kernel's lines, and the compiler's are no help
 
     def _prepare(self, grid: Grid, arguments: Sequence[Any], keywords: dict[str, Any]) -> Launch:
         """Make a `Launch` for these arguments, without running it."""
-        return self._launcher.prepare(grid, self._launcher.bind(arguments, keywords))
+        return self._launcher.prepare(grid, self._launcher.bind(arguments, keywords), keywords)
 
     def _arranged(self, arrange: Callable[[dict[str, Any]], dict[str, Any]]) -> Kernel[Parameters, Result]:
         """A copy of this kernel for `trace`, which passes the declared arguments through `arrange` to get its own."""

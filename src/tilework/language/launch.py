@@ -1,9 +1,10 @@
 """One launch of a kernel, with its grid and arguments checked and its code chosen."""
 
+import numbers
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -17,11 +18,28 @@ from tilework.tile import ir
 from tilework.tile.interpreter import interpret
 
 Grid: TypeAlias = Sequence[Any] | Callable[[dict[str, Any]], Sequence[Any]]
-# The options that a Triton launch takes beside the kernel's parameters. They are accepted and ignored.
+# The options that a Triton launch takes beside the kernel's parameters. Only those in `Hints` act.
 OPTIONS = (
     *("num_warps", "num_stages", "num_ctas", "maxnreg", "enable_fp_fusion", "launch_pdl", "launch_cooperative_grid"),
     *("waves_per_eu", "matrix_instr_nonkdim", "kpack", "debug", "sanitize_overflow"),
 )
+
+
+class Hints(NamedTuple):
+    """The launch options that shape a GPU's code. A CPU ignores them."""
+
+    num_warps: int | None = None
+    num_stages: int | None = None
+
+    @staticmethod
+    def among(keywords: Mapping[str, Any]) -> "Hints":
+        """Pick them from a launch's keywords. In Triton no stages and one stage are the same."""
+        found = {name: keywords[name] for name in Hints._fields if keywords.get(name) is not None}
+        for name, value in found.items():
+            least = int(name == "num_warps")
+            if not isinstance(value, numbers.Integral) or value < least:
+                raise InputError(f"{name} must be an integer of at least {least}, not {value!r}")
+        return Hints(**{name: max(int(value), 1) for name, value in found.items()})
 
 
 def settings() -> dict[str, str | None]:

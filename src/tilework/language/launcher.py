@@ -10,13 +10,13 @@ import numpy as np
 
 from tilework.core import dtypes
 from tilework.core.errors import InputError
-from tilework.core.target import GRID_AXES, MAX_PROGRAMS
+from tilework.core.target import GRID_AXES, MAX_PROGRAMS, GpuTarget
 from tilework.language import frontend
 from tilework.language.arguments import Arguments, ConstantKind, Kind, TupleKind, annotations
 from tilework.language.compiled import CompiledKernel
 from tilework.language.context import builder, setting
 from tilework.language.guards import launch_guards
-from tilework.language.launch import OPTIONS, Grid, Launch, Specialisation, is_interpreting, settings
+from tilework.language.launch import OPTIONS, Grid, Hints, Launch, Specialisation, is_interpreting, settings
 from tilework.language.messages import Messages, current_messages
 from tilework.language.reads import Reads, current_reads
 from tilework.language.source import PythonSource
@@ -40,9 +40,9 @@ class Launcher:
     def annotations(self) -> dict[str, Any]:
         return annotations(self._source.tree)
 
-    def launch(self, grid: Grid, given: dict[str, Any]) -> CompiledKernel:
+    def launch(self, grid: Grid, given: dict[str, Any], keywords: dict[str, Any]) -> CompiledKernel:
         """Run the kernel on the arguments that `bind` gave, compiling it if need be."""
-        launch = self.prepare(grid, given)
+        launch = self.prepare(grid, given, keywords)
         launch.run()
         if launch.arguments.backend.in_place and not is_interpreting():
             self._remember(launch, given)
@@ -59,11 +59,12 @@ class Launcher:
         bound.apply_defaults()
         return bound.arguments
 
-    def prepare(self, grid: Grid, given: dict[str, Any]) -> Launch:
+    def prepare(self, grid: Grid, given: dict[str, Any], keywords: dict[str, Any]) -> Launch:
         """Check the grid and the arguments, and find or trace the specialisation for them."""
         sizes = _check_grid(grid(dict(given)) if callable(grid) else grid)
         arguments = Arguments(given, self.annotations)
-        found = self._specialise(arguments.kinds)
+        hints = Hints.among(keywords) if isinstance(arguments.backend.target, GpuTarget) else Hints()
+        found = self._specialise(arguments.kinds, hints)
         for name in found.written & arguments.arrays.keys():
             if isinstance(arguments.arrays[name], np.ndarray) and not arguments.arrays[name].flags.writeable:
                 raise InputError(f"{self._source.name} writes to '{name}', but that array is read-only")
@@ -73,7 +74,7 @@ class Launcher:
         metadata = describe and functools.partial(describe, sizes, compiled, given)
         return Launch(sizes, arguments, found, compiled, metadata)
 
-    def _specialise(self, kinds: dict[str, Kind]) -> Specialisation:
+    def _specialise(self, kinds: dict[str, Kind], hints: Hints) -> Specialisation:
         """Find the specialisation for these kinds. Trace it if it is new, or if what it read may have changed."""
 
         def declare() -> dict[str, Any]:
@@ -81,15 +82,16 @@ class Launcher:
             return {name: kind.declare(name) for name, kind in kinds.items()}
 
         key = tuple(kinds.values())
-        earlier = self._specialisations.get(key)
+        earlier = self._specialisations.get((key, hints))
         if earlier and earlier.reads.surely_unchanged():
             return earlier
         with setting(current_reads, Reads()) as reads, setting(current_messages, Messages()) as messages:
             reads.note_value(_constants(key))
             function = frontend.trace(self._source, declare, [None] * GRID_AXES)
+        function.warps, function.stages = hints
         written = {memory.name for memory in function.written() if memory.scratch_bytes is None}
         compiled = earlier.compiled if earlier and to_text(earlier.function) == to_text(function) else {}
-        fresh = self._specialisations[key] = Specialisation(function, reads, messages, written, compiled)
+        fresh = self._specialisations[key, hints] = Specialisation(function, reads, messages, written, compiled)
         return fresh
 
     def _remember(self, launch: Launch, given: dict[str, Any]) -> None:

@@ -33,8 +33,8 @@ Hook = Callable[..., Any]
 class Config:
     """One configuration for `autotune`: `kwargs` holds values for some of a kernel's parameters.
 
-    `pre_hook` is called before a launch, with every argument by name. The other fields are Triton's launch options, and
-    matter only to a kernel that has a parameter of that name.
+    `pre_hook` is called before a launch, with every argument by name. The other fields are Triton's launch options.
+    `num_warps` and `num_stages` act on a GPU, and the rest matter only to a kernel with a parameter of that name.
     """
 
     kwargs: Mapping[str, Any]

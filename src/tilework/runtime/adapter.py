@@ -90,6 +90,7 @@ class Launch:
     grid: tuple[int, int, int]  # work groups, at least one along each axis
     threads: int  # in a work group, along the first axis
     arguments: tuple[np.generic | Handle, ...]  # a NumPy scalar, or else the handle of a buffer
+    shared_bytes: int = 0  # beyond what the kernel declares, as granted by `reserve_shared`
 
 
 @dataclass(frozen=True, slots=True)
@@ -168,6 +169,10 @@ class Adapter(ABC):
     @abstractmethod
     def create_kernel(self, program: Handle, name: str) -> KernelInfo:
         """Look up a kernel in a loaded program."""
+
+    def reserve_shared(self, kernel: Handle, size: int) -> None:
+        """Let a kernel's launches ask for `size` bytes of shared memory that its source does not declare."""
+        raise self.unsupported("size shared memory at a launch")
 
     def destroy_kernel(self, kernel: Handle) -> None:
         return None

@@ -54,7 +54,8 @@ def checked_launch(device: BaseDevice, kernel: Kernel, grid: Grid, arguments: Ar
         values.append(needs[-1].handle)
         if parameter.is_buffer is False or (parameter.is_buffer is None and parameter.size not in (None, 8)):
             raise DeviceError(f"{what} must be a scalar, not a Buffer", ErrorCode.INVALID_ARGUMENT)
-    return Checked([Launch(needs[0].handle, groups, threads, tuple(values))] if all(groups) else [], needs)
+    launch = Launch(needs[0].handle, groups, threads, tuple(values), kernel._shared_bytes)
+    return Checked([launch] if all(groups) else [], needs)
 
 
 def checked_copy(

@@ -199,6 +199,7 @@ class Kernel(Owned):
     def __init__(self, device: BaseDevice, program: Resource, name: str) -> None:
         info = device._adapter.create_kernel(program.handle, name)
         self._name, self._parameters, self._required_threads = name, info.parameters, info.required_threads
+        self._shared_bytes = 0
         self._max_threads = min(info.max_threads, device.limits.max_threads)
         super().__init__(device, device._own(info.handle, device._adapter.destroy_kernel, program))
 
@@ -212,6 +213,13 @@ class Kernel(Owned):
         """The largest work group that the kernel can run in. Its registers may put this below the device's limit."""
         self._check_alive()
         return self._max_threads
+
+    def _reserve_shared(self, size: int) -> None:
+        """Give each launch `size` bytes of dynamic shared memory."""
+        self._check_alive()
+        assert self._resource is not None
+        self._device._adapter.reserve_shared(self._resource.handle, size)
+        self._shared_bytes = size
 
     def _label(self) -> str:
         return f"Kernel {self._name}"

@@ -444,6 +444,7 @@ class For(Op):
     results: tuple[Variable, ...]
     unroll: int = 1
     guarded: bool = False
+    stages: int | None = None  # as `Function.stages`, for this loop alone
 
     @property
     def operands(self) -> tuple[Value, ...]:
@@ -483,6 +484,9 @@ class Function:
     parameters: list[Memory | Variable] = field(default_factory=list)
     scratch: list[Memory] = field(default_factory=list)
     body: Block = field(default_factory=Block)
+    # Hints for a GPU: the warps that run one program, and how many iterations' operands a loop's dots have under way.
+    warps: int | None = None
+    stages: int | None = None
 
     def written(self) -> set[Memory]:
         """Return the memories that the kernel may write to."""

@@ -12,6 +12,7 @@ def to_text(function: ir.Function) -> str:
     printer.lines.append(f"kernel {function.name}({parameters})  # {printer.place(function.location)}")
     printer.lines.append(f"  program {printer.declare(function.program_ids)} of {printer.declare(function.grid)}")
     printer.lines += [f"  scratch {printer.text(memory)}: {memory.scratch_bytes} bytes" for memory in function.scratch]
+    printer.lines += [f"  {name} {n}" for name, n in (("warps", function.warps), ("stages", function.stages)) if n]
     printer.block(function.body, "  ")
     printer.lines += [f"# file {number}: {file}" for file, number in printer.files.items()]
     return "\n".join(printer.lines) + "\n"
@@ -67,6 +68,7 @@ class _Printer:
         match op:
             case ir.For():
                 steps = f"range{self.text((op.start, op.stop, op.step))} unroll {op.unroll}{' guarded' * op.guarded}"
+                steps += f" stages {op.stages}" if op.stages else ""
                 carried = f"carrying ({self.declare(op.carried)}) = {self.text(op.initial)}"
                 return f"({self.declare(op.results)}) = for {self.declare([op.index])} over {steps} {carried}"
             case ir.If():

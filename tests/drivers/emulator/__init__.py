@@ -54,7 +54,9 @@ _MACROS = {
 _FLAGS = ["-std=c++20", "-fPIC", "-fno-gnu-unique", "-fno-strict-aliasing", f"-I{HERE}"]
 _WATCH_ACCESSES = ["-fsanitize=thread", "--param=tsan-instrument-func-entry-exit=0"]
 _ASSEMBLY = re.compile(r'\basm(?: volatile)?\(\s*("[^"]*")(.*?)\);', re.DOTALL)
-_OPERAND = re.compile(r'"[+=]?\w"\(([^()]*)')
+_OPERAND = re.compile(r'"[+=]?(\w)"\(([^()]*)')
+_DYNAMIC_SHARED = re.compile(r"extern (__shared__ .*)\[\]")
+_MOST_DYNAMIC_CHUNKS = 16 << 10  # of 16 bytes
 _VECTOR = re.compile(r"typedef (\w+) (\w+) __attribute__\(\(ext_vector_type\((\d)\)\)\);")
 _CALLBACK = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_char_p)
 _sources: dict[bytes, str] = {}  # of everything that has been compiled or linked
@@ -118,6 +120,15 @@ class TestDriver:
         self._library.take_complaints(text, ctypes.c_size_t(len(text)))
         return text.value.decode().splitlines()
 
+    def bank_passes(self) -> tuple[int, int]:
+        """Since the last call, the passes through shared memory's banks that were needed, and those lost to conflicts.
+
+        Only main loops count: what a warp does between its first matrix instruction and its last.
+        """
+        passes = (ctypes.c_size_t * 2)()
+        self._library.take_bank_passes(passes)
+        return passes[0], passes[1]
+
     def count_live(self) -> int:
         """Of handles and allocations."""
         return self._library.count_live()
@@ -150,7 +161,8 @@ class TestDriver:
     def _host_kernel(self, image: int, name: bytes, architecture: bytes) -> int | None:
         try:
             source = _sources[_identity(ctypes.string_at(image, _sections_at(ctypes.string_at(image, 64))))]
-            source += f'\nextern "C" const auto host_kernel = Entry<{name.decode()}>::describe();\n'
+            is_dynamic = int("TW_DYNAMIC_SHARED(shared)" in source)
+            source += f'\nextern "C" const auto host_kernel = Entry<{name.decode()}>::describe({is_dynamic});\n'
             key = source, _MACROS[architecture.decode()]
             if key not in self._kernels:
                 self._kernels[key] = self._load_kernel(*key)
@@ -171,11 +183,12 @@ def _for_gxx(source: str) -> str:
     """Inline PTX becomes a call that interprets its text, and a vector of Clang's becomes a structure."""
 
     def call(assembly: re.Match) -> str:
-        operands = ", ".join(f"(void *)&({operand})" for operand in _OPERAND.findall(assembly[2]))
-        return f"{{ void *operands[] = {{{operands}}}; emulator::ptx({assembly[1]}, operands); }}"
+        operands = "".join(f"(void *){'&' * (kind != 'n')}({x}), " for kind, x in _OPERAND.findall(assembly[2]))
+        return f"{{ void *operands[] = {{{operands}nullptr}}; emulator::ptx({assembly[1]}, operands); }}"
 
     def structure(vector: re.Match) -> str:
         element, name, count = vector.groups()
         return f"struct alignas({count} * sizeof({element})) {name} {{ {element} {', '.join('xyzw'[: int(count)])}; }};"
 
+    source = _DYNAMIC_SHARED.sub(rf"\1[{_MOST_DYNAMIC_CHUNKS}]", source)
     return _VECTOR.sub(structure, _ASSEMBLY.sub(call, source))

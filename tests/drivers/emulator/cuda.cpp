@@ -38,6 +38,8 @@ int current_device() {
     return contexts.back();
 }
 
+int most_shared_bytes(int device) { return (model_of(device).code == 80 ? 163 : 227) << 10; }
+
 CUcontext context_of(int device) { return (CUcontext)(retained + device); }
 
 void check_grid(Index grid, unsigned) {
@@ -118,7 +120,7 @@ ENTRY(cuDeviceGetAttribute, (int *value, CUdevice_attribute attribute, CUdevice 
           {CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, model.code % 10},
           {CU_DEVICE_ATTRIBUTE_WARP_SIZE, model.warp},
           {CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK, MOST_THREADS},
-          {CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK, 48 << 10},
+          {CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, most_shared_bytes(device)},
           {CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, 1},
           {CU_DEVICE_ATTRIBUTE_CLOCK_RATE, 1'500'000},
           {CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_X, INT32_MAX},
@@ -167,6 +169,10 @@ ENTRY(cuFuncGetName, (const char **name, CUfunction function), *name = find<Func
 ENTRY(cuFuncGetAttribute, (int *value, CUfunction_attribute attribute, CUfunction function),
       require(attribute == CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK, "this attribute is not emulated");
       *value = most_threads(*find<Function>(function)))
+ENTRY(cuFuncSetAttribute, (CUfunction function, CUfunction_attribute attribute, int value),
+      require(attribute == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, "this attribute is not emulated");
+      require(value >= 0 && value <= most_shared_bytes(current_device()), "more shared memory than the device has");
+      find<Function>(function)->most_dynamic_bytes = value)
 ENTRY(cuFuncGetParamInfo, (CUfunction function, size_t index, size_t *offset, size_t *size),
       const HostKernel &code = *find<Function>(function)->code;
       if (index >= code.parameter_count) throw invalid_value;

@@ -31,7 +31,7 @@ enum Status {
 
 struct Model { const char *architecture; unsigned code, warp; };  // `code` names the architecture in an ELF file
 constexpr size_t MEMORY_BYTES = 1 << 30;
-constexpr unsigned MOST_THREADS = 1024;
+constexpr unsigned MOST_THREADS = 1024, PLAIN_SHARED_BYTES = 48 << 10;
 
 // Each vendor's file defines these.
 const Model &model_of(int device);
@@ -143,6 +143,7 @@ struct Function : Object {
     std::shared_ptr<Module> module;
     std::string name;
     const HostKernel *code = nullptr;
+    unsigned most_dynamic_bytes = PLAIN_SHARED_BYTES;
 };
 
 const Elf64_Shdr *sections_of(const char *image) { return (Elf64_Shdr *)(image + ((Elf64_Ehdr *)image)->e_shoff); }
@@ -184,7 +185,10 @@ void *function_of(void *module, const char *name) {
 
 Work launching(void *handle, Index grid, Index block, unsigned shared, void **arguments, void **extra) {
     const HostKernel *code = find<Function>(handle)->code;
-    require(code && !shared && !extra && block.y == 1 && block.z == 1, "this kind of launch is not emulated");
+    require(code && !extra && block.y == 1 && block.z == 1, "this kind of launch is not emulated");
+    require(shared <= find<Function>(handle)->most_dynamic_bytes, "more dynamic shared memory than the kernel may have");
+    HostKernel sized = *code;
+    if (sized.is_dynamic) sized.shared_end = sized.shared_start + shared;
     require(grid.x && grid.y && grid.z && block.x && block.x <= MOST_THREADS, "an empty grid, or too many threads");
     require(arguments || !code->parameter_count, "no arguments");
     check_grid(grid, block.x);
@@ -195,7 +199,7 @@ Work launching(void *handle, Index grid, Index block, unsigned shared, void **ar
         std::vector<void *> pointers;
         for (auto &value : values) pointers.push_back(value.data());
         auto function = find<Function>(handle);
-        auto fault = run_grid(*code, grid, block.x, model_of(function->device).warp, pointers.data(), is_device_memory);
+        auto fault = run_grid(sized, grid, block.x, model_of(function->device).warp, pointers.data(), is_device_memory);
         require(!fault, function->name + ": " + (fault ? fault : ""), faulted);
     };
 }

@@ -29,7 +29,8 @@ template <class T> static T atomicCAS(T *at, T expected, T desired) {
 #define MATH(name) \
     static inline float name(float x) { return __builtin_##name##f(x); } \
     static inline double name(double x) { return __builtin_##name(x); }
-MATH(fabs) MATH(rint) MATH(floor) MATH(ceil) MATH(sqrt) MATH(exp) MATH(log) MATH(sin) MATH(cos) MATH(tanh) MATH(erf)
+MATH(fabs) MATH(rint) MATH(floor) MATH(ceil) MATH(sqrt) MATH(exp) MATH(exp2)
+MATH(log) MATH(sin) MATH(cos) MATH(tanh) MATH(erf)
 #undef MATH
 #define MATH(type, suffix) \
     static inline type pow(type x, type y) { return __builtin_pow##suffix(x, y); } \
@@ -41,6 +42,7 @@ MATH(float, f) MATH(double, )
 #ifdef __CUDA_ARCH__
 struct alignas(8) uint2 { unsigned x, y; };
 struct alignas(16) uint4 { unsigned x, y, z, w; };
+#define __cvta_generic_to_shared emulator::shared_address
 #define __fmul_rn(a, b) ((a) * (b))
 #define __dmul_rn(a, b) ((a) * (b))
 #define __float_as_uint(x) __builtin_bit_cast(unsigned, x)
@@ -73,9 +75,11 @@ template <class A, class C> static C matrix(void (*instruction)(emulator::Fragme
 }
 #define MFMA(name, a, b, c, cbsz, abid, blgp) matrix(emulator::name, !(cbsz || abid || blgp), a, b, c)
 #define __builtin_amdgcn_mfma_f32_16x16x16f16(...) MFMA(mfma_f32_16x16x16_f16, __VA_ARGS__)
+#define __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(...) MFMA(mfma_f32_16x16x16_bf16, __VA_ARGS__)
 #define __builtin_amdgcn_mfma_i32_16x16x16i8(...) MFMA(mfma_i32_16x16x16_i8, __VA_ARGS__)
 #define __builtin_amdgcn_mfma_i32_16x16x32_i8(...) MFMA(mfma_i32_16x16x32_i8, __VA_ARGS__)
 #define __builtin_amdgcn_wmma_f32_16x16x16_f16_w32(a, b, c) matrix(emulator::wmma_f32_16x16x16_f16, true, a, b, c)
+#define __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32(a, b, c) matrix(emulator::wmma_f32_16x16x16_bf16, true, a, b, c)
 #define __builtin_amdgcn_wmma_i32_16x16x16_iu8_w32(a_signed, a, b_signed, b, c, clamp) \
     matrix(emulator::wmma_i32_16x16x16_i8, a_signed && b_signed && !clamp, a, b, c)
 #endif
@@ -89,7 +93,7 @@ template <class... Parameters, void (*kernel)(Parameters...)> struct Entry<kerne
         kernel(*(Parameters *)arguments[at]...);
     }
     static constexpr emulator::size count = sizeof...(Parameters), sizes[] = {sizeof(Parameters)..., 0};
-    template <emulator::size n = count> static constexpr emulator::HostKernel describe() {
-        return {run<__integer_pack(n)...>, count, sizes, __start_block_shared, __stop_block_shared};
+    template <emulator::size n = count> static constexpr emulator::HostKernel describe(bool is_dynamic) {
+        return {run<__integer_pack(n)...>, count, sizes, __start_block_shared, __stop_block_shared, is_dynamic};
     }
 };

@@ -9,7 +9,7 @@ from tilework.backends.cuda import compiler, linker
 from tilework.backends.streams import elf
 from tilework.backends.streams.adapter import CompilerOutput, Module, StreamAdapter
 from tilework.core.errors import DeviceError, ErrorCode
-from tilework.runtime.adapter import Adapter, BuildFailure, Form, KernelInfo, Limits, Parameter
+from tilework.runtime.adapter import Adapter, BuildFailure, Form, Handle, KernelInfo, Limits, Parameter
 from tilework.system.forks import lazy_imports
 from tilework.system.libraries import loaded_copies
 from tilework.system.shortage import raise_if_out_of_memory
@@ -40,7 +40,7 @@ class CudaAdapter(StreamAdapter):
             compiler="NVRTC {}.{}".format(*compiler.version()),
             warp_widths=(attribute("WARP_SIZE"),),
             max_threads=attribute("MAX_THREADS_PER_BLOCK"),
-            shared_bytes=attribute("MAX_SHARED_MEMORY_PER_BLOCK"),
+            shared_bytes=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
             compute_units=attribute("MULTIPROCESSOR_COUNT"),
             features=FEATURES,
             max_grid=(attribute("MAX_GRID_DIM_X"), attribute("MAX_GRID_DIM_Y"), attribute("MAX_GRID_DIM_Z")),
@@ -71,6 +71,10 @@ class CudaAdapter(StreamAdapter):
             function = self._driver.function(program.handle, name)
             parameters = tuple(Parameter(size=size) for size in self._driver.parameter_sizes(function))
             return KernelInfo(function, parameters, self._driver.max_threads(function))
+
+    def reserve_shared(self, kernel: Handle, size: int) -> None:
+        with self._driver.current():
+            self._driver.allow_shared(kernel, size)
 
 
 def _missing_compiler(capability: int) -> str | None:

@@ -100,6 +100,10 @@ class CudaDriver(Driver):
             call("cuFuncGetAttribute", cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK, function)
         )
 
+    def allow_shared(self, function: Handle, size: int) -> None:
+        attribute = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        call("cuFuncSetAttribute", function, attribute, size)
+
     def parameter_sizes(self, function: Handle) -> Iterator[int]:
         for position in itertools.count():
             status, _, size = cu.cuFuncGetParamInfo(function, position)
@@ -127,7 +131,8 @@ class CudaDriver(Driver):
         call("cuMemcpyDtoDAsync", destination, source, size, stream)
 
     def launch(self, stream: Handle, launch: Launch, arguments: Arguments) -> None:
-        call("cuLaunchKernel", launch.kernel, *launch.grid, launch.threads, 1, 1, 0, stream, arguments.address, 0)
+        block = launch.threads, 1, 1
+        call("cuLaunchKernel", launch.kernel, *launch.grid, *block, launch.shared_bytes, stream, arguments.address, 0)
 
     def create_event(self) -> Handle:
         return call("cuEventCreate", cu.CUevent_flags.CU_EVENT_DEFAULT)
@@ -159,6 +164,7 @@ class CudaDriver(Driver):
         node.func = launch.kernel
         node.gridDimX, node.gridDimY, node.gridDimZ = launch.grid
         node.blockDimX, node.blockDimY, node.blockDimZ = launch.threads, 1, 1
+        node.sharedMemBytes = launch.shared_bytes
         node.kernelParams = arguments.address
         return call("cuGraphAddKernelNode", graph, after, len(after), node)
 

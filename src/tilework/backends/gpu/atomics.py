@@ -1,28 +1,29 @@
 """Lowers atomics for a GPU. All but 32-bit addition are a compare-and-swap loop on the word that holds the element."""
 
 from tilework.backends.gpu import scalars
+from tilework.backends.gpu.layouts import is_uniform
 from tilework.backends.gpu.memory import Element
 from tilework.backends.gpu.shared import EXCHANGE
-from tilework.backends.gpu.tiles import Tiles, is_uniform
+from tilework.backends.gpu.tiles import Held, Tiles
 from tilework.backends.gpu.writer import Writer
 from tilework.core import dtypes
 from tilework.tile import ir
 
 
-def lower_atomic(tiles: Tiles, atomic: ir.Atomic) -> str:
+def lower_atomic(tiles: Tiles, atomic: ir.Atomic) -> Held:
     writer, shared, shape, result = tiles.writer, tiles.shared, atomic.shape, tiles.declare(atomic)
     if atomic.ordered:  # what any thread has done so far comes first
         writer.line("tw_fence();")
         shared.barrier()
-    tiles.prepare(atomic.operands, shape, [atomic.access.memory.group])
+    tiles.prepare(atomic.operands, shape, result.layout, [atomic.access.memory.group])
     # One thread acts on a single element, and then tells the others.
-    mailbox = shared.borrow(atomic.dtype, 1) if is_uniform(shape) else None
-    with writer.block("if (thread == 0)" * is_uniform(shape)), tiles.sweep(shape) as points:
+    mailbox = shared.borrow_array(atomic.dtype, 1) if is_uniform(shape) else None
+    with tiles.sweep(shape, result.layout, once=True) as points:
         operands = [tiles.group(x, points, shape) for x in (atomic.value, atomic.expected)]
         for point, element, value, expected in zip(
             points, tiles.elements(atomic.access, points, shape), *operands, strict=True
         ):
-            old = f"{mailbox}[0]" if mailbox else f"{result}[{point.slot}]"
+            old = f"{mailbox}[0]" if mailbox else point.of(result.name)
             writer.line(f"{old} = 0;")
             with writer.block(f"if ({element.inside})" * bool(element.inside)):
                 writer.line(f"{old} = {_update(writer, atomic, element, value, expected)};")
@@ -31,7 +32,7 @@ def lower_atomic(tiles: Tiles, atomic: ir.Atomic) -> str:
         shared.barrier()
     if mailbox:
         shared.order(reads=[EXCHANGE])
-        writer.line(f"{result} = {mailbox}[0];")
+        writer.line(f"{result.name} = {mailbox}[0];")
     return result
 
 

@@ -4,12 +4,14 @@ import functools
 import json
 import os
 from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from tilework.backends.gpu import dlpack
+from tilework.backends.gpu.source import GpuSource
 from tilework.backends.gpu.table import GpuTable, LoadedKernel
 from tilework.core.dtypes import DType
 from tilework.core.errors import DeviceError
@@ -22,7 +24,6 @@ from tilework.tile import ir
 from tilework.tile.printer import to_text
 
 _MOST_THREADS = 256
-_MOST_SHARED_BYTES = 48 << 10  # what CUDA allows a kernel to declare, and enough to leave room for other blocks
 _PLAIN_WARP = 32  # where a device has no shuffles, a warp is only a unit of work
 _SUFFIXES = {"cuda": "cu", "hip": "hip", "opencl": "cl"}
 
@@ -46,7 +47,7 @@ def describe(limits: Limits, warp: int | None = None, is_gpu: bool = True, optio
         threads=threads,
         warp=(warp or widths[0]) if shuffles else min(_PLAIN_WARP, threads),
         shuffles=shuffles,
-        shared_bytes=min(limits.shared_bytes, _MOST_SHARED_BYTES),
+        shared_bytes=limits.shared_bytes,
         compute_units=max(1, limits.compute_units),
         unrolls=is_gpu,
     )
@@ -63,7 +64,7 @@ class GpuBackend(Backend):
         self.description = f"{device.description} ({device.name})"
 
     def compile(self, function: ir.Function, dump: Path | None = None) -> bytes:
-        """Compile a function or fetch it from the cache. The binary is a line of JSON, then what the driver built."""
+        """Compile a function or fetch it from the cache."""
         with lazy_imports():
             from tilework.backends.gpu.lower import lower  # a start from the cache never needs it
 
@@ -74,11 +75,13 @@ class GpuBackend(Backend):
             source, stem = lower(function, self.target), f"{function.name}-{key[:8]}"
             write_dump(dump, f"{stem}.tile", lambda: text)
             write_dump(dump, f"{stem}.{_SUFFIXES[self.target.dialect]}", lambda: source.text)
-            header = json.dumps([source.name, source.threads, source.checks]).encode()
-            program = Program.from_source(self.device, source.text).build(self._options)
-            binary = b"\n".join([header, program.binary or b""])
-            cache.store(key, [binary])
+            cache.store(key, [binary := self._build(source)])
         return binary
+
+    def _build(self, source: GpuSource) -> bytes:
+        """The binary is a line of JSON, then what the driver built. A general kernel is rare, so it stays text."""
+        program = Program.from_source(self.device, source.text).build(self._options)
+        return b"\n".join([json.dumps(asdict(source) | {"text": ""}).encode(), program.binary or b""])
 
     def stages(self, function: ir.Function) -> dict[str, str]:
         with lazy_imports():
@@ -131,8 +134,18 @@ class GpuBackend(Backend):
 
     def _load_kernel(self, binary: bytes) -> LoadedKernel:
         header, _, code = binary.partition(b"\n")
-        name, threads, checks = json.loads(header)
-        return LoadedKernel(Program.from_binary(self.device, code).build().kernel(name), threads, checks, code)
+        source = GpuSource(**json.loads(header))
+        kernel = Program.from_binary(self.device, code).build().kernel(source.name)
+        if source.dynamic_bytes:
+            kernel._reserve_shared(source.dynamic_bytes)
+        general = functools.cache(lambda: self._load_general(GpuSource(**json.loads(header)["general"])))
+        return LoadedKernel(kernel, source.threads, source.checks, code, source.multiples, general)
+
+    def _load_general(self, source: GpuSource) -> LoadedKernel:
+        key = cache.key("general kernel", source.text, self.target)
+        if (binary := cache.load(key)) is None:
+            cache.store(key, [binary := self._build(source)])
+        return self._load_kernel(binary)
 
 
 _backend_for = functools.cache(GpuBackend)

@@ -3,101 +3,71 @@
 Warps use a matrix instruction from the table in `core/instructions.py` if one fits the dot's types and shape.
 """
 
-from tilework.backends.gpu import scalars
-from tilework.backends.gpu.layouts import WIDE, Fragments
+from collections.abc import Mapping, Sequence
+
+from tilework.backends.gpu import memory, scalars
+from tilework.backends.gpu.fragments import DEPTH_BYTES, SIDE, Fragments
+from tilework.backends.gpu.layouts import Product
+from tilework.backends.gpu.operands import Operand
 from tilework.backends.gpu.shared import SharedTile
-from tilework.backends.gpu.tiles import Point, Tiles, is_uniform
+from tilework.backends.gpu.tiles import Held, Point, Tiles
 from tilework.core import dtypes
 from tilework.core.target import GpuTarget
 from tilework.tile import ir
 
 _UNROLLED_DEPTH = 8
+_UNROLLED_WORDS = 8  # of one line's fragments
+# Where a dot finds an operand: in shared memory, in registers, or with None, wherever its load from scratch does.
+_Place = SharedTile | Held | None
 
 
-def lower_dot(tiles: Tiles, dot: ir.Dot, parity: str | None) -> str:
-    """Emit a dot, and return the name of the variable that holds this thread's part of the result.
-
-    `parity` turns on double buffering. It names a variable that flips between 0 and 1, and picks one of two buffers for
-    each operand. A thread can then fill one while others still read the other, so a loop needs one barrier in each
-    iteration and not two.
-    """
-    writer, shared, result = tiles.writer, tiles.shared, tiles.declare(dot)
-    fragments, operands = tiles.layouts.fragments(dot), (dot.a, dot.b)
-    in_place = [not fragments and _is_in_scratch(tiles, operand) for operand in operands]
-    sources = [_untransposed(tiles, operand) for operand in operands]
-    tiles.prepare([dot.acc], dot.shape)
-    tiles.assign(result, dot.acc)
-    tiles.finish_operation()
-    for (source, _), direct in zip(sources, in_place, strict=True):
-        tiles.prepare([source], None if direct else source.shape)
-    # The matrix instruction wants the summed axis contiguous; a thread's rectangle wants the other.
-    contiguous = (1, 0) if fragments else (0, 1)
-    staged = [
-        None if direct else _stage(tiles, source, swapped, axis, parity)
-        for (source, swapped), direct, axis in zip(sources, in_place, contiguous, strict=True)
-    ]
-    if any(staged):
-        shared.barrier()
-    if fragments and staged[0] and staged[1]:
-        _by_matrix_instruction(tiles, dot, fragments, result, staged[0], staged[1])
+def lower_dot(tiles: Tiles, operands: Sequence[Operand], staged: Mapping[Operand, SharedTile]) -> Held:
+    """Emit a dot, and return this thread's part of the result. `staged` has what is in shared memory already."""
+    dot = operands[0].dot
+    result, fragments = tiles.materialize(tiles.declare(dot), dot.acc), tiles.layouts.fragments(dot)
+    places: dict[Operand, _Place] = {each: staged[each] for each in operands if each in staged}
+    if fragments and operands[0] not in places and _stays_in_registers(tiles, operands[0], fragments):
+        places[operands[0]] = _left_fragments(tiles, operands[0])
+    in_place = [each for each in operands if each not in places and not fragments and _is_in_scratch(tiles, each)]
+    copied = {each: each.stored(tiles, each.value) for each in operands if each not in [*places, *in_place]}
+    layouts = {each: each.layout(tiles, value) for each, value in copied.items()}
+    for each, value in copied.items():
+        tiles.prepare([value], value.shape, layouts[each])
+    for each in in_place:
+        tiles.prepare([each.value], each.value.shape, None)
+    for each, value in copied.items():
+        places[each] = tile = tiles.shared.borrow(each.tile(tiles, layouts[each]))
+        tiles.write(tile, value, layouts[each])
+    if copied:
+        tiles.shared.barrier()
+    for each in in_place:  # after the barrier, its reads count again
+        tiles.prepare([each.value], each.value.shape, None)
+    if fragments:
+        _by_matrix_instruction(tiles, fragments, result, [(each, places[each]) for each in operands])
     else:
-        tiles.prepare([x for x, direct in zip(operands, in_place, strict=True) if direct], None)
-        _by_threads(tiles, dot, result, staged)
-    if parity:
-        writer.line(f"{parity} ^= 1;")
+        _by_threads(tiles, dot, result, [(each, places.get(each)) for each in operands])
     return result
 
 
-def _untransposed(tiles: Tiles, operand: ir.Value) -> tuple[ir.Value, bool]:
-    """Look through a deferred transpose: return the value beneath it, and whether there was one.
-
-    An operand is fetched in the orientation that it was loaded in, and transposed as it is written to shared memory.
-    """
-    if isinstance(operand, ir.Rearrange) and operand.axes == (1, 0) and operand not in tiles.held:
-        return operand.x, True
-    return operand, False
-
-
-def _is_in_scratch(tiles: Tiles, operand: ir.Value) -> bool:
+def _is_in_scratch(tiles: Tiles, operand: Operand) -> bool:
     """Whether an operand is an unchecked load from scratch, which is in shared memory and needs no staging."""
-    source = _untransposed(tiles, operand)[0]
-    if not isinstance(source, ir.Load) or source in tiles.held:
+    if not isinstance(load := operand.value, ir.Load) or load in tiles.held:
         return False
-    return source.access.memory.scratch_bytes is not None and not source.access.checks
+    return load.access.memory.scratch_bytes is not None and not load.access.checks
 
 
-def _stage(tiles: Tiles, source: ir.Value, swapped: bool, contiguous: int, parity: str | None) -> SharedTile:
-    """Copy an operand to shared memory, with axis `contiguous` innermost.
-
-    `swapped` says that it is `source` transposed.
-    """
-    shape, size = source.shape[::-1] if swapped else source.shape, source.dtype.itemsize
-    # Rows stay aligned for wide reads, and one wide read longer than they need be, so that they start in other banks.
-    step = max(1, WIDE * 4 // size)
-    pitch = -(-shape[contiguous] // step) * step + step
-    count, strides = pitch * shape[1 - contiguous], (pitch, 1) if contiguous else (1, pitch)
-    if parity:
-        pointer = tiles.shared.typed(
-            f"({tiles.shared.keep(2 * count * size)} + {parity} * {count * size})", source.dtype
-        )
-    else:
-        pointer = tiles.shared.borrow(source.dtype, count)
-    tiles.write(SharedTile(pointer, strides[::-1] if swapped else strides), source)
-    return SharedTile(pointer, strides)
-
-
-def _by_threads(tiles: Tiles, dot: ir.Dot, result: str, staged: list[SharedTile | None]) -> None:
-    """Emit the loop in which each thread sums its own elements. An operand that is not staged is read in place."""
+def _by_threads(tiles: Tiles, dot: ir.Dot, result: Held, places: list[tuple[Operand, _Place]]) -> None:
+    """Emit the loop in which each thread sums its own elements."""
     depth = dot.a.shape[1]
 
-    def element(side: int, *at: str) -> str:
-        tile = staged[side]
-        return tile.at(at) if tile else tiles.group(dot.operands[side], [Point(at)])[0]
+    def element(side: int, line: str, k: str) -> str:
+        operand, tile = places[side]
+        at = operand.coordinates(line, k)
+        return tile.at(at) if isinstance(tile, SharedTile) else tiles.group(operand.value, [Point(at)])[0]
 
-    with tiles.writer.repeat(depth, min(depth, _UNROLLED_DEPTH)) as k, tiles.sweep(dot.shape) as points:
+    with tiles.writer.repeat(depth, min(depth, _UNROLLED_DEPTH)) as k, tiles.sweep(dot.shape, result.layout) as points:
         for point in points:
-            total = result if is_uniform(dot.shape) else f"{result}[{point.slot}]"
-            a, b = element(0, point.at[0], k), element(1, k, point.at[1])
+            total, a, b = point.of(result.name), element(0, point.at[0], k), element(1, point.at[1], k)
             tiles.writer.line(f"{total} = {_multiply_add(tiles.target, dot, a, b, total)};")
 
 
@@ -116,14 +86,82 @@ def _multiply_add(target: GpuTarget, dot: ir.Dot, a: str, b: str, total: str) ->
 
 
 def _by_matrix_instruction(
-    tiles: Tiles, dot: ir.Dot, layout: Fragments, result: str, a: SharedTile, b: SharedTile
+    tiles: Tiles, fragments: Fragments, result: Held, places: list[tuple[Operand, _Place]]
 ) -> None:
-    """Emit the loop in which each warp sums its fragments by the prelude's matrix function."""
-    writer, instruction, per_word = tiles.writer, layout.instruction, 4 // dot.a.dtype.itemsize
-    steps, words = dot.depth // instruction.shape[2], instruction.shape[2] // instruction.packing
-    with writer.repeat(steps) as step, writer.repeat(layout.rows * layout.columns) as fragment:
-        arguments = [f"{result} + {fragment} * {layout.per_fragment}"]
-        for tile, first in zip((a, b), layout.corner(fragment), strict=True):
-            pitch = max(tile.strides) // per_word
-            arguments += [f"(const u32 *){tile.pointer} + {first} * {pitch} + {step} * {words}", str(pitch)]
-        writer.line(f"{instruction.function}({', '.join(arguments)}, (i32)(thread % TW_WARP));")
+    """Emit the loop in which each warp reads each of its operands' fragments once, and multiplies them all."""
+    writer, unit, (left, source), words = tiles.writer, fragments.unit, places[0], fragments.unit.words
+    pitch, steps = fragments.layout.columns.length, left.dot.depth // fragments.instruction.shape[2]
+    # AMD's compiler reads ahead as far as it can, and spills if its fragments are large.
+    with writer.repeat(steps, None if unit.is_nvidia else min(steps, _UNROLLED_WORDS // words)) as step:
+        a, b = writer.fresh("t"), writer.fresh("t")
+        writer.line(f"u32 {a}[{fragments.rows * words}], {b}[{words}];")
+        with writer.repeat(fragments.rows) as row:
+            if isinstance(source, Held):
+                for word in range(words):  # the upper and lower row of the left half, and then of the right half
+                    at = f"({row} * 2 + {word % 2}) * {2 * steps} + {step} * 2 + {word // 2}"
+                    writer.line(f"{a}[{row} * {words} + {word}] = {source.name}[{at}];")
+            else:
+                _read_fragment(tiles, fragments, f"{a} + {row} * {words}", *places[0], row, step)
+        with writer.repeat(fragments.columns) as column:
+            _read_fragment(tiles, fragments, b, *places[1], column, step)
+            with writer.repeat(fragments.rows) as row:
+                sums = f"{result.name} + {row} * {unit.rows.length * pitch} + {column} * {unit.columns.length}"
+                writer.line(f"{fragments.instruction.function}({sums}, {pitch}, {a} + {row} * {words}, {b});")
+
+
+def _read_fragment(
+    tiles: Tiles, fragments: Fragments, words: str, operand: Operand, tile: _Place, fragment: str, step: str
+) -> None:
+    """Read this lane's words of one fragment from shared memory."""
+    assert isinstance(tile, SharedTile)
+    depth = DEPTH_BYTES // operand.dtype.itemsize
+    function, lane = "tw_read_fragment", "thread % TW_WARP"
+    if fragments.unit.is_nvidia:
+        # `ldmatrix` reads four matrices of 8 lines by 16 bytes, and each lane gives the address of one line. A left
+        # operand wants the halves of its rows to alternate, and a right one the halves of the summed axis.
+        halves = [f"{lane} / 8 % 2", f"{lane} / 16"]
+        line_half, depth_half = reversed(halves) if operand.side else halves
+        line, k = f"{line_half} * 8", f"{depth_half} * {depth // 2}"
+        if tile.inner == operand.summed:
+            reads = [(0, f"{line} + {lane} % 8", k)]
+        else:
+            function, reads = "tw_read_fragment_transposed", [(0, line, f"{k} + {lane} % 8")]
+    elif fragments.unit.words == 2:  # each sixteen lanes hold a quarter of the summed axis
+        reads = [(0, f"{lane} % 16", f"{lane} / 16 * {depth // 4}")]
+    else:  # a lane holds a whole line, and the upper sixteen lanes repeat the lower
+        reads = [(4 * half, f"{lane} % 16", str(half * depth // 2)) for half in range(2)]
+    # Whole lines further on have the same swizzle, so their distance is kept apart, and folds into the instruction.
+    line_stride, k_stride = (tile.strides[axis] * tile.dtype.itemsize for axis in (1 - operand.summed, operand.summed))
+    if tile.inner == operand.summed:
+        fragment, distance = "0", f"{fragment} * {SIDE * line_stride}"
+    else:
+        step, distance = "0", f"{step} * {depth * k_stride}"
+    for word, line, k in reads:
+        at = operand.coordinates(f"{fragments.first_line(operand.side, fragment)} + {line}", f"{step} * {depth} + {k}")
+        tiles.writer.line(f"{function}({words} + {word}, {tile.area}, {tile.offset(at)} + {distance});")
+
+
+def _stays_in_registers(tiles: Tiles, left: Operand, fragments: Fragments) -> bool:
+    """Whether the threads that hold a left operand are those that multiply it, as with attention's weights."""
+    layout = tiles.layouts.of(left.value)
+    if not (fragments.unit.is_nvidia and left.summed == 1 and left.dtype.itemsize == 2 and isinstance(layout, Product)):
+        return False
+    has_whole_rows = layout.columns.by_thread == fragments.unit.columns.by_thread
+    return has_whole_rows and fragments.across == 1 and layout.rows == fragments.layout.rows
+
+
+def _left_fragments(tiles: Tiles, left: Operand) -> Held:
+    """Pack each pair of a left operand's elements into a word, in this thread's registers."""
+    value, layout, name = left.stored(tiles, left.value), tiles.layouts.of(left.value), tiles.writer.fresh("t")
+    assert layout is not None
+    tiles.writer.line(f"u32 {name}[{layout.count}];")
+    tiles.prepare([value], value.shape, layout)
+    with tiles.sweep(value.shape, layout) as points:
+        match value:
+            case ir.Cast(x, dtypes.float16) if x.dtype == dtypes.float32 and value not in tiles.held:
+                word = f"tw_floats_to_halves({', '.join(tiles.group(x, points))})"
+            case _:
+                (word,) = memory.packed(tiles.group(value, points), value.dtype)
+        tiles.writer.line(f"{name}[{points[0].group}] = {word};")
+    tiles.finish_operation()
+    return Held(name)

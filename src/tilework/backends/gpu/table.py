@@ -1,7 +1,7 @@
 """Runs a table of launches on a GPU. Weights and intermediates stay there, and a run replays one command list."""
 
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,6 +44,17 @@ class LoadedKernel:
     threads: int
     checks: bool
     code: bytes  # what the driver built, for a sampler
+    multiples: Sequence[tuple[int, int]]  # what it assumes of its arguments, as in `GpuSource`
+    general: Callable[[], "LoadedKernel"]  # loads the kernel that assumes nothing, compiling it the first time
+
+    def suiting(self, arguments: Sequence[Any]) -> "LoadedKernel":
+        """This kernel if the arguments are as it assumes, and otherwise the general one."""
+
+        def number(position: int) -> int:
+            before = arguments[position - 1]  # a buffer that has no address is the driver's own, and so is aligned
+            return int(arguments[position]) + ((before.address or 0) if isinstance(before, Buffer) else 0)
+
+        return self if all(number(position) % factor == 0 for position, factor in self.multiples) else self.general()
 
 
 class GpuTable(LaunchTable):
@@ -231,7 +242,8 @@ class _Context(Context):
                     arguments += [buffer, value + offset]
             if loaded.checks:
                 arguments += [status, np.int64(number * self._status.strides[0])]
-            yield loaded.kernel, int(values[:GRID_AXES].prod()), arguments, loaded.threads
+            suited = loaded.suiting(arguments)
+            yield suited.kernel, int(values[:GRID_AXES].prod()), arguments, suited.threads
             start = end
 
     def _run_watched(self, launches: Iterator[Launch], watch: Watch) -> None:

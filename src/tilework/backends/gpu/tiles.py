@@ -1,16 +1,17 @@
 """Writes the code in which each thread of a block evaluates its own elements of a tile.
 
 A deferred value is computed at whatever coordinates it is wanted. A held one is in the registers of the threads that
-own its elements, and passes through shared memory when other threads want it, as under a broadcast or a transpose.
+own its elements, and passes through shared memory when it is wanted in another layout, as under a transpose.
 """
 
-import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import NamedTuple
 
 from tilework.backends.gpu import memory, scalars
-from tilework.backends.gpu.layouts import Layouts, Shape
+from tilework.backends.gpu.assignment import Layouts, keeps_order
+from tilework.backends.gpu.layouts import Product, Shape, ThreadLayout, is_uniform, projected, spanned_axis
 from tilework.backends.gpu.shared import EXCHANGE, Group, Shared, SharedTile
 from tilework.backends.gpu.writer import Writer
 from tilework.core.target import GpuTarget
@@ -18,38 +19,50 @@ from tilework.tile import ir
 
 
 class Point(NamedTuple):
-    """An element's coordinates. `slot` is its place in this thread's arrays, if this thread owns it."""
+    """An element's coordinates. If this thread has it in some `layout`, it is the `member` of a `group` there."""
 
     at: tuple[str, ...] = ()
-    slot: str | None = None
+    layout: ThreadLayout | None = None
+    group: str = "0"
+    member: int = 0
+
+    def of(self, name: str) -> str:
+        """The element, in the variable that holds this thread's part of a tile."""
+        return f"{name}[{self.group} * {self.layout.width} + {self.member}]" if self.layout else name
 
 
-def is_uniform(shape: Shape) -> bool:
-    """Whether a tile has a single element. Every thread then has a copy, so branches and loops never diverge."""
-    return math.prod(shape) == 1
+class Held(NamedTuple):
+    """The C variable that holds this thread's part of a value, in a layout. A single element has none."""
+
+    name: str
+    layout: ThreadLayout | None = None
+
+
+class Stream(NamedTuple):
+    """A load in a loop, whose runs are proved whole. What does not change of their addresses is computed before it."""
+
+    pointers: str  # the C array that holds that part, for each of this thread's runs
+    access: ir.Access  # the load's own, with only the part that changes
 
 
 class Tiles:
-    """Evaluates a function's values. `held` has the C variable of each value that is materialized so far."""
+    """Evaluates a function's values. `held` has those that are materialized so far."""
 
-    def __init__(self, function: ir.Function, target: GpuTarget) -> None:
-        self.target, self.layouts = target, Layouts(function, target)
+    def __init__(self, function: ir.Function, target: GpuTarget, layouts: Layouts) -> None:
+        self.target, self.layouts = target, layouts
         # Where threads are emulated and have no registers, unrolling gains nothing, and builds take many times longer.
         self.writer = Writer(function.location, unrolls=target.unrolls)
         self.shared = Shared(self.writer)
-        self.held: dict[ir.Value, str] = {}
+        self.held: dict[ir.Value, Held] = {}
         self.pointers: dict[ir.Memory, str] = {}
+        self.streams: dict[tuple[ir.Load, ThreadLayout | None], Stream] = {}
         self._exchanged: dict[ir.Value, SharedTile] = {}
 
-    def declare(self, value: ir.Value) -> str:
-        """Declare the variable for this thread's part of a value, and return its name."""
-        name, kind = self.writer.fresh("t"), scalars.value_ctype(value)
-        self.writer.line(f"{kind} {name};" if is_uniform(value.shape) else f"{kind} {name}[{self.slots(value.shape)}];")
-        return name
-
-    def slots(self, shape: Shape) -> int:
-        layout = self.layouts.of(shape)
-        return layout.count * layout.width
+    def declare(self, value: ir.Value, layout: ThreadLayout | None = None) -> Held:
+        """Declare the variable for this thread's part of a value, by default in the value's own layout."""
+        name, kind, layout = self.writer.fresh("t"), scalars.value_ctype(value), layout or self.layouts.of(value)
+        self.writer.line(f"{kind} {name}[{layout.count * layout.width}];" if layout else f"{kind} {name};")
+        return Held(name, layout)
 
     def finish_operation(self) -> None:
         self._exchanged.clear()
@@ -58,75 +71,113 @@ class Tiles:
     # Walking a tile
 
     @contextmanager
-    def sweep(self, shape: Shape) -> Iterator[list[Point]]:
-        """Write a loop over this thread's groups of elements of a tile, and yield the points of one group."""
+    def sweep(
+        self, shape: Shape, layout: ThreadLayout | None, once: bool = False, unroll: int | None = None
+    ) -> Iterator[list[Point]]:
+        """Write a loop over this thread's groups of elements of a tile, and yield the points of one group.
+
+        With `once`, an element that several threads hold is visited by only one of them.
+        """
         writer = self.writer
-        if is_uniform(shape):
-            with writer.block():
+        if layout is None:
+            with writer.block("if (thread == 0)" * once):
                 yield [Point(("0",) * len(shape))]
             return
-        layout = self.layouts.of(shape)
-        with writer.repeat(layout.count) as group, ExitStack() as guards:
+        long_axes = [axis for axis, size in enumerate(shape) if size > 1]
+        with writer.repeat(layout.count, unroll) as group, ExitStack() as guards:
             coordinates, exists = layout.place(group)
-            if exists:
-                guards.enter_context(writer.block(f"if ({exists})"))
-            *outer, last = [
-                "0" if n == 1 else writer.value("i32", at) for at, n in zip(coordinates, shape, strict=True)
-            ]
-            columns = [writer.value("i32", f"{last} + {member}") if member else last for member in range(layout.width)]
-            yield [Point((*outer, at), f"{group} * {layout.width} + {member}") for member, at in enumerate(columns)]
+            for condition in filter(None, (exists, once and layout.owner)):
+                guards.enter_context(writer.block(f"if ({condition})"))
+            at, along = ["0"] * len(shape), long_axes[layout.axis]
+            for axis, coordinate in zip(long_axes, coordinates, strict=True):
+                at[axis] = writer.value("i32", coordinate)
+            run = [writer.value("i32", f"{at[along]} + {n}") if n else at[along] for n in range(layout.width)]
+            yield [Point((*at[:along], x, *at[along + 1 :]), layout, group, n) for n, x in enumerate(run)]
 
-    def prepare(self, values: Iterable[ir.Value], shape: Shape | None, writes: Sequence[Group] = ()) -> None:
-        """Make values ready to be read in a sweep of `shape`, or with None, at any coordinates.
+    def sources(
+        self, values: Iterable[ir.Value], shape: Shape, layout: ThreadLayout | None
+    ) -> Iterator[tuple[ir.Value, ThreadLayout | None]]:
+        """Yield the loads and held tiles that a sweep of these values reads, each with the layout it is read in."""
+        seen: set[tuple[ir.Value, ThreadLayout | None]] = set()
+        pending = [(value, projected(layout, value.shape, shape)) for value in values]
+        while pending:
+            value, wanted = entry = pending.pop()
+            if entry in seen or (value in self.held and is_uniform(value.shape)):
+                continue
+            seen.add(entry)
+            if value in self.held or isinstance(value, ir.Load):
+                yield entry
+            if isinstance(value, ir.Rearrange) and value not in self.held:
+                pending.append((value.x, wanted if keeps_order(value) else None))
+            elif value not in self.held:
+                pending += [(x, projected(wanted, x.shape, value.shape)) for x in value.operands]
+
+    def prepare(
+        self, values: Iterable[ir.Value], shape: Shape, layout: ThreadLayout | None, writes: Sequence[Group] = ()
+    ) -> None:
+        """Make values ready to be read in a sweep of a shape and layout, or with no layout, at any coordinates.
 
         This copies to shared memory the held tiles that other threads need, and writes any barrier that these reads and
         the coming `writes` call for.
         """
         reads: set[Group] = set()
-        seen: set[tuple[ir.Value, bool]] = set()
-        pending = [(value, value.shape == shape) for value in values]
-        while pending:
-            value, owned = entry = pending.pop()
-            if entry in seen:
-                continue
-            seen.add(entry)
-            if value not in self.held:
-                if isinstance(value, ir.Load):
-                    reads.add(value.access.memory.group)
-                stays = owned and not isinstance(value, ir.Rearrange)
-                pending += [(operand, stays and operand.shape == shape) for operand in value.operands]
-            elif not owned and not is_uniform(value.shape):
+        for value, wanted in list(self.sources(values, shape, layout)):
+            if isinstance(value, ir.Load) and value not in self.held:
+                reads.add(value.access.memory.group)
+            elif self.held[value].layout != wanted:
                 reads.add(EXCHANGE)
                 if value not in self._exchanged:
-                    self._exchanged[value] = self.to_shared(value)
+                    self._exchanged[value] = self.to_shared(value, self.held[value].layout)
         self.shared.order(reads, writes)
 
-    def to_shared(self, value: ir.Value) -> SharedTile:
-        """Copy a prepared value to the exchange area. Rows are an odd length apart, so a column spans all the banks."""
-        *outer, last = value.shape
-        padded = [*outer, last | 1]
-        strides = tuple(math.prod(padded[axis + 1 :]) for axis in range(len(padded)))
-        tile = SharedTile(self.shared.borrow(value.dtype, math.prod(padded)), strides)
-        self.write(tile, value)
+    def exchange_tile(self, value: ir.Value, layout: ThreadLayout | None) -> SharedTile:
+        """The form in which a value goes from this layout to the exchange area."""
+        if isinstance(layout, Product) and len(value.shape) == 2:  # it is written in pairs or fours, and read in runs
+            return SharedTile.in_lines(value.dtype, value.shape, 1, may_swizzle=False)
+        return SharedTile.plain(value.dtype, value.shape, value.shape[-1] | 1)  # so that a column spans all the banks
+
+    def to_shared(self, value: ir.Value, layout: ThreadLayout | None) -> SharedTile:
+        """Copy a value that is prepared for a layout to the exchange area."""
+        tile = self.shared.borrow(self.exchange_tile(value, layout))
+        self.write(tile, value, layout)
         return tile
 
-    def write(self, tile: SharedTile, value: ir.Value) -> None:
-        """Copy a prepared value to a tile in shared memory."""
-        with self.sweep(value.shape) as points:
-            for point, element in zip(points, self.group(value, points), strict=True):
-                self.writer.line("if (thread == 0) " * is_uniform(value.shape) + f"{tile.at(point.at)} = {element};")
+    def write(self, tile: SharedTile, value: ir.Value, layout: ThreadLayout | None, unroll: int | None = None) -> None:
+        """Copy a value that is prepared for a layout to a tile in shared memory."""
+        with self.sweep(value.shape, layout, once=True, unroll=unroll) as points:
+            elements = self.group(value, points)
+            in_line = tile.inner is not None and points[0].at[tile.inner] != points[-1].at[tile.inner]
+            for piece in memory.pieces(len(points), value.dtype):
+                if in_line and memory.can_be_wide(len(points[piece]), value.dtype):
+                    first = tile.at(points[piece][0].at)
+                    memory.store_whole(self.writer, "TW_LOCAL", first, elements[piece], value.dtype)
+                    continue
+                for point, element in zip(points[piece], elements[piece], strict=True):
+                    self.writer.line(f"{tile.at(point.at)} = {element};")
 
-    def assign(self, name: str, value: ir.Value) -> None:
-        """Fill a declared variable with a prepared value."""
-        with self.sweep(value.shape) as points:
+    def assign(self, variable: Held, value: ir.Value) -> None:
+        """Fill a declared variable with a value that is prepared for its layout."""
+        with self.sweep(value.shape, variable.layout) as points:
             for point, element in zip(points, self.group(value, points), strict=True):
-                self.writer.line(f"{name}[{point.slot}] = {element};" if point.slot else f"{name} = {element};")
+                self.writer.line(f"{point.of(variable.name)} = {element};")
+
+    def materialize(self, variable: Held, value: ir.Value) -> Held:
+        """Prepare a value and assign it to a declared variable, as a whole operation. Returns the variable."""
+        self.prepare([value], value.shape, variable.layout)
+        self.assign(variable, value)
+        self.finish_operation()
+        return variable
+
+    def stand_in(self, variable: Held, like: ir.Value) -> ir.Value:
+        """Make a value of the same type as `like` that reads a variable."""
+        self.held[value := ir.Variable(like.type)] = variable
+        return value
 
     # Elements
 
     def group(self, value: ir.Value, points: Sequence[Point], shape: Shape | None = None) -> list[str]:
         """Return C expressions for the elements of `value` at points of a tile of `shape`, by default its own."""
-        points = [_within(point, value.shape, value.shape if shape is None else shape) for point in points]
+        points = [within(point, value.shape, value.shape if shape is None else shape) for point in points]
         writer, distinct = self.writer, list(dict.fromkeys(points))
         if isinstance(value, ir.Constant):
             return [scalars.literal(value.value)] * len(points)
@@ -161,9 +212,37 @@ class Tiles:
         return elements
 
     def _read(self, value: ir.Value, point: Point) -> str:
-        if is_uniform(value.shape):
-            return self.held[value]
-        return f"{self.held[value]}[{point.slot}]" if point.slot else self._exchanged[value].at(point.at)
+        name, layout = self.held[value]
+        if layout is None:
+            return name
+        return point.of(name) if point.layout == layout else self._exchanged[value].at(point.at)
+
+    def _exponent(self, value: ir.Elementwise) -> ir.Value | None:
+        """Match `where(x < -126, 0, 2 ** x)` in float32, which is one instruction on NVIDIA's GPUs, and return `x`."""
+        match value.op, value.arguments:
+            case "where", (
+                ir.Elementwise("lt", (x, ir.Constant(-126))) as test,
+                ir.Constant(zero),
+                ir.Elementwise("pow", (ir.Constant(2), exponent)),
+            ) if x is exponent and zero.tobytes() == bytes(4) and test not in self.held:
+                return x
+        return None
+
+    def runs(self, load: ir.Load, points: Sequence[Point]) -> list[tuple[Point, memory.Element]]:
+        """The first point and element of each run in one group of a stream."""
+        pointers, access = self.streams[load, points[0].layout]
+        firsts = [points[piece][0] for piece in memory.pieces(len(points), load.dtype)]
+        return [
+            (point, replace(element, memory=f"{pointers}[{point.group} * {len(firsts)} + {run}]"))
+            for run, (point, element) in enumerate(zip(firsts, self.elements(access, firsts, load.shape), strict=True))
+        ]
+
+    def _load(self, load: ir.Load, points: list[Point]) -> list[str]:
+        fill = self.scalar(load.fill)
+        if (load, points[0].layout) not in self.streams:
+            return memory.load(self.writer, self.elements(load.access, points, load.shape), fill)
+        runs = self.runs(load, points)
+        return [x for _, first in runs for x in memory.load_whole(self.writer, first, len(points) // len(runs), fill)]
 
     def _compute(self, value: ir.Value, points: list[Point]) -> list[str]:
         match value:
@@ -172,16 +251,17 @@ class Tiles:
             case ir.Broadcast(x):
                 return self.group(x, points, value.shape)
             case ir.Rearrange(x, axes):
-                source = range(len(x.shape))
-                return self.group(
-                    x, [Point(tuple(p.at[axes.index(n)] if n in axes else "0" for n in source)) for p in points]
-                )
-            case ir.Load(access, fill):
-                return memory.load(self.writer, self.elements(access, points, value.shape), self.scalar(fill))
+                places = [tuple(p.at[axes.index(n)] if n in axes else "0" for n in range(len(x.shape))) for p in points]
+                owned = points if keeps_order(value) else [Point()] * len(points)
+                return self.group(x, [point._replace(at=at) for point, at in zip(owned, places, strict=True)])
+            case ir.Load():
+                return self._load(value, points)
             case ir.Cast(x, to, True):
                 expressions = [scalars.from_bits(scalars.to_bits(each, x.dtype), to) for each in self.group(x, points)]
             case ir.Cast(x, to):
                 expressions = [scalars.cast(each, x.dtype, to) for each in self.group(x, points)]
+            case ir.Elementwise() if exponent := self._exponent(value):
+                expressions = [f"tw_exp2_normal({each})" for each in self.group(exponent, points, value.shape)]
             case ir.Elementwise(_, arguments):
                 operands = zip(*(self.group(x, points, value.shape) for x in arguments), strict=True)
                 expressions = [scalars.elementwise(value, list(each)) for each in operands]
@@ -190,8 +270,12 @@ class Tiles:
         return [self.writer.variable(f"const {scalars.value_ctype(value)}", each) for each in expressions]
 
 
-def _within(point: Point, shape: Shape, whole: Shape) -> Point:
+def within(point: Point, shape: Shape, whole: Shape) -> Point:
     """Map a point of a tile of shape `whole` to an operand of `shape` that broadcasts to it."""
     if shape == whole:
         return point
-    return Point(tuple(at if size > 1 else "0" for at, size in zip(point.at, shape, strict=False)))
+    at = tuple(at if size > 1 else "0" for at, size in zip(point.at, shape, strict=False))
+    line, axis = projected(point.layout, shape, whole), spanned_axis(shape, whole)
+    if line is None or axis is None or not isinstance(point.layout, Product):
+        return Point(at)
+    return Point(at, line, point.layout.part(point.group, axis), point.member * axis)

@@ -23,6 +23,13 @@ def add_values(weights: Tile, values: Tile, acc: Tile) -> Tile:
 
 
 @jit
+def quick_weight(score: Tile, scale: constexpr) -> Tile:
+    """`weight(score * scale)`, but with a cutoff of 1e-38. With float16 values the cutoff makes no difference."""
+    power = score * (scale * math.log2(math.e))
+    return tl.where(power < -126.0, 0.0, tl.pow(2.0, power))  # this is one instruction on NVIDIA's GPUs
+
+
+@jit
 def is_finite(x: Tile) -> Tile:
     return abs(x) < math.inf
 
@@ -75,15 +82,17 @@ def attention(
     first, head = tl.program_id(0) * QUERIES, tl.program_id(1)
     own_keys, own_values = key[head // S.group], value[head // S.group]
     keys, depth, width, dtype = key.shape[1], key.shape[2], value.shape[2], out.dtype
-    is_float16 = query.dtype == tl.float16  # float16 queries are read again for each block, which spares registers
-    if not is_float16:
-        queries = tl.scratch([depth, QUERIES], dtype)
-        queries.store([0, 0], tl.trans(query.load([head, first, 0], [QUERIES, depth]) * S.scale))
+    is_float16 = query.dtype == tl.float16
+    queries = query.load([head, first, 0], [QUERIES, depth])
+    queries = queries if is_float16 else queries * S.scale
+    # Where nothing is added to the scores or compared with them, `quick_weight` scales them at no cost.
+    is_plain = masks.bias is None and sinks is None and S.masked_score is None and S.soft_cap <= 0
+    scales_late = is_float16 and is_plain and 2.0**-64 < S.scale <= 1
+    late_scale = S.scale if scales_late else 1.0
     peak, acc = tl.full([QUERIES, 1], -math.inf, dtype), tl.zeros([QUERIES, width], dtype)
-    totals = tl.zeros([QUERIES, KEYS], dtype)  # summed across threads only at the end
+    totals = tl.zeros([QUERIES, 1], dtype)
     if sinks is not None:
-        peak = tl.zeros([QUERIES, 1], dtype) + sinks.load([head])
-        totals += (tl.arange(0, KEYS)[None, :] == 0).to(dtype)
+        peak, totals = totals + sinks.load([head]), totals + 1.0
     rows = first + tl.arange(0, QUERIES)[:, None]
     spans, begin, end = key_spans(masks, [head, rows], [QUERIES, 1], keys, KEYS)
     omits_hidden = S.masked_score is None and hides_keys(masks, S)
@@ -107,19 +116,21 @@ def attention(
                     needed = has_nan_or_infinity(own_values, stop, KEYS)
                 stop += tl.where(needed, KEYS, 0)
 
-        for start in range(run, stop, KEYS):
+        for start in range(tl.clamp(run, 0, keys), tl.clamp(stop, 0, keys), KEYS):  # the clamps bound the index
             block, columns = own_keys.load([start, 0], [KEYS, depth]), start + tl.arange(0, KEYS)[None, :]
-            if is_float16:
-                products = tl.dot(query.load([head, first, 0], [QUERIES, depth]), tl.trans(block))
+            products = tl.dot(queries, tl.trans(block))
+            if is_float16 and not scales_late:
                 products = tl.mul_rn(products, S.scale)  # so that the highest score less itself is 0
-            else:
-                products = tl.dot(tl.trans(queries.load([0, 0], [depth, QUERIES])), tl.trans(block))
             scores = scored(products, masks, spans, [head, first, start], columns, S)
-            scores = tl.where(columns < keys, scores, -math.inf)
+            if not isinstance(keys, int) or keys % KEYS != 0:
+                scores = tl.where(columns < keys, scores, -math.inf)
             highest = tl.maximum(peak, tl.max(scores, 1, keep_dims=True))
             shift = tl.where(highest == -math.inf, 0.0, highest)  # a later block may still hold a key that is seen
-            weights, decay, peak = weight(scores - shift), weight(peak - shift), highest
-            totals = totals * decay + weights
+            if is_float16:
+                weights, decay = quick_weight(scores - shift, late_scale), quick_weight(peak - shift, late_scale)
+            else:
+                weights, decay = weight(scores - shift), weight(peak - shift)
+            peak, totals = highest, totals * decay + tl.sum(weights, 1, keep_dims=True)
             values = own_values.load([start, 0], [KEYS, width])
             if omits_hidden:  # even a weight of 0 would pass a NaN or infinity on, so those are added afterwards
                 values = tl.where(is_finite(values), values, 0.0)
@@ -131,4 +142,4 @@ def attention(
             values = own_values.load([row, 0], [1, width]).to(dtype)
             taken = visible(masks, spans, [head, first, row], [QUERIES, 1], row, S) & ~is_finite(values)
             acc += tl.where(taken, values, 0.0)
-    out.store([head, first, 0], acc * row_scale(tl.sum(totals, 1, keep_dims=True), has_key, S))
+    out.store([head, first, 0], acc * row_scale(totals, has_key, S))

@@ -34,15 +34,13 @@ def sum_products(
 ) -> Tile:
     """The main loop of a GEMM: one tile of the result, whose left operand at `k` is `rows_tile(*source, k, T)`.
 
-    It is software-pipelined: the next tiles are loaded before the current ones are multiplied, which hides the latency
-    of memory. `out` only gives the accumulator's type.
+    The back end pipelines it, so that the next tiles are on their way while these are multiplied. `out` only gives the
+    accumulator's type.
     """
     acc = tl.zeros([T.rows, T.columns], out.dtype)
-    a, b = rows_tile(*source, 0, T), weights_tile(weights, column, 0, T)
     for k in range(0, weights.shape[T.transposed], T.depth):
-        next_a, next_b = rows_tile(*source, k + T.depth, T), weights_tile(weights, column, k + T.depth, T)
+        a, b = rows_tile(*source, k, T), weights_tile(weights, column, k, T)
         acc = tl.dot(a, tl.trans(b) if T.transposed else b, acc, packed=T.int8)
-        a, b = next_a, next_b
     return acc
 
 

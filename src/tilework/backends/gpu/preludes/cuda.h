@@ -18,6 +18,7 @@ typedef uint4 u32x4;
 #define TW_GLOBAL
 #define TW_LOCAL
 #define TW_SHARED __shared__ __align__(16)
+#define TW_DYNAMIC_SHARED(name) extern __shared__ __align__(16) u32x4 name[]
 #define TW_RESTRICT __restrict__
 #define TW_WARP 32
 
@@ -60,55 +61,100 @@ TW_FUNCTION i32 ptx_dp4a_s32_s32(u32 a, u32 b, i32 acc) {
     return acc;
 }
 
-#if __CUDA_ARCH__ >= 800
-// Volatile, so that the compiler does not move them into code that only some lanes run.
-TW_FUNCTION void ptx_mma_m16n8k16_f16(float *c, const u32 *a, const u32 *b) {
-    asm volatile(
-        "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
-        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
-}
-
-TW_FUNCTION void ptx_mma_m16n8k32_s8(i32 *c, const u32 *a, const u32 *b) {
-    asm volatile(
-        "mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
-        : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
-}
-#endif
-
 TW_FUNCTION float tw_half_to_float(u16 bits) { return ptx_cvt_f32_f16(bits); }
 TW_FUNCTION u16 tw_float_to_half(float x) { return ptx_cvt_rn_f16_f32(x); }
 
 #define TW_HAS_DOT4 1
 TW_FUNCTION i32 tw_dot4(u32 a, u32 b, i32 acc) { return ptx_dp4a_s32_s32(a, b, acc); }
 
+#define TW_HAS_EXP2 1
+TW_FUNCTION float tw_exp2_normal(float x) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
 #if __CUDA_ARCH__ >= 800
-// A 16 x 16 product is two instructions of 16 x 8: accumulators 0 to 3 are the left half, and 4 to 7 the right.
-#define TW_HAS_MMA 1
-#define TW_MMA_ROW(lane, i) (((lane) >> 2) + ((i) & 2) * 4)
-#define TW_MMA_COLUMN(lane, i) (((lane) & 3) * 2 + ((i) & 1) + ((i) & 4) * 2)
-
-// Counted in words, the fragments of halves and of bytes are the same. These are plain loads and not ldmatrix, so that
-// products with an operand in common share them. A stride of 4 times an odd number has no bank conflict.
-TW_FUNCTION void tw_mma_fragments(u32 *rows, u32 *columns, const u32 *a, i32 a_stride, const u32 *b, i32 b_stride, i32 lane) {
-    a += (lane >> 2) * a_stride + (lane & 3);
-    b += (lane >> 2) * b_stride + (lane & 3);
-    rows[0] = a[0], rows[1] = a[8 * a_stride], rows[2] = a[4], rows[3] = a[8 * a_stride + 4];
-    columns[0] = b[0], columns[1] = b[4], columns[2] = b[8 * b_stride], columns[3] = b[8 * b_stride + 4];
+#define TW_HAS_MAXIMUM 1
+TW_FUNCTION float tw_float_maximum(float a, float b) {
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
 }
 
-TW_FUNCTION void tw_mma_f16(float *acc, const u32 *a, i32 a_stride, const u32 *b, i32 b_stride, i32 lane) {
-    u32 rows[4], columns[4];
-    tw_mma_fragments(rows, columns, a, a_stride, b, b_stride, lane);
-    ptx_mma_m16n8k16_f16(acc, rows, columns);
-    ptx_mma_m16n8k16_f16(acc + 4, rows, columns + 2);
+TW_FUNCTION u32 tw_floats_to_halves(float low, float high) {
+    u32 word;
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+    return word;
 }
 
-TW_FUNCTION void tw_mma_i8(i32 *acc, const u32 *a, i32 a_stride, const u32 *b, i32 b_stride, i32 lane) {
-    u32 rows[4], columns[4];
-    tw_mma_fragments(rows, columns, a, a_stride, b, b_stride, lane);
-    ptx_mma_m16n8k32_s8(acc, rows, columns);
-    ptx_mma_m16n8k32_s8(acc + 4, rows, columns + 2);
+// What follows is volatile, so that the compiler moves it neither past a barrier nor into code that only some lanes run.
+
+TW_FUNCTION u32 tw_shared_address(const u8 *area, u32 offset) { return (u32)__cvta_generic_to_shared(area) + offset; }
+
+// Starts to copy 16 bytes to shared memory. Unless they are `inside`, none is read, and zeros are written.
+TW_FUNCTION void tw_copy(u8 *area, u32 offset, const void *from, bool inside) {
+    u32 to = tw_shared_address(area, offset), size = inside ? 16 : 0;
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" : : "r"(to), "l"(from), "r"(size) : "memory");
+}
+
+// The same, but nothing is written either.
+TW_FUNCTION void tw_copy_if(u8 *area, u32 offset, const void *from, bool inside) {
+    u32 to = tw_shared_address(area, offset), flag = inside;
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p cp.async.cg.shared.global [%1], [%2], 16; }"
+                 : : "r"(flag), "r"(to), "l"(from) : "memory");
+}
+
+// Writes four copies of a word where `tw_copy_if` writes nothing.
+TW_FUNCTION void tw_fill_unless(u8 *area, u32 offset, u32 word, bool inside) {
+    u32 to = tw_shared_address(area, offset), flag = inside;
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @!p st.shared.v4.u32 [%1], {%2,%2,%2,%2}; }"
+                 : : "r"(flag), "r"(to), "r"(word) : "memory");
+}
+
+// Makes one group of the copies that this thread has started since the last.
+TW_FUNCTION void tw_commit_copies() { asm volatile("cp.async.commit_group;" : : : "memory"); }
+
+// Waits for all of this thread's groups but the `newest`. Other threads see the bytes only after a barrier.
+template <int newest> TW_FUNCTION void tw_wait_for_copies() {
+    asm volatile("cp.async.wait_group %0;" : : "n"(newest) : "memory");
+}
+
+TW_FUNCTION void tw_read_fragment(u32 *words, const u8 *area, u32 offset) {
+    u32 from = tw_shared_address(area, offset);
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "r"(from) : "memory");
+}
+
+TW_FUNCTION void tw_read_fragment_transposed(u32 *words, const u8 *area, u32 offset) {
+    u32 from = tw_shared_address(area, offset);
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "r"(from) : "memory");
+}
+
+// A 16 x 16 product is two instructions of 16 x 8. A lane has four sums in each of two rows, which are `pitch` apart.
+TW_FUNCTION void tw_mma_f16(float *sums, i32 pitch, const u32 *a, const u32 *b) {
+#pragma unroll
+    for (i32 i = 0; i < 4; i += 2)
+        asm volatile(
+            "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+            : "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[pitch + i]), "+f"(sums[pitch + i + 1])
+            : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[i]), "r"(b[i + 1]));
+}
+
+TW_FUNCTION void tw_mma_bf16(float *sums, i32 pitch, const u32 *a, const u32 *b) {
+#pragma unroll
+    for (i32 i = 0; i < 4; i += 2)
+        asm volatile(
+            "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+            : "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[pitch + i]), "+f"(sums[pitch + i + 1])
+            : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[i]), "r"(b[i + 1]));
+}
+
+TW_FUNCTION void tw_mma_i8(i32 *sums, i32 pitch, const u32 *a, const u32 *b) {
+#pragma unroll
+    for (i32 i = 0; i < 4; i += 2)
+        asm volatile(
+            "mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+            : "+r"(sums[i]), "+r"(sums[i + 1]), "+r"(sums[pitch + i]), "+r"(sums[pitch + i + 1])
+            : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[i]), "r"(b[i + 1]));
 }
 #endif

@@ -64,72 +64,94 @@ TW_FUNCTION i32 tw_dot4(u32 a, u32 b, i32 acc) { return __builtin_amdgcn_sudot4(
 TW_FUNCTION i32 tw_dot4(u32 a, u32 b, i32 acc) { return __builtin_amdgcn_sdot4(a, b, acc, false); }
 #endif
 
-#if defined(__gfx90a__) || defined(__gfx942__)
-#define TW_HAS_MMA 1
-#define TW_MMA_ROW(lane, i) (((lane) >> 4) * 4 + (i))
-#define TW_MMA_COLUMN(lane, i) ((lane) & 15)
+// In a matrix instruction, a lane has its sums in one column. They are `pitch` apart in its array.
+#define TW_GATHER(count, name) for (i32 i = 0; i < count; i++) name[i] = sums[i * pitch]
+#define TW_SCATTER(count, name) for (i32 i = 0; i < count; i++) sums[i * pitch] = name[i]
 
+#if defined(__gfx90a__) || defined(__gfx942__)
 typedef _Float16 tw_halves __attribute__((vector_size(8)));
+typedef i16 tw_bfloats __attribute__((vector_size(8)));
 typedef float tw_float_sums __attribute__((vector_size(16)));
 typedef i32 tw_integer_sums __attribute__((vector_size(16)));
 
-// Each sixteen lanes hold a quarter of the summed axis.
-TW_FUNCTION u32x2 tw_mma_fragment(const u32 *lines, i32 stride, i32 lane) {
-    return *(const u32x2 *)(lines + (lane & 15) * stride + (lane >> 4) * 2);
+TW_FUNCTION void tw_read_fragment(u32 *words, const u8 *area, u32 offset) {
+    u32x2 read = *(const u32x2 *)(area + offset);
+    words[0] = read.x, words[1] = read.y;
 }
 
-TW_FUNCTION void tw_mma_f16(float *acc, const u32 *a, i32 a_stride, const u32 *b, i32 b_stride, i32 lane) {
-    tw_halves row = __builtin_bit_cast(tw_halves, tw_mma_fragment(a, a_stride, lane));
-    tw_halves column = __builtin_bit_cast(tw_halves, tw_mma_fragment(b, b_stride, lane));
-    tw_float_sums sums = {acc[0], acc[1], acc[2], acc[3]};
-    sums = __builtin_amdgcn_mfma_f32_16x16x16f16(row, column, sums, 0, 0, 0);
-    for (i32 i = 0; i < 4; i++) acc[i] = sums[i];
+template <class T> TW_FUNCTION T tw_operand(const u32 *words) {
+    u32x2 joined = {words[0], words[1]};
+    return __builtin_bit_cast(T, joined);
 }
 
-TW_FUNCTION void tw_mma_i8(i32 *acc, const u32 *a, i32 a_stride, const u32 *b, i32 b_stride, i32 lane) {
-    u32x2 row = tw_mma_fragment(a, a_stride, lane), column = tw_mma_fragment(b, b_stride, lane);
-    tw_integer_sums sums = {acc[0], acc[1], acc[2], acc[3]};
+TW_FUNCTION void tw_mma_f16(float *sums, i32 pitch, const u32 *a, const u32 *b) {
+    tw_float_sums c;
+    TW_GATHER(4, c);
+    c = __builtin_amdgcn_mfma_f32_16x16x16f16(tw_operand<tw_halves>(a), tw_operand<tw_halves>(b), c, 0, 0, 0);
+    TW_SCATTER(4, c);
+}
+
+TW_FUNCTION void tw_mma_bf16(float *sums, i32 pitch, const u32 *a, const u32 *b) {
+    tw_float_sums c;
+    TW_GATHER(4, c);
+    c = __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(tw_operand<tw_bfloats>(a), tw_operand<tw_bfloats>(b), c, 0, 0, 0);
+    TW_SCATTER(4, c);
+}
+
+TW_FUNCTION void tw_mma_i8(i32 *sums, i32 pitch, const u32 *a, const u32 *b) {
+    tw_integer_sums c;
+    TW_GATHER(4, c);
 #ifdef __gfx90a__
     // It sums 16 bytes at a time. Their order is free, so the even words go first and the odd ones second.
-    sums = __builtin_amdgcn_mfma_i32_16x16x16i8(row.x, column.x, sums, 0, 0, 0);
-    sums = __builtin_amdgcn_mfma_i32_16x16x16i8(row.y, column.y, sums, 0, 0, 0);
+    c = __builtin_amdgcn_mfma_i32_16x16x16i8(a[0], b[0], c, 0, 0, 0);
+    c = __builtin_amdgcn_mfma_i32_16x16x16i8(a[1], b[1], c, 0, 0, 0);
 #else
-    sums = __builtin_amdgcn_mfma_i32_16x16x32_i8(__builtin_bit_cast(i64, row), __builtin_bit_cast(i64, column), sums, 0, 0, 0);
+    c = __builtin_amdgcn_mfma_i32_16x16x32_i8(tw_operand<i64>(a), tw_operand<i64>(b), c, 0, 0, 0);
 #endif
-    for (i32 i = 0; i < 4; i++) acc[i] = sums[i];
+    TW_SCATTER(4, c);
 }
 
 #elif defined(__GFX11__) && !defined(__gfx1170__) && !defined(__gfx1171__) && !defined(__gfx1172__)
-#define TW_HAS_MMA 1
-#define TW_MMA_ROW(lane, i) ((i) * 2 + ((lane) >> 4))
-#define TW_MMA_COLUMN(lane, i) ((lane) & 15)
-
 typedef _Float16 tw_halves __attribute__((vector_size(32)));
+typedef i16 tw_bfloats __attribute__((vector_size(32)));
 typedef i32 tw_bytes __attribute__((vector_size(16)));
+typedef u32 tw_words __attribute__((vector_size(32)));
 typedef float tw_float_sums __attribute__((vector_size(32)));
 typedef i32 tw_integer_sums __attribute__((vector_size(32)));
-struct tw_fragment { u32x4 low, high; };
 
-// A lane holds a whole row or column, and the upper sixteen lanes must repeat the lower.
-TW_FUNCTION tw_fragment tw_mma_fragment(const u32 *lines, i32 stride, i32 lane) {
-    return *(const tw_fragment *)(lines + (lane & 15) * stride);
+// Reads half of a fragment.
+TW_FUNCTION void tw_read_fragment(u32 *words, const u8 *area, u32 offset) {
+    u32x4 read = *(const u32x4 *)(area + offset);
+    words[0] = read.x, words[1] = read.y, words[2] = read.z, words[3] = read.w;
 }
 
-TW_FUNCTION void tw_mma_f16(float *acc, const u32 *a, i32 a_stride, const u32 *b, i32 b_stride, i32 lane) {
-    tw_halves row = __builtin_bit_cast(tw_halves, tw_mma_fragment(a, a_stride, lane));
-    tw_halves column = __builtin_bit_cast(tw_halves, tw_mma_fragment(b, b_stride, lane));
-    tw_float_sums sums = {acc[0], acc[1], acc[2], acc[3], acc[4], acc[5], acc[6], acc[7]};
-    sums = __builtin_amdgcn_wmma_f32_16x16x16_f16_w32(row, column, sums);
-    for (i32 i = 0; i < 8; i++) acc[i] = sums[i];
+template <class T> TW_FUNCTION T tw_operand(const u32 *words) {
+    tw_words joined = {words[0], words[1], words[2], words[3], words[4], words[5], words[6], words[7]};
+    return __builtin_bit_cast(T, joined);
 }
 
-TW_FUNCTION void tw_mma_i8(i32 *acc, const u32 *a, i32 a_stride, const u32 *b, i32 b_stride, i32 lane) {
-    tw_fragment row = tw_mma_fragment(a, a_stride, lane), column = tw_mma_fragment(b, b_stride, lane);
-    tw_integer_sums sums = {acc[0], acc[1], acc[2], acc[3], acc[4], acc[5], acc[6], acc[7]};
-    sums = __builtin_amdgcn_wmma_i32_16x16x16_iu8_w32(
-        true, __builtin_bit_cast(tw_bytes, row.low), true, __builtin_bit_cast(tw_bytes, column.low), sums, false);
-    sums = __builtin_amdgcn_wmma_i32_16x16x16_iu8_w32(
-        true, __builtin_bit_cast(tw_bytes, row.high), true, __builtin_bit_cast(tw_bytes, column.high), sums, false);
-    for (i32 i = 0; i < 8; i++) acc[i] = sums[i];
+TW_FUNCTION void tw_mma_f16(float *sums, i32 pitch, const u32 *a, const u32 *b) {
+    tw_float_sums c;
+    TW_GATHER(8, c);
+    c = __builtin_amdgcn_wmma_f32_16x16x16_f16_w32(tw_operand<tw_halves>(a), tw_operand<tw_halves>(b), c);
+    TW_SCATTER(8, c);
+}
+
+TW_FUNCTION void tw_mma_bf16(float *sums, i32 pitch, const u32 *a, const u32 *b) {
+    tw_float_sums c;
+    TW_GATHER(8, c);
+    c = __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32(tw_operand<tw_bfloats>(a), tw_operand<tw_bfloats>(b), c);
+    TW_SCATTER(8, c);
+}
+
+TW_FUNCTION void tw_mma_i8(i32 *sums, i32 pitch, const u32 *a, const u32 *b) {
+    tw_integer_sums c;
+    TW_GATHER(8, c);
+    for (i32 i = 0; i < 8; i += 4) {
+        tw_bytes row = {(i32)a[i], (i32)a[i + 1], (i32)a[i + 2], (i32)a[i + 3]};
+        tw_bytes column = {(i32)b[i], (i32)b[i + 1], (i32)b[i + 2], (i32)b[i + 3]};
+        c = __builtin_amdgcn_wmma_i32_16x16x16_iu8_w32(true, row, true, column, c, false);
+    }
+    TW_SCATTER(8, c);
 }
 #endif

@@ -15,3 +15,13 @@ TW_FUNCTION i32 tw_dot4_any(u32 a, bool a_signed, u32 b, bool b_signed, i32 acc)
 #ifndef TW_HAS_DOT4
 TW_FUNCTION i32 tw_dot4(u32 a, u32 b, i32 acc) { return tw_dot4_any(a, true, b, true, acc); }
 #endif
+
+#ifndef TW_HAS_MAXIMUM
+// The greater, or NaN if either is.
+TW_FUNCTION float tw_float_maximum(float a, float b) { return a > b || a != a ? a : b; }
+#endif
+
+#ifndef TW_HAS_EXP2
+// 2 to the power of `x`, or 0 where that is subnormal.
+TW_FUNCTION float tw_exp2_normal(float x) { return x < -126.0f ? 0.0f : exp2(x); }
+#endif

@@ -15,6 +15,8 @@ from tilework.graph import nodes
 from tilework.kernels.gpu.attention import attention
 
 _TILES = ((64, 32), (32, 32), (32, 16), (16, 16), (8, 8), (4, 4), (1, 1))
+_MATRIX_TILES = ((128, 64), (64, 64), (64, 32), (32, 32), (16, 32), (16, 16), (8, 8), (4, 4))
+_MOST_SCORES = 128 * 64  # in a tile
 _CANDIDATE_TILES = 3
 
 
@@ -28,26 +30,41 @@ class Attention(KernelSpec[nodes.Attention, GpuTarget]):
 
     def candidates(self) -> list[Candidate]:
         """The largest tiles that shared memory and registers hold."""
-        target, (queries, depth), width = self.target, map(typical, self.node.query.shape[-2:]), self.node.shape[-1]
-        width = typical(width)
+        node, target, by_matrix = self.node, self.target, self._uses_matrix_instruction()
+        queries, depth, width = map(typical, (*node.query.shape[-2:], node.shape[-1]))
+        programs, itemsize = typical(product(node.shape[:-2])), 2 if by_matrix else node.dtype.itemsize
+        is_masked = node.bias is not None or node.mask is not None or node.limits_positions
+        # With masks, a block's mask and values pass through registers too. So do all keys and values except on CUDA.
+        most_scores = _MOST_SCORES // (4 if is_masked else 1 if target.dialect == "cuda" else 2)
 
         def fits(height: int, keys: int) -> bool:
             staged = max((keys + 4) * depth, (height + 4) * keys + keys * (width + 4)) + 2 * target.threads
-            shared_bytes = (height * depth + staged) * self.node.dtype.itemsize
-            return shared_bytes <= target.shared_bytes and height * width <= 32 * target.threads
+            if (height * depth + staged) * itemsize > target.shared_bytes:
+                return False
+            if not by_matrix:
+                return height * width <= 32 * target.threads
+            return height * (width + keys) <= 64 * target.threads and height * keys <= most_scores
 
-        useful = [tile for tile in _TILES if tile[0] < 2 * max(16, queries)]
-        tiles = [tile for tile in useful if fits(*tile)][:_CANDIDATE_TILES] or useful[-1:]
+        def is_useful(height: int) -> bool:
+            fills_the_gpu = height <= 64 or programs * -(-queries // height) >= target.compute_units
+            return height < 2 * max(16, queries) and fills_the_gpu
+
+        useful = [tile for tile in (_MATRIX_TILES if by_matrix else _TILES) if is_useful(tile[0])]
+        tiles = [tile for tile in useful if fits(*tile)][:_CANDIDATE_TILES] or _TILES[-1:]
         return [Candidate(self.method, {"QUERIES": x, "KEYS": y}, rank) for rank, (x, y) in enumerate(tiles)]
+
+    def _uses_matrix_instruction(self) -> bool:
+        dtype, depth, width = in_one_type(*self.operands[:3])[0].dtype, self.node.query.shape[-1], self.node.shape[-1]
+        matrix = self.target.dot_instruction(dtype, dtype, kind="matrix")
+        return matrix is not None and typical(depth) % matrix.shape[2] == typical(width) % matrix.shape[1] == 0
 
     def allowed(self) -> Mapping[str, Container[int]]:
         return dict.fromkeys(("QUERIES", "KEYS"), (1, 4, 8, 16, 32, 64, 128))
 
     def call(self, flow: Dataflow, config: Configuration) -> Expr:
         node, (query, key, value) = self.node, in_one_type(*self.operands[:3])
-        heads, (queries, depth), (keys, width) = product(node.shape[:-2]), query.shape[-2:], value.shape[-2:]
-        matrix = self.target.dot_instruction("float16", "float16", kind="matrix")
-        if not (matrix and typical(depth) % matrix.shape[2] == typical(width) % matrix.shape[1] == 0):
+        heads, queries, (keys, width) = product(node.shape[:-2]), query.shape[-2], value.shape[-2:]
+        if not self._uses_matrix_instruction():
             query, key, value = map(widened, (query, key, value))
 
         def by_head(x: Expr) -> Expr:

@@ -1,10 +1,18 @@
 """Specifications of convolution and pooling on a GPU."""
 
+import math
 from collections.abc import Container, Mapping
 
 from tilework.compiler.dataflow import Dataflow, spatial_sizes
 from tilework.compiler.expressions import Expr, combine
-from tilework.compiler.selection.gpu.matmul import ALLOWED_TILES, call_matmul, tile_candidates, tiling
+from tilework.compiler.selection.gpu.matmul import (
+    allowed_settings,
+    call_matmul,
+    split_summed_axis,
+    sum_of_splits,
+    tile_candidates,
+    tiling,
+)
 from tilework.compiler.selection.gpu.operands import along_last_axis, in_one_type
 from tilework.compiler.selection.operands import geometry, is_pointwise, laid_out, pointwise_matrix, widened
 from tilework.compiler.selection.spec import Candidate, KernelSpec, fixed_spec
@@ -44,10 +52,11 @@ class _GemmConv(KernelSpec[nodes.Conv, GpuTarget]):
     def candidates(self) -> list[Candidate]:
         (images, filters, *sides), groups = self.node.shape, self.node.groups
         operand = in_one_type(*self.operands[:2])[0].dtype
-        return tile_candidates(self.method, self.target, groups, images * product(sides), filters // groups, operand)
+        sizes = groups, images * product(sides), filters // groups, self.node.weight.shape[1]
+        return tile_candidates(self.method, self.target, sizes, operand, math.prod(self.node.window.taps))
 
     def allowed(self) -> Mapping[str, Container[int]]:
-        return ALLOWED_TILES
+        return allowed_settings(self.node.weight.shape[1], in_one_type(*self.operands[:2])[0].dtype)
 
 
 class PointwiseConv(_GemmConv):
@@ -80,15 +89,19 @@ class DirectConv(_GemmConv):
         x, weight = in_one_type(x, along_last_axis(flow, weight))
         if is_int8:
             fill = combine("mul", fill.cast(dtypes.uint8).cast(x.dtype), Expr.number(_BYTE_TO_WORD, x.dtype))
+        # A split of the channels is a group of its own.
+        splits, by_tap = config.get("SPLITS", 1), (groups, width, product(weight.shape[1:-1]), weight.shape[-1])
+        weight = split_summed_axis(flow, weight.reshape(by_tap), 3, splits)
         arguments = {
             "x": flow.readable(x, (*space, groups * x.shape[-1])),
-            "weights": flow.readable(weight, (groups, width, product(weight.shape[1:]))),
+            "weights": flow.readable(weight, (groups * splits, width, product(weight.shape[2:]))),
             "fill": flow.readable(fill.cast(x.dtype), ()),
             "window": window,
             "T": tiling(config, x.dtype, is_int8, transposed=True),
         }
-        grid = ceil_div(width, config["COLUMNS"]), ceil_div(pixels, config["ROWS"]), groups
-        return flow.channels_first(node, flow.call(conv, arguments, grid, node.dtype, (pixels, groups, width)))
+        grid = ceil_div(width, config["COLUMNS"]), ceil_div(pixels, config["ROWS"]), groups * splits
+        partial = flow.call(conv, arguments, grid, node.dtype, (pixels, groups * splits, width))
+        return flow.channels_first(node, sum_of_splits(flow, partial, 1, splits))
 
 
 @fixed_spec("gpu.pool")

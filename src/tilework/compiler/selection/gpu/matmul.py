@@ -1,9 +1,10 @@
 """The specification of matrix multiplication on a GPU, and the tiles that convolution shares with it."""
 
+import functools
 from collections.abc import Container, Mapping
 
 from tilework.compiler.dataflow import Dataflow, natural_order
-from tilework.compiler.expressions import Expr
+from tilework.compiler.expressions import Expr, combine
 from tilework.compiler.packing import WORD
 from tilework.compiler.selection.gpu.operands import along_last_axis, in_one_type
 from tilework.compiler.selection.operands import constant_value, matmul_sizes
@@ -16,25 +17,33 @@ from tilework.core.target import GpuTarget
 from tilework.graph import nodes
 from tilework.kernels.gpu.matmul import Tiling, matmul
 
-ALLOWED_TILES = {"ROWS": (16, 32, 64, 128), "COLUMNS": (8, 16, 32, 64, 128)}
+_ALLOWED_TILES = {"ROWS": (16, 32, 64, 128), "COLUMNS": (8, 16, 32, 64, 128)}
 _TILES = ((128, 128), (128, 64), (64, 128), (64, 64), (64, 32), (32, 64), (32, 32), (64, 16), (16, 64), (16, 16))
 _CANDIDATE_TILES = 6
 _DEPTH_BYTES = 64  # of each row, for one iteration of the inner loop
+_SPLITS = (1, 2, 4, 8, 16)
+# Estimates in the unit of a tile's cost, of which a multiprocessor does some 50 in a cycle. None has been measured.
+_ITERATION_LATENCY, _LAUNCH_COST, _PARTIAL_SUMS_PER_UNIT = 8_000, 150_000, 6
 _NARROW_COLUMNS = 16  # fewer than any matrix instruction takes
 
 
 class MatMul(KernelSpec[nodes.MatMul, GpuTarget]):
-    """A tiled GEMM. Its configuration is the tile of the result that one block of threads computes."""
+    """A tiled GEMM.
+
+    Its configuration is the tile of the result that one block of threads computes, and the `SPLITS` of the summed axis.
+    With several (split-K), each has programs of its own, and their partial sums are added afterwards in a fixed order.
+    """
 
     method = "gpu.matmul"
 
     def candidates(self) -> list[Candidate]:
         a, b = in_one_type(*self.operands)
         _, batch, rows = matmul_sizes(a, b)
-        return tile_candidates(self.method, self.target, batch, rows, b.shape[-1], a.dtype)
+        return tile_candidates(self.method, self.target, (batch, rows, b.shape[-1], a.shape[-1]), a.dtype)
 
     def allowed(self) -> Mapping[str, Container[int]]:
-        return ALLOWED_TILES
+        a = in_one_type(*self.operands)[0]
+        return allowed_settings(a.shape[-1], a.dtype)
 
     def call(self, flow: Dataflow, config: Configuration) -> Expr:
         a, b = self.operands
@@ -53,13 +62,44 @@ def call_matmul(flow: Dataflow, a: Expr, b: Expr, dtype: DType, config: Configur
         b = flow.row_major(b)
     a, b = in_one_type(along_last_axis(flow, a), b)
     b = flow.broadcast(b, (*result[:-2], *b.shape[-2:])) if batch != 1 else b
+    x = flow.readable(flow.broadcast(a, (*result[:-1], a.shape[-1])), (batch, rows, a.shape[-1]))
+    weights, splits = flow.readable(b, (batch, *b.shape[-2:])), config.get("SPLITS", 1)
     arguments = {
-        "x": flow.readable(flow.broadcast(a, (*result[:-1], a.shape[-1])), (batch, rows, a.shape[-1])),
-        "weights": flow.readable(b, (batch, *b.shape[-2:])),
+        "x": split_summed_axis(flow, x, 2, splits),
+        "weights": split_summed_axis(flow, weights, 1 + transposed, splits),
         "T": tiling(config, a.dtype, is_int8, transposed),
     }
-    grid = ceil_div(width, config["COLUMNS"]), ceil_div(rows, config["ROWS"]), batch
-    return flow.call(matmul, arguments, grid, dtype, (batch, rows, width)).reshape(result)
+    grid = ceil_div(width, config["COLUMNS"]), ceil_div(rows, config["ROWS"]), batch * splits
+    partial = flow.call(matmul, arguments, grid, dtype, (batch * splits, rows, width))
+    return sum_of_splits(flow, partial, 0, splits).reshape(result)
+
+
+def split_summed_axis(flow: Dataflow, x: Expr, axis: int, splits: int) -> Expr:
+    """Cut an axis into equal parts, and view each part as one more entry of the first axis."""
+    if splits == 1:
+        return x
+    cut = x.reshape((*x.shape[:axis], splits, x.shape[axis] // splits, *x.shape[axis + 1 :]))
+    moved = flow.transpose(cut, [0, axis, *range(1, axis), *range(axis + 1, len(cut.shape))])
+    return flow.readable(moved, (x.shape[0] * splits, *moved.shape[2:]))
+
+
+def sum_of_splits(flow: Dataflow, partial: Expr, axis: int, splits: int) -> Expr:
+    """Add up each run of `splits` entries along an axis. It is element-wise work, so an epilogue fuses with it."""
+    if splits == 1:
+        return partial
+    stored, shape = flow.materialize(partial), partial.shape
+    cut = stored.reshape((*shape[:axis], shape[axis] // splits, splits, *shape[axis + 1 :]))
+    sizes, rank = (*cut.shape[: axis + 1], 1, *shape[axis + 1 :]), len(cut.shape)
+    starts = [tuple(part * (at == axis + 1) for at in range(rank)) for part in range(splits)]
+    parts = [flow.slice(cut, start, [1] * rank, sizes) for start in starts]
+    return functools.reduce(functools.partial(combine, "add"), parts)
+
+
+def allowed_settings(depth: Size, operand: DType) -> dict[str, tuple[int, ...]]:
+    """The settings of a GEMM. Each split of `depth` must be whole iterations."""
+    step = _DEPTH_BYTES // operand.itemsize
+    splits = [n for n in _SPLITS if n == 1 or (isinstance(depth, int) and depth % (n * step) == 0)]
+    return _ALLOWED_TILES | {"SPLITS": tuple(splits)}
 
 
 def tiling(config: Configuration, element: DType, is_int8: bool, transposed: bool) -> Tiling:
@@ -67,14 +107,23 @@ def tiling(config: Configuration, element: DType, is_int8: bool, transposed: boo
 
 
 def tile_candidates(
-    method: str, target: GpuTarget, batch: Size, rows: Size, columns: Size, operand: DType
+    method: str, target: GpuTarget, sizes: tuple[Size, Size, Size, Size], operand: DType, taps: int = 1
 ) -> list[Candidate]:
-    """The tiles that fit in a block, best first. A larger one reuses more, but there must be enough to fill the GPU."""
+    """The configurations that fit in a block, best first, for a batch, rows, columns and depth at each of `taps`.
 
-    def cost(tile: tuple[int, int]) -> int:
-        height, width = tile
-        programs = typical(batch) * -(-typical(rows) // height) * -(-typical(columns) // width)
-        return -(-programs // target.compute_units) * (height * width + 32 * (height + width))
+    A larger tile reuses more, but there must be enough programs to fill the GPU. Where there are not, splits add some.
+    """
+    batch, rows, columns, depth = map(typical, sizes)
+    iterations = max(1, -(-depth * taps * operand.itemsize // _DEPTH_BYTES))
+
+    def programs(tile: tuple[int, int]) -> int:
+        return batch * -(-rows // tile[0]) * -(-columns // tile[1])
+
+    def cost(choice: tuple[tuple[int, int], int]) -> int:
+        (height, width), splits = choice
+        rounds = -(-programs((height, width)) * splits // target.compute_units)
+        loop = (rounds * (height * width + 32 * (height + width)) + _ITERATION_LATENCY) * iterations // splits
+        return loop + (splits > 1) * (_LAUNCH_COST + splits * batch * rows * columns // _PARTIAL_SUMS_PER_UNIT)
 
     def fits(tile: tuple[int, int]) -> bool:
         # Two buffers; or, where halves are widened for want of a matrix instruction, one of each width.
@@ -82,8 +131,15 @@ def tile_candidates(
         accumulator_bytes = tile[0] * tile[1] * max(WORD, operand.itemsize)
         return accumulator_bytes <= 256 * target.threads and copies * sum(tile) * _DEPTH_BYTES <= target.shared_bytes
 
-    is_narrow = operand in nodes.BYTES and typical(columns) < _NARROW_COLUMNS  # so it goes by the four-way dot
-    best: dict[tuple[int, int], int] = {}
-    for tile in sorted(filter(fits, _TILES), key=cost)[:_CANDIDATE_TILES]:
-        best.setdefault((tile[0], 8 if is_narrow else tile[1]), cost(tile))
-    return [Candidate(method, {"ROWS": height, "COLUMNS": width}, each) for (height, width), each in best.items()]
+    choices = [
+        (tile, splits)
+        for tile in filter(fits, _TILES)
+        for splits in allowed_settings(sizes[3], operand)["SPLITS"]
+        if splits == 1 or programs(tile) * splits <= target.compute_units
+    ]
+    is_narrow = operand in nodes.BYTES and columns < _NARROW_COLUMNS  # so it goes by the four-way dot
+    best: dict[tuple[int, int, int], int] = {}
+    for tile, splits in sorted(choices, key=cost)[:_CANDIDATE_TILES]:
+        best.setdefault((tile[0], 8 if is_narrow else tile[1], splits), cost((tile, splits)))
+    names = "ROWS", "COLUMNS", "SPLITS"
+    return [Candidate(method, dict(zip(names, values, strict=True)), each) for values, each in best.items()]
