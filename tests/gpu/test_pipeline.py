@@ -216,3 +216,50 @@ def test_few_tiles_split_the_summed_axis(open_gpu, monkeypatch, name):
     (choice,) = {x.choice for x in gpu_code.case_launches(case, backend.target) if x.name == name}
     assert choice.config["SPLITS"] > 1
     case.check(tw.compile(case.model).run(case.feeds)["y"])
+
+
+@pytest.mark.parametrize(("device", "depth"), [("cuda:1", 80), ("hip:0", 32)])
+def test_causal_float16_attention_ignores_hidden_values(open_gpu, device, depth):
+    """Two heads share their keys, the last value is NaN, and a depth of 80 makes lines that cannot be swizzled."""
+    open_gpu(device)
+    q, k, v = (np.random.default_rng(n).normal(size=(1, n, 70, depth)).astype(np.float16) for n in (2, 1, 1))
+    scores = np.where(np.tri(70, dtype=bool), q.astype(float) @ k.astype(float).swapaxes(2, 3) / depth**0.5, -np.inf)
+    expected = softmax(scores) @ v.astype(float)
+    v[..., -1, 0] = expected[..., -1, 0] = np.nan
+    case = gpu_code.Case("y = Attention<is_causal = 1>(q, k, v)", {"q": q, "k": k, "v": v})
+    np.testing.assert_allclose(tw.compile(case.model).run(case.feeds)["y"], expected, 2e-3, 2e-3)
+
+
+@pytest.mark.parametrize("keys", [64, 50])
+def test_float16_attention_with_large_scores_and_no_mask(open_gpu, keys):
+    open_gpu("cuda:1")
+    q, k, v = (np.random.default_rng(n).normal(0, 9, (1, 1, n, 16)).astype(np.float16) for n in (20, keys, keys))
+    expected = softmax(q.astype(float) @ k.astype(float).swapaxes(2, 3) / 4) @ v.astype(float)
+    case = gpu_code.Case("y = Attention(q, k, v)", {"q": q, "k": k, "v": v})
+    np.testing.assert_allclose(tw.compile(case.model).run(case.feeds)["y"], expected, 2e-3, 2e-3)
+
+
+@tw.jit
+def many_uses(x, w, sums, peaks, total, rounds, depth):
+    """A pipeline that runs backwards and again, with a prologue and a fill, and a result that goes every way."""
+    for _ in range(rounds):
+        acc, norms = tl.zeros([32, 48], tl.float32), tl.zeros([32], tl.float32)
+        for k in range(depth - 16, -16, -16):
+            left = x.load([0, k], [32, 16], fill=2)
+            acc = tl.dot(tl.maximum(left, 0), w.load([k, 0], [16, 48], fill=1), acc)
+            norms += tl.sum(left, 1)
+        tl.atomic_add(sums + tl.arange(0, 32)[:, None] * 48 + tl.arange(0, 48)[None, :], acc - norms[:, None])
+        tl.atomic_add(peaks + tl.arange(0, 48), tl.max(acc, 0))
+        tl.atomic_add(total, tl.sum(tl.min(acc, 1)))
+
+
+@pytest.mark.parametrize("warps", [1, 2])
+def test_a_dots_operands_and_result_have_other_uses(gpu, warps):
+    x, w = whole_numbers(np.float16, 29, 80), whole_numbers(np.float16, 80, 40)
+    sums, peaks, total = (np.zeros(shape, np.float32) for shape in ((32, 48), 48, 1))
+    many_uses[(1,)](x, w, sums, peaks, total, 2, 80, num_warps=warps)
+    left = np.pad(x.astype(float), [(0, 3), (0, 0)], constant_values=2)
+    product = np.maximum(left, 0) @ np.pad(w.astype(float), [(0, 0), (0, 8)], constant_values=1)
+    np.testing.assert_array_equal(sums, 2 * (product - left.sum(1, keepdims=True)))
+    np.testing.assert_array_equal(peaks, 2 * product.max(0))
+    assert total == 2 * product.min(1).sum()
