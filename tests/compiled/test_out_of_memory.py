@@ -82,7 +82,7 @@ def test_a_gpu_library_that_does_not_fit_is_not_called_missing(monkeypatch):
 NEGATION = build("(float[1] x) => (y) { y = Neg(x) }").SerializeToString()
 
 
-@pytest.mark.parametrize("stage", ["ModelSource.of", "declarations_of", "compile"])
+@pytest.mark.parametrize("stage", ["model_source", "declarations_of", "compile"])
 def test_a_session_that_does_not_fit_says_so(stage):
     with (
         mock.patch(f"{session.__name__}.{stage}", side_effect=MemoryError),
