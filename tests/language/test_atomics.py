@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from ml_dtypes import bfloat16
 
 import tilework as tw
 import tilework.language as tl
@@ -64,3 +65,21 @@ def test_a_lock_orders_plain_loads_and_stores():
 
     kernel[(500,)](np.zeros(1, np.int32), totals := np.zeros(70, np.float32))
     assert (totals == 500).all()
+
+
+@pytest.mark.usefixtures("both_ways")
+def test_bfloat16_atomics():
+    @tw.jit
+    def kernel(x, held):
+        at, me = tl.arange(0, 4), tl.program_id(0)
+        tl.atomic_add(x + at // 2, 1.0, at < 3)  # two of them meet in one element
+        tl.atomic_max(x + 2, me - 50.0)
+        tl.atomic_min(x + 3, 0.5 - me)
+        tl.store(held + me, tl.atomic_add(x + 4, 2.0))
+        tl.atomic_xchg(x + 5, 1.5)
+        tl.atomic_cas(x + 6, 3.0, tl.load(x + 7, volatile=True))
+
+    x, held = np.array([0, 7, -99, 9, 0, 0, 3, -2], bfloat16), np.zeros(40)
+    kernel[(40,)](x, held)
+    assert x.tolist() == [80, 47, -11, -38.5, 80, 1.5, -2, -2]
+    assert sorted(held) == list(range(0, 80, 2))

@@ -81,7 +81,7 @@ def test_mistakes_in_tuning_are_explained(tuned):
     with pytest.raises(tw.InputError, match="BLOCK is given to increment and also set"):
         tuned(4)[grid](np.zeros(5), 5, BLOCK=4)
     with pytest.raises(tw.InputError, match="'size', which is not a parameter"):
-        tw.autotune([], ["size"])(increment)
+        tw.autotune([], [], reset_to_zero=["size"])(increment)
     with pytest.raises(tw.CompileError, match="goes above @jit"):
         tw.autotune([], [])(grid)
 
@@ -111,3 +111,9 @@ def test_do_bench_leaves_out_the_first_call_and_the_warm_up(monkeypatch):
 
 def test_next_power_of_2():
     assert [tw.next_power_of_2(n) for n in (0, 1, 2, 3, 1024, np.int64(1025))] == [1, 1, 2, 4, 1024, 2048]
+
+
+def test_a_key_that_is_no_parameter_is_ignored():
+    x = np.zeros(5)
+    tw.autotune([tw.Config({"BLOCK": 4})], ["renamed_long_ago"])(increment)[grid](x, 5)
+    assert x.tolist() == [1] * 5

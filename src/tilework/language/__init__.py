@@ -6,11 +6,19 @@ adds tile IR to the function being built. `launcher` compiles that IR for a laun
 
 from numpy import dtype
 
-from tilework.core.dtypes import bool_ as int1
-from tilework.core.dtypes import float16, float32, float64, int8, int16, int32, int64, uint8, uint16, uint32, uint64
 from tilework.language import math
 from tilework.language.arrays import Array, Index
 from tilework.language.assertions import check, device_assert, static_assert
+from tilework.language.atomics import (
+    atomic_add,
+    atomic_and,
+    atomic_cas,
+    atomic_max,
+    atomic_min,
+    atomic_or,
+    atomic_xchg,
+    atomic_xor,
+)
 from tilework.language.bits import bit_extract, bit_insert, bit_reverse, leading_zeros, popcount, trailing_zeros, umulhi
 from tilework.language.builtins import (
     add,
@@ -33,6 +41,7 @@ from tilework.language.builtins import (
     zeros,
     zeros_like,
 )
+from tilework.language.constants import const, constexpr
 from tilework.language.debug import (
     assume,
     debug_barrier,
@@ -74,18 +83,7 @@ from tilework.language.math import (
     sqrt_rn,
     tanh,
 )
-from tilework.language.memory import (
-    atomic_add,
-    atomic_and,
-    atomic_cas,
-    atomic_max,
-    atomic_min,
-    atomic_or,
-    atomic_xchg,
-    atomic_xor,
-    load,
-    store,
-)
+from tilework.language.memory import load, store
 from tilework.language.random import philox, rand, rand4x, randint, randint4x, randn, randn4x
 from tilework.language.reductions import (
     argmax,
@@ -119,12 +117,31 @@ from tilework.language.shapes import (
     ravel,
     reshape,
     split,
+    squeeze,
     subscript,
     trans,
+    unsqueeze,
 )
 from tilework.language.strided import scratch
 from tilework.language.tiles import METHODS, Tile
-from tilework.language.types import MissingType, PropagateNan, bfloat16, constexpr, pointer_type
+from tilework.language.types import (
+    MissingType,
+    PropagateNan,
+    bfloat16,
+    float16,
+    float32,
+    float64,
+    int1,
+    int8,
+    int16,
+    int32,
+    int64,
+    pointer_type,
+    uint8,
+    uint16,
+    uint32,
+    uint64,
+)
 
 tensor, view = Tile, reshape
 float8e4nv, float8e5 = MissingType("float8e4nv"), MissingType("float8e5")
@@ -133,17 +150,18 @@ __all__ = [
     "Array", "Index", "PropagateNan", "Tile", "abs", "add", "advance", "arange", "argmax", "argmin", "associative_scan",
     "assume", "atomic_add", "atomic_and", "atomic_cas", "atomic_max", "atomic_min", "atomic_or", "atomic_xchg",
     "atomic_xor", "bfloat16", "bit_extract", "bit_insert", "bit_reverse", "broadcast", "broadcast_to", "cast", "cat",
-    "cdiv", "ceil", "check", "clamp", "constexpr", "cos", "cumprod", "cumsum", "debug_barrier", "device_assert",
-    "device_print", "div_rn", "dot", "dtype", "erf", "exp", "exp2", "exp_nonpositive", "expand_dims", "fdiv", "flip",
-    "float8e4nv", "float8e5", "float16", "float32", "float64", "floor", "fma", "full", "gather", "histogram", "int1",
-    "int8", "int16", "int32", "int64", "interleave", "item", "join", "leading_zeros", "load", "load_tensor_descriptor",
-    "log", "log2", "make_block_ptr", "make_tensor_descriptor", "math", "max", "max_constancy", "max_contiguous",
-    "maximum", "min", "minimum", "mul", "mul_rn", "multiple_of", "num_programs", "permute", "philox", "pointer_type",
-    "popcount", "pow", "prod", "program_id", "rand", "rand4x", "randint", "randint4x", "randn", "randn4x", "range",
-    "ravel", "reduce", "reduce_or", "reshape", "round", "rsqrt", "scratch", "sigmoid", "sin", "softmax", "sort",
-    "split", "sqrt", "sqrt_rn", "static_assert", "static_print", "static_range", "store", "store_tensor_descriptor",
-    "sub", "sum", "swizzle2d", "tanh", "tensor", "tensor_descriptor", "topk", "trailing_zeros", "trans", "uint8",
-    "uint16", "uint32", "uint64", "umulhi", "view", "where", "xor_sum", "zeros", "zeros_like",
+    "cdiv", "ceil", "check", "clamp", "const", "constexpr", "cos", "cumprod", "cumsum", "debug_barrier",
+    "device_assert", "device_print", "div_rn", "dot", "dtype", "erf", "exp", "exp2", "exp_nonpositive", "expand_dims",
+    "fdiv", "flip", "float8e4nv", "float8e5", "float16", "float32", "float64", "floor", "fma", "full", "gather",
+    "histogram", "int1", "int8", "int16", "int32", "int64", "interleave", "item", "join", "leading_zeros", "load",
+    "load_tensor_descriptor", "log", "log2", "make_block_ptr", "make_tensor_descriptor", "math", "max", "max_constancy",
+    "max_contiguous", "maximum", "min", "minimum", "mul", "mul_rn", "multiple_of", "num_programs", "permute", "philox",
+    "pointer_type", "popcount", "pow", "prod", "program_id", "rand", "rand4x", "randint", "randint4x", "randn",
+    "randn4x", "range", "ravel", "reduce", "reduce_or", "reshape", "round", "rsqrt", "scratch", "sigmoid", "sin",
+    "softmax", "sort", "split", "sqrt", "sqrt_rn", "squeeze", "static_assert", "static_print", "static_range", "store",
+    "store_tensor_descriptor", "sub", "sum", "swizzle2d", "tanh", "tensor", "tensor_descriptor", "topk",
+    "trailing_zeros", "trans", "uint8", "uint16", "uint32", "uint64", "umulhi", "unsqueeze", "view", "where", "xor_sum",
+    "zeros", "zeros_like",
 ]  # fmt: skip
 
 # As in Triton, `x.sum()` is `tl.sum(x)`.

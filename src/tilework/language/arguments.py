@@ -94,6 +94,16 @@ class TupleKind:
 Kind = ArrayKind | ScalarKind | ConstantKind | TupleKind
 
 
+def annotation_name(annotation: ast.expr | None) -> str:
+    """The last part of an annotation's dotted name, such as "constexpr"."""
+    return ast.unparse(annotation).strip("'").rpartition(".")[2] if annotation else ""
+
+
+def const_parameters(tree: ast.FunctionDef) -> set[str]:
+    """The parameters that are annotated with `tl.const`."""
+    return {x.arg for x in ast.walk(tree.args) if isinstance(x, ast.arg) and annotation_name(x.annotation) == "const"}
+
+
 def annotations(tree: ast.FunctionDef) -> dict[str, Any]:
     """Map each annotated parameter to `CONSTANT` or to its element type.
 
@@ -101,7 +111,7 @@ def annotations(tree: ast.FunctionDef) -> dict[str, Any]:
     """
     found: dict[str, Any] = {}
     for parameter in (*tree.args.posonlyargs, *tree.args.args, *tree.args.kwonlyargs):
-        name = ast.unparse(parameter.annotation).strip("'").rpartition(".")[2] if parameter.annotation else ""
+        name = annotation_name(parameter.annotation)
         if name == CONSTANT or name in _ANNOTATED:
             found[parameter.arg] = _ANNOTATED.get(name, CONSTANT)
     return found
@@ -122,7 +132,7 @@ def constant_kind(name: str, x: Any) -> ConstantKind:
 
 def is_always_constant(x: Any) -> bool:
     """Whether an argument is compiled in even without `constexpr`: None, a string, a type or a function."""
-    return x is None or x is bfloat16 or isinstance(x, str | np.dtype) or callable(x)
+    return x is None or isinstance(x, str | np.dtype) or callable(x)
 
 
 def scalar_value(name: str, x: Any, dtype: DType | None = None) -> np.generic:

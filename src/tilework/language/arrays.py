@@ -38,7 +38,7 @@ from tilework.tile.intervals import always_holds, interval
 
 Index: TypeAlias = int | Tile
 _LONGEST_FILL_ROW = 1 << 16
-_SHAPE_METHODS = ("broadcast_to", "expand_dims", "permute", "ravel", "reshape", "trans", "view")
+_SHAPE_METHODS = ("broadcast_to", "expand_dims", "permute", "ravel", "reshape", "squeeze", "trans", "unsqueeze", "view")
 
 
 @dataclass(frozen=True)
@@ -106,7 +106,9 @@ class Array:
         self._prefetch(tuple(map(as_index, at)))
 
     def __getitem__(self, index: Index) -> Array:
-        """The part of the array at one index of its first axis."""
+        """The part of the array at one index of its first axis. `x[None]` instead adds an axis to its pointer."""
+        if index is None or (isinstance(index, tuple) and all(each is None for each in index)):
+            return self.pointer()[index]
         if not self.shape or as_index(index).shape:
             raise CompileError("an array can be indexed only with one scalar; read elements with .load")
         return _Part(self, as_index(index))

@@ -13,6 +13,7 @@ from tilework.core.errors import CompileError
 from tilework.core.target import GRID_AXES
 from tilework.language.arrays import Index, Pointer, as_pointer, is_pointer
 from tilework.language.context import builder
+from tilework.language.rules import follows_triton
 from tilework.language.shapes import concatenate
 from tilework.language.tiles import (
     Operand,
@@ -23,11 +24,14 @@ from tilework.language.tiles import (
     element_type,
     emit,
     expand,
+    fold,
     from_index,
     static_shape,
     value_of,
+    with_typed_literals,
 )
-from tilework.language.types import HALVES
+from tilework.language.typed_numbers import TypedNumber, untyped
+from tilework.language.types import HALVES, PropagateNan, bfloat16
 from tilework.tile import ir
 
 _MAX_UNROLL = 1024
@@ -51,6 +55,8 @@ def num_programs(axis: int) -> Tile:
 
 def cdiv(a: Any, b: Any) -> Any:
     """`a / b` rounded up, for positive integers. It works outside kernels too."""
+    if isinstance(a, int) and isinstance(b, int) and any(isinstance(x, TypedNumber) for x in (a, b)):
+        return fold(lambda x, y: (x + (y - 1)) // y, a, b)
     return (a + b - 1) // b
 
 
@@ -103,19 +109,34 @@ def where(condition: Operand, x: Operand, y: Operand) -> Tile:
     return Pointer(a.array, where(condition, a.offset, b.offset))  # type: ignore[return-value]
 
 
+def _extreme(op: str, x: Operand, y: Operand, propagate_nan: PropagateNan | None) -> Tile:
+    """The implementation of `maximum` and `minimum`."""
+    if propagate_nan is not None and not isinstance(propagate_nan, PropagateNan):
+        raise CompileError(f"propagate_nan is tl.PropagateNan.ALL or tl.PropagateNan.NONE, not {propagate_nan!r}")
+    operands = with_typed_literals(x, y)
+    if follows_triton():
+        operands = tuple(v.to(dtypes.float32) if isinstance(v, Tile) and v.dtype is bfloat16 else v for v in operands)
+    result = apply(op, *operands)
+    skips_nan = follows_triton() if propagate_nan is None else propagate_nan is PropagateNan.NONE
+    if not skips_nan or not dtypes.is_float(result.dtype):
+        return result
+    a, b = (as_tile(each, result.dtype) for each in operands)
+    return apply("where", (a > b if op == "maximum" else a < b) | (b != b), a, b)
+
+
 def maximum(x: Operand, y: Operand, propagate_nan: Any = None) -> Tile:
-    """The greater of each pair, or NaN if either is."""
-    return apply("maximum", x, y)
+    """The greater of each pair. By default a NaN is passed on, or under Triton's rules skipped."""
+    return _extreme("maximum", x, y, propagate_nan)
 
 
 def minimum(x: Operand, y: Operand, propagate_nan: Any = None) -> Tile:
-    """The lesser of each pair, or NaN if either is."""
-    return apply("minimum", x, y)
+    """The lesser of each pair. By default a NaN is passed on, or under Triton's rules skipped."""
+    return _extreme("minimum", x, y, propagate_nan)
 
 
 def clamp(x: Operand, min: Operand, max: Operand, propagate_nan: Any = None) -> Tile:
-    """Limit `x` to the range from `min` to `max`. A NaN stays NaN."""
-    return minimum(maximum(x, min), max)
+    """Limit `x` to the range from `min` to `max`. A NaN is treated as by `maximum` and `minimum`."""
+    return minimum(maximum(x, min, propagate_nan), max, propagate_nan)
 
 
 def add(x: Operand, y: Operand, sanitize_overflow: bool = True) -> Tile:
@@ -208,7 +229,7 @@ def range(
 
     Of the hints, `loop_unroll_factor` acts, and on a GPU `num_stages`.
     """
-    unroll = 1 if loop_unroll_factor is None else loop_unroll_factor
+    unroll = 1 if loop_unroll_factor is None else untyped(loop_unroll_factor)
     if type(unroll) is not int or not 0 <= unroll <= _MAX_UNROLL:
         raise CompileError(f"loop_unroll_factor is a constant up to {_MAX_UNROLL}, not {unroll!r}")
     if num_stages is not None and (not isinstance(num_stages, numbers.Integral) or num_stages < 0):

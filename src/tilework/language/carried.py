@@ -5,6 +5,7 @@ tuple, so it crosses as its leaves: the tiles and numbers in it. A tile of offse
 that one scalar. The tile itself stays outside, where it is still seen to be affine.
 """
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -14,7 +15,9 @@ import numpy as np
 from tilework.language.arrays import Array, Pointer, Region, as_pointer
 from tilework.language.context import builder
 from tilework.language.descriptors import BlockPointer
+from tilework.language.rules import may_narrow
 from tilework.language.tiles import Number, Operand, Tile, apply, as_tile, common_type, expand, value_of
+from tilework.language.typed_numbers import untyped
 from tilework.tile import ir
 from tilework.tile.affine import is_affine, split_scalars
 
@@ -72,8 +75,10 @@ def _type_of(leaf: Operand) -> ir.TileType:
 
 def _typed(leaf: Operand, wanted: ir.TileType) -> Tile:
     """Convert a leaf to a tile. A Python number takes the wanted type, if that is of its kind or a higher one."""
-    if isinstance(leaf, Number) and common_type([as_tile(0, wanted.dtype), leaf]) == wanted.dtype:
-        return expand(as_tile(leaf, wanted.dtype), wanted.shape)
+    if isinstance(leaf, Number) and common_type([as_tile(0, wanted.dtype), untyped(leaf)]) == wanted.dtype:
+        return expand(as_tile(untyped(leaf), wanted.dtype), wanted.shape)
+    if isinstance(leaf, Tile) and may_narrow(leaf.dtype, wanted.dtype):
+        return leaf.to(wanted.dtype)
     return as_tile(leaf)
 
 
@@ -170,7 +175,13 @@ class LoopCarried:
 def _common(leaves: Sequence[Operand]) -> ir.TileType | None:
     """The type that the leaves from both sides of a branch can share, or None if they have none."""
     kinds = {_type_of(leaf) for leaf in leaves if not isinstance(leaf, Number)}
-    kind = ir.TileType(common_type(leaves), next(iter(kinds)).shape if kinds else ())
+    if not kinds:
+        own = {_type_of(leaf) for leaf in leaves}
+        return own.pop() if len(own) == 1 else ir.TileType(common_type(list(map(untyped, leaves))))
+    for wide, narrow in itertools.permutations(kinds, 2):
+        if wide.shape == narrow.shape and may_narrow(wide.dtype, narrow.dtype):
+            return narrow
+    kind = ir.TileType(common_type(list(map(untyped, leaves))), next(iter(kinds)).shape)
     return kind if kinds <= {kind} else None
 
 

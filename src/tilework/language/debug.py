@@ -12,7 +12,7 @@ from tilework.core import dtypes
 from tilework.core.errors import CompileError
 from tilework.language.arrays import as_pointer, is_pointer
 from tilework.language.context import builder
-from tilework.language.memory import atomic_add
+from tilework.language.memory import atomic
 from tilework.language.messages import LOG_SHAPE, PrintCall, current_messages, program_number
 from tilework.language.strided import row_major
 from tilework.language.tiles import Operand, Tile, as_tile, positions, value_of
@@ -40,7 +40,7 @@ def device_print(prefix: str, *args: Any, hex: bool = False) -> None:
         for axis, size in enumerate(tile.shape):
             position = position * size + positions(size, axis, len(tile.shape))
         bits = tile.to(np.dtype(f"u{tile.dtype.itemsize}"), bitcast=tile.dtype != dtypes.bool_)
-        row = 1 + atomic_add(log, tile.numel, sem="relaxed") + position
+        row = 1 + atomic("add", log, tile.numel, 0, None, "relaxed") + position
         record: list[Operand] = [len(messages.prints), program_number(), position, bits]
         for column, field in enumerate(record):
             log.store([row, column], field)

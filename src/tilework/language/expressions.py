@@ -13,11 +13,15 @@ from tilework.core import dtypes
 from tilework.core.errors import CompileError, TileworkError
 from tilework.core.location import Location
 from tilework.language import builtins, debug
-from tilework.language.arrays import Array
+from tilework.language.arrays import Array, is_pointer
 from tilework.language.carried import Unavailable
+from tilework.language.constants import unwrapped
 from tilework.language.context import builder
+from tilework.language.rules import Rules, current_rules
 from tilework.language.source import PythonSource
-from tilework.language.tiles import Tile, as_tile
+from tilework.language.tiles import Tile, as_tile, common_type, fold
+from tilework.language.typed_numbers import TypedNumber, typed, untyped
+from tilework.language.types import ArrayType, plain_type, pointer_type
 from tilework.system.shortage import raise_if_out_of_memory
 
 _OPERATORS: dict[type, Callable[..., Any]] = {
@@ -27,9 +31,30 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.BitAnd: operator.and_, ast.BitOr: operator.or_, ast.BitXor: operator.xor, ast.MatMult: builtins.dot,
     ast.USub: operator.neg, ast.UAdd: operator.pos, ast.Invert: operator.invert,
     ast.Eq: operator.eq, ast.NotEq: operator.ne, ast.Lt: operator.lt, ast.LtE: operator.le,
-    ast.Gt: operator.gt, ast.GtE: operator.ge, ast.Is: operator.is_, ast.IsNot: operator.is_not,
+    ast.Gt: operator.gt, ast.GtE: operator.ge,
+    ast.Is: lambda a, b: _is_same(a, b), ast.IsNot: lambda a, b: not _is_same(a, b),
     ast.In: lambda a, b: a in b, ast.NotIn: lambda a, b: a not in b,
 }  # fmt: skip
+_PYTHON_ONLY = (ast.Pow, ast.MatMult, ast.Is, ast.IsNot, ast.In, ast.NotIn)  # Triton's scalars lack these
+
+
+def _is_same(a: Any, b: Any) -> bool:
+    """`a is b`, where a type or a number is the same as what stands for it."""
+    return a is b or (plain_type(a) is plain_type(b)) or (isinstance(a, int) and untyped(a) is untyped(b))
+
+
+def _on_typed_numbers(op: ast.AST, left: Any, right: Any) -> Any:
+    """Apply an operator as Triton does to scalars. Where Triton leaves the result undefined, it is Python's."""
+    operation = _OPERATORS[type(op)]
+    if isinstance(op, _PYTHON_ONLY) or (
+        isinstance(op, ast.LShift) and right >= 8 * common_type([left, right]).itemsize
+    ):
+        return typed(operation(left, right))
+    return fold(operation, left, right)
+
+
+def _as_tuples(value: Any) -> Any:
+    return tuple(map(_as_tuples, value)) if isinstance(value, list | tuple) else value
 
 
 def _also_for_tiles(plain: Callable[..., Any], tiled: Callable[[Any, Any], Tile]) -> Callable[..., Any]:
@@ -37,7 +62,11 @@ def _also_for_tiles(plain: Callable[..., Any], tiled: Callable[[Any, Any], Tile]
 
     def either(*values: Any) -> Any:
         items = values if len(values) > 1 else list(values[0])
-        return functools.reduce(tiled, items) if any(isinstance(x, Tile) for x in items) else plain(items)
+        if any(isinstance(x, Tile) for x in items):
+            return functools.reduce(tiled, items)
+        if any(isinstance(x, TypedNumber) for x in items):
+            return fold(lambda *numbers: functools.reduce(tiled, numbers), *items)
+        return plain(items)
 
     return either
 
@@ -55,6 +84,7 @@ class Evaluator:
 
     def __init__(self, source: PythonSource, variables: dict[str, Any], caller: Location | None) -> None:
         self.source, self.variables, self.caller = source, variables, caller
+        self.rules = current_rules.get()
 
     def branch(self, condition: Tile, *sides: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         """Build both sides of a run-time branch, and merge the named values that they give."""
@@ -108,13 +138,39 @@ class Evaluator:
     def binary(self, op: ast.AST, left: Any, right: Any) -> Any:
         if isinstance(left, Array) and isinstance(right, Array) and isinstance(op, ast.Eq | ast.NotEq):
             left = left.pointer()  # Python would compare the two objects, though both may be one argument
+        elif isinstance(left, list | tuple) and isinstance(right, list | tuple):
+            # In Triton a list is a tuple, so a shape compares and joins with either.
+            if isinstance(op, ast.Eq | ast.NotEq | ast.In | ast.NotIn):
+                left, right = _as_tuples(left), _as_tuples(right)
+            elif isinstance(left, list) != isinstance(right, list):
+                left, right = tuple(left), tuple(right)
+        elif (isinstance(left, TypedNumber) and isinstance(right, int | float)) or (
+            isinstance(right, TypedNumber) and isinstance(left, int | float)
+        ):
+            return _on_typed_numbers(op, left, right)
         return _OPERATORS[type(op)](left, right)
+
+    def _unary(self, op: ast.unaryop, operand: Any) -> Any:
+        if isinstance(operand, TypedNumber):
+            return fold(_OPERATORS[type(op)], operand)
+        if isinstance(operand, bool) and isinstance(op, ast.Invert):  # as for an int1 scalar; Python gives -1 or -2
+            return not operand
+        return _OPERATORS[type(op)](operand)
+
+    def _attribute(self, owner: Any, name: str) -> Any:
+        if self.rules is not Rules.LIBRARY and name in ("dtype", "type") and is_pointer(owner):
+            return (pointer_type if self.rules is Rules.TRITON else ArrayType)(owner.dtype)
+        if isinstance(owner, TypedNumber) and not hasattr(owner, name):
+            if name == "value":
+                return untyped(owner)
+            owner = as_tile(owner)  # type: ignore[arg-type]
+        return self.source.attribute(owner, name)
 
     def evaluate(self, node: ast.expr) -> Any:
         if isinstance(node, ast.Constant):
             return node.value
         with self.at(node):
-            return self._evaluate(node)
+            return unwrapped(self._evaluate(node))
 
     def _evaluate(self, node: ast.expr) -> Any:
         match node:
@@ -124,7 +180,7 @@ class Evaluator:
                     raise CompileError(value.reason)
                 return _PYTHON_BUILTINS.get(id(value), value)
             case ast.Attribute(owner, name):
-                return self.source.attribute(self.evaluate(owner), name)
+                return self._attribute(self.evaluate(owner), name)
             case ast.Tuple(items):
                 return tuple(self._items(items))
             case ast.List(items):
@@ -146,7 +202,7 @@ class Evaluator:
                 value = self.evaluate(operand)
                 return ~as_tile(value, dtypes.bool_) if isinstance(value, Tile) else not value
             case ast.UnaryOp(op, operand):
-                return _OPERATORS[type(op)](self.evaluate(operand))
+                return self._unary(op, self.evaluate(operand))
             case ast.Compare(first, ops, rest):
                 values = self._items([first, *rest])
                 return _logical(True, map(self.binary, ops, values, values[1:]))

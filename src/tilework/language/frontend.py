@@ -15,13 +15,16 @@ from typing import Any
 
 from tilework.core import dtypes
 from tilework.core.errors import CompileError
+from tilework.language.arguments import CONSTANT, annotation_name
 from tilework.language.assertions import device_assert, static_assert
 from tilework.language.builtins import Range, cdiv, maximum, where
 from tilework.language.carried import LoopCarried, Merge, Unavailable
-from tilework.language.context import builder, building, elementwise
+from tilework.language.context import builder, building, elementwise, setting
 from tilework.language.expressions import Evaluator
+from tilework.language.rules import Rules, current_rules, widened_types
 from tilework.language.source import PythonSource
 from tilework.language.tiles import Tile, as_index, as_tile, from_index, value_of
+from tilework.language.typed_numbers import typed, untyped
 from tilework.tile import ir
 from tilework.tile.builder import Builder
 from tilework.tile.intervals import interval
@@ -38,7 +41,7 @@ class _Returned:
 
 def trace(source: PythonSource, arguments: Callable[[], dict[str, Any]], grid: Sequence[int | None]) -> ir.Function:
     """Build the tile IR of a launched kernel. `arguments` declares its parameters, and gives their values by name."""
-    with building(Builder(source.name, source.start, grid)) as current:
+    with building(Builder(source.name, source.start, grid)) as current, setting(widened_types, set()):
         if inline(source, arguments(), caller=False) is not None:
             raise CompileError("a launched kernel cannot return a value; store it in an array", source.start)
         return current.finish()
@@ -54,7 +57,11 @@ def inline(source: PythonSource, arguments: dict[str, Any], caller: bool = True)
         raise CompileError(f"calls are inlined, and these nest more than {_MAX_CALL_DEPTH} deep")
     # As in Python, a name that the function assigns anywhere never means a global.
     unset = {name: Unavailable(f"'{name}' is read before it has a value") for name in _assigned(*source.tree.body)}
-    returned = _Frame(source, unset | arguments, outer if caller else None).run(source.tree.body, tail=True)
+    # Only a kernel that a plan launches as one of the library's has int64 program ids. An ejected copy is such a
+    # kernel, and must mean what its original does.
+    in_library = builder().integer == ir.INDEX and source.rules is not Rules.TRITON
+    with setting(current_rules, Rules.LIBRARY if in_library else source.rules):
+        returned = _Frame(source, unset | arguments, outer if caller else None).run(source.tree.body, tail=True)
     builder().location = outer
     return returned.value if returned else None
 
@@ -81,13 +88,14 @@ class _Frame(Evaluator):
             case ast.Expr(value):
                 self.evaluate(value)
             case ast.Assign(targets, value):
-                result = self.evaluate(value)
+                result = self._named(self.evaluate(value), value)
                 for target in targets:
                     self.assign(target, result)
-            case ast.AnnAssign(target, _, value) if value:
-                self.assign(target, self.evaluate(value))
+            case ast.AnnAssign(target, annotation, value) if value:
+                result = self.evaluate(value)
+                self.assign(target, untyped(result) if _is_constexpr(annotation) else self._named(result, value))
             case ast.AugAssign(ast.Name() as target, op, value):
-                self.assign(target, self.binary(op, self.evaluate(target), self.evaluate(value)))
+                self.assign(target, self._named(self.binary(op, self.evaluate(target), self.evaluate(value)), value))
             case ast.Return(value):
                 return _Returned(self.evaluate(value) if value else None)
             case ast.If(_, body, otherwise):
@@ -105,6 +113,14 @@ class _Frame(Evaluator):
             case _:
                 raise CompileError(f"a kernel cannot hold this kind of statement ({type(statement).__name__})")
         return None
+
+    def _named(self, value: Any, expression: ast.expr) -> Any:
+        """What a name holds once `value` is assigned to it: as in Triton, its numbers have types."""
+        if self.rules is Rules.LIBRARY:
+            return value
+        if isinstance(value, list) and isinstance(expression, ast.List | ast.ListComp):  # any other may have an alias
+            return list(map(typed, value))
+        return typed(value)
 
     def _for(self, loop: ast.For) -> _Returned | None:
         """Translate a `for`: to a run-time loop if it is over a `range`, and otherwise by unrolling it."""
@@ -263,6 +279,11 @@ def _unchanging_lists(variables: dict[str, Any]) -> Iterator[None]:
 
 
 @functools.lru_cache(_CACHED_NODES)
+def _is_constexpr(annotation: ast.expr) -> bool:
+    return annotation_name(annotation) == CONSTANT
+
+
+@functools.lru_cache(_CACHED_NODES)
 def _returns(statement: ast.stmt) -> bool:
     """Whether a statement contains a `return`."""
     return any(isinstance(node, ast.Return) for node in ast.walk(statement))
@@ -287,14 +308,14 @@ def _normalise(steps: Range) -> tuple[ir.Value, ir.Value, int, Callable[[Tile], 
     if any(bound.shape for bound in bounds):
         raise CompileError("the bounds of a loop must be scalars")
     fits_int32 = all(bound.dtype.itemsize < 8 and bound.dtype != dtypes.uint32 for bound in bounds)
-    typed = from_index if fits_int32 else as_tile
+    convert = from_index if fits_int32 else as_tile
     if not isinstance(steps.step, Tile):
         if steps.step == 0:
             raise CompileError("a loop's step cannot be zero")
-        return value_of(start), value_of(stop), int(steps.step), typed
+        return value_of(start), value_of(stop), int(steps.step), convert
     direction = (stride > 0).to(ir.INDEX) - (stride < 0).to(ir.INDEX)
     iterations = cdiv(maximum((stop - start) * direction, 0), abs(stride))
-    return value_of(0, ir.INDEX), value_of(iterations), 1, lambda iteration: typed(start + iteration * stride)
+    return value_of(0, ir.INDEX), value_of(iterations), 1, lambda iteration: convert(start + iteration * stride)
 
 
 def _index_interval(start: ir.Value, stop: ir.Value, step: int) -> ir.Interval:

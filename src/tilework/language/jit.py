@@ -15,6 +15,7 @@ from tilework.language.compiled import CompiledKernel
 from tilework.language.context import builder, is_building
 from tilework.language.launch import Grid, Launch, is_interpreting
 from tilework.language.launcher import Launcher
+from tilework.language.rules import Rules
 from tilework.language.source import PythonSource
 from tilework.tile import ir
 
@@ -48,12 +49,15 @@ class Kernel(Generic[Parameters, Result]):
     """A `@jit` function. Launch it with `kernel[grid](...)`, or call it from another kernel, which inlines it."""
 
     def __init__(
-        self, function: Callable[Parameters, Result], launch_metadata: Callable[..., Any] | None = None
+        self,
+        function: Callable[Parameters, Result],
+        launch_metadata: Callable[..., Any] | None = None,
+        rules: Rules = Rules.TILEWORK,
     ) -> None:
         if not inspect.isfunction(function):
             raise CompileError(f"@jit takes a function, not {function!r}")
         functools.update_wrapper(self, function)
-        self._source = PythonSource(function)
+        self._source = PythonSource(function, rules)
         self._arrange: Callable[[dict[str, Any]], dict[str, Any]] = dict
         self._launcher = Launcher(self._source, launch_metadata)
 
@@ -123,9 +127,14 @@ def jit(function: Any = None, **hints: Any) -> Any:
 
     The keywords that Triton's `jit` takes are accepted. Only `launch_metadata` has a use, in the profiler's hook.
     """
+    return decorate(Kernel, function, hints)
+
+
+def decorate(kind: Callable[..., Kernel[..., Any]], function: Any, hints: dict[str, Any]) -> Any:
+    """Make a kernel of this kind, or with no function a decorator that does."""
     if unknown := sorted(hints.keys() - _HINTS):
         raise CompileError(f"@jit has no option {unknown[0]!r}")
-    make = functools.partial(Kernel, launch_metadata=hints.get("launch_metadata"))
+    make = functools.partial(kind, launch_metadata=hints.get("launch_metadata"))
     return make if function is None else make(function)
 
 

@@ -9,11 +9,20 @@ from typing import Any
 import numpy as np
 
 from tilework.core import dtypes
-from tilework.core.errors import InputError
+from tilework.core.errors import CompileError, InputError
 from tilework.core.target import GRID_AXES, MAX_PROGRAMS, GpuTarget
 from tilework.language import frontend
-from tilework.language.arguments import Arguments, ConstantKind, Kind, TupleKind, annotations
+from tilework.language.arguments import (
+    CONSTANT,
+    Arguments,
+    ConstantKind,
+    Kind,
+    TupleKind,
+    annotations,
+    const_parameters,
+)
 from tilework.language.compiled import CompiledKernel
+from tilework.language.constants import unwrapped
 from tilework.language.context import builder, setting
 from tilework.language.guards import launch_guards
 from tilework.language.launch import OPTIONS, Grid, Hints, Launch, Specialisation, is_interpreting, settings
@@ -57,7 +66,9 @@ class Launcher:
         except TypeError as error:
             raise InputError(f"{self._source.name}: {error}") from None
         bound.apply_defaults()
-        return bound.arguments
+        # A constant stays the caller's own object, which a fast path can recognise.
+        constants = self.annotations
+        return {name: x if constants.get(name) is CONSTANT else unwrapped(x) for name, x in bound.arguments.items()}
 
     def prepare(self, grid: Grid, given: dict[str, Any], keywords: dict[str, Any]) -> Launch:
         """Check the grid and the arguments, and find or trace the specialisation for them."""
@@ -90,6 +101,8 @@ class Launcher:
             function = frontend.trace(self._source, declare, [None] * GRID_AXES)
         function.warps, function.stages = hints
         written = {memory.name for memory in function.written() if memory.scratch_bytes is None}
+        if refused := sorted(written & const_parameters(self._source.tree)):
+            raise CompileError(f"the kernel writes to '{refused[0]}', which is declared tl.const", self._source.start)
         compiled = earlier.compiled if earlier and to_text(earlier.function) == to_text(function) else {}
         fresh = self._specialisations[key, hints] = Specialisation(function, reads, messages, written, compiled)
         return fresh

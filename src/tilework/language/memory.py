@@ -1,9 +1,10 @@
-"""Loads, stores and atomics through pointers. Triton's cache hints are accepted, and change nothing."""
+"""Loads and stores through pointers. Triton's cache hints are accepted, and change nothing."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from tilework.core import dtypes
 from tilework.core.errors import CompileError
 from tilework.language.arrays import Region, as_pointer
 from tilework.language.context import builder
@@ -34,7 +35,7 @@ def load(
     source = as_pointer(pointer)
     region, shape, (fill,) = source.aligned(mask, as_tile(0 if other is None else other, source.dtype))
     if volatile:  # swapping zero for zero changes nothing, and is never moved or repeated
-        tile = _atomic("cas", source, 0, 0, mask, None)
+        tile = atomic("cas", source, 0, 0, mask, None)
     else:
         tile = _by_whole_vectors(region, lambda at: source.array._read(at, None if fill.shape else fill))
     return expand(apply("where", mask, tile, fill) if mask is not None and (volatile or fill.shape) else tile, shape)
@@ -84,35 +85,13 @@ def _by_whole_vectors(region: Region, read: Callable[[Region], Tile]) -> Tile:
     return Tile(result, tile.dtype)
 
 
-def _atomic(op: str, pointer: Any, value: Operand, expected: Operand, mask: Operand | None, sem: str | None) -> Tile:
+def atomic(op: str, pointer: Any, value: Operand, expected: Operand, mask: Operand | None, sem: str | None) -> Tile:
+    """Emit one of the IR's atomics. bfloat16 goes as its bits, so only "cas" and "exchange" suit it."""
     if sem not in _ORDERS:
         raise CompileError(f"sem is one of {', '.join(map(repr, _ORDERS))}, not {sem!r}")
     target = as_pointer(pointer)
-    if target.dtype is bfloat16:
-        raise CompileError("bfloat16 has no atomics or volatile loads; accumulate in float32")
     region, _, operands = target.aligned(mask, as_tile(value, target.dtype), as_tile(expected, target.dtype))
-    new, old = map(value_of, operands)
-    return emit(ir.Atomic(target.array._locate(region), op, new, old, sem != "relaxed"))
-
-
-def _update(name: str, op: str) -> Callable[..., Tile]:
-    """Make the function `atomic_<name>`, which applies the IR's atomic `op`."""
-
-    def atomic(
-        pointer: Any, val: Operand, mask: Operand | None = None, sem: str | None = None, scope: str | None = None
-    ) -> Tile:
-        """Update each element in one indivisible step, and give what it held."""
-        return _atomic(op, pointer, val, 0, mask, sem)
-
-    atomic.__name__ = atomic.__qualname__ = f"atomic_{name}"
-    return atomic
-
-
-atomic_add, atomic_xchg = _update("add", "add"), _update("xchg", "exchange")
-atomic_max, atomic_min = _update("max", "maximum"), _update("min", "minimum")
-atomic_and, atomic_or, atomic_xor = _update("and", "and"), _update("or", "or"), _update("xor", "xor")
-
-
-def atomic_cas(pointer: Any, cmp: Operand, val: Operand, sem: str | None = None, scope: str | None = None) -> Tile:
-    """Write `val` over each element that has the bits of `cmp`, and give what it held."""
-    return _atomic("cas", pointer, val, cmp, None, sem)
+    as_bits = target.dtype is bfloat16
+    new, old = (value_of(x.to(dtypes.uint16, bitcast=True) if as_bits else x) for x in operands)
+    held = emit(ir.Atomic(target.array._locate(region), op, new, old, sem != "relaxed"))
+    return held.to(bfloat16, bitcast=True) if as_bits else held

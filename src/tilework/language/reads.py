@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from tilework.language.constants import unwrapped
+
 # Immutable types. A module counts, because each attribute that a kernel takes from one is recorded separately.
 _PLAIN = (NoneType, int, float, str, bytes, range, enum.Enum, np.number, np.bool_, np.dtype, ModuleType)
 _READ_ANYTHING = (getattr, hasattr, vars, globals, eval, open)
@@ -55,6 +57,7 @@ class Reads:
 
 def _is_fixed(value: Any) -> bool:
     """Whether a value is deeply immutable, so that the same object always traces to the same code."""
+    value = unwrapped(value)
     if isinstance(value, tuple | frozenset):
         return all(map(_is_fixed, value))
     if isinstance(value, type | FunctionType | BuiltinFunctionType):

@@ -4,13 +4,14 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tilework.core import dtypes
+from tilework.core import dtypes, scalar
 from tilework.core.dtypes import DType
 from tilework.core.errors import CompileError
 from tilework.language import math
 from tilework.language.builtins import summed_type, where, zeros
 from tilework.language.context import elementwise, setting
 from tilework.language.jit import jit
+from tilework.language.rules import follows_triton
 from tilework.language.shapes import ravel, reshape, stage, take
 from tilework.language.tiles import (
     Operand,
@@ -24,6 +25,7 @@ from tilework.language.tiles import (
     reduce_with,
     static_shape,
 )
+from tilework.language.types import HALVES, bfloat16
 
 Combine = Callable[..., Any]
 
@@ -31,13 +33,17 @@ Combine = Callable[..., Any]
 def _widened(x: Tile, dtype: DType | None) -> Tile:
     """Convert `x` to `dtype`, or by default to the type of at least 32 bits that it is summed in."""
     own = as_tile(x).dtype
-    wide = dtypes.uint32 if own.kind == "u" and own.itemsize < 4 else summed_type(own)
+    is_unsigned = own.kind == "u" or (own.kind == "b" and follows_triton())
+    wide = dtypes.uint32 if is_unsigned and own.itemsize < 4 else summed_type(own)
     return as_tile(x, wide if dtype is None else element_type(dtype))
 
 
 def sum(input: Tile, axis: int | None = None, keep_dims: bool = False, dtype: DType | None = None) -> Tile:
     """Add along one axis, or all. Types of under 32 bits are widened first."""
-    return reduce_with("add", _widened(input, dtype), axis, keep_dims)
+    total = reduce_with("add", _widened(input, dtype), axis, keep_dims)
+    if dtype is None and follows_triton() and as_tile(input).dtype in HALVES:
+        dtype = input.dtype
+    return total if dtype is None else total.to(dtype)
 
 
 def prod(input: Tile, axis: int | None = None, keep_dims: bool = False, dtype: DType | None = None) -> Tile:
@@ -45,16 +51,26 @@ def prod(input: Tile, axis: int | None = None, keep_dims: bool = False, dtype: D
     return reduce_with("mul", _widened(input, dtype), axis, keep_dims)
 
 
+def _best(op: str, x: Tile, axis: int | None, keep_dims: bool) -> Tile:
+    """The greatest or least element. Under Triton's rules it is NaN only if all are."""
+    if not follows_triton() or not dtypes.is_float(x.dtype):
+        return reduce_with(op, x, axis, keep_dims)
+    best = reduce_with(op, where(x == x, x, scalar.identity(op, dtypes.float32)), axis, keep_dims)
+    return where(reduce_with("or", x == x, axis, keep_dims), best, float("nan"))
+
+
 def _extreme(op: str, x: Tile, axis: int | None, indices: bool, leftmost: bool, keep_dims: bool) -> Any:
     """The implementation of `max` and `min`, with the position of the result if `indices` is set."""
+    x = as_tile(x)
     if not indices:
-        return reduce_with(op, x, axis, keep_dims)
+        return _best(op, as_tile(x, summed_type(x.dtype)) if follows_triton() else x, axis, keep_dims)
     if axis is None:
         results = _extreme(op, ravel(x), 0, True, leftmost, False)
         return tuple(reshape(each, [1] * len(x.shape) * keep_dims) for each in results)
-    along, best = checked_axis(x, axis), reduce_with(op, x, axis, True)
+    along, best = checked_axis(x, axis), _best(op, x, axis, True)
     places = positions(x.shape[along], along, len(x.shape)).to(dtypes.int32)
-    candidates = where((x == best) | (x != x), places, x.shape[along] if leftmost else -1)
+    is_best = (x == best) | (best != best if follows_triton() else x != x)
+    candidates = where(is_best, places, x.shape[along] if leftmost else -1)
     place = reduce_with("minimum" if leftmost else "maximum", candidates, axis, keep_dims)
     return reduce_with(op, best, axis, keep_dims), place
 
@@ -156,11 +172,14 @@ def associative_scan(input: Any, axis: int, combine_fn: Combine, reverse: bool =
 
 def cumsum(input: Tile, axis: int = 0, reverse: bool = False, dtype: DType | None = None) -> Tile:
     """The inclusive cumulative sum along an axis. Types of under 32 bits are widened first."""
-    return as_tile(associative_scan(_widened(input, dtype), axis, operator.add, reverse))
+    sums = as_tile(associative_scan(_widened(input, dtype), axis, operator.add, reverse))
+    return sums.to(input.dtype) if dtype is None and follows_triton() and input.dtype == dtypes.float16 else sums
 
 
 def cumprod(input: Tile, axis: int = 0, reverse: bool = False) -> Tile:
     """The inclusive cumulative product along an axis."""
+    if follows_triton() and as_tile(input).dtype is bfloat16:
+        input = input.to(dtypes.float32)
     return as_tile(associative_scan(input, axis, operator.mul, reverse))
 
 
@@ -187,12 +206,12 @@ def sort(x: Tile, dim: int | None = None, descending: bool = False) -> Tile:
     return _sorted(x, checked_axis(as_tile(x), -1 if dim is None else dim), bool(descending))
 
 
-def topk(x: Tile, k: int, dim: int | None = None) -> Tile:
-    """The `k` greatest elements along `dim`, or the last axis, in descending order."""
+def topk(x: Tile, k: int, dim: int | None = None, descending: bool = True) -> Tile:
+    """The first `k` elements of a sort along `dim`, or the last axis: by default the greatest."""
     axis = checked_axis(as_tile(x), -1 if dim is None else dim)
     if not 0 < k <= x.shape[axis]:
         raise CompileError(f"cannot take the top {k} of an axis of size {x.shape[axis]}")
-    return sort(x, axis, True)[(*[slice(None)] * axis, slice(k))]
+    return sort(x, axis, descending)[(*[slice(None)] * axis, slice(k))]
 
 
 @jit

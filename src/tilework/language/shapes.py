@@ -146,6 +146,23 @@ def expand_dims(input: Tile, axis: int | Sequence[int]) -> Tile:
 
 
 @_also_for_pointers
+def squeeze(input: Tile, dim: int) -> Tile:
+    """Drop an axis of size 1."""
+    axis = checked_axis(input, dim)
+    if input.shape[axis] != 1:
+        raise CompileError(f"cannot squeeze axis {dim} of a tile of shape {input.shape}, since its size is not 1")
+    return rearrange(input, [each for each in range(len(input.shape)) if each != axis])
+
+
+@_also_for_pointers
+def unsqueeze(input: Tile, dim: int) -> Tile:
+    """Insert an axis of size 1 before the axis `dim`. So, as in Triton and unlike PyTorch, -1 is not the end."""
+    axes: list[int | None] = list(range(len(input.shape)))
+    axes.insert(dim if dim == len(axes) else checked_axis(input, dim), None)
+    return rearrange(input, axes)
+
+
+@_also_for_pointers
 def reshape(input: Tile, *sizes: Any, shape: Sequence[int] | None = None, can_reorder: bool = False) -> Tile:
     """Give a tile another shape, keeping its elements in row-major order."""
     target = static_shape(_listed(sizes, shape))

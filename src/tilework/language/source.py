@@ -10,6 +10,7 @@ from typing import Any
 from tilework.core.errors import CompileError
 from tilework.core.location import Location
 from tilework.language.reads import current_reads, is_ours, may_be_rebound
+from tilework.language.rules import Rules
 from tilework.language.types import triton_attribute
 from tilework.system.forks import cached_property
 
@@ -19,8 +20,9 @@ _MISSING = object()
 class PythonSource:
     """The Python function behind a kernel: its name, signature and syntax tree, and the outside names that it sees."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., Any], rules: Rules = Rules.TILEWORK) -> None:
         self._function = function
+        self.rules = Rules.LIBRARY if is_ours(function.__module__) else rules
         self.name, self.signature = function.__name__, inspect.signature(function)
         self._cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
         self.start = Location(function.__code__.co_filename, function.__code__.co_firstlineno, 0, function.__name__)

@@ -13,7 +13,9 @@ from tilework.core import dtypes, scalar
 from tilework.core.dtypes import DType
 from tilework.core.errors import CompileError
 from tilework.language.context import builder
-from tilework.language.types import HALVES, MissingType, bfloat16
+from tilework.language.rules import Rules, current_rules, may_narrow, widened_types
+from tilework.language.typed_numbers import TypedNumber, typed, untyped, with_type
+from tilework.language.types import HALVES, MissingType, bfloat16, plain_type, pointer_type
 from tilework.tile import ir
 from tilework.tile.affine import widen
 
@@ -36,6 +38,10 @@ def _operator(op: str, reflected: bool = False) -> Callable[[Tile, Operand], Til
         return apply(op, *operands[:: -1 if reflected else 1])
 
     return method
+
+
+def _comparison(op: str, reflected: bool = False) -> Callable[[Tile, Any], Tile]:
+    return lambda self, other: apply(op, *with_typed_literals(self, other)[:: -1 if reflected else 1])
 
 
 class Tile:
@@ -61,7 +67,12 @@ class Tile:
 
     def to(self, dtype: DType, fp_downcast_rounding: str | None = None, bitcast: bool = False) -> Tile:
         """Convert, or with `bitcast` read the same bits as another type. Floats saturate to an integer's range."""
-        if bfloat16 is (dtype := element_type(dtype)) or self.dtype is bfloat16:
+        dtype = element_type(dtype)
+        if bitcast and self.dtype.itemsize > dtype.itemsize:
+            narrow = [x for x in widened_types.get(()) if x.itemsize == dtype.itemsize and may_narrow(self.dtype, x)]
+            if len(narrow) == 1:
+                return self.to(narrow[0]).to(dtype, fp_downcast_rounding, bitcast)
+        if dtype is bfloat16 or self.dtype is bfloat16:
             converted = _through_bfloat16(self, dtype, bitcast)
         else:
             converted = emit(ir.Cast(self._value, dtype, bool(bitcast)))
@@ -89,14 +100,14 @@ class Tile:
     __or__, __ror__ = _operator("or"), _operator("or", True)
     __xor__, __rxor__ = _operator("xor"), _operator("xor", True)
     __lshift__, __rlshift__ = _operator("shl"), _operator("shl", True)
-    __lt__, __gt__ = _operator("lt"), _operator("lt", True)
-    __le__, __ge__ = _operator("le"), _operator("le", True)
+    __lt__, __gt__ = _comparison("lt"), _comparison("lt", True)
+    __le__, __ge__ = _comparison("le"), _comparison("le", True)
 
     def __eq__(self, other: Operand) -> Tile:  # type: ignore[override]
-        return apply("eq", self, other)
+        return apply("eq", *with_typed_literals(self, other))
 
     def __ne__(self, other: Operand) -> Tile:  # type: ignore[override]
-        return apply("ne", self, other)
+        return apply("ne", *with_typed_literals(self, other))
 
     def __truediv__(self, other: Operand) -> Tile:
         return apply("div", *_dividing(*as_floats(self, other)))
@@ -111,6 +122,7 @@ class Tile:
         return _integer_quotient(other, self)
 
     def __pow__(self, power: Operand) -> Tile:
+        power = untyped(power) if isinstance(power, int) else power
         if type(power) is int and 0 < power <= _MAX_MULTIPLIED_POWER:
             return functools.reduce(Tile.__mul__, [self] * power)
         if type(power) is int and power > 0 and dtypes.is_integer(self.dtype):  # float32 would round the result
@@ -148,6 +160,7 @@ class Tile:
 
 
 Operand: TypeAlias = Tile | Number | np.generic
+_HAS_TYPE = (Tile, np.generic, TypedNumber)
 
 
 def emit(value: ir.Value) -> Tile:
@@ -176,8 +189,11 @@ def _through_bfloat16(x: Tile, dtype: DType, bitcast: bool) -> Tile:
 
 def element_type(dtype: Any) -> DType:
     """Check that a user's `dtype` is one of the language's types, and return its canonical form."""
+    dtype = plain_type(dtype)
     if isinstance(dtype, type(bfloat16)):
         return bfloat16
+    if isinstance(dtype, pointer_type):
+        raise CompileError(f"{dtype} is a pointer's type, and a number cannot become a pointer; try its element_ty")
     if isinstance(dtype, MissingType):
         raise CompileError(f"{dtype.name} is not supported; use a wider type, such as tl.float16")
     known = isinstance(dtype, np.dtype) or (isinstance(dtype, type) and issubclass(dtype, np.generic))
@@ -199,7 +215,7 @@ def static_shape(shape: Any) -> tuple[int, ...]:
 
 def as_tile(x: Operand, dtype: DType | None = None) -> Tile:
     """Convert `x` to a tile of this type. Without one, a Python float is float32, and an int is int32 if it fits."""
-    if isinstance(x, np.generic):
+    if isinstance(x, np.generic | TypedNumber):
         x = Tile(builder().constant(element_type(x.dtype).type(x)))
     if isinstance(x, Tile):
         return x if dtype is None or x.dtype == dtype else x.to(dtype)
@@ -246,7 +262,7 @@ def checked_axis(x: Tile, axis: Any, extra: int = 0) -> int:
 
 def _natural_type(x: Any) -> DType:
     """The type of a tile, or the type that a Python number takes by itself."""
-    if isinstance(x, Tile | np.generic):
+    if isinstance(x, _HAS_TYPE):
         return x.dtype
     if not isinstance(x, Number):
         raise CompileError(f"expected a tile or a number, not {x!r}")
@@ -258,20 +274,44 @@ def _natural_type(x: Any) -> DType:
 def common_type(operands: Sequence[Operand]) -> DType:
     """The type that operands are promoted to.
 
-    The highest kind wins (bool, integer, float), then the widest type, then unsigned. A Python number counts only for
-    its kind.
+    The highest kind wins (bool, integer, float), then the widest type, then unsigned. A Python number with no type
+    counts only for its kind.
     """
 
     def precedence(x: Operand) -> tuple[int, bool, int, bool]:
         dtype = _natural_type(x)
-        return _KIND_RANK[dtype.kind], isinstance(x, Tile | np.generic), dtype.itemsize, dtype.kind == "u"
+        return _KIND_RANK[dtype.kind], isinstance(x, _HAS_TYPE), dtype.itemsize, dtype.kind == "u"
 
     dtype = _natural_type(max(operands, key=precedence))
     if dtype.itemsize == 2 and any(isinstance(x, Tile) and x.dtype is bfloat16 for x in operands):
-        others = {x.dtype for x in operands if isinstance(x, Tile | np.generic)} - {bfloat16}
+        others = {x.dtype for x in operands if isinstance(x, _HAS_TYPE)} - {bfloat16}
         return dtypes.float16 if dtypes.float16 in others else dtypes.float32 if others else bfloat16
     too_large = dtype == dtypes.int32 and any(isinstance(x, int) and not -(2**31) <= x < 2**31 for x in operands)
     return ir.INDEX if too_large else dtype
+
+
+def with_typed_literals(*operands: Operand) -> tuple[Operand, ...]:
+    """Give Python numbers their own types, as Triton does in comparisons, `maximum` and `minimum`."""
+    rules = current_rules.get()
+    if rules is Rules.LIBRARY:
+        return operands
+    if rules is Rules.TILEWORK and any(isinstance(x, Tile) and x.dtype == dtypes.float64 for x in operands):
+        return operands  # a type could only round the number
+    return tuple(map(typed, operands))
+
+
+def fold(operation: Callable[..., Any], *numbers: Any) -> Any:
+    """Apply an operator to numbers, some of them typed, as it would apply to scalars. The result is a constant.
+
+    What scalars cannot do, such as `//` of floats, keeps Python's meaning.
+    """
+    try:
+        result = value_of(operation(*(as_tile(x) if hasattr(x, "dtype") else x for x in numbers)))
+    except CompileError:
+        return typed(operation(*numbers))
+    assert isinstance(result, ir.Constant)
+    number: Any = result.value.item()
+    return number if result.dtype == dtypes.bool_ else with_type(number, result.dtype)
 
 
 def as_floats(*operands: Operand) -> list[Tile]:
@@ -310,6 +350,8 @@ def apply(op: str, *operands: Operand) -> Tile:
     tiles = conditions + [as_tile(x, dtype) for x in values]
     rank = max(len(x.shape) for x in tiles)
     op = _AS_ONE_BIT.get(op, op) if dtype == dtypes.bool_ else op
+    if any(isinstance(x, TypedNumber) for x in values) and not scalar.OPS[op].compares:
+        widened_types.get(set()).update(x.dtype for x in values if isinstance(x, Tile) and x.dtype != dtype)
     result = emit(ir.Elementwise(op, tuple(with_rank(x, rank)._value for x in tiles)))
     return result.to(dtype) if dtype is bfloat16 and result.dtype == dtypes.float32 else result
 
@@ -331,7 +373,7 @@ def _shifted_right(x: Operand, count: Operand) -> Tile:
     As in Triton, a signed number shifts in its sign even where the count makes the result unsigned.
     """
     dtype = common_type([x, count])
-    if dtype.kind != "u" or isinstance(x, Number) or not dtypes.is_signed(x.dtype):
+    if dtype.kind != "u" or not isinstance(x, _HAS_TYPE) or not dtypes.is_signed(x.dtype):
         return apply("shr", x, count)
     signed: DType = np.dtype(f"i{dtype.itemsize}")
     return apply("shr", as_tile(x, signed), as_tile(count, signed)).to(dtype)
@@ -340,6 +382,8 @@ def _shifted_right(x: Operand, count: Operand) -> Tile:
 def reduce_with(op: str, x: Tile, axis: int | None, keep_dims: bool) -> Tile:
     """Reduce along one axis, or all, with one of `scalar.REDUCTIONS`. The type is not widened."""
     x = as_tile(x)
+    if x.dtype == dtypes.bool_ and op in ("add", "mul"):  # one bit wraps, so its sum is the parity
+        return (reduce_with(op, x.to(dtypes.int32), axis, keep_dims) & 1).to(dtypes.bool_)
     rank = len(x.shape)
     axes = range(rank) if axis is None else [checked_axis(x, axis)]
     for each in axes:

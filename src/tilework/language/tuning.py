@@ -129,11 +129,12 @@ class Autotuner(_Wrapper):
 
     def __init__(self, fn: Any, configs: Sequence[Config], key: Sequence[str], options: _Options) -> None:
         super().__init__(fn)
-        self.configs, self._key, self._options = list(configs) or [Config({})], list(key), options
+        self.configs, self._options = list(configs) or [Config({})], options
+        self._key = [name for name in key if name in self._source.signature.parameters]  # as Triton, ignore the rest
         self.best_config: Config | None = None
         self.configs_timings: dict[Config, float] = {}  # in milliseconds, from the last choice
         self.cache: dict[Hashable, Config] = {}
-        for name in (*key, *options.reset_to_zero, *options.restore_value):
+        for name in (*options.reset_to_zero, *options.restore_value):
             if name not in self._source.signature.parameters:
                 raise InputError(f"autotune names {name!r}, which is not a parameter of {self._source.name}")
 

@@ -1,95 +1,185 @@
-"""`constexpr`, bfloat16 and Triton's other names for types.
+"""The language's types as a user sees them, with the methods that Triton's have.
 
-Element types are NumPy's, so the attributes that Triton's have and those lack are supplied here.
+Tiles and the IR hold NumPy's types, which cannot be subclassed. So `tl.float32` is an object that stands for NumPy's,
+and `triton_attribute` lends its methods to the types that a kernel reads from tiles.
 """
 
 import enum
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from operator import eq
-from typing import TYPE_CHECKING, Any, TypeAlias, cast
+from typing import Any, cast
 
 import numpy as np
 
 from tilework.core import dtypes
 from tilework.core.dtypes import DType
 
-if TYPE_CHECKING:
-    constexpr: TypeAlias = Any
-else:
+_MANTISSA_BITS = {"float16": 10, "bfloat16": 7, "float32": 23, "float64": 52}
+_EXPONENT_BIASES = {"float16": 15, "bfloat16": 127, "float32": 127, "float64": 1023}
+_FLOAT8 = ("e4nv", "e4b8", "e4b15", "e5", "e5b16")
+_PREDICATES: dict[str, Callable[[Any], bool]] = {
+    "is_floating": lambda x: x.kind == "f",
+    "is_standard_floating": lambda x: x.name in _MANTISSA_BITS,
+    "is_int": lambda x: x.kind in "biu",
+    "is_int_signed": lambda x: x.kind == "i",
+    "is_int_unsigned": lambda x: x.kind in "bu",
+    **dict.fromkeys(("is_bool", "is_int1"), lambda x: x.kind == "b"),
+    "is_bf16": lambda x: x.name == "bfloat16",
+    "is_fp8": lambda x: x.name.startswith("float8"),
+    "is_ptr": lambda x: isinstance(x, pointer_type),
+    "is_const": lambda x: isinstance(x, pointer_type) and x.const,
+    **{
+        f"is_{name.replace('float', 'fp')}": partial(lambda name, x: x.name == name, name)
+        for name in (*(dtype.name for dtype in dtypes.SUPPORTED), *(f"float8{form}" for form in _FLOAT8))
+    },
+}
+_METHODS: dict[str, Callable[[Any], Any]] = {
+    **_PREDICATES,
+    "get_int_max_value": lambda x: int(dtypes.highest(np.dtype(x))),
+    "get_int_min_value": lambda x: int(dtypes.lowest(np.dtype(x))),
+}
+_PROPERTIES: dict[str, Callable[[Any], Any]] = {
+    **dict.fromkeys(("element_ty", "scalar", "value"), lambda x: x),
+    **dict.fromkeys(("primitive_bitwidth", "int_bitwidth"), lambda x: 1 if x.kind == "b" else 8 * x.itemsize),
+    "fp_mantissa_width": lambda x: _MANTISSA_BITS[x.name],
+    "exponent_bias": lambda x: _EXPONENT_BIASES[x.name],
+}
 
-    class constexpr:
-        """The annotation of a parameter whose value is compiled in. `constexpr(value)` is just that value."""
 
-        def __new__(cls, value):
-            return value
+class TypeMethods:
+    """Gives Triton's methods to a class whose instances have NumPy's `name`, `kind` and `itemsize`."""
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return np.dtype  # so that `isinstance(x, tl.dtype)` holds for every type
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _METHODS:
+            return partial(_METHODS[name], self)
+        if name in _PROPERTIES and (self.kind == "f" or name not in ("fp_mantissa_width", "exponent_bias")):
+            return _PROPERTIES[name](self)
+        raise AttributeError(f"the type {self} has no attribute {name!r}")
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return type(self), tuple(vars(self).values())
 
 
-@dataclass(frozen=True)
-class MissingType:
-    """One of Triton's types that a kernel can name and compare with, but not use."""
+class _ActsAs(TypeMethods):
+    """Stands for the element type `_element`: it equals that, and NumPy takes it for that."""
 
-    name: str
+    _element: DType
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _METHODS or name in _PROPERTIES or name.startswith("_"):
+            return super().__getattr__(name)
+        return self._element if name == "dtype" and self._element is not bfloat16 else getattr(self._element, name)
+
+    def __eq__(self, other: object) -> bool:
+        return bool(self._element == plain_type(other))
+
+    def __hash__(self) -> int:
+        return hash(self._element)
+
+    def __repr__(self) -> str:
+        return repr(self._element)
+
+    def __str__(self) -> str:
+        return str(self._element)
+
+
+class _ElementType(_ActsAs):
+    def __init__(self, element: DType) -> None:
+        self._element = element
 
 
 @dataclass(frozen=True, repr=False)
-class _BFloat16:
-    """The type bfloat16, which the IR lacks. A tile of it is float32, rounded after each operation.
+class MissingType(TypeMethods):
+    """One of Triton's 8-bit floats, which a kernel can name and compare with, but not use."""
 
-    An array of it is stored as uint16.
-    """
-
-    name: str = "bfloat16"
+    name: str
     kind: str = "f"
-    itemsize: int = 2
+    itemsize: int = 1
 
     def __repr__(self) -> str:
         return self.name
 
 
+class _BFloat16(TypeMethods):
+    """The type bfloat16, which the IR lacks. A tile of it is float32, rounded after each operation.
+
+    An array of it is stored as uint16.
+    """
+
+    name, kind, itemsize = "bfloat16", "f", 2
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def __reduce_ex__(self, protocol: Any) -> str:
+        return self.name  # the one instance, below
+
+
 bfloat16 = cast(DType, _BFloat16())
 HALVES = (dtypes.float16, bfloat16)
+int1, int8, int16, int32, int64, uint8, uint16, uint32, uint64, float16, float32, float64 = (
+    cast(DType, _ElementType(dtype)) for dtype in dtypes.SUPPORTED
+)
 
 
-@dataclass(frozen=True)
-class pointer_type:
-    """For `pointer.to(pointer_type(dtype))`, which reads the same memory as another type."""
+class pointer_type(TypeMethods):
+    """The type of a pointer. `pointer.to(pointer_type(dtype))` reads the same memory as another type."""
 
-    element_ty: DType
+    def __init__(self, element_ty: DType, address_space: int = 1, const: bool = False) -> None:
+        self.element_ty, self.address_space = element_ty, address_space
+        self.const: bool = const
+
+    def __getattr__(self, name: str) -> Any:
+        described = {"name": f"pointer<{self.element_ty}>", "kind": "p", "itemsize": 8}
+        return described[name] if name in described else super().__getattr__(name)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, pointer_type) and self.element_ty == other.element_ty
+
+    def __hash__(self) -> int:
+        return hash(self.element_ty)
+
+    def __repr__(self) -> str:
+        return f"pointer<{self.element_ty}>"
+
+
+class ArrayType(_ActsAs, pointer_type):
+    """The `dtype` of an array or pointer under `tilework.jit`: a `pointer_type` that also acts as its element type."""
+
+    @property
+    def _element(self) -> DType:  # type: ignore[override]
+        return self.element_ty
+
+    def __eq__(self, other: object) -> bool:
+        return super().__eq__(other.element_ty if isinstance(other, pointer_type) else other)
+
+    __hash__ = _ActsAs.__hash__
 
 
 class PropagateNan(enum.Enum):
-    """Triton's option for `maximum`, `minimum` and `clamp`. It is ignored: they always pass a NaN on."""
+    """Whether `maximum`, `minimum` and `clamp` give NaN if one operand is NaN (`ALL`), or the other (`NONE`)."""
 
     NONE = enum.auto()
     ALL = enum.auto()
 
 
-_PREDICATES: dict[str, Callable[[DType], bool]] = {
-    "is_floating": dtypes.is_float,
-    "is_standard_floating": dtypes.is_float,
-    "is_int": lambda dtype: not dtypes.is_float(dtype),
-    "is_int_signed": dtypes.is_signed,
-    "is_int_unsigned": lambda dtype: dtype.kind in "bu",
-    **dict.fromkeys(("is_bool", "is_int1"), partial(eq, dtypes.bool_)),
-    "is_bf16": partial(eq, bfloat16),
-    "is_fp8": lambda dtype: False,
-    **{f"is_{dtype.name.replace('float', 'fp')}": partial(eq, dtype) for dtype in dtypes.SUPPORTED},
-}
+def plain_type(x: Any) -> Any:
+    """The type that tiles hold, for an object that stands for it. Anything else is returned as it is."""
+    return x._element if isinstance(x, _ActsAs) else x
 
 
 def triton_attribute(owner: Any, name: str) -> Any:
     """`getattr` for kernels. It adds Triton's attributes, such as `dtype.element_ty` and `constexpr.value`."""
-    if isinstance(owner, np.dtype) or owner is bfloat16:
-        if name in ("element_ty", "scalar"):
-            return owner
-        if name in ("primitive_bitwidth", "int_bitwidth"):
-            return 1 if owner == dtypes.bool_ else 8 * owner.itemsize
-        if name in _PREDICATES:
-            return lambda: _PREDICATES[name](owner)
+    if isinstance(owner, np.dtype):
+        if not isinstance(owner, TypeMethods) and (name in _METHODS or name in _PROPERTIES):
+            return partial(_METHODS[name], owner) if name in _METHODS else _PROPERTIES[name](owner)
     elif name == "type" and not hasattr(owner, name) and hasattr(owner, "dtype"):
         return owner.dtype
-    elif name == "value" and type(owner) in (bool, int, float, str):
+    elif name == "value" and not hasattr(owner, name) and not hasattr(owner, "dtype"):
         return owner
     return getattr(owner, name)

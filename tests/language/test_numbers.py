@@ -1,0 +1,114 @@
+"""The types of Python numbers in a kernel, and NaN in `maximum`. The expected values follow Triton 3.7's front end."""
+
+import numpy as np
+import pytest
+from ml_dtypes import bfloat16
+
+import tilework as tw
+import tilework.language as tl
+from short_kernels import evaluate
+
+pytestmark = pytest.mark.usefixtures("both_ways")
+nan = np.nan
+BYTES, SIGNED = np.uint8([0, 7, 8, 200]), np.int8([-128, -1, 1, 127])
+WORDS, HALVES = np.int32([-1, 0, 1, 2**30]), np.float16([-1, 0.1, 1, 60000])
+BRAINS, WITH_NAN = np.array([0.5, 0.99, 1, 2], bfloat16), np.float32([nan, -1, 1, 2])
+WIDE = HALVES.astype(np.float32)
+
+NAMED = [
+    ("zero = 8; (x & 15) - zero", BYTES, [-8, -1, 0, 0]),
+    ("zero: int = 8; x - zero", BYTES, [-8, -1, 0, 192]),
+    ("zero = N; x - zero", BYTES, [-8, -1, 0, 192]),
+    ("low, high = 1, 8; x - high * low", BYTES, [-8, -1, 0, 192]),
+    ("zeros = (1, (8, 2)); x - zeros[1][0]", BYTES, [-8, -1, 0, 192]),
+    ("zeros = [1, 8]; x - zeros[1]", BYTES, [-8, -1, 0, 192]),
+    ("half = 4; x - twice(half)", BYTES, [-8, -1, 0, 192]),
+    ("n = 15; x - tl.cdiv(n, 2)", BYTES, [-8, -1, 0, 192]),
+    ("n = 15; x - min(n, 8)", BYTES, [-8, -1, 0, 192]),
+    ("N += 0; x - N", BYTES, [-8, -1, 0, 192]),
+    ("total = 0; for i in tl.static_range(3): total += x; total // 3", BYTES, BYTES),
+    ("total = 0; for i in range(yes): total += x; total // 3", BYTES, BYTES),
+    ("shift = 4; x << shift", BYTES, [0, 112, 128, 3200]),
+    ("other = -1; tl.where(x > 7, x, other)", BYTES, [-1, -1, 8, 200]),
+    ("scale = 2.0; x * scale", HALVES, WIDE * 2),
+    ("scale = 3; x * scale", BRAINS, BRAINS.astype(np.float32) * 3),
+    ("tiny = 1e-60; x * tiny", HALVES, HALVES.astype(np.float64) * 1e-60),
+    ("tenth = 0.1; tenth", BYTES, np.float32(0.1)),
+    ("big = 16777216.0; big + 1", BYTES, 2**24),
+    ("top = 0x80000000; x | top", WORDS, [2**32 - 1, 2**31, 2**31 + 1, 3 * 2**30]),
+    ("seed = 0x811C9DC5; seed * 16777619", BYTES, 0x811C9DC5 * 16777619 % 2**32),
+    ("most = 2147483647; most + 1", BYTES, -(2**31)),
+    ("n = -7; n // 2 * 10 + n % 2", BYTES, -31),
+    ("n = 7; -n // 2", BYTES, -3),
+    ("n = -7.5; n % 2", BYTES, -1.5),
+    ("n = -8; n >> x.to(tl.uint32) % 2 == 0xFFFFFFFC", BYTES, [0, 1, 0, 0]),
+    ("n = 300; n.to(tl.uint8)", BYTES, 44),
+    ("flag = True; 1 if ~flag else 2", BYTES, 2),
+]
+CONSTANT = [
+    ("x - 8", BYTES, [248, 255, 0, 192]),
+    ("x - N", BYTES, [248, 255, 0, 192]),
+    ("zero: tl.constexpr = 8; x - zero", BYTES, [248, 255, 0, 192]),
+    ("for i in tl.static_range(8, 9): x -= i; x", BYTES, [248, 255, 0, 192]),
+    ("n: tl.constexpr = -7; n // 2", BYTES, -4),
+]
+LITERAL = [
+    ("x > 0.999", BRAINS, [0, 0, 1, 1]),
+    ("0.999 < x", BRAINS, [0, 0, 1, 1]),
+    ("(x == 0.1) | (x >= 1.0001)", HALVES, [0, 0, 0, 1]),
+    ("(x > -1) & (x < 300) & (x != 256)", BYTES, 1),
+    ("x == 0xFFFFFFFF", WORDS, [1, 0, 0, 0]),
+    ("tl.minimum(x, 15) - 8", BYTES, [-8, -1, 0, 7]),
+    ("min(x, 15) - 8", BYTES, [-8, -1, 0, 7]),
+    ("tl.maximum(0, x) + 1", SIGNED, [1, 1, 2, 128]),
+    ("tl.maximum(x, 0.0) * 2", HALVES, np.maximum(WIDE, 0) * 2),
+    ("tl.clamp(x, 0.3, 7e4) * 2", HALVES, np.clip(WIDE, 0.3, 7e4) * 2),
+]
+NAN = [
+    ("tl.maximum(x, 0.0)", WITH_NAN, [nan, 0, 1, 2]),
+    ("tl.max(x)", WITH_NAN, nan),
+    ("tl.maximum(x, 0.0, tl.PropagateNan.ALL)", WITH_NAN, [nan, 0, 1, 2]),
+    ("tl.maximum(x, 0.0, tl.PropagateNan.NONE)", WITH_NAN, [0, 0, 1, 2]),
+    ("tl.minimum(0.0, x, propagate_nan=tl.PropagateNan.NONE)", WITH_NAN, [0, -1, 0, 0]),
+    ("tl.minimum(x, x, tl.PropagateNan.NONE)", WITH_NAN, WITH_NAN),
+    ("tl.clamp(x, 0.0, 1.5, tl.PropagateNan.NONE)", WITH_NAN, [0, 0, 1, 1.5]),
+]
+ONE_BIT = [
+    ("tl.sum(x > 0, dtype=tl.int1)", BYTES, 1),
+    ("tl.sum(x > 7, dtype=tl.int1)", BYTES, 0),
+    ("tl.cumsum(x > 0, dtype=tl.int1)", BYTES, [0, 1, 0, 1]),
+    ("tl.prod(x > 0, dtype=tl.int1)", BYTES, 0),
+]
+# Triton refuses these, or leaves their results undefined.
+BEYOND_TRITON = [
+    ("n = 2; tl.sum(tl.full([n * 2, n], n, tl.int32), n - 1) + x[n] ** n", BYTES, 68),
+    ("n = 2; for i in tl.static_range(n): x += i; x", BYTES, [1, 8, 9, 201]),
+    ("n = 2; for i in tl.range(yes, loop_unroll_factor=n): x += 1; x", BYTES, [3, 10, 11, 203]),
+    ("if yes > 2: n = 4; else: n = 4; tl.arange(0, n)", BYTES, [0, 1, 2, 3]),
+    ("bits = 40; (1 << bits) - 1", BYTES, 2**40 - 1),
+    ("n = 7.0; n // 2", BYTES, 3),
+    ("best = 0; for i in range(yes): best = x; best", BYTES, BYTES),
+    ("step = 20; for i in range(yes): x += step; x", BYTES, [60, 67, 68, 4]),
+    ("for i in range(yes): x = tl.maximum(x, 0.0); x", HALVES, np.maximum(HALVES, 0)),
+    ("if yes > 2: x = tl.maximum(x, 0.0); x", HALVES, np.maximum(HALVES, 0)),
+    ("low = 0x7FFF; (x.to(tl.int16, bitcast=True) & low).to(tl.float16, bitcast=True)", HALVES, abs(HALVES)),
+    ("(x == 0.1) * tl.maximum(x, 0.1)", np.float64([0.1, 0, 0, 0]), [0.1, 0, 0, 0]),
+]
+
+
+@pytest.mark.parametrize("case", NAMED + CONSTANT + LITERAL + NAN + ONE_BIT + BEYOND_TRITON, ids=lambda case: case[0])
+def test_value(case, tmp_path):
+    text, x, expected = case
+    np.testing.assert_array_equal(evaluate(tmp_path, text, x, tw.jit, tl), expected)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("for i in range(yes): x += at.to(tl.float32); x", "float16.* before the loop and float32"),
+        ("tl.maximum(x, x, propagate_nan=True)", "propagate_nan is tl.PropagateNan.ALL or"),
+    ],
+)
+def test_mistake(text, message, tmp_path):
+    with pytest.raises(tw.CompileError, match=message):
+        evaluate(tmp_path, text, HALVES, tw.jit, tl)

@@ -1,0 +1,104 @@
+"""Types, shapes and `constexpr` as objects, in a kernel and on the host."""
+
+import copy
+import pickle
+
+import numpy as np
+import pytest
+
+import tilework as tw
+import tilework.language as tl
+from short_kernels import evaluate
+
+X = np.float32([5, 1, 9, 3])
+CONSTANTS = {name: tl.constexpr(x) for name, x in {"FOUR": 4, "OFF": False, "NOTHING": None, "SIZES": (4, 1)}.items()}
+
+
+@pytest.mark.parametrize(
+    "claim",
+    [
+        "x.shape == [4] and [4] == x.shape and x.shape == (4,) and x.shape != [4, 1] and not x.shape != [4]",
+        "x.shape in ([2], [4]) and x[:, None].shape == x.shape + [1] and tl.sum(x).shape == []",
+        "isinstance(pointer.dtype, tl.pointer_type) and isinstance((pointer + at).type.scalar, tl.pointer_type)",
+        "pointer.dtype.is_ptr() and not x.dtype.is_ptr() and not isinstance(yes.dtype, tl.pointer_type)",
+        "pointer.dtype == tl.pointer_type(tl.float32) != out.dtype and pointer.dtype.element_ty is tl.float32",
+        "pointer.dtype == tl.float32 == x.dtype and pointer.dtype is x.dtype is tl.float32 is not out.dtype",
+        "tl.zeros([1], out.dtype).dtype == x.to(out.dtype).dtype == tl.float64 and out.dtype.itemsize == 8",
+        "pointer.to(out.dtype).dtype.element_ty.is_fp64() and isinstance(pointer.dtype, tl.dtype)",
+        "tl.float16.value.primitive_bitwidth == 16 and x.dtype.fp_mantissa_width == 23 and N.value == 8",
+        "tl.zeros(SIZES, x.dtype).shape == [FOUR, FOUR.value - 3] and OFF is False and NOTHING is None",
+        "x[None, :, None].squeeze(0).shape == [4, 1] == tl.unsqueeze(x, 1).shape and x.unsqueeze(-1).shape == [1, 4]",
+        "out[None, None].shape == [1, 1]",
+    ],
+)
+def test_claims_hold_in_a_kernel(claim, tmp_path):
+    assert evaluate(tmp_path, f"1 if {claim} else 0", X, tw.jit, tl, **CONSTANTS).all()
+
+
+@pytest.mark.usefixtures("both_ways")
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("tl.cat(tl.topk(x, 2, descending=False), tl.topk(x, 2))", [1, 3, 9, 5]),
+        ("tl.load((pointer + at).unsqueeze(0)).squeeze(-2)", X),
+        ("tl.load(pointer[None])", 5),
+    ],
+)
+def test_value(text, expected, tmp_path):
+    np.testing.assert_array_equal(evaluate(tmp_path, text, X, tw.jit, tl), expected)
+
+
+def test_only_an_axis_of_one_is_squeezed(tmp_path):
+    with pytest.raises(tw.CompileError, match="its size is not 1"):
+        evaluate(tmp_path, "x.squeeze(0)", X, tw.jit, tl)
+
+
+def test_types_answer_on_the_host():
+    assert [x.primitive_bitwidth for x in (tl.int1, tl.float8e5, tl.bfloat16, tl.uint64)] == [1, 8, 16, 64]
+    assert [x.is_int() for x in (tl.int8, tl.int1, tl.bfloat16, tl.pointer_type(tl.int8))] == [True, True, False, False]
+    assert [x.is_bf16() for x in (tl.bfloat16, tl.float16)] == [True, False]
+    assert (tl.int8.get_int_min_value(), tl.uint8.get_int_max_value()) == (-128, 255)
+    assert all(isinstance(x, tl.dtype) for x in (tl.float32, tl.bfloat16, tl.pointer_type(tl.int8)))
+
+
+def test_types_are_numpys_too():
+    assert np.zeros(1, tl.float16).dtype == tl.float16 == np.float16 != tl.bfloat16
+    assert X.astype(tl.int8).dtype == np.int8
+    assert {np.dtype(np.int32): "found"}[tl.int32] == "found"
+    assert (tl.int16.itemsize, tl.int16.type, str(tl.int16), np.iinfo(tl.int16).max) == (2, np.int16, "int16", 32767)
+
+
+@pytest.mark.parametrize("x", [tl.float32, tl.bfloat16, tl.float8e5, tl.pointer_type(tl.int8), *CONSTANTS.values()])
+def test_types_and_constants_can_be_copied(x):
+    assert pickle.loads(pickle.dumps(x)) == x == copy.deepcopy(x)
+
+
+@pytest.mark.parametrize("value", [3, 0.5, True, False, None, "relu", (1, 2), abs, tl.float16, np.int64(0)])
+def test_a_constexpr_acts_as_its_value_on_the_host(value):
+    made = tl.constexpr(value)
+    assert made.value is value
+    assert (made, hash(made), bool(made), f"{made}") == (value, hash(value), bool(value), f"{value}")
+
+
+@pytest.mark.usefixtures("both_ways")
+def test_constexprs_are_arguments():
+    @tw.jit
+    def kernel(out, n, flag, bias, SIZE: tl.constexpr, OFF: tl.constexpr):
+        tl.static_assert(bias is None and OFF is False and flag.dtype == tl.int1)
+        tl.store(out + tl.arange(0, SIZE), n)
+
+    four, off, nothing, _ = CONSTANTS.values()
+    for n in (four, tl.constexpr(5), 6):
+        kernel[(tl.constexpr(1),)](out := np.zeros(four), n, off, nothing, four, off)
+        assert out.tolist() == [n] * 4
+
+
+def test_a_const_array_is_only_read():
+    @tw.jit
+    def copy_one(x: tl.const, out, BACK: tl.constexpr):
+        tl.store(x if BACK else out, tl.load(x + 1))
+
+    copy_one[(1,)](X, out := np.zeros(1), False)
+    assert out[0] == 1
+    with pytest.raises(tw.CompileError, match=r"writes to 'x', which is declared tl\.const"):
+        copy_one[(1,)](X, out, True)
