@@ -74,7 +74,7 @@ $(BIN)/python:
 # --no-deps leaves out OpenVINO's telemetry package.
 .venv/has-models: .venv/has-dev
 	$(INSTALL) --editable '.[models]'
-	$(INSTALL) --no-deps openvino
+	$(INSTALL) --no-deps openvino einops 'fla-core==0.6.*' 'liger-kernel==0.8.*'
 	@touch $@
 
 # optimum needs an older transformers. Its environment holds only that, and finds PyTorch and the rest in the outer one.

@@ -24,6 +24,8 @@ MODULES = (
     ".testing",
     ".compat.onnx_backend",
     ".compat.onnxruntime",
+    ".compat.triton",
+    ".language.extra.libdevice",
 )
 
 

@@ -68,7 +68,8 @@ def _is_fixed(value: Any) -> bool:
         frozen = vars(type(value)).get("__dataclass_params__")
         fields = (getattr(value, field.name) for field in dataclasses.fields(value))
         return bool(frozen and frozen.frozen) and not callable(value) and all(map(_is_fixed, fields))
-    if type(value).__module__ == "tilework.language.jit":  # a kernel notes what its body reads as it is inlined
+    # A kernel notes what its body reads as it is inlined.
+    if any(base.__module__ == "tilework.language.jit" for base in type(value).__mro__):
         function = value.__wrapped__
         return _is_fixed((function.__defaults__, *(function.__kwdefaults__ or {}).values()))
     return isinstance(value, _PLAIN)

@@ -57,7 +57,7 @@ class Alternative(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Options:
+class TrialOptions:
     """The parameters of `autotune` that steer its trials."""
 
     prune_configs_by: Mapping[str, Any]
@@ -127,7 +127,7 @@ class Heuristics(_Wrapper):
 class Autotuner(_Wrapper):
     """What `@autotune` makes: a kernel that is launched with the quickest of several configurations."""
 
-    def __init__(self, fn: Any, configs: Sequence[Config], key: Sequence[str], options: _Options) -> None:
+    def __init__(self, fn: Any, configs: Sequence[Config], key: Sequence[str], options: TrialOptions) -> None:
         super().__init__(fn)
         self.configs, self._options = list(configs) or [Config({})], options
         self._key = [name for name in key if name in self._source.signature.parameters]  # as Triton, ignore the rest
@@ -261,11 +261,16 @@ class _LaunchSearch(Search[Config, tuple[Config, Launch]]):
     def _measure(self, config: Config, launch: Launch) -> float:
         options = self._autotuner._options
         named = self._autotuner._named(self._arguments, self._autotuner._keywords(config, self._keywords))
+        # An optional array may be None.
+        zeroed, restored = (
+            [name for name in names if named.get(name) is not None]
+            for names in (options.reset_to_zero, options.restore_value)
+        )
 
         def run() -> None:
-            for name in options.reset_to_zero:
+            for name in zeroed:
                 _array(launch, named, name)[...] = 0
-            for name in options.restore_value:
+            for name in restored:
                 restore(name)
             for hook in filter(None, (config.pre_hook, options.pre_hook)):
                 hook(named)
@@ -275,7 +280,7 @@ class _LaunchSearch(Search[Config, tuple[Config, Launch]]):
 
         # Whatever the kernel writes is put back, so that tuning never changes a result.
         written = launch.specialisation.written & launch.arguments.arrays.keys()
-        touched = {*written, *options.restore_value, *options.reset_to_zero}
+        touched = {*written, *restored, *zeroed}
         with _restoring({name: _array(launch, named, name) for name in touched}) as restore:
             launch.compiled._loaded()
             return self._autotuner._milliseconds(run)
@@ -307,6 +312,11 @@ def _restoring(arrays: dict[str, Any]) -> Iterator[Callable[[str], None]]:
             restore(name)
 
 
+def trial_timer(warmup: float | None, rep: float | None) -> Hook:
+    """The default `do_bench` of an autotuner."""
+    return functools.partial(timing.do_bench, warmup=5 if warmup is None else warmup, rep=25 if rep is None else rep)
+
+
 def autotune(
     configs: Sequence[Config],
     key: Sequence[str],
@@ -327,8 +337,8 @@ def autotune(
     `reset_to_zero` and `restore_value` name arrays to clear or put back before every trial too. In a custom operator,
     the kernel is tuned once, at the model's first run.
     """
-    timer = functools.partial(timing.do_bench, warmup=5 if warmup is None else warmup, rep=25 if rep is None else rep)
-    options = _Options(
+    timer = trial_timer(warmup, rep)
+    options = TrialOptions(
         prune_configs_by or {}, reset_to_zero or (), restore_value or (), pre_hook, post_hook, do_bench or timer
     )
     return lambda fn: Autotuner(fn, configs, key, options)

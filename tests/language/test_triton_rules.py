@@ -1,0 +1,125 @@
+"""Kernels that `triton.jit` makes, and the modules that `install` gives. Expected values follow Triton 3.7."""
+
+import importlib
+import importlib.util
+import sys
+from types import ModuleType
+
+import numpy as np
+import pytest
+from ml_dtypes import bfloat16
+
+import tilework as tw
+import tilework.language as tl
+from short_kernels import evaluate
+from tilework.compat import triton
+
+nan = np.nan
+SIGNED, WITH_NAN, HALVES = np.int8([-100, 0, 1, 100]), np.float32([nan, -1, 1, 2]), np.float16([2048, 1, 0, 0])
+
+
+@tw.jit
+def floor_at_zero(x):
+    return tl.maximum(x, 0.0)
+
+
+@pytest.mark.usefixtures("both_ways")
+@pytest.mark.parametrize(
+    ("text", "x", "expected"),
+    [
+        ("tl.max(x) - x.min()", SIGNED, 200),
+        ("tl.max(x) + 1", HALVES, 2049),
+        ("tl.sum(x)", HALVES, 2048),
+        ("tl.cumsum(x)", HALVES, 2048),
+        ("tl.sum(x > 100) - 1", SIGNED, 2**32 - 1),
+        ("tl.maximum(x, x) + 1", np.array([256, 0, 0, 0], bfloat16), [257, 1, 1, 1]),
+        ("zero = 100; x - zero", SIGNED, [-200, -100, -99, 0]),
+        ("tl.maximum(x, 0.0) + min(x, 0.0)", WITH_NAN, [0, -1, 1, 2]),
+        ("tl.clamp(x, 0.0, 1.5)", WITH_NAN, [0, 0, 1, 1.5]),
+        ("tl.maximum(x, 0.0, tl.PropagateNan.ALL)", WITH_NAN, [nan, 0, 1, 2]),
+        ("tl.max(x) * 10 + tl.min(x)", WITH_NAN, 19),
+        ("tl.reduce(x, 0, tl.maximum)", WITH_NAN, 2),
+        ("tl.argmax(x, 0) * 10 + tl.argmin(x, 0)", WITH_NAN, 31),
+        ("tl.max(x)", np.full(4, nan), nan),
+        ("tl.exp(x) != tl.exp(x)", WITH_NAN, [1, 0, 0, 0]),  # it clamps with `maximum`, under its own rules
+        ("floor_at_zero(x)", WITH_NAN, [nan, 0, 1, 2]),
+        ("pointer.dtype == tl.float32 or pointer.dtype.is_floating()", WITH_NAN, 0),
+        ("pointer.dtype.is_ptr() and pointer.dtype.element_ty == tl.float32", WITH_NAN, 1),
+    ],
+    ids=lambda x: x if isinstance(x, str) else "",
+)
+def test_value(text, x, expected, tmp_path):
+    np.testing.assert_array_equal(evaluate(tmp_path, text, x, triton.jit, tl, floor_at_zero=floor_at_zero), expected)
+
+
+@pytest.fixture
+def installing():
+    """Put back whatever `import triton` gave before."""
+
+    def take_out():
+        return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] == "triton"}
+
+    before = take_out()
+    yield
+    take_out()
+    sys.modules.update(before)
+
+
+def test_install_gives_the_submodules(installing):
+    triton.install()
+    assert importlib.import_module("triton") is triton
+    assert importlib.import_module("triton.language") is tl
+    assert importlib.import_module("triton.language.extra.cuda.libdevice").tanh is tl.tanh
+    assert importlib.import_module("triton.runtime.jit").JITFunction is triton.JITFunction
+    assert importlib.util.find_spec("triton.runtime.autotuner")
+    assert tl.core.get_int_dtype(16, signed=False) == tl.uint16
+    driver = triton.runtime.driver.active
+    assert driver is importlib.import_module("triton.runtime.driver").driver.active
+    assert driver.get_current_target().backend in ("cpu", "cuda", "hip")
+    assert driver.utils.get_device_properties(0)["multiprocessor_count"] >= 1
+    with pytest.raises(ModuleNotFoundError):
+        importlib.import_module("triton.experimental.gluon")
+
+
+def test_a_late_install_warns(installing):
+    sys.modules["triton"] = ModuleType("triton")
+    with pytest.warns(RuntimeWarning, match="already been imported"):
+        triton.install()
+    assert sys.modules["triton"] is triton
+
+
+def test_a_subclass_of_the_autotuner_sees_every_launch(installing):
+    triton.install()
+    launches = []
+
+    class Counting(triton.runtime.Autotuner):
+        def run(self, *arguments, **keywords):
+            launches.append(keywords["STEP"])
+            return super().run(*arguments, **keywords)
+
+    @triton.jit
+    def bump(x, optional, n, STEP: tl.constexpr, BLOCK: tl.constexpr):
+        at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+        tl.store(x + at, tl.load(x + at, at < n) + STEP, at < n)
+
+    configs = [triton.Config({"BLOCK": n}, ir_override=None) for n in (2, 4)]
+    tuned = Counting(bump, bump.arg_names, configs, ["n"], None, ["optional"], warmup=0, rep=1)
+    kernel, x = triton.heuristics({"STEP": lambda given: given["n"]})(tuned), np.zeros(5)
+    for _ in range(2):
+        kernel[lambda given: (triton.cdiv(5, given["BLOCK"]),)](x, None, 5)
+    assert (x.tolist(), launches) == ([10] * 5, [5, 5])
+    assert tuned.best_config in configs
+
+
+def test_a_kernel_that_calls_another_is_traced_once(capsys):
+    @triton.jit
+    def helper():
+        tl.static_print("traced")
+
+    @triton.jit
+    def kernel(x):
+        helper()
+
+    for _ in range(3):
+        kernel[(1,)](WITH_NAN)
+    assert capsys.readouterr().out == "traced\n"
