@@ -24,8 +24,8 @@ def main() -> None:
     parser.add_argument("names", nargs="*", default=list(zoo.MODELS))
     parser.add_argument("--rounds", type=int, default=11)
     arguments = parser.parse_args()
-    limits = [measure_limits(find_backend("cpu")) for _ in range(3)]
-    float_rate, byte_rate = (max(each[kind] for each in limits) for kind in (PEAK_FLOPS, PEAK_BYTE_FLOPS))
+    limits = measure_limits(find_backend("cpu"))
+    float_rate, byte_rate = limits[PEAK_FLOPS], limits[PEAK_BYTE_FLOPS]
     print(f"limits: {float_rate / 1e9:.0f} GFLOP/s in float32, {byte_rate / 1e9:.0f} Gop/s in int8")
     for name in arguments.names:
         model, feeds, times = tilework.compile(zoo.model_path(name), "cpu"), zoo.ENTRIES[name].feeds(), []

@@ -9,31 +9,14 @@ import onnx
 import pytest
 
 from command_line import invoke
-from profiles import convolutions, counts, line_name, read, samples
+from profiles import convolutions, counts, line_name, node, read, samples, step, write
 from tilework.profiler import limits
-
-DEVICE = {"device_id": "0", "device_type": "CPU"}
-DEVICES = {"CPU": {"0": {"name": "another machine", "peak flop/s": 100e9, "peak byte/s": 10e9}}}
 
 
 def tilework(*arguments, status=0):
     result = invoke(*arguments)
     assert result.exit_code == status, result.output
     return result.output
-
-
-def node(name, *children, **metrics):
-    return {"frame": {"name": name, "type": "function"}, "metrics": metrics, "children": list(children)}
-
-
-def step(name, milliseconds, *children, **metrics):
-    return node(name, *children, **{"time (ns)": milliseconds * 10**6, "count": 1}, **DEVICE, **metrics)
-
-
-def write(name, *frames):
-    root = node("ROOT", *frames, **dict.fromkeys(["time (ns)", "count", "flops", "bytes", "num_samples"], 0))
-    Path(name).write_text(json.dumps([root, DEVICES]))
-    return name
 
 
 @pytest.fixture
@@ -52,7 +35,9 @@ def test_a_model_gives_its_hottest_nodes_lines_and_rates(monkeypatch):
     monkeypatch.setattr(limits, "_READ_BYTES", 8 << 20)
     onnx.save(convolutions(second="\x1b[31mred"), "net.onnx")
     text = tilework("profile", "net.onnx", "--runs", 200, "--dim", "batch=16", "--html", "net.html")
-    assert re.search(r"% +200 +[\d.]+ +[\d.]+ +[\d.]+% +first, relu1 \[matmul\]", text)
+    assert re.search(r"% +200 +[\d.]+ +[\d.]+ +[\d.]+% +matmul +first, relu1\n", text)
+    assert "Times are for one run, the mean of 200." in text
+    assert read("net")[0][()]["runs"] == 200
     assert re.search(r"% +matmul\.py:\d+@\w+ +\S", text)
     assert "\x1b" not in text
     assert "first, relu1" in Path("net.html").read_text()

@@ -11,6 +11,9 @@ import tilework as tw
 import tilework.language as tl
 from small_models import model_of, sample
 
+DEVICE = {"device_id": "0", "device_type": "CPU"}
+DEVICES = {"CPU": {"0": {"name": "another machine", "peak flop/s": 100e9, "peak byte/s": 10e9}}}
+
 
 @tw.jit
 def costly(x, out, ITERATIONS: tl.constexpr, LIBRARY: tl.constexpr):
@@ -88,3 +91,34 @@ def samples(name, *within):
     """In the frames whose paths hold all of these."""
     frames = read(name)[0].items()
     return sum(metrics.get("num_samples", 0) for path, metrics in frames if set(within) <= set(path))
+
+
+def node(name, *children, **metrics):
+    return {"frame": {"name": name, "type": "function"}, "metrics": metrics, "children": list(children)}
+
+
+def step(name, milliseconds, *children, **metrics):
+    return node(name, *children, **{"time (ns)": milliseconds * 10**6, "count": 1} | DEVICE | metrics)
+
+
+def write(name, *frames):
+    root = node("ROOT", *frames, **dict.fromkeys(["time (ns)", "count", "flops", "bytes", "num_samples"], 0))
+    Path(name).write_text(json.dumps([root, DEVICES]))
+    return name
+
+
+def layered_profile(name):
+    """Ten runs of a network, half of whose steps are as an older version wrote them."""
+    fused = ", ".join(f"/net/blocks.0/attention/Add_{number}" for number in range(30))
+    stem = {"operator": "Conv", "module": "stem"}
+    steps = [
+        step(f"/net/blocks.0/attention/MatMul, {fused} [matmul]", 60, flops=6e9, bytes=1e8),
+        step("/net/blocks.0/attention/Softmax_1 [softmax]", 20, flops=1e7, bytes=1e8),
+        step("MatMul:/net/blocks.0/mlp/up/y [matmul]", 40),
+        step("n1 [conv]", 50, kernel="conv", main_node="n1", **stem),
+        step("n2, n3 [matmul]", 40, kernel="matmul", main_node="n2", **stem),
+        step("own [M=1]", 10, kernel="own"),
+    ]
+    for each in steps:
+        each["metrics"]["count"] = 10
+    return write(name, node("server", node("request", *steps)))

@@ -3,7 +3,7 @@
 import io
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -383,11 +383,14 @@ def view(
     diff: Annotated[Path | None, typer.Option(metavar="BEFORE", help="Show what changed since this profile.")] = None,
     source: Annotated[bool, typer.Option("--source", help="Show the kernels' source with its samples.")] = False,
     html: Page = None,
+    by: Annotated[
+        Literal["kernel", "operator", "layer", "step"] | None, typer.Option(help="Show one run's totals by this.")
+    ] = None,
 ) -> None:
-    """Show a profile as a tree, as annotated source or as a page, or compare two."""
+    """Show a profile as a tree, as totals, as annotated source or as a page, or compare two."""
     from tilework.cli.view import Filters, view_profile
 
-    view_profile(file, Filters(include, exclude, threshold, depth), diff, source, html)
+    view_profile(file, Filters(include, exclude, threshold, depth), diff, source, html, by)
 
 
 @app.command()

@@ -15,13 +15,14 @@ from tilework.api.compile import compile_model
 from tilework.cli.profile_report import print_hottest
 from tilework.cli.tensors.feeds import InputRequest
 from tilework.cli.terminal import note, progress_bar, say
-from tilework.cli.view import add_limits, check_page, write_page
+from tilework.cli.view import add_limits, check_page
 from tilework.core.errors import InputError
-from tilework.profiler import analysis, sessions
-from tilework.profiler.frames import Profile
+from tilework.profiler import sessions
+from tilework.profiler.frames import RUNS, Metrics, Profile
 from tilework.profiler.options import parse_options
+from tilework.profiler.page import render
 from tilework.profiler.paths import call_as_outermost
-from tilework.system.files import check_destination
+from tilework.system.files import check_destination, save_text
 
 SECONDS = 2  # for which a model runs, unless told how often
 
@@ -68,16 +69,17 @@ def profile_model(
     with request.explaining_failure():
         feeds = request.feeds(model.inputs)
         model.run(feeds)  # the first run pays for memory and threads
-    with recorded(recording):
-        repeat(lambda: model.run(feeds), runs)
+    with recorded(recording) as facts:
+        facts[RUNS] = repeat(lambda: model.run(feeds), runs)
 
 
-def repeat(run: Callable[[], object], runs: int | None) -> None:
-    """Call a function this many times, or else for a while."""
+def repeat(run: Callable[[], object], runs: int | None) -> int:
+    """Call a function this many times, or else for a while. Returns the number of calls."""
     done, end = 0, time.monotonic() + SECONDS
     while done < runs if runs else time.monotonic() < end:
         run()
         done += 1
+    return done
 
 
 def profile_script(path: Path, arguments: list[str], recording: ProfileRequest, device: str) -> int:
@@ -115,22 +117,24 @@ def _status_of(script: str, run: Callable[[], object]) -> int:
 
 
 @contextmanager
-def recorded(recording: ProfileRequest) -> Iterator[None]:
-    """Profile the block, then save the profile and print its summary."""
+def recorded(recording: ProfileRequest) -> Iterator[Metrics]:
+    """Profile the block, then save the profile and print its summary. The block may give metrics for the root."""
+    facts: Metrics = {}
     path, page = recording.path, recording.page and recording.page.absolute()  # a script may change the folder
     process, session = os.getpid(), sessions.start(path, **recording.options)
     try:
         with sessions.pinned(session):
-            yield
+            yield facts
     finally:
         if os.getpid() == process:
             sessions.finalize(session)
     if os.getpid() != process:  # a child that the script forked has come to its end
         return
     if recording.options["data"] == "tree":
-        if add_limits(profile := Profile.load(path)):
+        (profile := Profile.load(path)).root.add(facts)
+        if add_limits(profile) or facts:
             profile.save(path)
         if page:
-            write_page(page, path.stem, profile, analysis.summarize(profile))
+            save_text(page, render(path.stem, profile))
         print_hottest(profile)
     say(f"\nSaved to {os.path.relpath(path)}" + f" and {recording.page}" * bool(page))

@@ -1,5 +1,6 @@
 """Prints profiles on the terminal."""
 
+import operator
 import os
 import shutil
 from collections import Counter
@@ -9,9 +10,22 @@ from rich.cells import cell_len
 
 from tilework.cli.terminal import console, format_seconds, printable, say
 from tilework.profiler import analysis
-from tilework.profiler.analysis import PEAK_BYTE_FLOPS, PEAK_BYTES, PEAK_FLOPS, Summary
-from tilework.profiler.frames import BYTE_FLOPS, BYTES, COUNT, FLOPS, LOST_SAMPLES, SAMPLES, TIME, Line, Profile
+from tilework.profiler.analysis import PEAK_BYTE_FLOPS, PEAK_BYTES, PEAK_FLOPS, RUN_TIME, Summary
+from tilework.profiler.frames import (
+    BYTE_FLOPS,
+    BYTES,
+    COUNT,
+    FLOPS,
+    LOST_SAMPLES,
+    RUNS,
+    SAMPLES,
+    TIME,
+    Line,
+    Profile,
+    is_number,
+)
 from tilework.profiler.sources import sources_for
+from tilework.profiler.totals import layers, totals_by
 
 MOST_SHOWN = 10
 _NARROWEST_NAME = 24
@@ -26,8 +40,13 @@ def print_hottest(profile: Profile) -> None:
         say("No kernel ran.")
         return
     _print_devices(profile, root)
-    say(f"\nHottest nodes, of {len(steps)} steps that took {format_seconds(root.seconds)}:")
-    _print_rows([*_RATES, "nodes [kernel]"], [[*_rates(step, root), step.name] for step in steps[:MOST_SHOWN]])
+    _print_total(root)
+    for key in ("kernel", "operator", "layer"):
+        if len(rows := _rows_by(key, steps)) > 1:
+            say(f"\nBy {key}:")
+            _print_groups(key, rows, root, MOST_SHOWN)
+    say("\nHottest nodes:")
+    _print_groups("step", _rows_by("step", steps), root, MOST_SHOWN)
     if root.totals[SAMPLES]:
         say()
         print_hottest_lines(profile, MOST_SHOWN)
@@ -35,6 +54,47 @@ def print_hottest(profile: Profile) -> None:
         say("\nFor the hottest lines, add --mode pcsampling.")
     else:
         say("\nThe kernels were too brief for a sample. Run them for longer, or try --mode pcsampling:interval=50.")
+
+
+def print_totals(profile: Profile, key: str, threshold: float, depth: int | None) -> None:
+    """Print the totals by "kernel", "operator", "layer" or "step", down to `threshold` per cent and layer `depth`."""
+    root = analysis.summarize(profile)
+    if not (steps := analysis.steps(root)):
+        say("No kernel ran, or none passes the filters.")
+        return
+    _print_devices(profile, root)
+    _print_total(root)
+    if not (rows := _rows_by(key, steps)):
+        say("No node has a path in its name, or a torch module.")
+        return
+    least = threshold / 100 * root.totals[RUN_TIME]
+    rows = [(level, x) for level, x in rows if x.totals[RUN_TIME] >= least and (depth is None or level < max(depth, 1))]
+    _print_groups(key, rows, root, len(rows))
+
+
+def _print_total(root: Summary) -> None:
+    count, time = len(analysis.steps(root)), format_seconds(root.totals[RUN_TIME] / 1e9)
+    say(f"{count} step{'s' * (count != 1)} took {time}. {analysis.meaning_of_times(root)}")
+
+
+def _rows_by(key: str, steps: list[Summary]) -> list[tuple[int, Summary]]:
+    """The groups of steps for a table, each with its depth."""
+    if key == "layer":
+        return [row for layer in layers(steps) for row in layer.walk()]
+    return [(0, x) for x in (steps if key == "step" else totals_by(steps, operator.attrgetter(key)))]
+
+
+def _print_groups(key: str, rows: list[tuple[int, Summary]], root: Summary, most: int) -> None:
+    """Print the `most` longest of these rows, in their order. A layer is never shorter than one inside it."""
+    longest = set(sorted(range(len(rows)), key=lambda at: -rows[at][1].totals[RUN_TIME])[:most])
+    table = []
+    for depth, group in (row for at, row in enumerate(rows) if at in longest):
+        time, whole = group.totals[RUN_TIME], root.totals[RUN_TIME]
+        names = [group.step_name.kernel, group.step_name.short] if group.is_step else ["", "  " * depth + group.name]
+        table.append([format_seconds(time / 1e9), _percent(whole and time / whole), *_rates(group, root)[2:], *names])
+    _print_rows([*_RATES, "kernel", "nodes" if key == "step" else key], table)
+    if len(rows) > most:
+        say(f"and {len(rows) - most} more, which `tilework view --by {key}` shows")
 
 
 def print_hottest_lines(profile: Profile, count: int) -> None:
@@ -51,8 +111,8 @@ def print_hottest_lines(profile: Profile, count: int) -> None:
 
 
 def print_tree(profile: Profile, root: Summary) -> None:
-    frames, known = root.walk(), {TIME, COUNT, FLOPS, BYTE_FLOPS, BYTES, SAMPLES}
-    numbers = [name for frame in profile.root.walk() for name, x in frame.metrics.items() if not isinstance(x, str)]
+    frames, known = root.walk(), {TIME, COUNT, FLOPS, BYTE_FLOPS, BYTES, SAMPLES, RUNS}
+    numbers = [name for frame in profile.root.walk() for name, x in frame.metrics.items() if is_number(x)]
     others = [name for name in dict.fromkeys(numbers) if name not in known and not name.startswith("stalled_")]
     rows = [
         [*_rates(frame, root), *(_number(frame.totals[name]) for name in (SAMPLES, *others)), _stall(frame.totals)]
@@ -60,9 +120,10 @@ def print_tree(profile: Profile, root: Summary) -> None:
     ]
     names = ["  " * depth + _short(frame.name) for depth, frame in frames]
     _print_devices(profile, root)
-    _print_rows(
-        [*_RATES, "samples", *others, "chief stall", "frame"], [[*a, b] for a, b in zip(rows, names, strict=True)]
-    )
+    is_repeated = any(frame.runs != 1 for _, frame in frames)
+    once = [format_seconds(x.totals[RUN_TIME] / 1e9) if is_repeated and x.seconds else "" for _, x in frames]
+    headings = ["per run", *_RATES, "samples", *others, "chief stall", "frame"]
+    _print_rows(headings, [[time, *row, name] for time, row, name in zip(once, rows, names, strict=True)])
 
 
 def print_source(profile: Profile, threshold: float) -> None:
@@ -166,12 +227,13 @@ def _print_rows(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
 
     An empty column is left out. On a terminal, a name that is too long loses its middle.
     """
+    rows = [[printable(cell).replace("\n", "\\n") for cell in row] for row in rows]
     used = [at for at in range(len(headings) - 1) if any(row[at] for row in rows)]
     widths = [max(cell_len(row[at]) for row in (headings, *rows)) for at in used]
     out = console()
     room = max(out.width - sum(widths) - 2 * len(used), _NARROWEST_NAME)
     for row in (headings, *rows):
-        name = printable(row[-1]).replace("\n", "\\n")
+        name = row[-1]
         if out.is_terminal and len(name) > room:
             name = f"{name[: room * 2 // 3 - 3]}...{name[-(room // 3) :]}"
         say("".join(f"{row[at]:>{width}}  " for at, width in zip(used, widths, strict=True)) + name)

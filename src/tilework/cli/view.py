@@ -9,7 +9,7 @@ from tilework.cli import profile_report
 from tilework.cli.terminal import say
 from tilework.core.errors import DeviceError, InputError
 from tilework.profiler import analysis, page
-from tilework.profiler.analysis import PEAK_FLOPS, Summary
+from tilework.profiler.analysis import PEAK_FLOPS
 from tilework.profiler.frames import BYTES, FLOPS, Profile
 from tilework.runtime.backend import find_backend
 from tilework.system.files import check_destination, save_text
@@ -26,9 +26,11 @@ class Filters:
         return analysis.selected(Profile.load(path), self.include, self.exclude)
 
 
-def view_profile(path: Path, filters: Filters, before: Path | None, source: bool, html: Path | None) -> None:
-    if bool(before) + source + bool(html) > 1:
-        raise InputError("--diff, --source and --html are different views; give one of them")
+def view_profile(
+    path: Path, filters: Filters, before: Path | None, source: bool, html: Path | None, by: str | None
+) -> None:
+    if bool(before) + source + bool(html) + bool(by) > 1:
+        raise InputError("--by, --diff, --source and --html are different views; give one of them")
     if html:
         check_page(html, [path])
     profile = filters.load(path)
@@ -37,14 +39,18 @@ def view_profile(path: Path, filters: Filters, before: Path | None, source: bool
         profile_report.print_difference(*sides, filters.threshold, filters.depth)
     elif source:
         profile_report.print_source(profile, filters.threshold)
+    elif by:
+        add_limits(profile)
+        profile_report.print_totals(profile, by, filters.threshold, filters.depth)
+    elif html:
+        add_limits(profile)
+        save_text(html, page.render(path.stem, profile, filters.threshold, filters.depth))
+        say(f"Saved to {html}")
     else:
         add_limits(profile)
-        shown = analysis.pruned(analysis.summarize(profile), filters.threshold, filters.depth)
-        if html:
-            write_page(html, path.stem, profile, shown)
-            say(f"Saved to {html}")
-        else:
-            profile_report.print_tree(profile, shown)
+        profile_report.print_tree(
+            profile, analysis.pruned(analysis.summarize(profile), filters.threshold, filters.depth)
+        )
 
 
 def add_limits(profile: Profile) -> bool:
@@ -71,7 +77,3 @@ def check_page(path: Path, inputs: Sequence[Path]) -> None:
     if path.suffix not in (".html", ".htm"):
         raise InputError(f"--html takes the name of a .html file, not {str(path)!r}")
     check_destination(path, inputs)
-
-
-def write_page(path: Path, title: str, profile: Profile, shown: Summary) -> None:
-    save_text(path, page.render(title, profile, shown))

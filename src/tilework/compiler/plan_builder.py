@@ -1,6 +1,7 @@
 """The plan builder: writes the results of the earlier stages as a block, the plain data that the executor runs."""
 
 from tilework.compiler.codegen import Code
+from tilework.compiler.labels import label_launches
 from tilework.compiler.memory_plan import MemoryPlan
 from tilework.compiler.packing import Packing
 from tilework.compiler.scheduling import Schedule
@@ -23,7 +24,8 @@ def build_block(graph: Graph, schedule: Schedule, packing: Packing, memory: Memo
     outputs = {name: x for name, x in graph.outputs.items() if name not in graph.states}
 
     launches = []
-    for launch, entry in zip(schedule.launches, code.entries, strict=True):
+    labels = label_launches(schedule.launches, graph.sources)
+    for launch, entry, label in zip(schedule.launches, code.entries, labels, strict=True):
         arguments = [(NO_BASE, program.size(size)) for size in (*entry.grid, launch.cycles)]
         for storage, offset in entry.pointers:
             base, start = (WEIGHTS, program.size(packing.offsets[storage.weight])) if storage.weight else homes[storage]
@@ -34,7 +36,9 @@ def build_block(graph: Graph, schedule: Schedule, packing: Packing, memory: Memo
             PlannedLaunch(
                 binary=entry.binary,
                 kernel=launch.name,
-                origin=list(launch.origin),
+                origin=list(label.nodes),
+                operator=label.operator,
+                module=label.module,
                 arguments=[value for _, value in arguments],
                 bases=[base for base, _ in arguments],
                 weights=[numbers[packing.offsets[x.weight]] for x, _ in entry.pointers if x.weight],

@@ -68,7 +68,7 @@ class LoadedBlock:
         places, self._weights = (weights or WeightStore()).place(compiled.weights, block.weights, backend)
         used = [places[number] for each in block.launches for number in each.weights]
         self._table = backend.load(compiled.binaries, launches, bases, used, threads)
-        self._table.labels = [Label(each.kernel, tuple(each.origin)) for each in block.launches]
+        self._table.labels = [Label(x.kernel, tuple(x.origin), x.operator, x.module) for x in block.launches]
         self._work = np.array([each.work for each in block.launches], np.intp).reshape(-1, 3)
         self._evaluate = evaluator(block.size_program)
         self._arguments = np.array([at for each in block.launches for at in each.arguments], np.intp)

@@ -33,7 +33,8 @@ def graph_digest(graph: Graph) -> str:
         parameters = {name: plain(value) for name, value in node.parameters().items()}
         if isinstance(node, Custom):
             parameters["launch"] = launches.setdefault(node.launch, len(launches)), node.launch.fingerprint
-        digest.update(repr((type(node).__name__, parameters, node.origin, node in graph.halves)).encode())
+        origin = [(name, graph.sources.get(name)) for name in node.origin]
+        digest.update(repr((type(node).__name__, parameters, origin, node in graph.halves)).encode())
         numbers[node] = len(numbers)
     outputs = [(name, numbers[node], name in graph.passed_on) for name, node in graph.outputs.items()]
     types = [(name, dtype.name) for name, dtype in graph.types.items()]

@@ -37,6 +37,14 @@ class Refusal:
 
 
 @dataclass(frozen=True)
+class SourceNode:
+    """What the profiler needs to know of an ONNX node, beside its name."""
+
+    operator: str
+    module: str  # the qualified name of the torch module that it was exported from, or ""
+
+
+@dataclass(frozen=True)
 class Graph:
     """Immutable dataflow: a whole model, or a part that has no control flow.
 
@@ -58,6 +66,7 @@ class Graph:
     precision: Precision = field(default_factory=Precision)  # the float types that the user and the device ask for
     # The float32 nodes that are float16 in the model. A pass may round them for a device; the evaluator does not.
     halves: frozenset[Node] = frozenset()
+    sources: Mapping[str, SourceNode] = field(default_factory=dict)  # by the names in its nodes' origins
 
     def nodes(self) -> list[Node]:
         """Every node that an output depends on, in topological order."""

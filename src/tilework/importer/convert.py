@@ -14,7 +14,7 @@ from tilework.core.errors import ModelError, require
 from tilework.core.symbolic import Shape
 from tilework.graph import nodes
 from tilework.graph.builder import Tensor, constant
-from tilework.graph.graph import Graph, ShapeGuard, operands_first
+from tilework.graph.graph import Graph, ShapeGuard, SourceNode, operands_first
 from tilework.graph.nodes import Input, Node
 from tilework.graph.rewrite import set_origin
 from tilework.graph.shape_values import small_sources
@@ -27,6 +27,7 @@ from tilework.importer.data_dependent_sizes import (
 )
 from tilework.importer.element_types import as_result, decode, encode, from_array, is_unrounded, type_of
 from tilework.importer.legacy import aligned
+from tilework.importer.node_names import module_name
 from tilework.importer.registry import TensorSequence, Value
 from tilework.importer.scopes import Operation, Scope
 from tilework.system.limits import check_inner_tensor, check_tensor
@@ -83,6 +84,7 @@ class Converter:
         self._types: dict[str, DType] = {}
         self._constants: dict[tuple[int, str], Value | None] = {}
         self._with_origin: set[Node] = set()
+        self._sources: dict[str, SourceNode] = {}
         self._float16_nodes: set[Node] = set()
         self._random_seed: Input | None = None
         self._uses_custom_operators = False
@@ -154,6 +156,7 @@ class Converter:
             types={name: dtype for name, dtype in types.items() if dtype not in dtypes.SUPPORTED},
             uses_custom_operators=self._uses_custom_operators,
             halves=frozenset(self._float16_nodes & needed),
+            sources=self._sources,
         )
 
     def _request_inputs(self, need: NeedsValue) -> bool:
@@ -195,6 +198,8 @@ class Converter:
             check_inner_tensor(made.shape)
             set_origin(made, (operation.name,))
             self._with_origin.add(made)
+        if not operation.scope.label:  # the nodes of an operator's function body go by its name
+            self._sources[operation.name] = SourceNode(operation.key[1], module_name(operation.proto))
         named = {name: x for name, x in zip(operation.outputs, results, strict=False) if name and x is not None}
         for name in filter(None, operation.outputs):
             require(name in named or name not in operation.scope.wanted, f"its output {name!r} is not supported")

@@ -1,6 +1,7 @@
 """Names a model's nodes, and walks its subgraphs."""
 
 import difflib
+import re
 from collections.abc import Iterable, Iterator
 
 from onnx import AttributeProto, GraphProto, NodeProto
@@ -16,6 +17,16 @@ def domain_of(name: str) -> str:
 def node_name(node: NodeProto) -> str:
     """A node's name. An unnamed node is known by its operator and first output, as in "Conv:y"."""
     return str(node.name or f"{node.op_type}:{next(filter(None, node.output), '')}")
+
+
+def module_name(node: NodeProto) -> str:
+    """The qualified name of the torch module that a node was exported from, or "" if the model does not say."""
+    scopes = next((each.value for each in node.metadata_props if each.key == "pkg.torch.onnx.name_scopes"), "")
+    # It is the text of a Python list: the modules from the outermost in, and then the node's own name.
+    names = [single or double for single, double in re.findall(r"""'([^']*)'|"([^"]*)\"""", scopes)]
+    # Under torch.compile a name is an expression, such as L['self'].layers[0].
+    path = re.sub(r"""^[LG]\[['"]\w+['"]\]|\._modules|['"\]]""", "", names[-2] if len(names) > 1 else "")
+    return path.replace("[", ".").strip(".")
 
 
 def subgraphs(node: NodeProto) -> list[GraphProto]:

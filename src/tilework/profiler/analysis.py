@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections import Counter
 from collections.abc import Callable
@@ -12,19 +13,24 @@ from tilework.core.errors import InputError
 from tilework.profiler.frames import (
     BYTE_FLOPS,
     BYTES,
+    COUNT,
     FAILED_SAMPLINGS,
     FLOPS,
+    RUNS,
     SAMPLES,
     TIME,
     UNKNOWN_SAMPLES,
     WAITING,
     Frame,
     Line,
+    Metrics,
     Profile,
 )
+from tilework.profiler.step_names import StepName
 
 PEAK_FLOPS, PEAK_BYTE_FLOPS, PEAK_BYTES = "peak flop/s", "peak flop8/s", "peak byte/s"  # among a device's facts
 _ROOFLINE_TIME = "least time (ns)"
+RUN_TIME = "time in one run (ns)"
 _WIDTHS = ("flops8", "flops16", "flops32", "flops64")  # Proton's hooks give these in place of `flops`
 
 
@@ -36,6 +42,13 @@ class Summary:
     totals: Counter[str]
     is_step: bool = False
     children: list[Summary] = field(default_factory=list)
+    metrics: Metrics = field(default_factory=dict)  # its own, as in the file
+    runs: float = 1  # that its totals cover
+    is_layer: bool = False
+
+    @property
+    def step_name(self) -> StepName:
+        return StepName.of(self.name, self.metrics)
 
     @property
     def seconds(self) -> float:
@@ -44,6 +57,11 @@ class Summary:
     def rate(self, metric: str) -> float | None:
         """The amount of a metric per second, or None if either is zero."""
         return self.totals[metric] / self.seconds if self.totals[metric] and self.seconds else None
+
+    @property
+    def least_time(self) -> float:
+        """The nanoseconds that the device needs for this work at its peak rates, or 0 if they are unknown."""
+        return self.totals[_ROOFLINE_TIME]
 
     @property
     def share_of_limit(self) -> float | None:
@@ -56,20 +74,48 @@ class Summary:
 
 def summarize(profile: Profile) -> Summary:
     """Add up a profile's metrics from the leaves to the root. Children are sorted by time, and then by samples."""
-    summed = {*profile.root.metrics, FLOPS, _ROOFLINE_TIME}
+    summed = {*profile.root.metrics, FLOPS, _ROOFLINE_TIME, RUN_TIME}
 
-    def summary(frame: Frame) -> Summary:
-        totals = Counter({name: x for name, x in frame.metrics.items() if not isinstance(x, str)})
+    def summary(frame: Frame, runs: float) -> Summary:
+        runs = _stated_runs(frame) or runs
+        totals = Counter({name: x for name, x in frame.metrics.items() if isinstance(x, int | float)})
+        totals[RUN_TIME] = totals[TIME] / runs  # type: ignore[assignment]
         totals[FLOPS] = totals[FLOPS] or sum(totals[name] for name in _WIDTHS)
         if frame.is_step:
             device = profile.devices.get(frame.metrics["device_type"], {}).get(str(frame.metrics.get("device_id")), {})
             totals[_ROOFLINE_TIME] = _roofline_time(totals, device)  # type: ignore[assignment]
-        children = sorted(map(summary, frame.children.values()), key=lambda x: (-x.totals[TIME], -x.totals[SAMPLES]))
+        children = [summary(child, runs) for child in frame.children.values()]
+        children.sort(key=lambda x: (-x.totals[TIME], -x.totals[SAMPLES]))
         for child in children:
             totals.update({name: x for name, x in child.totals.items() if name in summed})
-        return Summary(frame.name, totals, frame.is_step, children)
+        return Summary(frame.name, totals, frame.is_step, children, frame.metrics, runs)
 
-    return summary(profile.root)
+    return summary(profile.root, _runs(profile.root))
+
+
+def _stated_runs(frame: Frame) -> float:
+    return runs if isinstance(runs := frame.metrics.get(RUNS), int | float) and runs >= 1 else 0
+
+
+def _runs(root: Frame) -> float:
+    """How many runs a profile covers. Unless a frame says so, it is how often every scope repeated all of its steps.
+
+    Where the scopes differ in that, the whole profile is one run.
+    """
+    if any(map(_stated_runs, root.walk())):
+        return _stated_runs(root) or 1
+    counts = ([x.metrics.get(COUNT) for x in frame.children.values() if x.is_step] for frame in root.walk())
+    repeats = {math.gcd(*(x if isinstance(x, int) else 1 for x in each)) for each in counts if each}
+    return max(repeats.pop(), 1) if len(repeats) == 1 else 1
+
+
+def meaning_of_times(root: Summary) -> str:
+    """Say in a sentence what `RUN_TIME` is in this profile."""
+    runs = {step.runs for _, step in root.walk() if step.is_step}
+    if runs <= {1}:
+        return "Times are for the whole profile."
+    mean = f"{runs.pop():.0f}" if len(runs) == 1 else "each scope's runs"
+    return f"Times are for one run, the mean of {mean}."
 
 
 def peak(device: dict[str, Any], name: str) -> float | None:
@@ -96,10 +142,10 @@ def steps(root: Summary) -> list[Summary]:
     merged: dict[str, Summary] = {}
     for _, step in root.walk():
         if step.is_step:
-            own = merged.setdefault(step.name, Summary(step.name, Counter(), True))
+            own = merged.setdefault(step.name, Summary(step.name, Counter(), True, metrics=step.metrics))
             own.totals.update(step.totals)
             own.children += step.children
-    return sorted(merged.values(), key=lambda step: -step.totals[TIME])
+    return sorted(merged.values(), key=lambda step: -step.totals[RUN_TIME])
 
 
 def lines(among: list[Summary]) -> dict[Line, Counter[str]]:
@@ -132,7 +178,8 @@ def selected(profile: Profile, include: str | None, exclude: str | None) -> Prof
         return Frame(frame.name, frame.metrics, children) if found or children else None
 
     children = {x.name: x for child in profile.root.children.values() if (x := kept(child, False))}
-    return replace(profile, root=replace(profile.root, children=children))
+    metrics = profile.root.metrics | {RUNS: _runs(profile.root)}  # a filter must not change what a run is
+    return replace(profile, root=Frame(profile.root.name, metrics, children))
 
 
 def _finder(pattern: str | None, otherwise: bool) -> Callable[[str], bool]:

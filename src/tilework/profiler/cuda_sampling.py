@@ -70,7 +70,7 @@ class CudaSampler:
             assert isinstance(destination.store, Tree)
             destination.store.add_facts(launches.processor, self._facts, counts)
             for each in ours:
-                line = self._line(cubin, each.function, each.offset, launches.kernels[launch])
+                line = self._line(cubin, each.function, each.offset, launches.labels[launch].kernel)
                 destination.store.add_line(destination, launch, line, {SAMPLES: _count([each]), **each.stalls})
         if errors and not self._has_warned:
             self._has_warned = True

@@ -19,6 +19,8 @@ Metrics = dict[str, Any]
 TIME, COUNT, SAMPLES, FLOPS, BYTE_FLOPS, BYTES = "time (ns)", "count", "num_samples", "flops", "flops8", "bytes"
 # Among a device's facts. The second counts samples in code that is not Tilework's, and the third counts launches.
 LOST_SAMPLES, UNKNOWN_SAMPLES, FAILED_SAMPLINGS = "lost_samples", "unknown_samples", "failed_samplings"
+KERNEL, NODE, OPERATOR, MODULE = "kernel", "main_node", "operator", "module"  # the strings that describe a step
+RUNS = "runs"  # how many runs the steps below a frame were added up over
 WAITING = "<waiting in the pool>"
 _DEEPEST = 250
 
@@ -138,7 +140,7 @@ def _to_json(frame: Frame) -> dict[str, Any]:
 def _read_into(frame: Frame, node: dict[str, Any], depth: int) -> None:
     if depth > _DEEPEST:
         raise RecursionError
-    frame.add({name: x for name, x in node["metrics"].items() if isinstance(x, str) or _is_number(x)})
+    frame.add({name: x for name, x in node["metrics"].items() if isinstance(x, str) or is_number(x)})
     for child in node.get("children", ()):
         _read_into(frame.at([_name_of(child)]), child, depth + 1)
 
@@ -149,7 +151,7 @@ def _name_of(node: dict[str, Any]) -> str:
     return name
 
 
-def _is_number(value: object) -> bool:
+def is_number(value: object) -> bool:
     return isinstance(value, int | float) and math.isfinite(value)
 
 

@@ -21,7 +21,7 @@ from tilework.core.errors import DeviceError, ErrorCode, InputError
 from tilework.profiler.frames import COUNT, TIME, Metrics
 from tilework.profiler.options import SAMPLING_BACKENDS, Options, Sampling, cannot_sample
 from tilework.profiler.paths import ScopeStack, current_path, place
-from tilework.profiler.runs import Destination, SessionStore, TableInfo, frame_name
+from tilework.profiler.runs import Destination, SessionStore, TableInfo, description, frame_name
 from tilework.runtime.backend import Label, LaunchTable, Listener, Processor, RunSetup, Watch, hook
 from tilework.system.forks import lazy_imports
 
@@ -143,16 +143,17 @@ class Recorder(Listener):
         return run if run.destinations else None
 
     @contextlib.contextmanager
-    def host_node(self, name: str, has_body: bool) -> Iterator[None]:
+    def host_node(self, name: str, operator: str, has_body: bool) -> Iterator[None]:
         """Time a node that runs in Python. A node with a body becomes a scope, since its steps have their own times."""
-        outer, name, start = place.get(), frame_name(Label("host", (name,))), time.monotonic_ns()
+        label = Label("host", (name,), operator)
+        outer, name, start = place.get(), frame_name(label), time.monotonic_ns()
         place.set(ScopeStack((*outer.scopes, name), outer.state, start, outer))
         try:
             yield
         finally:
             place.set(outer)
             end = time.monotonic_ns()
-            metrics = {TIME: end - start, COUNT: 1, "device_id": "0", "device_type": "CPU"}
+            metrics = {TIME: end - start, COUNT: 1, "device_id": "0", "device_type": "CPU", **description(label, name)}
             for session in self.active:
                 context = session.options.context
                 if has_body and context == "shadow":

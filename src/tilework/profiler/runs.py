@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilework.profiler.frames import Metrics
+from tilework.profiler.frames import KERNEL, MODULE, NODE, OPERATOR, Metrics
 from tilework.profiler.paths import FramePath
 from tilework.runtime.backend import Label, LaunchTable, Processor
 
@@ -22,7 +22,7 @@ class TableInfo:
     key: str  # equal for equal tables, so that loading a model again and again adds nothing to a tree
     processor: Processor
     names: list[str]
-    kernels: list[str]
+    labels: list[Label]
     codes: list[bytes]
     extents: np.ndarray  # on a CPU, the address of each one's code, and a bound on its length
 
@@ -31,9 +31,9 @@ class TableInfo:
         loaded: list[Any] = [kernel for kernel, _ in table.launches]
         labels = table.labels or [Label("kernel")] * len(loaded)
         names, codes = list(map(frame_name, labels)), [kernel.code for kernel in loaded]
-        key = hashlib.sha256(repr((table.processor, names, list(map(hash, codes)))).encode()).hexdigest()
+        key = hashlib.sha256(repr((table.processor, labels, list(map(hash, codes)))).encode()).hexdigest()
         extents = np.array([(getattr(kernel, "entry", 0), len(kernel.code)) for kernel in loaded], np.int64)
-        return TableInfo(key, table.processor, names, [label.kernel for label in labels], codes, extents)
+        return TableInfo(key, table.processor, names, list(labels), codes, extents)
 
     def renamed(self, name: str) -> TableInfo:
         """A copy under another name, for a table of one launch."""
@@ -42,6 +42,12 @@ class TableInfo:
 
 def frame_name(label: Label) -> str:
     return f"{', '.join(label.nodes)} [{label.kernel}]" if label.nodes else label.kernel
+
+
+def description(label: Label, name: str) -> Metrics:
+    """The string metrics of a step whose frame has this name. A plain launch of a kernel needs none."""
+    texts = {KERNEL: label.kernel * (label.kernel != name), OPERATOR: label.operator, MODULE: label.module}
+    return {key: text for key, text in (texts | {NODE: next(iter(label.nodes), "")}).items() if text}
 
 
 class Destination(NamedTuple):

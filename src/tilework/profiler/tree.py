@@ -24,7 +24,7 @@ from tilework.profiler.frames import (
 )
 from tilework.profiler.listings import Listings
 from tilework.profiler.paths import FramePath
-from tilework.profiler.runs import Destination, SessionStore, TableInfo
+from tilework.profiler.runs import Destination, SessionStore, TableInfo, description
 from tilework.runtime.backend import Processor
 
 IN_POOL = -1  # in place of a sample's offset in its kernel
@@ -116,8 +116,9 @@ class Tree(SessionStore):
                 steps = _add_steps(root.at(path), totals)
                 launches = totals.launches
                 for (launch, offset), count in totals.samples.items():
-                    line = WAITING if offset == IN_POOL else listings.add_samples(launches, launch, offset, count)
-                    steps[launch].at([str(line)] if line else []).add({SAMPLES: count})
+                    step, is_waiting = steps[launch], offset == IN_POOL
+                    line = WAITING if is_waiting else listings.add_samples(launches, launch, step.name, offset, count)
+                    step.at([str(line)] if line else []).add({SAMPLES: count})
             processors = dict.fromkeys(totals.launches.processor for totals in self._totals.values())
             devices: dict[str, dict[str, dict[str, Any]]] = {}
             for each in processors:
@@ -156,11 +157,12 @@ def _add_steps(parent: Frame, totals: _Totals) -> dict[int, Frame]:
     for number, name in enumerate(totals.launches.names):
         if totals.runs == totals.missed[number]:
             continue
+        texts = description(totals.launches.labels[number], name)
         if any(parent.at([name]).metrics.get(key, value) != value for key, value in device.items()):
             name += f" on {processor.kind}:{processor.number}"
         step = steps[number] = parent.at([name])
         work = dict(zip((FLOPS, BYTE_FLOPS, BYTES), map(int, totals.work[number]), strict=True))
-        step.add({TIME: durations[number], COUNT: totals.runs - totals.missed[number], **device})
+        step.add({TIME: durations[number], COUNT: totals.runs - totals.missed[number], **device, **texts})
         step.add({key: x for key, x in work.items() if x or (work[BYTES] and key == FLOPS)})
         _merge(step, totals.extra[number])
     return steps

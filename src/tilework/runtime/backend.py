@@ -91,6 +91,8 @@ class Label(NamedTuple):
 
     kernel: str
     nodes: tuple[str, ...] = ()  # the ONNX nodes fused into the launch
+    operator: str = ""  # the one that its time counts for
+    module: str = ""  # the torch module of its first node
 
 
 class Processor(NamedTuple):
@@ -148,7 +150,7 @@ class Listener(ABC):
         """Return a `Watch` for a run, or None to ignore it. The thread that is about to run the table calls this."""
 
     @abstractmethod
-    def host_node(self, name: str, has_body: bool) -> AbstractContextManager[object]:
+    def host_node(self, name: str, operator: str, has_body: bool) -> AbstractContextManager[object]:
         """A context manager to enter around a node that runs in Python. A node with a body runs tables of its own."""
 
 
@@ -159,9 +161,9 @@ class _Hook:
 hook = _Hook()
 
 
-def host_node(name: str, has_body: bool) -> AbstractContextManager[object]:
+def host_node(name: str, has_body: bool, operator: str = "") -> AbstractContextManager[object]:
     """Report a node that runs in Python to the listener, if there is one and the node has a name."""
-    return listener.host_node(name, has_body) if name and (listener := hook.listener) else nullcontext()
+    return listener.host_node(name, operator, has_body) if name and (listener := hook.listener) else nullcontext()
 
 
 class Backend(ABC):

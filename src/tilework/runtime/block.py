@@ -14,6 +14,8 @@ class PlannedLaunch(NamedTuple):
     binary: int  # an index into `CompiledBlock.binaries`
     kernel: str  # the kernel's name
     origin: list[str]  # the ONNX nodes fused into it
+    operator: str  # this and the next are as in `Label`
+    module: str
     arguments: list[int]  # sizes: this launch's part of `RunSetup.arguments`, which starts with its grid and cost
     bases: list[int]  # for each argument, the memory that it is an offset into, or `NO_BASE`
     weights: list[int]  # for each argument whose base is the weights, which of them it points into

@@ -6,6 +6,7 @@ from tilework import profiler
 from tilework.cli.llm.bench import phases
 from tilework.cli.llm.loading import LoadRequest
 from tilework.cli.profile import ProfileRequest, recorded, repeat
+from tilework.profiler.frames import RUNS
 
 
 def profile_language_model(request: LoadRequest, recording: ProfileRequest, runs: int | None, seed: int) -> None:
@@ -16,5 +17,4 @@ def profile_language_model(request: LoadRequest, recording: ProfileRequest, runs
         run()  # the first run pays for memory and threads
     with recorded(recording):
         for name, run in work.items():
-            with profiler.scope(name):
-                repeat(run, runs)
+            repeat(profiler.scope(name, {f"{RUNS} (exc)": 1})(run), runs)

@@ -76,7 +76,7 @@ class Profile(SessionStore):
         lag = 0 if launches.processor.kind == "cpu" else time.monotonic_ns() - int(times[-1, 1])  # it has its own clock
         for at, (start, end, _) in enumerate(times.tolist()):
             amounts = {} if work is None else {FLOPS: int(work[at, 0]), BYTES: int(work[at, 2])}
-            self._add_node(launches.names[at], launches.kernels[at], start + lag, end + lag, amounts)
+            self._add_node(launches.names[at], launches.labels[at].kernel, start + lag, end + lag, amounts)
 
     def add_frame(self, path: FramePath, metrics: Metrics, start: int, end: int) -> None:
         if _current.get() is self and "device_type" in metrics:  # a host operator, and not a scope

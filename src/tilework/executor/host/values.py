@@ -85,7 +85,7 @@ class HostSide(ABC):
         """Run a host operator. Whatever is wrong with its inputs becomes an `InputError` that names the node."""
         operator, inputs = _bound_operator(self.plan, call), [each and self.value(each) for each in call.inputs]
         try:
-            with host_node(call.name, has_body=False), np.errstate(all="ignore"):
+            with host_node(call.name, has_body=False, operator=call.operator), np.errstate(all="ignore"):
                 result = operator(*inputs)
         except InputError:
             raise

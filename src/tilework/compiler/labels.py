@@ -1,0 +1,35 @@
+"""Labels each launch for the profiler: the ONNX nodes that it computes, and the operator and module it counts for."""
+
+from collections.abc import Mapping, Sequence
+
+from tilework.compiler.expressions import merged_origins
+from tilework.compiler.scheduling import Launch
+from tilework.graph import nodes
+from tilework.graph.graph import SourceNode
+from tilework.runtime.backend import Label
+
+_PATTERNS = nodes.Attention, nodes.Normalize  # the first node of one, such as a ReduceMean, says nothing of the whole
+_CONVERSIONS = {"Cast", "CastLike", "DequantizeLinear", "Identity", "QuantizeLinear"}
+
+
+def label_launches(launches: Sequence[Launch], sources: Mapping[str, SourceNode]) -> list[Label]:
+    """Label the launches of one graph. Each lists its main node first: the first that is more than a conversion.
+
+    A rewrite can leave a crumb of one node in the launch of another, as when a convolution's zero point moves into the
+    epilogue before it. So a node that has a kernel is listed elsewhere only by a launch that serves no other node.
+    """
+    with_kernels = {name for launch in launches if launch.choice for name in launch.choice.node.origin}
+    labels = []
+    for launch in launches:
+        node = launch.choice.node if launch.choice else None
+        own = node.origin if node else ()
+        names = tuple(name for name in launch.origin if name in own or name not in with_kernels) or launch.origin[:1]
+        main = [name for name in own or names if name not in sources or sources[name].operator not in _CONVERSIONS]
+        names = merged_origins(main[:1], names)
+        source = sources.get(names[0]) if names else None
+        if source and not (isinstance(node, _PATTERNS) and len(own) > 1):
+            operator = source.operator
+        else:
+            operator = type(node).__name__ if node else "Elementwise"
+        labels.append(Label(launch.name, names, operator, source.module if source else ""))
+    return labels
