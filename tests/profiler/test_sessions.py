@@ -197,7 +197,9 @@ def test_a_bad_option_lists_the_good_ones(options, message):
             entry(name="p", **options)
 
 
-@pytest.mark.parametrize("metrics", [{"x": float("nan")}, {"x": [1]}, {1: 1}, [("x", 1)]])
+@pytest.mark.parametrize(
+    "metrics", [{"x": float("nan")}, {"x": [1, "a"]}, {"x": [[1]]}, {"x": None}, {1: 1}, [("x", 1)]]
+)
 def test_metrics_that_a_file_cannot_hold_are_refused(metrics):
     with pytest.raises(ValueError, match="metric"):
         profiler.scope("a", metrics)

@@ -386,11 +386,14 @@ def view(
     by: Annotated[
         Literal["kernel", "operator", "layer", "step"] | None, typer.Option(help="Show one run's totals by this.")
     ] = None,
+    proton: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write a copy on which `proton-viewer -m util` works.")
+    ] = None,
 ) -> None:
     """Show a profile as a tree, as totals, as annotated source or as a page, or compare two."""
     from tilework.cli.view import Filters, view_profile
 
-    view_profile(file, Filters(include, exclude, threshold, depth), diff, source, html, by)
+    view_profile(file, Filters(include, exclude, threshold, depth), diff, source, html, by, proton)
 
 
 @app.command()

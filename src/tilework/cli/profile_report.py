@@ -22,13 +22,13 @@ from tilework.profiler.frames import (
     TIME,
     Line,
     Profile,
-    is_number,
 )
 from tilework.profiler.sources import sources_for
 from tilework.profiler.totals import layers, totals_by
 
 MOST_SHOWN = 10
 _NARROWEST_NAME = 24
+_MOST_ITEMS = 8  # of a metric that is a list
 _UNLIMITED = (1000, 1000)
 _RATES = ("time", "share", "count", "GFLOP/s", "GB/s", "of limit")
 _PEAKS = {PEAK_FLOPS: "GFLOP/s", PEAK_BYTE_FLOPS: "G int8 op/s", PEAK_BYTES: "GB/s"}
@@ -112,10 +112,10 @@ def print_hottest_lines(profile: Profile, count: int) -> None:
 
 def print_tree(profile: Profile, root: Summary) -> None:
     frames, known = root.walk(), {TIME, COUNT, FLOPS, BYTE_FLOPS, BYTES, SAMPLES, RUNS}
-    numbers = [name for frame in profile.root.walk() for name, x in frame.metrics.items() if is_number(x)]
+    numbers = [name for frame in profile.root.walk() for name, x in frame.metrics.items() if not isinstance(x, str)]
     others = [name for name in dict.fromkeys(numbers) if name not in known and not name.startswith("stalled_")]
     rows = [
-        [*_rates(frame, root), *(_number(frame.totals[name]) for name in (SAMPLES, *others)), _stall(frame.totals)]
+        [*_rates(frame, root), *(_metric(frame, name) for name in (SAMPLES, *others)), _stall(frame.totals)]
         for _, frame in frames
     ]
     names = ["  " * depth + _short(frame.name) for depth, frame in frames]
@@ -211,6 +211,13 @@ def _stall(totals: Counter[str]) -> str:
 
 def _percent(share: float | None) -> str:
     return f"{share:.1%}" if share else ""
+
+
+def _metric(frame: Summary, name: str) -> str:
+    if isinstance(items := frame.metrics.get(name), list):
+        shown = [_number(x) or "0" for x in items[:_MOST_ITEMS]] + ["..."] * (len(items) > _MOST_ITEMS)
+        return f"[{','.join(shown)}]"
+    return _number(frame.totals[name])
 
 
 def _number(value: float) -> str:

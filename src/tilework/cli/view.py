@@ -11,6 +11,7 @@ from tilework.core.errors import DeviceError, InputError
 from tilework.profiler import analysis, page
 from tilework.profiler.analysis import PEAK_FLOPS
 from tilework.profiler.frames import BYTES, FLOPS, Profile
+from tilework.profiler.proton_copy import for_proton
 from tilework.runtime.backend import find_backend
 from tilework.system.files import check_destination, save_text
 
@@ -27,12 +28,20 @@ class Filters:
 
 
 def view_profile(
-    path: Path, filters: Filters, before: Path | None, source: bool, html: Path | None, by: str | None
+    path: Path,
+    filters: Filters,
+    before: Path | None,
+    source: bool,
+    html: Path | None,
+    by: str | None,
+    proton: Path | None,
 ) -> None:
-    if bool(before) + source + bool(html) + bool(by) > 1:
-        raise InputError("--by, --diff, --source and --html are different views; give one of them")
+    if bool(before) + source + bool(html) + bool(by) + bool(proton) > 1:
+        raise InputError("--by, --diff, --source, --html and --proton are different views; give one of them")
     if html:
         check_page(html, [path])
+    if proton:
+        check_destination(proton, [path])
     profile = filters.load(path)
     if before:
         sides = analysis.summarize(filters.load(before)), analysis.summarize(profile)
@@ -42,6 +51,10 @@ def view_profile(
     elif by:
         add_limits(profile)
         profile_report.print_totals(profile, by, filters.threshold, filters.depth)
+    elif proton:
+        add_limits(profile)
+        for_proton(profile).save(proton)
+        say(f"Saved to {proton}")
     elif html:
         add_limits(profile)
         save_text(html, page.render(path.stem, profile, filters.threshold, filters.depth))

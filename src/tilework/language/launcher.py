@@ -26,6 +26,7 @@ from tilework.language.constants import unwrapped
 from tilework.language.context import builder, setting
 from tilework.language.guards import launch_guards
 from tilework.language.launch import OPTIONS, Grid, Hints, Launch, Specialisation, is_interpreting, settings
+from tilework.language.launch_metadata import describe_launch
 from tilework.language.messages import Messages, current_messages
 from tilework.language.reads import Reads, current_reads
 from tilework.language.source import PythonSource
@@ -82,7 +83,7 @@ class Launcher:
         if arguments.backend not in found.compiled:
             found.compiled[arguments.backend] = CompiledKernel(found.function, arguments.backend)
         compiled, describe = found.compiled[arguments.backend], self._launch_metadata
-        metadata = describe and functools.partial(describe, sizes, compiled, given)
+        metadata = describe and functools.partial(describe_launch, describe, sizes, compiled, given, keywords)
         return Launch(sizes, arguments, found, compiled, metadata)
 
     def _specialise(self, kinds: dict[str, Kind], hints: Hints) -> Specialisation:

@@ -31,7 +31,7 @@ from tilework.profiler.step_names import StepName
 PEAK_FLOPS, PEAK_BYTE_FLOPS, PEAK_BYTES = "peak flop/s", "peak flop8/s", "peak byte/s"  # among a device's facts
 _ROOFLINE_TIME = "least time (ns)"
 RUN_TIME = "time in one run (ns)"
-_WIDTHS = ("flops8", "flops16", "flops32", "flops64")  # Proton's hooks give these in place of `flops`
+FLOPS_BY_WIDTH = ("flops8", "flops16", "flops32", "flops64")  # Proton's hooks give these in place of `flops`
 
 
 @dataclass
@@ -80,7 +80,7 @@ def summarize(profile: Profile) -> Summary:
         runs = _stated_runs(frame) or runs
         totals = Counter({name: x for name, x in frame.metrics.items() if isinstance(x, int | float)})
         totals[RUN_TIME] = totals[TIME] / runs  # type: ignore[assignment]
-        totals[FLOPS] = totals[FLOPS] or sum(totals[name] for name in _WIDTHS)
+        totals[FLOPS] = totals[FLOPS] or sum(totals[name] for name in FLOPS_BY_WIDTH)
         if frame.is_step:
             device = profile.devices.get(frame.metrics["device_type"], {}).get(str(frame.metrics.get("device_id")), {})
             totals[_ROOFLINE_TIME] = _roofline_time(totals, device)  # type: ignore[assignment]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import itertools
 import json
 import math
 import re
@@ -57,10 +58,16 @@ class Frame:
         return frame
 
     def add(self, metrics: Metrics) -> None:
-        """Add metrics to the frame. Numbers are summed, and a string replaces the earlier value."""
+        """Add metrics to the frame. Numbers are summed, and lists item by item. A string replaces what was there."""
         for name, value in metrics.items():
             earlier = self.metrics.get(name, 0)
-            self.metrics[name] = value if isinstance(value, str) or isinstance(earlier, str) else earlier + value
+            if isinstance(value, str) or isinstance(earlier, str):
+                self.metrics[name] = value
+            elif isinstance(value, list) or isinstance(earlier, list):  # a tensor of one element has become a number
+                lists = (x if isinstance(x, list) else [x] for x in (self.metrics.get(name, []), value))
+                self.metrics[name] = list(map(sum, itertools.zip_longest(*lists, fillvalue=0)))
+            else:
+                self.metrics[name] = earlier + value
 
     def walk(self) -> Iterator[Frame]:
         yield self
@@ -140,7 +147,7 @@ def _to_json(frame: Frame) -> dict[str, Any]:
 def _read_into(frame: Frame, node: dict[str, Any], depth: int) -> None:
     if depth > _DEEPEST:
         raise RecursionError
-    frame.add({name: x for name, x in node["metrics"].items() if isinstance(x, str) or is_number(x)})
+    frame.add({name: x for name, x in node["metrics"].items() if _is_metric(x)})
     for child in node.get("children", ()):
         _read_into(frame.at([_name_of(child)]), child, depth + 1)
 
@@ -149,6 +156,10 @@ def _name_of(node: dict[str, Any]) -> str:
     if not isinstance(name := node["frame"]["name"], str):
         raise TypeError
     return name
+
+
+def _is_metric(value: object) -> bool:
+    return isinstance(value, str) or all(map(is_number, value if isinstance(value, list) else [value]))
 
 
 def is_number(value: object) -> bool:

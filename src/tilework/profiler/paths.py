@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from types import FrameType
 from typing import NamedTuple
 
-from tilework.profiler.frames import Line
+from tilework.profiler.frames import Line, Metrics
 
 FramePath = tuple[str, ...]
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -21,6 +21,8 @@ class ScopeStack(NamedTuple):
     state: FramePath = ()
     since: int = 0  # when the innermost scope was entered
     outer: "ScopeStack | None" = None
+    metrics: Metrics | None = None  # of the innermost scope
+    number: int | None = None  # if `enter_scope` entered it, and not a `with`
 
 
 place: ContextVar[ScopeStack] = ContextVar("place", default=ScopeStack())  # noqa: B039

@@ -3,22 +3,21 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import threading
 import time
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from numbers import Integral, Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from tilework.core.errors import DeviceError, ErrorCode, InputError
+from tilework.core.errors import DeviceError, ErrorCode
 from tilework.profiler.frames import COUNT, TIME, Metrics
+from tilework.profiler.metrics import launch_metrics
 from tilework.profiler.options import SAMPLING_BACKENDS, Options, Sampling, cannot_sample
 from tilework.profiler.paths import ScopeStack, current_path, place
 from tilework.profiler.runs import Destination, SessionStore, TableInfo, description, frame_name
@@ -38,19 +37,6 @@ class Session:
     path: Path
     options: Options
     store: SessionStore
-
-
-def checked_metrics(metrics: object) -> Metrics:
-    """Validate a user's metrics, and convert their values to plain Python types."""
-    if not isinstance(metrics, Mapping):
-        raise InputError(f"metrics are a dict of values by name, not {metrics!r}")
-    checked: Metrics = {}
-    for name, value in metrics.items():
-        is_value = isinstance(value, str) or (isinstance(value, Real) and math.isfinite(value))
-        if not (isinstance(name, str) and is_value):
-            raise InputError(f"a metric has a name, and a finite number or a string, not {name!r}: {value!r}")
-        checked[name] = value if isinstance(value, str) else int(value) if isinstance(value, Integral) else float(value)
-    return checked
 
 
 class _Run(Watch):
@@ -128,7 +114,7 @@ class Recorder(Listener):
             own, metrics = launches, {}
             if options.hook and setup and setup.metadata:
                 if described is None:  # the user's function is called once, however many sessions ask
-                    described = checked_metrics(setup.metadata())
+                    described = launch_metrics(setup.metadata())
                 metrics = dict(described)
                 own = launches.renamed(str(metrics.pop("name", launches.names[0])))
             destination = Destination(session.store, current_path(options.context), own)

@@ -86,11 +86,16 @@ def activate(session: int | None = None) -> None:
         recorder.listen_for(tuple(dict.fromkeys([*recorder.active, *_chosen(session).values()])))
 
 
-def deactivate(session: int | None = None) -> None:
-    """Pause a session, or with None all of them. What it has recorded stays."""
+def deactivate(session: int | None = None, flushing: bool = False) -> None:
+    """Pause a session, or with None all of them. What it has recorded stays.
+
+    With `flushing`, the samples that are still in the samplers' buffers are added to it before the call returns.
+    """
     with _lock:
         paused = _chosen(session).values()
         recorder.listen_for(tuple(each for each in recorder.active if each not in paused))
+        if flushing:
+            recorder.sync_samplers(list(_live.values()))
 
 
 def finalize(session: int | None = None, output_format: str | None = None) -> None:

@@ -125,8 +125,10 @@ class Tree(SessionStore):
                 facts = {"name": each.description, "arch": each.architecture, **self._facts[each]}
                 devices.setdefault(each.kind.upper(), {})[str(each.number)] = facts
             # Hatchet adds up, from children to parents, the metrics that the root names.
-            numbers = [name for frame in root.walk() for name, x in frame.metrics.items() if not isinstance(x, str)]
-            root.metrics = {name: 0 for name in (TIME, COUNT, *numbers) if name not in self._unsummed} | root.metrics
+            values = [pair for frame in root.walk() for pair in frame.metrics.items()]
+            numbers = [name for name, x in values if not isinstance(x, str)]
+            unsummed = self._unsummed | {name for name, x in values if isinstance(x, list)}
+            root.metrics = {name: 0 for name in (TIME, COUNT, *numbers) if name not in unsummed} | root.metrics
         return Profile(root, devices, listings.finish(root))
 
     def _totals_of(self, destination: Destination) -> _Totals:
