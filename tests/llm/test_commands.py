@@ -89,6 +89,9 @@ def test_profile(small_gguf, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert invoke("profile", small_gguf, "--runs", "2").exit_code == 0
     assert {path[0] for path in counts("small")} == {"prompt", "generation"}
+    by_layer = invoke("view", "small.hatchet", "--by", "layer").output
+    assert "one run, the mean of 2." in by_layer
+    assert "  layers.0\n" in by_layer
 
 
 @pytest.mark.parametrize(
