@@ -101,6 +101,19 @@ def test_columns_that_are_kept_inside_at_the_edge(edge):
         np.testing.assert_array_equal(out, 20 + np.arange(3)[:, None] * 50 + columns[edge])
 
 
+def test_wrapped_columns_from_an_unbounded_int64_are_read_in_whole_vectors():
+    @tw.jit
+    def kernel(x, out, start, divisor, n):
+        columns = (start.to(tl.int64) // divisor * 8 + tl.arange(0, 24)) % n
+        tl.store(out + tl.arange(0, 24), tl.load(x + 50 + columns))
+
+    x = np.arange(100, dtype=np.float32)
+    for start in (0, 4, 6, -2, 2**61 - 2, 2**62):
+        compiled = kernel[(1,)](x, out := np.zeros(24, np.float32), start, 2, 40)
+        np.testing.assert_array_equal(out, 50 + np.fmod(np.int64([start // 2]) * 8 + np.arange(24), 40))
+        assert compiled.asm["tile"].count("= load") == 2  # the contiguous one, and the gather for the edge
+
+
 def test_pointers_and_offsets_are_carried_through_loops_and_branches():
     @tw.jit
     def kernel(x, out, iterations):

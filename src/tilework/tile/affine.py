@@ -181,6 +181,19 @@ def is_straight(index: ir.Value, may_wrap: bool = False) -> bool:
     return all(tile.dtype == ir.INDEX for tile in _tiles_behind(index))
 
 
+def _spread(value: ir.Value) -> int:
+    """A limit on how far apart a tile's elements are. The scalars that were added to it make no difference."""
+    match value:
+        case _ if not value.shape:
+            return 0
+        case ir.Broadcast(x) | ir.Rearrange(x):
+            return _spread(x)
+        case ir.Elementwise("add" | "sub", (a, b)) if not (a.shape and b.shape):
+            return _spread(a) + _spread(b)
+    low, high = interval(value)
+    return high - low
+
+
 def without_wrapping(builder: Builder, offset: ir.Value) -> tuple[ir.Value, ir.Value] | None:
     """Strip from an offset the `% n`, `minimum` or `where` that keeps its columns in range.
 
@@ -202,7 +215,9 @@ def without_wrapping(builder: Builder, offset: ir.Value) -> tuple[ir.Value, ir.V
         unwrapped = set(builder.unwrapped)
         run, size = widen(builder, x), widen(builder, limit, trusting=False)
         builder.unwrapped = unwrapped  # that it does not overflow is tested here, not trusted
-        if limit.shape or not is_straight(run) or sum(length > 1 for length in run.shape) != 1:
+        if limit.shape or not is_straight(run, may_wrap=True) or sum(length > 1 for length in run.shape) != 1:
+            return None
+        if _spread(run) >= 2**63:  # a shorter run cannot wrap between two ends that pass the tests below
             return None
         for last in (False, True):
             at = end(run, last)
