@@ -111,6 +111,26 @@ def test_a_subclass_of_the_autotuner_sees_every_launch(installing):
     assert tuned.best_config in configs
 
 
+@pytest.mark.usefixtures("both_ways")
+def test_descriptors_from_the_host(installing):
+    triton.install()
+    describe = importlib.import_module("triton.tools.tensor_descriptor").TensorDescriptor
+
+    @triton.jit
+    def copy_block(source, target):
+        tl.static_assert(isinstance(source, tl.tensor_descriptor) and source.block_shape == target.block_shape)
+        target.store([0, 0], source.load([1, 2]) + source.shape[0])
+
+    x = np.arange(40, dtype=np.float32).reshape(4, 10)[:, 1:6]
+    source = describe.from_tensor(x, [1, 1], "nan")
+    for rows in (2, 4):
+        source.block_shape, out = [rows, 4], np.zeros((4, 4))
+        copy_block[(1,)](source, describe(out, [3, 4], [4, 1], [rows, 4]))
+        expected = np.pad(x[1:, 2:] + 4, [(0, 1), (0, 1)], constant_values=nan)
+        expected[min(rows, 3) :] = 0
+        np.testing.assert_array_equal(out, expected)
+
+
 def test_a_kernel_that_calls_another_is_traced_once(capsys):
     @triton.jit
     def helper():

@@ -61,6 +61,20 @@ def test_types_answer_on_the_host():
     assert all(isinstance(x, tl.dtype) for x in (tl.float32, tl.bfloat16, tl.pointer_type(tl.int8)))
 
 
+def test_types_are_made_from_their_names():
+    names = ["int1", "uint8", "fp16", "bf16", "fp8e4b15", "float32", np.int64]
+    assert list(map(tl.dtype, names)) == [
+        tl.int1,
+        tl.uint8,
+        tl.float16,
+        tl.bfloat16,
+        tl.float8e4b15,
+        tl.float32,
+        tl.int64,
+    ]
+    assert all(tl.dtype(name).is_floating() for name in tl.dtype.FP_TYPES)
+
+
 def test_types_are_numpys_too():
     assert np.zeros(1, tl.float16).dtype == tl.float16 == np.float16 != tl.bfloat16
     assert X.astype(tl.int8).dtype == np.int8

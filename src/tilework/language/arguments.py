@@ -16,6 +16,7 @@ from tilework.core import dtypes
 from tilework.core.dtypes import DType
 from tilework.core.errors import InputError
 from tilework.language.context import builder
+from tilework.language.descriptors import TensorDescriptor, make_tensor_descriptor, tensor_descriptor
 from tilework.language.strided import StridedArray
 from tilework.language.tiles import Tile, emit
 from tilework.language.types import bfloat16
@@ -91,7 +92,28 @@ class TupleKind:
         return tuple(items) if self.container is tuple else self.container(*items)
 
 
-Kind = ArrayKind | ScalarKind | ConstantKind | TupleKind
+@dataclass(frozen=True)
+class DescriptorKind:
+    """A host tensor descriptor. Its base, shape and strides are passed as a tuple, and the rest is compiled in."""
+
+    parts: "Kind"
+    block_shape: tuple[int, ...]
+    padding: str
+
+    def declare(self, name: str) -> tensor_descriptor:
+        parts: Any = self.parts.declare(name)
+        base, shape, strides = parts
+        return make_tensor_descriptor(base, shape, strides, self.block_shape, self.padding)
+
+
+Kind = ArrayKind | ScalarKind | ConstantKind | TupleKind | DescriptorKind
+
+
+def _items(x: Any) -> tuple[Any, ...]:
+    """The arguments that are nested in a tuple or a tensor descriptor. Any other argument has none."""
+    if isinstance(x, TensorDescriptor):
+        return x.base, tuple(x.shape), tuple(x.strides)
+    return x if isinstance(x, tuple) else ()
 
 
 def annotation_name(annotation: ast.expr | None) -> str:
@@ -205,10 +227,9 @@ class Arguments:
 
     def _find_arrays(self, name: str, x: Any) -> None:
         """Record each array in an argument, with the memory that it covers."""
-        if isinstance(x, tuple):
-            for at, item in enumerate(x):
-                self._find_arrays(f"{name}[{at}]", item)
-        elif hasattr(x, "__dlpack__"):
+        for at, item in enumerate(_items(x)):
+            self._find_arrays(f"{name}[{at}]", item)
+        if hasattr(x, "__dlpack__"):
             if str(getattr(x, "dtype", "")).endswith("bfloat16"):  # ml_dtypes' or PyTorch's
                 self._in_bfloat16.add(name)
                 x = _detached(x).view(sys.modules["torch"].int16 if _is_torch(x) else np.uint16)
@@ -238,6 +259,8 @@ class Arguments:
         if isinstance(x, tuple):
             items = tuple(self._describe(f"{name}[{at}]", item, None) for at, item in enumerate(x))
             return TupleKind(items, type(x) if hasattr(x, "_fields") else tuple)
+        if isinstance(x, TensorDescriptor):
+            return DescriptorKind(self._describe(name, _items(x), None), tuple(x.block_shape), x.padding)
         if is_always_constant(x):
             return constant_kind(name, x)
         value = scalar_value(name, x, dtype)
@@ -249,7 +272,7 @@ class Arguments:
 def _device_among(values: tuple[Any, ...]) -> str | None:
     """The name of the GPU that holds one of these arrays, or None. That device runs the kernel."""
     for x in values:
-        if isinstance(x, tuple) and (found := _device_among(x)):
+        if found := _device_among(_items(x)):
             return found
         if not isinstance(x, np.ndarray) and hasattr(x, "__dlpack_device__"):
             kind, number = x.__dlpack_device__()

@@ -64,6 +64,26 @@ class tensor_descriptor:
         self._array.store(offsets, expand(as_tile(value, self.dtype), self.block_shape))
 
 
+@dataclass
+class TensorDescriptor:
+    """A tensor descriptor that is made on the host. As an argument, it reaches the kernel as a `tensor_descriptor`.
+
+    Its strides count elements. A hook of the autotuner may change `block_shape` between launches.
+    """
+
+    base: Any
+    shape: Sequence[int]
+    strides: Sequence[int]
+    block_shape: Sequence[int]
+    padding: str = "zero"
+
+    @staticmethod
+    def from_tensor(tensor: Any, block_shape: Sequence[int], padding: str = "zero") -> TensorDescriptor:
+        """Describe the whole of a PyTorch tensor or a NumPy array."""
+        strides = tensor.stride() if hasattr(tensor, "stride") else [n // tensor.itemsize for n in tensor.strides]
+        return TensorDescriptor(tensor, tensor.shape, strides, block_shape, padding)
+
+
 @dataclass(frozen=True, eq=False)
 class BlockPointer:
     """What `make_block_ptr` returns: a tensor descriptor, and the offsets of the current block."""

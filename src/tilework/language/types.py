@@ -8,7 +8,8 @@ import enum
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, cast
+from types import GenericAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 import numpy as np
 
@@ -159,6 +160,32 @@ class ArrayType(_ActsAs, pointer_type):
         return super().__eq__(other.element_ty if isinstance(other, pointer_type) else other)
 
     __hash__ = _ActsAs.__hash__
+
+
+class _AnyType(type):
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, np.dtype)
+
+
+if TYPE_CHECKING:
+    dtype: TypeAlias = np.dtype
+else:
+
+    class dtype(metaclass=_AnyType):
+        """The class of all types. `dtype(name)` takes Triton's names, such as "fp32", and what `numpy.dtype` does."""
+
+        SINT_TYPES = ["int8", "int16", "int32", "int64"]  # noqa: RUF012
+        UINT_TYPES = ["int1", "uint8", "uint16", "uint32", "uint64"]  # noqa: RUF012
+        STANDARD_FP_TYPES = ["fp16", "bf16", "fp32", "fp64"]  # noqa: RUF012
+        FP_TYPES = [*(f"fp8{form}" for form in _FLOAT8), *STANDARD_FP_TYPES]  # noqa: RUF012
+        __class_getitem__ = classmethod(GenericAlias)
+
+        def __new__(cls, name):
+            if isinstance(name, str) and name in (*cls.FP_TYPES, "int1"):
+                name = "bool" if name == "int1" else name.replace("fp", "float").replace("bf16", "bfloat16")
+                if name.startswith(("float8", "bfloat")):
+                    return bfloat16 if name == "bfloat16" else MissingType(name)
+            return name if isinstance(name, TypeMethods) else _ElementType(np.dtype(name))
 
 
 class PropagateNan(enum.Enum):

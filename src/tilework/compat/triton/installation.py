@@ -14,6 +14,7 @@ from tilework.compat.triton import decorators, drivers
 from tilework.core.errors import CompileError, DeviceError
 from tilework.language import math, random
 from tilework.language.compiled import CompiledKernel
+from tilework.language.descriptors import TensorDescriptor
 from tilework.language.extra import libdevice
 
 _PACKAGE = __name__.rpartition(".")[0]
@@ -69,6 +70,8 @@ def _submodules() -> dict[str, ModuleType | dict[str, Any]]:
         "runtime.errors": errors,
         "runtime.jit": jit,
         "testing": testing,
+        "tools": {},
+        "tools.tensor_descriptor": {"TensorDescriptor": TensorDescriptor},
     }
 
 
