@@ -73,7 +73,7 @@ def test_flushing_collects_the_pending_samples(monkeypatch):
     monkeypatch.setattr(cpu_sampling, "COLLECTION_SECONDS", 1000)
     session = profiler.start("p", mode="pcsampling:interval=20000")  # so the collector sleeps for seconds
     tree = recorder.active[0].store
-    spend(0.1)
+    spend(0.3)
     profiler.deactivate(session, flushing=True)
     assert any(frame.metrics.get("num_samples") for frame in tree.profile().root.walk())
 

@@ -52,6 +52,11 @@ def test_totals_by_kernel_operator_and_layer_are_for_one_run():
     assert re.search(r"22.00 ms +220.00 ms .* ROOT", view(file))
 
 
+def test_a_pattern_in_an_older_file_does_not_count_for_its_first_node():
+    file = write("a.hatchet", step("/a/Mul_1, /a/MatMul, /a/Softmax [attention]", 2), step("n7 [copy]", 1))
+    assert times(file, "--by", "operator") == [("Attention", 2), ("(not recorded)", 1)]
+
+
 def test_a_filter_shows_its_total():
     assert "2 steps took 8.00 ms" in view(layered_profile("a.hatchet"), "--by", "kernel", "--include", "attention")
 

@@ -11,6 +11,7 @@ LayerPath = tuple[str, ...]
 NO_OPERATOR, UNKNOWN_OPERATOR = "(no operator)", "(not recorded)"
 _LONGEST_LIST = 32  # characters; a longer list of nodes is cut to its first
 _DEEPEST = 16  # layers
+_PATTERNS = {"attention": "Attention", "normalize": "Normalize"}  # by kernel; their first node would mislead
 _WITH_KERNEL = re.compile(r"(.+) \[(\w+)\]( on \w+:\d+)?", re.DOTALL)
 _AFTER_OPERATOR = re.compile(r"(?:.*/)?([A-Z][A-Za-z]*)(?:[_.][^/]*)?|([A-Z]\w*):.*")  # "/a/Conv_1" or "Conv:y"
 
@@ -34,10 +35,14 @@ class StepName(NamedTuple):
         first = given.get(NODE) or nodes.partition(", ")[0]
         others = nodes.removeprefix(first).count(", ")
         short = f"{first} +{others}" if others and len(nodes) > _LONGEST_LIST else nodes
-        named = _AFTER_OPERATOR.fullmatch(first)
-        operator = given.get(OPERATOR) or (named[1] or named[2] if named else UNKNOWN_OPERATOR)
+        operator = given.get(OPERATOR) or (others and _PATTERNS.get(kernel)) or _operator_in(first)
         layer = _split_at_dots(given[MODULE]) if MODULE in given else _layer_in(first)
         return StepName(short + device, kernel, operator, layer[:_DEEPEST])
+
+
+def _operator_in(node: str) -> str:
+    named = _AFTER_OPERATOR.fullmatch(node)
+    return (named[1] or named[2]) if named else UNKNOWN_OPERATOR
 
 
 def _layer_in(node: str) -> LayerPath:
