@@ -37,6 +37,7 @@ class AttentionTiling:
     key_rows: int  # the keys in a register tile of the scores
     value_rows: int  # the columns of `value` in a register tile of the result
     side: int  # of the squares that are transposed; the lanes of a vector
+    widens: bool = False  # whether keys and values are widened as they are loaded, which is best done by whole vectors
 
 
 @jit
@@ -77,6 +78,17 @@ def add_visible_values(
 def sees(key: Index, QUERIES: constexpr, masks: Masks, spans: Spans, head: Tile, first: Tile, S: constexpr) -> Tile:
     """Which of a program's queries see one key."""
     return visible(masks, spans, [head, key, first], [1, QUERIES], key, S)
+
+
+@jit
+def block_of(x: Array, start: Index, count: Tile, T: constexpr) -> tuple[Array, Index]:
+    """An array of `count` keys or values from `start` on, fit to be read by elements, and their start in it."""
+    if not T.widens:
+        return x, start
+    copy = tl.scratch([T.keys, x.shape[1]], x.dtype)
+    for key in range(count):
+        copy.store([key, 0], x.load([start + key, 0], [1, x.shape[1]], inside=True))
+    return copy, 0
 
 
 @jit
@@ -164,9 +176,11 @@ def attend(
                 needed = any_nonfinite(own_values, start, count, T.side)
 
         if needed:
+            near_keys, _ = block_of(own_keys, start, count, T)
             for row in range(0, count, T.key_rows):
                 rows = tl.minimum(start + row + tl.arange(0, T.key_rows)[:, None], keys - 1)
-                block = own_keys.load([rows, 0], [T.key_rows, depth], inside=True)
+                near_rows = tl.minimum(rows - start, count - 1) if T.widens else rows
+                block = near_keys.load([near_rows, 0], [T.key_rows, depth], inside=True)
                 products = tl.dot(block, queries.load([0, 0], [depth, T.queries]))
                 scores.store([row, 0], scored(products, masks, spans, [head, rows, first], rows, S))
 
@@ -182,13 +196,14 @@ def attend(
                 scores.store([row, 0], guarded(weights, S))
                 total += weights
 
-            operands = result, own_values, scores, start, count, guarded(decay, S)
             has_nonfinite: Tile | bool = False
             if omits_hidden and tl.max(every != is_query):
                 has_nonfinite = any_nonfinite(own_values, start, count, T.side)
             if has_nonfinite:
-                add_visible_values(*operands, visibility)
+                add_visible_values(result, own_values, scores, start, count, guarded(decay, S), visibility)
             else:
+                near_values, near_start = block_of(own_values, start, count, T)
+                operands = result, near_values, scores, near_start, count, guarded(decay, S)
                 tail = width % T.value_rows
                 for row in range(0, width - tail, T.value_rows):
                     add_values(*operands, row, T.value_rows)

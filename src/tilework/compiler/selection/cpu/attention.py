@@ -53,28 +53,28 @@ class Attention(KernelSpec[nodes.Attention, CpuTarget]):
         together = math.ceil(node.group / math.ceil(node.group / _MOST_HEADS))  # even shares of a group
         vectors = max(1, target.registers // 2 // together * 4 // itemsize)  # the sums take half of the registers
         single = SingleTiling(together, key_block, min(vectors, _MOST_VECTORS) * lanes, lanes)
+        widens = self._is_narrow_cache(key) and self._is_narrow_cache(value)
+        cache = flow.readable if widens else flow.in_memory
         arguments = {
             "query": flow.in_memory(query, (heads, queries, depth)),
-            "key": self._cache(flow, key, (key_heads, keys, depth)),
-            "value": self._cache(flow, value, (key_heads, keys, width)),
+            "key": cache(key, (key_heads, keys, depth)),
+            "value": cache(value, (key_heads, keys, width)),
             **score_arguments(flow, node, self.operands, lambda x: _by_key(flow, x, (*node.shape[:-1], keys))),
-            "T": AttentionTiling(block, key_block, rows, best_rows(width, block, keys), lanes),
+            "T": AttentionTiling(block, key_block, rows, best_rows(width, block, keys), lanes, widens),
             "SINGLE": single if may_be_single else None,
         }
         grid, cycles = (ceil_div(queries, block), heads), heads * queries * keys * (depth + width) // target.lanes
         return flow.call(attention, arguments, grid, node.dtype, (heads, queries, width), cycles).reshape(node.shape)
 
-    def _cache(self, flow: Dataflow, x: Expr, shape: Shape) -> Expr:
-        """Keys or values as the kernel reads them.
+    def _is_narrow_cache(self, x: Expr) -> bool:
+        """Whether keys or values are a caller's cache of 16-bit floats.
 
-        A caller's cache of 16-bit floats is widened as it is loaded, since a copy would cover all of its room, however
-        few keys it holds.
+        That is widened as it is loaded, since a copy would cover all of its room, however few keys it holds.
         """
         match x.leaves:
-            case [Leaf(Storage("input"), dtype)] if nodes.is_16_bit_float(dtype) and x.is_cheap:
-                if self.node.key_lengths is not None:
-                    return flow.readable(x, shape)
-        return flow.in_memory(x, shape)
+            case [Leaf(Storage("input"), dtype)]:
+                return nodes.is_16_bit_float(dtype) and x.is_cheap and self.node.key_lengths is not None
+        return False
 
 
 def _by_key(flow: Dataflow, x: Expr, scores: Shape) -> Expr:
