@@ -94,6 +94,17 @@ def test_a_constexpr_acts_as_its_value_on_the_host(value):
     assert (made, hash(made), bool(made), f"{made}") == (value, hash(value), bool(value), f"{value}")
 
 
+def test_a_constexpr_does_not_widen_a_numpy_array():
+    assert (X * tl.constexpr(2.0)).dtype == np.float32
+    assert (tl.constexpr(2) + np.int8([1])).dtype == np.int8
+
+
+def test_a_named_number_does_not_widen_a_numpy_scalar(tmp_path):
+    assert evaluate(
+        tmp_path, "n = 2.0; (x * (HALF * n)).dtype == tl.float32", X, tw.jit, tl, HALF=np.float32(0.5)
+    ).all()
+
+
 @pytest.mark.usefixtures("both_ways")
 def test_constexprs_are_arguments():
     @tw.jit

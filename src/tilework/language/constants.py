@@ -35,6 +35,10 @@ else:
         def __repr__(self):
             return repr(self.value)
 
+        def __array_ufunc__(self, ufunc, method, *operands, **options):
+            # NumPy would widen an array that meets a subclass of int or float.
+            return getattr(ufunc, method)(*map(unwrapped, operands), **options)
+
         def __reduce__(self):
             return constexpr, (self.value,)
 

@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
+
 from tilework.core import dtypes
 from tilework.core.errors import CompileError, TileworkError
 from tilework.core.location import Location
@@ -35,6 +37,7 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Is: lambda a, b: _is_same(a, b), ast.IsNot: lambda a, b: not _is_same(a, b),
     ast.In: lambda a, b: a in b, ast.NotIn: lambda a, b: a not in b,
 }  # fmt: skip
+_NUMBERS = (int, float, np.number)
 _PYTHON_ONLY = (ast.Pow, ast.MatMult, ast.Is, ast.IsNot, ast.In, ast.NotIn)  # Triton's scalars lack these
 
 
@@ -144,8 +147,8 @@ class Evaluator:
                 left, right = _as_tuples(left), _as_tuples(right)
             elif isinstance(left, list) != isinstance(right, list):
                 left, right = tuple(left), tuple(right)
-        elif (isinstance(left, TypedNumber) and isinstance(right, int | float)) or (
-            isinstance(right, TypedNumber) and isinstance(left, int | float)
+        elif (isinstance(left, TypedNumber) and isinstance(right, _NUMBERS)) or (
+            isinstance(right, TypedNumber) and isinstance(left, _NUMBERS)
         ):
             return _on_typed_numbers(op, left, right)
         return _OPERATORS[type(op)](left, right)
