@@ -52,6 +52,7 @@ bench: .venv/has-models
 	$(BIN)/python benchmarks/tasks.py
 	$(BIN)/python benchmarks/trees.py
 	$(BIN)/python benchmarks/language.py
+	$(BIN)/python benchmarks/cliffs.py
 	$(BIN)/python benchmarks/torch_compile.py
 	$(BIN)/python benchmarks/binding.py
 	$(BIN)/python benchmarks/contention.py
