@@ -42,6 +42,10 @@ def test_claims_hold_in_a_kernel(claim, tmp_path):
         ("tl.cat(tl.topk(x, 2, descending=False), tl.topk(x, 2))", [1, 3, 9, 5]),
         ("tl.load((pointer + at).unsqueeze(0)).squeeze(-2)", X),
         ("tl.load(pointer[None])", 5),
+        ("tl.dot(x.reshape(2, 2, 1, 1), at.reshape(2, 2, 1, 1)).ravel()", X * np.arange(4)),
+        ("n = 0; while tl.condition(n < yes, disable_licm=True): n += 2; n", 4),
+        ("tl.uint_to_uniform_float(at << 30)", np.float32([0, 0.5, 1, 0.5]) * np.float32(1 - 2**-24)),
+        ("tl.uint_to_uniform_float(at.to(tl.uint64) << 62)", np.float32([0, 0.5, 1, 0.5]) * np.float32(1 - 2**-24)),
     ],
 )
 def test_value(text, expected, tmp_path):

@@ -42,6 +42,7 @@ from tilework.language.builtins import (
 from tilework.language.constants import const, constexpr
 from tilework.language.debug import (
     assume,
+    condition,
     debug_barrier,
     device_print,
     max_constancy,
@@ -82,7 +83,7 @@ from tilework.language.math import (
     tanh,
 )
 from tilework.language.memory import load, store
-from tilework.language.random import philox, rand, rand4x, randint, randint4x, randn, randn4x
+from tilework.language.random import philox, rand, rand4x, randint, randint4x, randn, randn4x, uint_to_uniform_float
 from tilework.language.reductions import (
     argmax,
     argmin,
@@ -150,7 +151,7 @@ __all__ = [
     "Array", "Index", "PropagateNan", "Tile", "abs", "add", "advance", "arange", "argmax", "argmin", "associative_scan",
     "assume", "atomic_add", "atomic_and", "atomic_cas", "atomic_max", "atomic_min", "atomic_or", "atomic_xchg",
     "atomic_xor", "bfloat16", "bit_extract", "bit_insert", "bit_reverse", "broadcast", "broadcast_to", "cast", "cat",
-    "cdiv", "ceil", "check", "clamp", "const", "constexpr", "cos", "cumprod", "cumsum", "debug_barrier",
+    "cdiv", "ceil", "check", "clamp", "condition", "const", "constexpr", "cos", "cumprod", "cumsum", "debug_barrier",
     "device_assert", "device_print", "div_rn", "dot", "dtype", "erf", "exp", "exp2", "exp_nonpositive", "expand_dims",
     "extra", "fdiv", "flip", "float8e4b8", "float8e4b15", "float8e4nv", "float8e5", "float8e5b16", "float16", "float32",
     "float64", "floor", "fma", "full", "gather", "histogram", "int1", "int8", "int16", "int32", "int64", "interleave",
@@ -161,7 +162,7 @@ __all__ = [
     "reshape", "round", "rsqrt", "scratch", "sigmoid", "sin", "softmax", "sort", "split", "sqrt", "sqrt_rn", "squeeze",
     "static_assert", "static_print", "static_range", "store", "store_tensor_descriptor", "sub", "sum", "swizzle2d",
     "tanh", "tensor", "tensor_descriptor", "topk", "trailing_zeros", "trans", "uint8", "uint16", "uint32", "uint64",
-    "umulhi", "unsqueeze", "view", "where", "xor_sum", "zeros", "zeros_like",
+    "uint_to_uniform_float", "umulhi", "unsqueeze", "view", "where", "xor_sum", "zeros", "zeros_like",
 ]  # fmt: skip
 
 # As in Triton, `x.sum()` is `tl.sum(x)`.

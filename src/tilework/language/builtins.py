@@ -170,14 +170,14 @@ def dot(
 ) -> Tile:
     """`acc + input @ other`. Types of under 32 bits are widened first, so integer sums are exact.
 
-    A third, leading axis is a batch. Triton's options for lower precision are accepted, and change nothing.
+    Any further, leading axes are a batch. Triton's options for lower precision are accepted, and change nothing.
     With `packed`, each element holds four bytes of the summed axis: uint8 in a uint32, or int8 in an int32. That is
     the form that the processor's int8 instructions take. `pairs_fit` promises that the products of bytes 0 and 1,
     and of bytes 2 and 3, always add up within int16, which allows a faster instruction on AVX2. With
     `pairs_fit=2` they also do across two words. With `packed=2`, each element is two int16 in an int32.
     """
     a, b = as_tile(input), as_tile(other)
-    if len(a.shape) == len(b.shape) == 3 and a.shape[0] == b.shape[0]:
+    if len(a.shape) == len(b.shape) >= 3 and a.shape[:-2] == b.shape[:-2]:
         parts = [(a[at], b[at], None if acc is None else acc[at]) for at in builtins.range(a.shape[0])]
         return concatenate([dot(*x, out_dtype=out_dtype, packed=packed, pairs_fit=pairs_fit)[None] for x in parts], 0)
     if len(a.shape) != 2 or len(b.shape) != 2:

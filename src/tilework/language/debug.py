@@ -71,5 +71,10 @@ def assume(cond: Any) -> None:
     """Triton's hint that `cond` holds. It is ignored."""
 
 
+def condition(arg1: T, disable_licm: bool = False) -> T:
+    """Triton's wrapper for the condition of a `while`, which returns it unchanged."""
+    return arg1
+
+
 def debug_barrier() -> None:
     """Do nothing. Triton needs this barrier, but here a program's loads and stores always take effect in order."""

@@ -47,10 +47,18 @@ def randint(seed: Operand, offset: Operand, n_rounds: int = _ROUNDS) -> Tile:
     return randint4x(seed, offset, n_rounds)[0]
 
 
+def uint_to_uniform_float(x: Tile) -> Tile:
+    """Convert random 32- or 64-bit words to float32, uniform in [0, 1)."""
+    if not dtypes.is_integer(x.dtype) or x.dtype.itemsize < 4:
+        raise CompileError(f"uint_to_uniform_float takes 32- and 64-bit integers, not {x.dtype}")
+    bits = 8 * x.dtype.itemsize
+    signed = x.to(dtypes.int32 if bits == 32 else dtypes.int64)
+    return (signed ^ signed >> bits - 1) * (_BELOW_ONE * 2.0 ** (32 - bits))
+
+
 def rand4x(seed: Operand, offsets: Operand, n_rounds: int = _ROUNDS) -> tuple[Tile, ...]:
     """Four independent random float32 for each offset, uniform in [0, 1)."""
-    signed = [word.to(dtypes.int32) for word in randint4x(seed, offsets, n_rounds)]
-    return tuple((x ^ x >> 31) * _BELOW_ONE for x in signed)
+    return tuple(map(uint_to_uniform_float, randint4x(seed, offsets, n_rounds)))
 
 
 def rand(seed: Operand, offset: Operand, n_rounds: int = _ROUNDS) -> Tile:
