@@ -160,6 +160,35 @@ def test_an_operand_that_the_loop_writes_is_not_read_ahead(gpu):
     assert ("tw_wait_for_copies<1>" in source) == (gpu.kind == "cuda")
 
 
+@tw.jit
+def gram_of_two(first, second, out, count):
+    """Both operands of the dot are the result of one branch."""
+    acc = tl.zeros([16, 16], tl.int64 if second.dtype == tl.int64 else tl.float32)
+    for at in range(count):
+        if at < 2:
+            block = first.load([0, at * 16], [16, 16]).to(second.dtype)
+        else:
+            block = second.load([0, (at - 2) * 16], [16, 16])
+        acc = tl.dot(block, tl.trans(block), acc)
+    out.store([0, 0], acc)
+
+
+def test_a_branch_may_choose_both_operands(gpu):
+    first, second = whole_numbers(np.float16, 16, 32), whole_numbers(np.float16, 16, 48)
+    gram_of_two[(1,)](first, second, out := np.zeros((16, 16), np.float32), 5)
+    joined = np.hstack([first, second]).astype(float)
+    np.testing.assert_array_equal(out, joined @ joined.T)
+
+
+def test_a_narrow_side_of_a_branch_does_not_truncate_the_other(open_gpu):
+    open_gpu("cuda:1")
+    first, second = whole_numbers(np.int8, 16, 32), whole_numbers(np.int64, 16, 48)
+    second[0] <<= 33
+    gram_of_two[(1,)](first, second, out := np.zeros((16, 16), np.int64), 5)
+    joined = np.hstack([first, second])
+    np.testing.assert_array_equal(out, joined @ joined.T)
+
+
 def test_a_users_flash_attention_keeps_its_scores_in_registers(open_gpu):
     @tw.jit
     def attend(q, k, v, out, length):

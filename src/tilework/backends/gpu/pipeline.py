@@ -171,8 +171,11 @@ class Pipeline:
         tiles, writer, loop = self._tiles, self._tiles.writer, self._loop
         index = self._own[loop.index].name
         remains = writer.variable("const bool", f"{index} {'<' if loop.step > 0 else '>'} {tiles.scalar(loop.stop)}")
+        # Registers take the whole type, since one side of a branch may be known to fit in 32 bits and the other not.
         waiting = {
-            copy.operand: tiles.declare(copy.sides[0], copy.layout) for copy in self.copies if not copy.is_asynchronous
+            copy.operand: tiles.declare(ir.Variable(copy.sides[0].type), copy.layout)
+            for copy in self.copies
+            if not copy.is_asynchronous
         }
         outer, tiles.held = tiles.held, tiles.held | self._own
         with writer.block(f"if ({remains})"):
@@ -217,9 +220,11 @@ class Pipeline:
             return start(copy.sides[0])
         headers = f"if ({tiles.scalar(copy.branch.condition)})", "else"
         for header, block, value in zip(headers, copy.branch.blocks, copy.sides, strict=True):
+            outer, tiles.held = tiles.held, dict(tiles.held)  # a side's scalars end with its scope in C
             with writer.block(header):
                 self._compute_scalars(block)
                 start(value)
+            tiles.held = outer
         return None
 
 
