@@ -10,6 +10,7 @@ from onnx import TensorProto, helper
 
 import tilework as tw
 from ml_models import Branch, listed, model_of, node
+from tilework.cli.tensors.feeds import InputRequest
 
 
 @pytest.fixture(autouse=True)
@@ -50,3 +51,32 @@ def test_a_recorded_map_can_be_run_again(given, row, succeeds, monkeypatch):
     (request,) = Path("recorded").glob("*/requests/0.npz")
     succeeds("run", "tree.onnx", request, "--save", "y.npz")
     assert np.load("y.npz")["row"].tolist() == row
+
+
+def save_vectorizer(key_type, **vocabulary):
+    kind = helper.make_map_type_proto(key_type, helper.make_tensor_type_proto(TensorProto.FLOAT, []))
+    onnx.save(model_of(node("DictVectorizer", **vocabulary), x=kind), "keys.onnx")
+
+
+@pytest.mark.parametrize(
+    ("key_type", "vocabulary", "row"),
+    [
+        (TensorProto.STRING, {"string_vocabulary": ["7", "007", "-2"]}, [0, 1, 2]),
+        (TensorProto.INT64, {"int64_vocabulary": [7, 0, -2]}, [1, 0, 2]),
+    ],
+)
+def test_keys_of_digits_have_the_type_that_the_model_declares(key_type, vocabulary, row, succeeds):
+    save_vectorizer(key_type, **vocabulary)
+    Path("x.json").write_text('{"x.007": 1, "x.-2": 2}')
+    succeeds("run", "keys.onnx", "x.json", "--save", "y.npy")
+    assert np.load("y.npy").tolist() == [row]
+    (declared,) = json.loads(succeeds("inspect", "keys.onnx", "x.json", "--json").stdout)["inputs"]
+    assert declared["key_dtype"] == TensorProto.DataType.Name(key_type).lower()
+
+
+@pytest.mark.parametrize(("other", "message"), [("07", "the key 7 of input 'x' more than once"), ("a", "the key 'a'")])
+def test_integer_keys_must_be_distinct_integers(other, message):
+    save_vectorizer(TensorProto.INT64, int64_vocabulary=[7])
+    Path("x.json").write_text(json.dumps({"x.7": 1, f"x.{other}": 2}))
+    with pytest.raises(tw.InputError, match=message):
+        InputRequest.parse(["x.json"]).feeds(tw.compile("keys.onnx").inputs)

@@ -61,7 +61,8 @@ def inspect_model(
 
 
 def _declared(info: TensorInfo) -> dict[str, Any]:
-    return asdict(info) | {"dtype": info.dtype and ("string" if info.dtype.kind == "O" else info.dtype.name)}
+    types = {"dtype": info.dtype, "key_dtype": info.key_dtype}
+    return asdict(info) | {field: x and ("string" if x.kind == "O" else x.name) for field, x in types.items()}
 
 
 def _print_report(report: dict[str, Any]) -> None:

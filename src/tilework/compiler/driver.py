@@ -77,6 +77,7 @@ def _declared(x: Declaration) -> Declared:
         None if x.shape is None else list(x.shape),
         x.kind,
         x.optional,
+        None if x.key_dtype is None else x.key_dtype.name,
     )
 
 

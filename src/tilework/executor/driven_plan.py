@@ -65,7 +65,7 @@ class _PausedRun(HostSide):
 
     def run(self, dimensions: Mapping[str, int], inputs: Sequence[Any]) -> list[Any]:
         plan, tensors, taken = self.plan, {}, set[int]()
-        for (slot, dtype), (_, _, shape, _, _), x in zip(plan.arguments, plan.inputs, inputs, strict=True):
+        for (slot, dtype), (_, _, shape, *_), x in zip(plan.arguments, plan.inputs, inputs, strict=True):
             if dtype is None:
                 self.host_values[slot] = borrowed(x)
             else:  # a scalar may have been given axes of size 1

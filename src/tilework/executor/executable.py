@@ -178,6 +178,6 @@ class BlockExecutable(Executable):
 
 
 def _info(declared: Declared) -> TensorInfo:
-    name, dtype, shape, kind, optional = declared
+    name, dtype, shape, kind, optional, keys = declared
     element, axes = dtype_named(dtype) if dtype else None, None if shape is None else tuple(shape)
-    return TensorInfo(name, element, axes, cast(Kind, kind), optional)
+    return TensorInfo(name, element, axes, cast(Kind, kind), optional, dtype_named(keys) if keys else None)

@@ -25,6 +25,7 @@ class TensorInfo:
     shape: tuple[int | str, ...] | None
     kind: Kind = "tensor"
     optional: bool = False
+    key_dtype: Any = None  # of a map's keys
 
 
 def nearest_hint(name: object, names: Sequence[str]) -> str:

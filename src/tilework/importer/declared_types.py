@@ -23,6 +23,7 @@ class Declaration(NamedTuple):
     shape: tuple[int | str, ...] | None
     kind: Kind = "tensor"
     optional: bool = False
+    key_dtype: DType | None = None  # of a map's keys
 
     @property
     def is_plain(self) -> bool:
@@ -40,7 +41,8 @@ def declaration(info: onnx.ValueInfoProto) -> Declaration:
         values = inner.map_type.value_type
         require(values.HasField("tensor_type"), "the values of a map must be numbers or strings")
         kind: Kind = "sequence of maps" if is_sequence else "map"
-        return Declaration(info.name, element_type(values.tensor_type.elem_type), None, kind, optional)
+        keys = element_type(inner.map_type.key_type) if inner.map_type.key_type else None
+        return Declaration(info.name, element_type(values.tensor_type.elem_type), None, kind, optional, keys)
     require(inner.WhichOneof("value") in ("tensor_type", None), "only tensors, maps and their sequences are supported")
     shape = tuple(_declared_size(dim, f"{info.name}.{axis}") for axis, dim in enumerate(inner.tensor_type.shape.dim))
     dtype = element_type(inner.tensor_type.elem_type) if inner.tensor_type.elem_type else None

@@ -99,7 +99,7 @@ class Site(NamedTuple):
     values: dict[str, Operand]
 
 
-Declared = tuple[str, str | None, list[int | str] | None, str, bool]  # the fields of a `TensorInfo`
+Declared = tuple[str, str | None, list[int | str] | None, str, bool, str | None]  # the fields of a `TensorInfo`
 
 
 @dataclass(frozen=True)
@@ -134,7 +134,7 @@ class Plan:
     def of_block(block: Block) -> "Plan":
         """The plan of a model that is one block. It misses, at no site, if the sizes fail a shape guard."""
         inputs, outputs = (
-            [(name, dtype, shape, "tensor", False) for name, dtype, shape in side]
+            [(name, dtype, shape, "tensor", False, None) for name, dtype, shape in side]
             for side in (block.inputs, block.outputs)
         )
         names = list(dict.fromkeys(size for _, _, shape in block.inputs for size in shape if isinstance(size, str)))

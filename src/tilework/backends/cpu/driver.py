@@ -63,7 +63,7 @@ class CpuDriver(Driver):
         self.result_places = {name: (at, dtype_named(dtype)) for at, (name, dtype) in enumerate(tensors)}
         self.takes_feeds = all(x.dtype not in (None, dtypes.string.name) for x in (*plan.arguments, *plan.results))
         # The checks are those of the declarations, so they must describe the tensors that the instructions take.
-        for (_, dtype, shape, _, _), x in zip(plan.inputs, plan.arguments, strict=True):
+        for (_, dtype, shape, *_), x in zip(plan.inputs, plan.arguments, strict=True):
             self.takes_feeds &= shape is not None and dtype == x.dtype
 
     def context(self, quiet_bytes: int) -> DriverContext:

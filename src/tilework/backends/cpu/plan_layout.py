@@ -41,7 +41,7 @@ class PlanLayout:
         self._register_count = plan.registers
         self.is_one_block = [each.op for each in plan.code] == [Op.CALL, Op.JUMP, Op.MISS]
         rows = [self._block(each) for each in blocks]
-        shapes = [shape or () for _, _, shape, _, _ in plan.inputs]
+        shapes = [shape or () for _, _, shape, *_ in plan.inputs]
         inputs = [self._input(x.slot, shape) for x, shape in zip(plan.arguments, shapes, strict=True)]
         self.table = PlanTable(
             code=self._words(plan.code),

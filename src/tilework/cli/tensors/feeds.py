@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -17,6 +18,7 @@ from tilework.cli.tensors.json_tensors import JsonTensor
 from tilework.cli.tensors.readers import UNNAMED, Contents, Stored, read_tensors
 from tilework.cli.tensors.seeded import choose_dimensions, seeded_inputs
 from tilework.cli.terminal import note
+from tilework.core import dtypes
 from tilework.core.dtypes import DType
 from tilework.core.errors import CompileError, InputError, TileworkError
 from tilework.core.symbolic import MAX_DIMENSION
@@ -163,8 +165,7 @@ def _by_input(file: InputFile, inputs: dict[str, TensorInfo]) -> dict[str, Store
             del rest[name]
             maps[name] = {}
         elif keys := [x[len(name) + 1 :] for x in rest if x.startswith(f"{name}.") and x not in inputs]:
-            are_integers = all(key.removeprefix("-").isdecimal() for key in keys)
-            maps[name] = {int(key) if are_integers else key: rest.pop(f"{name}.{key}") for key in keys}
+            maps[name] = _keyed({key: rest.pop(f"{name}.{key}") for key in keys}, inputs[name], file.path)
     for name in (name for name, info in inputs.items() if info.kind == "sequence" and file.name in (None, name)):
         if getattr(rest.get(name), "shape", None) == (0,):
             del rest[name]
@@ -174,6 +175,20 @@ def _by_input(file: InputFile, inputs: dict[str, TensorInfo]) -> dict[str, Store
     if not sequences and not maps:
         return {**file.tensors_for(list(inputs))}
     return {**sequences, **maps, **(rest if file.name is None else {})}
+
+
+def _keyed(items: Contents, info: TensorInfo, path: Path) -> dict[Any, Stored]:
+    """A map whose keys, which a file holds as text, have the type that the model declares."""
+    if info.key_dtype is None or not dtypes.is_integer(info.key_dtype):
+        return items
+    by_number: dict[int, Stored] = {}
+    for key, value in items.items():
+        if not re.fullmatch(r"[-+]?[0-9]+", key):
+            raise InputError(f"the keys of input {info.name!r} are integers, but {path} has the key {key!r}")
+        if int(key) in by_number:
+            raise InputError(f"{path} has the key {int(key)} of input {info.name!r} more than once")
+        by_number[int(key)] = value
+    return by_number
 
 
 def _as_array(tensor: Stored, info: TensorInfo, path: Path) -> np.ndarray:
