@@ -110,6 +110,14 @@ def test_two_classes_with_one_score(transform):
     check(svc(2, **options), x=X)
 
 
+def test_a_linear_classifier_with_one_score_gives_only_its_own_labels():
+    line = {"outputs": "label y", "coefficients": numbers(3), "intercepts": [0.1]}
+    label, _ = evaluated(node("LinearClassifier", classlabels_ints=[7], **line), x=X)
+    assert label.tolist() == [7] * len(X)
+    with pytest.raises(tw.ModelError, match="3 labels for 1 score"):
+        evaluated(node("LinearClassifier", classlabels_ints=[7, 8, 9], **line), x=X)
+
+
 @pytest.mark.parametrize("aggregate", ["SUM", "AVERAGE", "MIN", "MAX"])
 def test_base_values_are_added_after_the_trees_are_combined(aggregate):
     options = {"aggregate_function": aggregate, "base_values": [1.0, 2.0, 3.0]}
@@ -252,6 +260,25 @@ def test_numeric_features():
         *(node("Normalizer", "a", norm, norm=norm) for norm in ("MAX", "L1", "L2")),
     ]
     check(nodes, compiled=True, x=np.append(holes, np.zeros((1, 3), np.float32), 0), n=(2 * X).astype(np.int64))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_missing_value_that_is_cast_to_an_integer_is_no_category(dtype):
+    feeds = {"x": np.array([[0], [np.nan], [1.5], [-0.0], [np.inf]], dtype), "words": np.array(["a"], object)}
+    nodes = [
+        node("Cast", "x", "whole", "", to=TensorProto.INT64),
+        node("OneHotEncoder", "words", "on_host", cats_strings=["a"]),  # must not part the cast from its readers
+        node("OneHotEncoder", "whole", "hot", cats_int64s=[0, 1]),
+        node("OneHotEncoder", "x", "direct", cats_int64s=[0, 1]),
+        node("Flatten", "whole", "flat", "", axis=0),
+        node("LabelEncoder", "flat", "codes", keys_int64s=[0, 1], values_int64s=[5, 6]),
+    ]
+    found = tw.compile(model_of(nodes, **feeds)).run(feeds)
+    assert found["hot"][:, 0].tolist() == found["direct"][:, 0].tolist() == [[1, 0], [0, 0], [0, 1], [1, 0], [0, 0]]
+    assert found["codes"].tolist() == [[5, -1, 6, 5, -1]]
+    strict = tw.compile(model_of([*nodes[:2], node("OneHotEncoder", "whole", cats_int64s=[0], zeros=0)], **feeds))
+    with pytest.raises(tw.InputError, match="unknown category"):
+        strict.run({**feeds, "x": feeds["x"][:2]})
 
 
 def test_binarizer_compares_integers_exactly():

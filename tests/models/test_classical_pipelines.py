@@ -122,6 +122,12 @@ def test_a_table_with_imputers_and_encoders():
     assert_predicts_alike(fitted, skl2onnx.convert_sklearn(fitted, initial_types=types), table, feeds)
 
 
+def test_a_missing_number_is_an_unknown_category():
+    x = np.float32([[0, 2], [1, 0], [2, 1], [np.nan, 0], [5, np.nan]])
+    fitted = preprocessing.OneHotEncoder(handle_unknown="ignore", sparse_output=False).fit(x[:3])
+    assert_predicts_alike(fitted, skl2onnx.to_onnx(fitted, x[:1]), x, {"X": x})
+
+
 @pytest.mark.parametrize("vectorizer", [text.CountVectorizer(), text.TfidfVectorizer(ngram_range=(1, 2))])
 def test_text_features(vectorizer):
     random = np.random.default_rng(2)

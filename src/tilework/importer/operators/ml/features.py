@@ -9,6 +9,7 @@ import numpy as np
 from tilework.core import dtypes, symbolic
 from tilework.core.errors import require, supported
 from tilework.executor.host.ml import label_table
+from tilework.graph import nodes
 from tilework.graph.builder import Tensor, concatenate, constant, iota, where
 from tilework.importer.operators.indexing import checked_range
 from tilework.importer.operators.ml.keys import positions_in
@@ -85,13 +86,25 @@ def join_features(*parts: Tensor, inputdimensions: Sequence[int]) -> Tensor:
     return concatenate([x.window(1, 0, width) for x, width in zip(rows, inputdimensions, strict=True)], 1)
 
 
+def _category_places(table: np.ndarray, x: Tensor) -> Tensor:
+    """`positions_in`, except that an integer that was cast from NaN is in no table.
+
+    skl2onnx casts float features to integers before it encodes them. That makes a missing value 0, which is usually a
+    category. The specification leaves that cast undefined, and the model's meaning is an unknown category.
+    """
+    places, source = positions_in(table, x.cast(table.dtype)), x.node
+    while isinstance(source, nodes.Cast | nodes.Reshape) and dtypes.is_integer(source.dtype):
+        source = source.x
+    if dtypes.is_integer(x.dtype) and dtypes.is_float(source.dtype):
+        return where(Tensor(source).is_nan().reshape(x.shape), len(table), places)
+    return places
+
+
 @operator("OneHotEncoder", domain=ML)
 def one_hot(x: Tensor, *, cats_int64s: Sequence[int], zeros: int = 1) -> Tensor:
     count = len(cats_int64s)
     require(count > 0, "it has no categories")
-    places = positions_in(np.array(cats_int64s, np.int64), x.cast(dtypes.int64))
-    if dtypes.is_float(x.dtype):
-        places = where(x.is_nan(), count, places)  # the cast has made it 0, which may be a category
+    places = _category_places(np.array(cats_int64s, np.int64), x.cast(dtypes.int64))
     places = places.cast(dtypes.int64) if zeros else checked_range(places, count - 1, "position of an unknown category")
     return places.unsqueeze(-1).equal(iota(count)).cast(dtypes.float32)
 
@@ -102,4 +115,4 @@ def label_encoder(x: Tensor, **table: Any) -> Tensor:
     keys, values = label_table(**table)
     require(keys.dtype.kind == x.dtype.kind, f"its keys are {keys.dtype}, but its input is {x.dtype}")
     common = np.result_type(keys.dtype, x.dtype, np.int32 if dtypes.is_integer(x.dtype) else np.float32)
-    return constant(values).take(positions_in(keys.astype(common), x.cast(common)), 0)
+    return constant(values).take(_category_places(keys.astype(common), x), 0)

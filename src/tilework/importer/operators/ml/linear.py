@@ -42,7 +42,7 @@ def linear_classifier(
     raw = _linear(x, coefficients, intercepts, count)
     if count == 1 and len(labels) == 2:
         return scores.labelled(raw > 0, labels, scores.both_classes(raw, post_transform, is_probability=True))
-    if count == 1:
+    if count == 1 and not labels:
         return scores.labelled(raw > 0, (0, 1), scores.transformed(raw, post_transform))
-    require(len(labels) == count, f"it has {len(labels)} labels for {count} scores")
+    require(len(labels) == count, f"it has {len(labels)} labels for {count} score(s)")
     return scores.labelled(scores.best_class(raw), labels, scores.transformed(raw, post_transform))
