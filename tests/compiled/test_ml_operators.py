@@ -110,6 +110,26 @@ def test_two_classes_with_one_score(transform):
     check(svc(2, **options), x=X)
 
 
+@pytest.mark.parametrize(("classes", "dtype"), [(3, np.float32), (2, np.float32), (2, np.float64)])
+@pytest.mark.parametrize("count", [10, 100])
+def test_a_forest_gives_a_tied_vote_to_the_first_class(classes, dtype, count):
+    x = np.random.default_rng(0).integers(classes, size=(300, count))  # the vote of each tree
+
+    def leaf(winner):
+        return {0: (winner == 1) / count} if classes == 2 else {winner: 1 / count}
+
+    trees = [
+        Branch(at, "LT", 1.0, False, leaf(0), Branch(at, "LT", 2.0, False, leaf(1), leaf(2))) for at in range(count)
+    ]
+    feeds = {"x": x.astype(dtype)}
+    model = model_of(tree_classifier(trees, classlabels_int64s=list(range(classes))), **feeds)
+    label, y = tw.compile(model).run(feeds).values()
+    votes = (x[:, :, None] == np.arange(classes)).sum(1)
+    assert ((votes == votes.max(1, keepdims=True)).sum(1) > 1).any()
+    assert label.tolist() == votes.argmax(1).tolist()
+    np.testing.assert_allclose(y, votes / count, atol=1e-7)
+
+
 def test_a_linear_classifier_with_one_score_gives_only_its_own_labels():
     line = {"outputs": "label y", "coefficients": numbers(3), "intercepts": [0.1]}
     label, _ = evaluated(node("LinearClassifier", classlabels_ints=[7], **line), x=X)

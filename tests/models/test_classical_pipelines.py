@@ -90,6 +90,14 @@ def test_scikit_learn(name):
     assert_predicts_alike(fitted, skl2onnx.to_onnx(fitted, X[:1]), X, {"X": X})
 
 
+@pytest.mark.parametrize("classes", [2, 3])
+def test_a_random_forest_breaks_ties_as_scikit_learn_does(classes):
+    fitted = ensemble.RandomForestClassifier(random_state=0).fit(X[:60], np.arange(60) % classes)
+    best = np.sort(fitted.predict_proba(X), 1)
+    assert (best[:, -1] == best[:, -2]).any()
+    assert_predicts_alike(fitted, skl2onnx.to_onnx(fitted, X[:1]), X, {"X": X})
+
+
 def test_lightgbm_in_float64():
     x = X.astype(np.float64) / 3
     fitted = lightgbm.LGBMRegressor(n_estimators=20, verbose=-1, n_jobs=1).fit(x, TARGETS["real"])

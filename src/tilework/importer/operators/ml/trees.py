@@ -1,6 +1,7 @@
 """Tree ensembles: reads and checks the two forms in which ONNX lists trees."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -187,6 +188,18 @@ def tree_regressor(
     return scores.transformed(raw, post_transform).cast(dtypes.float32)
 
 
+def _class_scores(forest: Forest, x: Tensor, classes: int) -> Tensor:
+    """Sum each class's weights, so that classes with equally many votes have equal scores.
+
+    A pure leaf of a random forest of `n` trees weighs `1 / n`, and a sum of those rounds differently in each order.
+    That would break ties at random, and they are common. So such votes are counted as ones, and divided afterwards.
+    """
+    trees, vote = len(forest.roots), forest.weights.max(initial=0)
+    if (forest.weights >= 0).all() and vote in (1 / trees, np.float32(1 / trees)):
+        return predict(replace(forest, weights=forest.weights / vote), scores.as_rows(x), classes, "AVERAGE")
+    return predict(forest, scores.as_rows(x), classes, "SUM")
+
+
 @operator("TreeEnsembleClassifier", domain=ML, forwards_to=_listed_forest)
 def tree_classifier(
     x: Tensor,
@@ -211,9 +224,9 @@ def tree_classifier(
     is_probability = post_transform != "LOGISTIC" and not (weights < 0).any()
     boundary = 0.5 if is_probability else 0
     if len(labels) == 2 and voted == [0]:
-        score = _plus_base(predict(forest, scores.as_rows(x), 1, "SUM"), base[:1])
+        score = _plus_base(_class_scores(forest, x, 1), base[:1])
         return scores.labelled(score > boundary, labels, scores.both_classes(score, post_transform, is_probability))
-    raw = predict(forest, scores.as_rows(x), len(labels), "SUM")
+    raw = _class_scores(forest, x, len(labels))
     raw = _plus_base(raw, np.pad(base, (0, len(labels) - len(base))) if len(base) else base)
     classes = raw.at(1, 1) > boundary if len(labels) == 2 and voted == [1] else scores.best_class(raw)
     return scores.labelled(classes, labels, scores.transformed(raw, post_transform))
