@@ -35,6 +35,13 @@ def test_run_reads_a_map_and_saves_one_array_for_each_key(succeeds):
     assert (found["row"], found["label"], found["p.no"], found["p.yes"]) == ([[1.5, 3]], ["yes"], [0.25], [0.75])
 
 
+@pytest.mark.parametrize(("given", "row"), [({"age": 3, "height": 1.5}, [[1.5, 3]]), ({}, [[0, 0]])])
+def test_a_map_may_be_a_json_object(given, row, succeeds):
+    Path("x.json").write_text(json.dumps({"x": given}))
+    succeeds("run", "tree.onnx", "x.json", "--save", "y.npz")
+    assert np.load("y.npz")["row"].tolist() == row
+
+
 def test_inspect_and_verify(succeeds):
     report = succeeds("inspect", "tree.onnx", "x.json").stdout
     assert "x: map of float32" in report

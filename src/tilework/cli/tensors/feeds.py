@@ -157,13 +157,16 @@ def _match_files(files: list[InputFile], inputs: dict[str, TensorInfo]) -> dict[
 def _by_input(file: InputFile, inputs: dict[str, TensorInfo]) -> dict[str, Stored | list[Stored] | dict[Any, Stored]]:
     """A file's tensors by input, with `x.0`, `x.1` and so on as the sequence `x`, and each `x.KEY` as the map `x`.
 
-    An empty `x` is an empty sequence or map.
+    An empty `x` is an empty sequence or map. In JSON, an object `x` is a map too.
     """
     rest, sequences, maps = dict(file.contents), dict[str, list[Stored]](), dict[str, dict[Any, Stored]]()
     for name in (name for name, info in inputs.items() if info.kind == "map" and file.name in (None, name)):
         if getattr(rest.get(name), "shape", None) == (0,):
             del rest[name]
             maps[name] = {}
+        elif isinstance(whole := rest.get(name), JsonTensor) and isinstance(whole.values, dict):
+            del rest[name]
+            maps[name] = _keyed({key: JsonTensor(x) for key, x in whole.values.items()}, inputs[name], file.path)
         elif keys := [x[len(name) + 1 :] for x in rest if x.startswith(f"{name}.") and x not in inputs]:
             maps[name] = _keyed({key: rest.pop(f"{name}.{key}") for key in keys}, inputs[name], file.path)
     for name in (name for name, info in inputs.items() if info.kind == "sequence" and file.name in (None, name)):
