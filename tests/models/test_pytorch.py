@@ -267,8 +267,86 @@ def test_attention_with_shared_heads_and_a_query_that_sees_no_key():
     assert_close(compiled(function)(x, mask), function(x, mask))
 
 
+class Function(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+def through_tilework_compile(function):
+    return lambda x: [*map(torch.from_numpy, tw.compile(Function(function).eval(), example=x).run({"x": x}).values())]
+
+
+both_ways = pytest.mark.parametrize("fast", [compiled, through_tilework_compile])
+
+
+@both_ways
+def test_constants_near_zero_and_one_are_kept(fast):
+    def function(x):
+        return [x / (x.abs() + 1e-8), (x + 1e-12).log(), x - 1e-9, x * 1.000005, x / 0.999995]
+
+    x = torch.tensor([0.0, 1e-9, 2.0])
+    torch.testing.assert_close(fast(function)(x), function(x), rtol=1e-6, atol=0)
+
+
+@both_ways
+def test_arithmetic_is_pytorchs_at_the_edges(fast):
+    def function(x):
+        y, products = x[:, None], torch.ones(1, len(x), 2)
+        return [
+            *(each(x) for each in (torch.log1p, torch.expm1, torch.sign, torch.signbit, functional.logsigmoid)),
+            *(each(x, y) for each in (torch.atan2, torch.logaddexp, torch.logaddexp2, torch.xlogy, torch.copysign)),
+            *(x % y, x % 0.1, 7 % x, x // y, x // 0.1, torch.div(x, 0.1, rounding_mode="floor")),
+            torch.logcumsumexp(x[3:], 0),
+            torch.addmm(x, products[0], products[0].T, beta=0, alpha=2),
+            torch.baddbmm(x, products, products.mT, beta=0),
+        ]
+
+    x = torch.tensor([torch.nan, torch.inf, -torch.inf, -200, -3, -0.0, 0, 1e-9, -1e-5, 0.5, 1, 200])
+    torch.testing.assert_close(fast(function)(x), function(x), rtol=1e-5, atol=1e-30, equal_nan=True)
+
+
+@both_ways
+def test_integers_are_divided_exactly(fast):
+    def function(x):
+        pairs = [(x, x[:, None]), (x, 2)]
+        return [x % 3, x // -3, *(torch.div(*pair, rounding_mode=way) for pair in pairs for way in ("floor", "trunc"))]
+
+    x = torch.tensor([2**24 + 3, -(2**40) - 1, 2**62 + 1, -7, 2])
+    torch.testing.assert_close(fast(function)(x), function(x), rtol=0, atol=0)
+
+
+@both_ways
+def test_a_scatter_takes_means(fast):
+    def function(x):
+        index = torch.tensor([[0, 1, 1], [0, 1, 2]])
+        ways = [(x, "mean"), (x.long(), "mean"), (x, "amax")]
+        return [y.scatter_reduce(0, index, -y, way, include_self=own) for y, way in ways for own in (True, False)]
+
+    x = torch.randn(3, 4) * 10
+    assert_close(fast(function)(x), function(x))
+
+
+def test_draws_follow_their_weights_and_repeat_only_with_replacement():
+    weights = torch.tensor([0.1, 0.6, 0.0, 0.3]).repeat(4000, 1)
+    distinct, repeated, one = compiled(lambda x: (x.multinomial(3), x.multinomial(3, True), x[0].multinomial(1)))(
+        weights
+    )
+    assert (distinct.sort().values == torch.tensor([0, 1, 3])).all()
+    assert one.shape == (1,)
+    for drawn in (distinct[:, 0], repeated[:, 2]):
+        torch.testing.assert_close(drawn.bincount() / len(drawn), weights[0], rtol=0, atol=0.05)
+
+
 def test_arguments_that_the_exporter_ignores_are_refused():
     x = torch.randn(1, 1, 7, 7)
+    with pytest.raises(tw.ModelError, match="label_smoothing"):
+        through_tilework_compile(lambda x: functional.cross_entropy(x, x.argmax(1), label_smoothing=0.1))(x[0, 0])
+    with pytest.raises(tw.ModelError, match="attention's scale"):
+        through_tilework_compile(lambda x: functional.scaled_dot_product_attention(x, x, x, scale=-1.0))(x)
     with pytest.raises(tw.ModelError, match="divisor_override"):
         tw.compile(nn.AvgPool2d(2, divisor_override=3).eval(), example=x)
     with pytest.raises(BackendCompilerFailed, match=r"scale_factor=0\.5"):

@@ -64,7 +64,12 @@ def to_onnx(model: Any, subject: str, **options: Any) -> Any:
         raise TileworkError("PyTorch needs onnxscript to export a model\nhint: pip install 'tilework[torch]'")
     try:
         with logged_compile(subject, "PyTorch's models go through ONNX", "exported"), _quiet_exporter(), lazy_imports():
-            return torch.onnx.export(model, dynamo=True, verbose=False, **options)
+            from tilework.api.torch_translations import TRANSLATIONS
+
+            options |= {"custom_translation_table": TRANSLATIONS, "optimize": False}
+            program: Any = torch.onnx.export(model, dynamo=True, verbose=False, **options)
+            _simplify(program.model)
+            return program
     except Exception as error:  # it runs the user's `forward`, which may raise anything
         raise_if_out_of_memory(error)
         cause: BaseException = error
@@ -72,6 +77,22 @@ def to_onnx(model: Any, subject: str, **options: Any) -> Any:
             cause = cause.__cause__
         reason = str(cause).strip().partition("\n")[0]
         raise ModelError(f"PyTorch cannot export {subject} to ONNX: {type(cause).__name__}: {reason}") from error
+
+
+def _simplify(model: Any) -> None:
+    """Run the exporter's optimizer without its rewrite rules, which change results.
+
+    They match constants only approximately, so they drop the epsilon from `x / (norm + 1e-8)`.
+    """
+    from onnxscript import ir, optimizer
+
+    passes = ir.passes.common
+    optimizer.inline(model)
+    for _ in range(2):  # a round's folding shows the next one more shapes
+        optimizer.fold_constants(model, onnx_shape_inference=True)
+        optimizer.remove_unused_nodes(model)
+    for each in (passes.RemoveUnusedOpsetsPass, passes.OutputFixPass, passes.NameFixPass):
+        each()(model)
 
 
 @contextmanager

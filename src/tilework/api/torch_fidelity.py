@@ -11,7 +11,10 @@ from tilework.core.errors import ModelError
 from tilework.importer.node_names import every_graph
 
 _ORIGIN = "pkg.torch.onnx.fx_node"  # the key under which an ONNX node names the operator that it came from
-_IGNORED_ARGUMENTS = {"avg_pool2d": "divisor_override", "avg_pool3d": "divisor_override"}
+# By operator, an argument that has no effect on the exporter, and what to do about it.
+_IGNORED_ARGUMENTS = dict.fromkeys(("avg_pool2d", "avg_pool3d"), ("divisor_override", "scale the average instead"))
+_IGNORED_ARGUMENTS["cross_entropy_loss"] = "label_smoothing", "compute the loss from log_softmax instead"
+_IGNORED_ARGUMENTS["allclose"] = "equal_nan", "use isclose instead"
 _INTERPOLATIONS = {"upsample_linear1d", "upsample_bilinear2d", "upsample_bicubic2d", "upsample_trilinear3d"}
 _INTERPOLATIONS |= {"_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa"}
 
@@ -42,8 +45,11 @@ def _refuse_state(signature: Any) -> None:
 def _refuse_ignored_arguments(node: Any) -> None:
     name, parameters = node.target.overloadpacket.__name__, (each.name for each in node.target._schema.arguments)
     given = dict(zip(parameters, node.args, strict=False)) | node.kwargs
-    if given.get(ignored := _IGNORED_ARGUMENTS.get(name)) is not None:
-        raise ModelError(f"PyTorch's exporter ignores the {ignored} of {name}\nhint: scale the average instead")
+    ignored, hint = _IGNORED_ARGUMENTS.get(name, ("", ""))
+    if given.get(ignored):
+        raise ModelError(f"PyTorch's exporter ignores the {ignored} of {name}\nhint: {hint}")
+    if "scaled_dot_product" in name and isinstance(scale := given.get("scale"), int | float) and scale < 0:
+        raise ModelError("PyTorch's exporter takes the root of attention's scale\nhint: negate it and the query")
     if name in _INTERPOLATIONS and not given["align_corners"]:
         # The exporter goes by the ratio of the sizes, which is not the scale once a size has been rounded down.
         scales = [scale for parameter, scale in given.items() if parameter.startswith("scales")]
