@@ -121,3 +121,10 @@ def test_nearest_resize_at_ties(rounding, transform):
     options = f'nearest_mode = "{rounding}", coordinate_transformation_mode = "{transform}"'
     x = np.arange(96, dtype=np.float32).reshape(4, 6, 4)
     assert_agrees(f'y = Resize<{options}>(x, "", s)', {"x": x}, peer=by_reference, s=f32([2, 0.5, 1.5]))
+
+
+def test_the_remainder_of_a_negative_size_takes_the_divisors_sign():
+    body = "s = Shape(x) k = Constant<value = int64 {4}>() d = Sub(k, s) r = Mod(d, k) y = ConstantOfShape(r)"
+    model = compiled(body, {"x": (np.float32, "n, m")})
+    for shape in [(1, 6), (7, 2), (8, 13)]:
+        assert model.run({"x": np.zeros(shape, np.float32)})["y"].shape == tuple((4 - size) % 4 for size in shape)

@@ -149,6 +149,18 @@ def test_a_branch_on_a_size_and_integer_arguments_are_followed():
         assert_close(fast(x, start), function(x, start))
 
 
+def test_dynamic_integers_are_divided_as_in_python(built):
+    def function(x, n):
+        padded = functional.pad(x, (0, -(-len(x) // 4) * 4 - len(x)))
+        return padded, x[: len(x) // 2], x * (n // 2), x * (100 // n), (3 - len(x)) // 2
+
+    fast = compiled(function, dynamic=True)
+    for length, n in [(5, 7), (6, -3), (9, -7), (23, 4)]:
+        x = torch.randn(length)
+        assert_close(fast(x, n), function(x, n))
+    assert built() <= 2  # the sign of a size may take a variant, but its remainder does not
+
+
 def test_a_float_argument_may_change():
     fast, x = compiled(lambda x, factor: x * factor), torch.randn(3)
     for factor in (0.5, 1.5, 2.5):

@@ -5,6 +5,7 @@ of the graph under construction, though an operand may still be a Python number.
 """
 
 import math
+import operator
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -71,6 +72,12 @@ def _floor_divide(a: Any, b: Any) -> Any:
     rest, is_below = _truncated_remainder(a, b)
     whole = op.Sub(op.Round(op.Div(op.Sub(a, rest), b)), op.CastLike(is_below, a))
     return op.Where(_is_zero(b), op.Div(a, b), whole)
+
+
+@_translates(operator.floordiv)
+def _floor_divide_sizes(a: Any, b: Any) -> Any:
+    """Python's `//` on dynamic integers. The exporter truncates, which breaks the ceiling `-(-a // b)`."""
+    return op.Div(op.Sub(a, op.Mod(a, b)), b)
 
 
 @_translates(aten.div.Tensor_mode, aten.div.Scalar_mode)

@@ -5,7 +5,7 @@ import math
 
 from tilework.core import dtypes, symbolic
 from tilework.core.errors import require, supported
-from tilework.graph.builder import Tensor, constant, where
+from tilework.graph.builder import Tensor, constant, from_sizes, where
 from tilework.graph.nodes import Sizes
 from tilework.importer.data_dependent_sizes import NeedsHost
 from tilework.importer.element_types import (
@@ -101,6 +101,9 @@ def sign(x: Tensor) -> Tensor:
 
 @operator("Mod", widens=True)
 def mod(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
+    divisor = b.value.item() if b.value is not None and b.value.size == 1 and b.rank <= a.rank else 0
+    if not fmod and isinstance(a.node, Sizes) and a.dtype == b.dtype == dtypes.int64 and divisor > 0:
+        return from_sizes(a.node.value % divisor)  # a size's own remainder is floored, so it needs no guard
     rest = a.apply("rem", b)
     if fmod or a.dtype.kind == "u" or (_is_natural(a) and _is_natural(b)):
         return rest
