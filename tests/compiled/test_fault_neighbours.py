@@ -125,6 +125,6 @@ def test_nearest_resize_at_ties(rounding, transform):
 
 def test_the_remainder_of_a_negative_size_takes_the_divisors_sign():
     body = "s = Shape(x) k = Constant<value = int64 {4}>() d = Sub(k, s) r = Mod(d, k) y = ConstantOfShape(r)"
-    model = compiled(body, {"x": (np.float32, "n, m")})
+    model = compiled(body, {"x": (np.float32, "nm")})
     for shape in [(1, 6), (7, 2), (8, 13)]:
         assert model.run({"x": np.zeros(shape, np.float32)})["y"].shape == tuple((4 - size) % 4 for size in shape)

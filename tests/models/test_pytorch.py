@@ -259,6 +259,26 @@ def test_layouts_and_aliases_are_as_in_eager_mode():
     assert results[3].data_ptr() == x.data_ptr()
 
 
+@pytest.mark.parametrize("written", [lambda x: x, lambda x: x.T.mul_(2).T, lambda x: x[1:].add_(1)])
+def test_views_of_an_input_at_dynamic_places_are_right(written):
+    def function(x):
+        return written(x), x.narrow(1, -2, 2), x[len(x) // 2 :].T, x[:, x.shape[1] - 3], *x.chunk(2)
+
+    fast = compiled(function, dynamic=True)
+    for shape, start in [((6, 5), 0), ((9, 7), 2)]:
+        whole = torch.randn(shape)
+        x, same = whole[start:, start:], whole.clone()[start:, start:]
+        results = fast(x)
+        assert_close((results, x), (function(same), same))
+        x.zero_()
+        assert not any(each.any() for each in results)
+
+
+def test_a_graph_may_only_take_views():
+    x = torch.randn(3, 4)
+    torch.testing.assert_close(compiled(lambda x: x.T[1:])(x), x.T[1:], check_stride=True)
+
+
 def test_graph_breaks_and_sizes_from_data():
     def function(x):
         y = x.sin()

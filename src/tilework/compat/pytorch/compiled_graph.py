@@ -107,11 +107,11 @@ class CompiledGraph:
     def __call__(self, arguments: list[Any]) -> list[Any]:
         graph = self.graph
         if graph.model is None:
-            return list(graph.results())
+            return list(graph.results(arguments))
         with self._lock:
             frozen = self._model_for(arguments)
         arrays = frozen.model.run({name: to_array(arguments[at]) for at, name in frozen.feeds.items()})
-        return list(graph.results(*(each.of(arrays[name]) for each, name in self._outputs)))
+        return list(graph.results(arguments, *(each.of(arrays[name]) for each, name in self._outputs)))
 
     def _model_for(self, arguments: Sequence[Any]) -> _Frozen:
         # An id may be that of a dead tensor, which is harmless, since the checksums decide.

@@ -20,7 +20,7 @@ from torch.utils import _pytree as pytree
 
 from tilework.api.torch_export import to_onnx
 from tilework.api.torch_fidelity import faithful_model
-from tilework.compat.pytorch.results import Output, split_results
+from tilework.compat.pytorch.results import Output, split_results, view_written_inputs
 from tilework.core.errors import InputError, ModelError
 
 aten = torch.ops.aten
@@ -32,12 +32,12 @@ class ExportedGraph:
     """A graph as an ONNX model. `weights` and `feeds` give the name of an input by its place among the arguments."""
 
     subject: str  # what the log calls it
-    model: onnx.ModelProto | None  # None if every result is a constant
+    model: onnx.ModelProto | None  # None if every result is a constant or a view of an input
     weights: dict[int, str]  # parameters and buffers that are worth compiling in
     feeds: dict[int, str]
     constants: dict[str, Any]  # the tensors that the code itself makes, which are inputs too
     outputs: list[Output]
-    results: Callable[..., Sequence[Any]]  # makes the graph's results from the model's outputs
+    results: Callable[..., Sequence[Any]]  # makes the graph's results from its arguments and the model's outputs
 
 
 def export_graph(module: Any, captured: Any) -> ExportedGraph:
@@ -46,9 +46,10 @@ def export_graph(module: Any, captured: Any) -> ExportedGraph:
     subject = f"torch.compile's graph {torch._guards.CompileContext.current_compile_id()}"
     places = {node: at for at, node in enumerate(graph.find_nodes(op="placeholder"))}
     _check_supported(graph)
+    view_written_inputs(graph, metadata)
     _read_sizes_from_tensors(graph)
     constants = _lift_constants(module)
-    outputs, results = split_results(graph)
+    outputs, results = split_results(graph, places)
     for node in graph.find_nodes(op="placeholder"):
         if not node.users:
             graph.erase_node(node)

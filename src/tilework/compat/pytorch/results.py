@@ -6,12 +6,13 @@ code after the graph may write to one and read the other.
 
 import operator
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
+from torch._functorch._aot_autograd.schemas import OutputType
 from torch.fx.experimental.symbolic_shapes import optimization_hint
 
 from tilework.compat.pytorch.tensors import to_tensor
@@ -46,21 +47,44 @@ class Output:
         return torch.empty_permuted(tensor.shape, self.axis_order, dtype=tensor.dtype, device="cpu").copy_(tensor)
 
 
-def split_results(graph: Any) -> tuple[list[Any], Callable[..., Sequence[Any]]]:
+def view_written_inputs(graph: Any, metadata: Any) -> None:
+    """Make each result that is a view of an input's new value a view of the input itself.
+
+    AOTAutograd uses only such a result's layout, which must be that of the caller's memory. `metadata` is its record of
+    the graph, whose first results are the new values.
+    """
+    end, inputs = graph.output_node(), graph.find_nodes(op="placeholder")
+    results, written = list(end.args[0]), metadata.mutated_inp_runtime_indices
+    new_values = dict(zip(written, results, strict=False))
+    for at, info in enumerate(metadata.output_info, len(written)):
+        if info.output_type == OutputType.alias_of_input and info.base_idx in new_values:
+            chain, view = _view_chain(results[at]), inputs[info.base_idx]
+            for node in reversed(chain[: chain.index(new_values[info.base_idx])]):
+                with graph.inserting_before(end):
+                    view = graph.call_function(node.target, (view, *node.args[1:]), node.kwargs)
+                view.meta["val"] = node.meta["val"]
+            results[at] = view
+    end.args = (tuple(results),)
+
+
+def split_results(graph: Any, places: Mapping[Any, int]) -> tuple[list[Any], Callable[..., Sequence[Any]]]:
     """Make a graph return only distinct nodes, of which none is a view of another's memory.
 
-    Returns those nodes, and the function that makes the original results from their values.
+    Returns those nodes, and the function that makes the original results from the list of the graph's arguments and
+    those nodes' values. `places` gives each input's place in that list.
     """
     end, rest = graph.output_node(), torch.fx.Graph()
     chains = [_view_chain(node) for node in end.all_input_nodes]
     sharers = Counter(chain[-1] for chain in chains)
-    # AOTAutograd itself takes the views of inputs.
-    shared = [chain for chain in chains if sharers[chain[-1]] > 1 and chain[-1].op != "placeholder"]
+    # A view of an input must be a true one, since AOTAutograd may take it again by the result's strides and offset.
+    shared = [chain for chain in chains if sharers[chain[-1]] > 1 or chain[-1] in places]
     deferred = {node for chain in shared for node in chain[:-1]}
     views = [node for node in graph.nodes if node in deferred]
     needed = (x for node in (*views, end) for x in node.all_input_nodes if x not in deferred)
-    outputs = list(dict.fromkeys(needed))
+    sources = dict.fromkeys(needed)
+    outputs, arguments = [node for node in sources if node not in places], rest.placeholder("arguments")
     copies = {node: rest.placeholder(f"output_{at}") for at, node in enumerate(outputs)}
+    copies |= {x: rest.call_function(operator.getitem, (arguments, places[x])) for x in sources if x in places}
     for node in views:
         copies[node] = rest.call_function(node.target, *torch.fx.map_arg((node.args, node.kwargs), copies.__getitem__))
     rest.output(torch.fx.map_arg(end.args[0], copies.__getitem__))
