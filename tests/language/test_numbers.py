@@ -1,5 +1,7 @@
 """The types of Python numbers in a kernel, and NaN in `maximum`. The expected values follow Triton 3.7's front end."""
 
+import math
+
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16
@@ -13,7 +15,7 @@ nan = np.nan
 BYTES, SIGNED = np.uint8([0, 7, 8, 200]), np.int8([-128, -1, 1, 127])
 WORDS, HALVES = np.int32([-1, 0, 1, 2**30]), np.float16([-1, 0.1, 1, 60000])
 BRAINS, WITH_NAN = np.array([0.5, 0.99, 1, 2], bfloat16), np.float32([nan, -1, 1, 2])
-WIDE = HALVES.astype(np.float32)
+WIDE, THREE = HALVES.astype(np.float32), tl.constexpr(3)
 
 NAMED = [
     ("zero = 8; (x & 15) - zero", BYTES, [-8, -1, 0, 0]),
@@ -44,6 +46,7 @@ NAMED = [
     ("n = -8; n >> x.to(tl.uint32) % 2 == 0xFFFFFFFC", BYTES, [0, 1, 0, 0]),
     ("n = 300; n.to(tl.uint8)", BYTES, 44),
     ("flag = True; 1 if ~flag else 2", BYTES, 2),
+    ("n = 3; 1 if ~(n > 2) else 2", BYTES, 2),
 ]
 CONSTANT = [
     ("x - 8", BYTES, [248, 255, 0, 192]),
@@ -51,6 +54,7 @@ CONSTANT = [
     ("zero: tl.constexpr = 8; x - zero", BYTES, [248, 255, 0, 192]),
     ("for i in tl.static_range(8, 9): x -= i; x", BYTES, [248, 255, 0, 192]),
     ("n: tl.constexpr = -7; n // 2", BYTES, -4),
+    ("flag: tl.constexpr = True; (at & ~flag) + (at & ~(N > 2)) + (at & ~True)", BYTES, [0, 0, 6, 6]),
 ]
 LITERAL = [
     ("x > 0.999", BRAINS, [0, 0, 1, 1]),
@@ -85,6 +89,15 @@ BEYOND_TRITON = [
     ("n = 2; for i in tl.static_range(n): x += i; x", BYTES, [1, 8, 9, 201]),
     ("n = 2; for i in tl.range(yes, loop_unroll_factor=n): x += 1; x", BYTES, [3, 10, 11, 203]),
     ("if yes > 2: n = 4; else: n = 4; tl.arange(0, n)", BYTES, [0, 1, 2, 3]),
+    ("m = 2; if yes > 2: n = m * 2; else: n = m + m; tl.arange(0, n)", BYTES, [0, 1, 2, 3]),
+    ("n = 4; tl.arange(0, n if yes > 2 else N // 2)", BYTES, [0, 1, 2, 3]),
+    ("if yes > 2: c = N / 2; else: c = 4.0; tl.arange(0, int(c))", BYTES, [0, 1, 2, 3]),
+    ("if yes > 5: c = 0.0; else: c = -0.0; 1 / c", BYTES, -np.inf),
+    ("n = 2; tl.arange(0, min(n, float('inf')) + min(n, 2**70))", BYTES, [0, 1, 2, 3]),
+    ("n = 3; x * n**-0.5", np.float64([1, 1, 1, 1]), 3**-0.5),
+    ("n = 3; type(n) is int", BYTES, 1),
+    ("for i in range(yes): x = tl.maximum(x, -1e300); x", HALVES, HALVES),
+    ("tl.maximum(x, 1e-40).to(tl.int32, bitcast=True)", np.float32([1, 1, 1, 1]), 0x3F800000),
     ("bits = 40; (1 << bits) - 1", BYTES, 2**40 - 1),
     ("n = 7.0; n // 2", BYTES, 3),
     ("best = 0; for i in range(yes): best = x; best", BYTES, BYTES),
@@ -100,6 +113,22 @@ BEYOND_TRITON = [
 def test_value(case, tmp_path):
     text, x, expected = case
     np.testing.assert_array_equal(evaluate(tmp_path, text, x, tw.jit, tl), expected)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("n = 8; plain(n) + plain(n=n)", 2),
+        ("n = 8; minus(x, n)", [248, 255, 0, 192]),
+        ("n = 2; (TABLE * n)[3] + math.isqrt(n * 8)", 148),
+        ("cube(x.to(tl.int32) + 1001)", (BYTES.astype(np.int32) + 1001) ** 3),
+    ],
+)
+def test_plain_python_keeps_its_meaning(text, expected, tmp_path):
+    helpers = {"plain": lambda n: type(n) is int, "minus": lambda x, n: x - n, "cube": lambda x: x**THREE}
+    np.testing.assert_array_equal(
+        evaluate(tmp_path, text, BYTES, tw.jit, tl, TABLE=BYTES, math=math, **helpers), expected
+    )
 
 
 @pytest.mark.parametrize(

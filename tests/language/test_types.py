@@ -29,10 +29,12 @@ CONSTANTS = {name: tl.constexpr(x) for name, x in {"FOUR": 4, "OFF": False, "NOT
         "tl.zeros(SIZES, x.dtype).shape == [FOUR, FOUR.value - 3] and OFF is False and NOTHING is None",
         "x[None, :, None].squeeze(0).shape == [4, 1] == tl.unsqueeze(x, 1).shape and x.unsqueeze(-1).shape == [1, 4]",
         "out[None, None].shape == [1, 1]",
+        "is_single(pointer.dtype) and is_single(x.dtype) and not is_single(out.dtype) and pointer.dtype < out.dtype",
     ],
 )
 def test_claims_hold_in_a_kernel(claim, tmp_path):
-    assert evaluate(tmp_path, f"1 if {claim} else 0", X, tw.jit, tl, **CONSTANTS).all()
+    names = CONSTANTS | {"is_single": lambda dtype: dtype is tl.float32}
+    assert evaluate(tmp_path, f"1 if {claim} else 0", X, tw.jit, tl, **names).all()
 
 
 @pytest.mark.usefixtures("both_ways")
@@ -82,6 +84,10 @@ def test_types_are_made_from_their_names():
 def test_types_are_numpys_too():
     assert np.zeros(1, tl.float16).dtype == tl.float16 == np.float16 != tl.bfloat16
     assert X.astype(tl.int8).dtype == np.int8
+    assert tl.float16 < tl.float32 <= X.dtype <= tl.float32 > tl.int8 >= tl.int8
+    assert tl.dtype("float32") is tl.float32 is tl.dtype(np.float32, copy=True)
+    assert issubclass(type(X.dtype), tl.dtype)
+    assert [np.zeros(1, tl.constexpr(x)).dtype for x in (np.int8, X.dtype)] == [np.int8, np.float32]
     assert {np.dtype(np.int32): "found"}[tl.int32] == "found"
     assert (tl.int16.itemsize, tl.int16.type, str(tl.int16), np.iinfo(tl.int16).max) == (2, np.int16, "int16", 32767)
 
@@ -96,6 +102,12 @@ def test_a_constexpr_acts_as_its_value_on_the_host(value):
     made = tl.constexpr(value)
     assert made.value is value
     assert (made, hash(made), bool(made), f"{made}") == (value, hash(value), bool(value), f"{value}")
+
+
+def test_a_constexpr_of_a_numpy_number_has_its_operators():
+    n = tl.constexpr(np.int64(-3))
+    assert (abs(n), ~n, +n, round(n), divmod(n, 2)) == (3, 2, -3, -3, (-2, 1))
+    assert np.negative(X, out=X.copy(), where=tl.constexpr(False)).tolist() == X.tolist()
 
 
 def test_a_constexpr_does_not_widen_a_numpy_array():

@@ -4,6 +4,7 @@ Each kind's `declare` adds its parameters to the function being built, and retur
 """
 
 import ast
+import functools
 import sys
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
@@ -119,6 +120,11 @@ def _items(x: Any) -> tuple[Any, ...]:
 def annotation_name(annotation: ast.expr | None) -> str:
     """The last part of an annotation's dotted name, such as "constexpr"."""
     return ast.unparse(annotation).strip("'").rpartition(".")[2] if annotation else ""
+
+
+@functools.lru_cache(4096)
+def is_constexpr(annotation: ast.expr | None) -> bool:
+    return annotation_name(annotation) == CONSTANT
 
 
 def const_parameters(tree: ast.FunctionDef) -> set[str]:

@@ -17,7 +17,7 @@ from tilework.language.context import builder
 from tilework.language.descriptors import BlockPointer
 from tilework.language.rules import may_narrow
 from tilework.language.tiles import Number, Operand, Tile, apply, as_tile, common_type, expand, value_of
-from tilework.language.typed_numbers import untyped
+from tilework.language.typed_numbers import is_same_constant, untyped
 from tilework.tile import ir
 from tilework.tile.affine import is_affine, split_scalars
 
@@ -237,7 +237,7 @@ class Merge:
         (structure, first), (other, second) = map(_flatten, sides)
         if structure == other:
             for a, b in zip(first, second, strict=True):
-                if a is b:
+                if is_same_constant(a, b):
                     self._slots.append((None, (a, b)))
                 elif kind := _common([a, b]):
                     self._slots.append((_Slot(a, _base(a) if _base(a) is _base(b) else None, [kind]), (a, b)))

@@ -4,6 +4,8 @@ import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+import numpy as np
+
 from tilework.language.context import is_building
 from tilework.language.types import TypeMethods
 
@@ -37,7 +39,7 @@ else:
 
         def __array_ufunc__(self, ufunc, method, *operands, **options):
             # NumPy would widen an array that meets a subclass of int or float.
-            return getattr(ufunc, method)(*map(unwrapped, operands), **options)
+            return getattr(ufunc, method)(*map(unwrapped, operands), **{k: unwrapped(x) for k, x in options.items()})
 
         def __reduce__(self):
             return constexpr, (self.value,)
@@ -46,7 +48,9 @@ else:
         """Stands for a value whose class is not subclassed, such as None or a function."""
 
         def __getattr__(self, name):
-            return getattr(self.value, name)
+            is_type = isinstance(self.value, np.dtype) or any(self.value is x for x in np.sctypeDict.values())
+            # NumPy takes an object with a `dtype` for that type.
+            return np.dtype(self.value) if name == "dtype" and is_type else getattr(self.value, name)
 
         def __call__(self, *arguments, **keywords):
             return self.value(*arguments, **keywords)
@@ -54,9 +58,9 @@ else:
     def _forwarded(function: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
         return lambda *operands: function(*map(unwrapped, operands[:: -1 if reflected else 1]))
 
-    for _function in (bool, hash, len, iter, str, int, float, format):
+    for _function in (bool, hash, len, iter, str, int, float, format, abs, round, divmod):
         setattr(_Proxy, f"__{_function.__name__}__", _forwarded(_function))
-    for _name in ("eq", "ne", "lt", "le", "gt", "ge", "index", "neg", "getitem", "contains"):
+    for _name in ("eq", "ne", "lt", "le", "gt", "ge", "index", "neg", "pos", "invert", "getitem", "contains"):
         setattr(_Proxy, f"__{_name}__", _forwarded(getattr(operator, _name)))
     for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "lshift", "rshift", "and", "or", "xor"):
         setattr(_Proxy, f"__{_name}__", _forwarded(getattr(operator, f"__{_name}__")))

@@ -7,6 +7,7 @@ import functools
 import operator
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -15,15 +16,17 @@ from tilework.core import dtypes
 from tilework.core.errors import CompileError, TileworkError
 from tilework.core.location import Location
 from tilework.language import builtins, debug
+from tilework.language.arguments import is_constexpr
 from tilework.language.arrays import Array, is_pointer
 from tilework.language.carried import Unavailable
 from tilework.language.constants import unwrapped
 from tilework.language.context import builder
-from tilework.language.rules import Rules, current_rules
+from tilework.language.reads import is_ours
+from tilework.language.rules import Rules, current_rules, follows_triton
 from tilework.language.source import PythonSource
 from tilework.language.tiles import Tile, as_tile, common_type, fold
-from tilework.language.typed_numbers import TypedNumber, typed, untyped
-from tilework.language.types import ArrayType, plain_type, pointer_type
+from tilework.language.typed_numbers import TypedNumber, is_same_constant, typed, untyped
+from tilework.language.types import ArrayType, plain_type, pointer_type, public_type
 from tilework.system.shortage import raise_if_out_of_memory
 
 _OPERATORS: dict[type, Callable[..., Any]] = {
@@ -34,26 +37,37 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.USub: operator.neg, ast.UAdd: operator.pos, ast.Invert: operator.invert,
     ast.Eq: operator.eq, ast.NotEq: operator.ne, ast.Lt: operator.lt, ast.LtE: operator.le,
     ast.Gt: operator.gt, ast.GtE: operator.ge,
-    ast.Is: lambda a, b: _is_same(a, b), ast.IsNot: lambda a, b: not _is_same(a, b),
     ast.In: lambda a, b: a in b, ast.NotIn: lambda a, b: a not in b,
 }  # fmt: skip
-_NUMBERS = (int, float, np.number)
-_PYTHON_ONLY = (ast.Pow, ast.MatMult, ast.Is, ast.IsNot, ast.In, ast.NotIn)  # Triton's scalars lack these
+_NUMBERS = (int, float, np.generic, np.ndarray)
+_PYTHON_ONLY = (ast.Pow, ast.MatMult, ast.In, ast.NotIn)  # Triton's scalars lack these
 
 
 def _is_same(a: Any, b: Any) -> bool:
     """`a is b`, where a type or a number is the same as what stands for it."""
-    return a is b or (plain_type(a) is plain_type(b)) or (isinstance(a, int) and untyped(a) is untyped(b))
+    return a is b or (plain_type(a) is plain_type(b)) or is_same_constant(a, b)
 
 
 def _on_typed_numbers(op: ast.AST, left: Any, right: Any) -> Any:
-    """Apply an operator as Triton does to scalars. Where Triton leaves the result undefined, it is Python's."""
+    """Apply an operator as Triton does to scalars. Where Triton has no result, it is Python's."""
     operation = _OPERATORS[type(op)]
-    if isinstance(op, _PYTHON_ONLY) or (
-        isinstance(op, ast.LShift) and right >= 8 * common_type([left, right]).itemsize
-    ):
+    if isinstance(op, _PYTHON_ONLY) or any(isinstance(x, np.ndarray | np.generic) for x in (left, right)):
+        return operation(untyped(left), untyped(right))
+    if isinstance(op, ast.LShift) and right >= 8 * common_type([left, right]).itemsize:
         return typed(operation(left, right))
     return fold(operation, left, right)
+
+
+def _for_python(argument: Any) -> Any:
+    """An argument as a plain Python function expects it: a number has no type, and a type is the one in `tl`."""
+    return public_type(untyped(argument))
+
+
+@functools.lru_cache(1024)
+def _constexpr_names(function: ast.FunctionDef) -> set[str]:
+    """The parameters and variables of a function that are annotated with `tl.constexpr`."""
+    annotated = (x for x in ast.walk(function) if isinstance(x, ast.arg | ast.AnnAssign) and is_constexpr(x.annotation))
+    return {x.arg if isinstance(x, ast.arg) else ast.unparse(x.target) for x in annotated}
 
 
 def _as_tuples(value: Any) -> Any:
@@ -68,6 +82,9 @@ def _also_for_tiles(plain: Callable[..., Any], tiled: Callable[[Any, Any], Tile]
         if any(isinstance(x, Tile) for x in items):
             return functools.reduce(tiled, items)
         if any(isinstance(x, TypedNumber) for x in items):
+            unlike = any(isinstance(x, float) or abs(x) >= 2**64 for x in items)
+            if unlike and isinstance(plain(items), int) and not follows_triton():
+                return typed(plain(items))  # `min(n, math.inf)` can still be a size
             return fold(lambda *numbers: functools.reduce(tiled, numbers), *items)
         return plain(items)
 
@@ -139,6 +156,8 @@ class Evaluator:
                 raise CompileError("a kernel can assign only to names; write to an array with .store or tl.store")
 
     def binary(self, op: ast.AST, left: Any, right: Any) -> Any:
+        if isinstance(op, ast.Is | ast.IsNot):
+            return _is_same(left, right) == isinstance(op, ast.Is)
         if isinstance(left, Array) and isinstance(right, Array) and isinstance(op, ast.Eq | ast.NotEq):
             left = left.pointer()  # Python would compare the two objects, though both may be one argument
         elif isinstance(left, list | tuple) and isinstance(right, list | tuple):
@@ -153,11 +172,15 @@ class Evaluator:
             return _on_typed_numbers(op, left, right)
         return _OPERATORS[type(op)](left, right)
 
-    def _unary(self, op: ast.unaryop, operand: Any) -> Any:
+    def _unary(self, op: ast.unaryop, node: ast.expr) -> Any:
+        operand = self.evaluate(node)
         if isinstance(operand, TypedNumber):
             return fold(_OPERATORS[type(op)], operand)
-        if isinstance(operand, bool) and isinstance(op, ast.Invert):  # as for an int1 scalar; Python gives -1 or -2
-            return not operand
+        if isinstance(operand, bool) and isinstance(op, ast.Invert):
+            # A bool cannot carry a type, so its expression says whether Triton has an int1 scalar here.
+            names = {x.id for x in ast.walk(node) if isinstance(x, ast.Name) and x.id in self.variables}
+            is_scalar = self.rules is not Rules.LIBRARY and names - _constexpr_names(self.source.tree)
+            return not operand if is_scalar else ~int(operand)
         return _OPERATORS[type(op)](operand)
 
     def _attribute(self, owner: Any, name: str) -> Any:
@@ -205,7 +228,7 @@ class Evaluator:
                 value = self.evaluate(operand)
                 return ~as_tile(value, dtypes.bool_) if isinstance(value, Tile) else not value
             case ast.UnaryOp(op, operand):
-                return self._unary(op, self.evaluate(operand))
+                return self._unary(op, operand)
             case ast.Compare(first, ops, rest):
                 values = self._items([first, *rest])
                 return _logical(True, map(self.binary, ops, values, values[1:]))
@@ -219,6 +242,9 @@ class Evaluator:
                 for keyword in keywords:
                     value = self.evaluate(keyword.value)
                     named.update({keyword.arg: value} if keyword.arg else value)
+                if callee is type or (isinstance(callee, FunctionType) and not is_ours(callee.__module__)):
+                    positional = list(map(_for_python, positional))
+                    named = {name: _for_python(value) for name, value in named.items()}
                 return callee(*positional, **named)
             case ast.ListComp(element, [loop]) | ast.GeneratorExp(element, [loop]):
                 return self._comprehension(element, loop)

@@ -15,7 +15,7 @@ from typing import Any
 
 from tilework.core import dtypes
 from tilework.core.errors import CompileError
-from tilework.language.arguments import CONSTANT, annotation_name
+from tilework.language.arguments import is_constexpr
 from tilework.language.assertions import device_assert, static_assert
 from tilework.language.builtins import Range, cdiv, maximum, where
 from tilework.language.carried import LoopCarried, Merge, Unavailable
@@ -24,7 +24,7 @@ from tilework.language.expressions import Evaluator
 from tilework.language.rules import Rules, current_rules, widened_types
 from tilework.language.source import PythonSource
 from tilework.language.tiles import Tile, as_index, as_tile, from_index, value_of
-from tilework.language.typed_numbers import typed, untyped
+from tilework.language.typed_numbers import is_same_constant, typed, untyped
 from tilework.tile import ir
 from tilework.tile.builder import Builder
 from tilework.tile.intervals import interval
@@ -93,7 +93,7 @@ class _Frame(Evaluator):
                     self.assign(target, result)
             case ast.AnnAssign(target, annotation, value) if value:
                 result = self.evaluate(value)
-                self.assign(target, untyped(result) if _is_constexpr(annotation) else self._named(result, value))
+                self.assign(target, untyped(result) if is_constexpr(annotation) else self._named(result, value))
             case ast.AugAssign(ast.Name() as target, op, value):
                 self.assign(target, self._named(self.binary(op, self.evaluate(target), self.evaluate(value)), value))
             case ast.Return(value):
@@ -232,7 +232,7 @@ class _Frame(Evaluator):
         """If-conversion, for a condition that is a whole tile: evaluate both sides, and select with `where`."""
 
         def chosen(a: Any, b: Any) -> Any:
-            if a is b or not _is_set(a) or not _is_set(b):
+            if is_same_constant(a, b) or not _is_set(a) or not _is_set(b):
                 return b if _is_set(a) else a
             return tuple(map(chosen, a, b)) if isinstance(a, tuple) else where(condition, a, b)
 
@@ -276,11 +276,6 @@ def _unchanging_lists(variables: dict[str, Any]) -> Iterator[None]:
     for name, items in before.items():
         if list(map(id, items)) != list(map(id, contents(variables[name]))):
             raise CompileError(f"'{name}' exists only at compile time, so a run-time loop or branch cannot change it")
-
-
-@functools.lru_cache(_CACHED_NODES)
-def _is_constexpr(annotation: ast.expr) -> bool:
-    return annotation_name(annotation) == CONSTANT
 
 
 @functools.lru_cache(_CACHED_NODES)

@@ -33,5 +33,7 @@ def may_narrow(wide: DType, narrow: DType) -> bool:
     It may if a typed number could be what widened it, as when a loop carries `x = tl.maximum(x, 0.0)` in float16.
     Triton refuses such a kernel, so this changes none of its results.
     """
-    is_promotion = wide in (dtypes.int32, dtypes.uint32, dtypes.float32) and narrow.itemsize < 4
+    is_promotion = (
+        wide in (dtypes.int32, dtypes.uint32, dtypes.float32, dtypes.float64) and narrow.itemsize < wide.itemsize
+    )
     return is_promotion and dtypes.is_float(wide) == dtypes.is_float(narrow) and narrow in widened_types.get(())

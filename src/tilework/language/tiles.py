@@ -14,7 +14,7 @@ from tilework.core.dtypes import DType
 from tilework.core.errors import CompileError
 from tilework.language.context import builder
 from tilework.language.rules import Rules, current_rules, may_narrow, widened_types
-from tilework.language.typed_numbers import TypedNumber, typed, untyped, with_type
+from tilework.language.typed_numbers import TypedNumber, typed, with_type
 from tilework.language.types import HALVES, MissingType, bfloat16, plain_type, pointer_type
 from tilework.tile import ir
 from tilework.tile.affine import widen
@@ -122,7 +122,7 @@ class Tile:
         return _integer_quotient(other, self)
 
     def __pow__(self, power: Operand) -> Tile:
-        power = untyped(power) if isinstance(power, int) else power
+        power = int(power) if isinstance(power, int) and not isinstance(power, bool) else power
         if type(power) is int and 0 < power <= _MAX_MULTIPLIED_POWER:
             return functools.reduce(Tile.__mul__, [self] * power)
         if type(power) is int and power > 0 and dtypes.is_integer(self.dtype):  # float32 would round the result

@@ -39,7 +39,7 @@ def with_type(number: int | float, dtype: DType) -> Any:
     return made
 
 
-@functools.lru_cache(1024)  # one object for each value, so that a name which both sides of a branch set stays constant
+@functools.lru_cache(1024)
 def _typed_integer(number: int) -> Any:
     fitting = (dtype for dtype in _INTEGERS if dtypes.lowest(dtype) <= number <= dtypes.highest(dtype))
     return next((with_type(number, dtype) for dtype in fitting), number)
@@ -60,6 +60,14 @@ def untyped(value: Any) -> Any:
     if isinstance(value, _TypedInt | _TypedFloat):
         return int(value) if isinstance(value, int) else float(value)
     return _map_tuple(untyped, value) if isinstance(value, tuple) else value
+
+
+def is_same_constant(a: Any, b: Any) -> bool:
+    """Whether two values are one object, or equal numbers that differ at most in that only one has a type."""
+    if not isinstance(a, TypedNumber) and not isinstance(b, TypedNumber):
+        return a is b
+    a, b = typed(a), typed(b)
+    return type(a) is type(b) and vars(a) == vars(b) and repr(a) == repr(b)  # the text tells 0.0 from -0.0
 
 
 def _map_tuple(change: Any, items: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -79,6 +79,18 @@ class _ActsAs(TypeMethods):
     def __eq__(self, other: object) -> bool:
         return bool(self._element == plain_type(other))
 
+    def __lt__(self, other: Any) -> bool:
+        return bool(self._element < plain_type(other))
+
+    def __le__(self, other: Any) -> bool:
+        return bool(self._element <= plain_type(other))
+
+    def __gt__(self, other: Any) -> bool:
+        return bool(self._element > plain_type(other))
+
+    def __ge__(self, other: Any) -> bool:
+        return bool(self._element >= plain_type(other))
+
     def __hash__(self) -> int:
         return hash(self._element)
 
@@ -123,9 +135,8 @@ class _BFloat16(TypeMethods):
 
 bfloat16 = cast(DType, _BFloat16())
 HALVES = (dtypes.float16, bfloat16)
-int1, int8, int16, int32, int64, uint8, uint16, uint32, uint64, float16, float32, float64 = (
-    cast(DType, _ElementType(dtype)) for dtype in dtypes.SUPPORTED
-)
+_PUBLIC = {dtype: cast(DType, _ElementType(dtype)) for dtype in dtypes.SUPPORTED}
+int1, int8, int16, int32, int64, uint8, uint16, uint32, uint64, float16, float32, float64 = _PUBLIC.values()
 
 
 class pointer_type(TypeMethods):
@@ -166,6 +177,9 @@ class _AnyType(type):
     def __instancecheck__(cls, instance: object) -> bool:
         return isinstance(instance, np.dtype)
 
+    def __subclasscheck__(cls, subclass: type) -> bool:
+        return issubclass(subclass, np.dtype | TypeMethods)
+
 
 if TYPE_CHECKING:
     dtype: TypeAlias = np.dtype
@@ -180,12 +194,15 @@ else:
         FP_TYPES = [*(f"fp8{form}" for form in _FLOAT8), *STANDARD_FP_TYPES]  # noqa: RUF012
         __class_getitem__ = classmethod(GenericAlias)
 
-        def __new__(cls, name):
+        def __new__(cls, name, *options, **named):
             if isinstance(name, str) and name in (*cls.FP_TYPES, "int1"):
                 name = "bool" if name == "int1" else name.replace("fp", "float").replace("bf16", "bfloat16")
                 if name.startswith(("float8", "bfloat")):
                     return bfloat16 if name == "bfloat16" else MissingType(name)
-            return name if isinstance(name, TypeMethods) else _ElementType(np.dtype(name))
+            if isinstance(name, TypeMethods):
+                return name
+            made = np.dtype(name, *options, **named)
+            return _PUBLIC.get(made, _ElementType(made))
 
 
 class PropagateNan(enum.Enum):
@@ -198,6 +215,12 @@ class PropagateNan(enum.Enum):
 def plain_type(x: Any) -> Any:
     """The type that tiles hold, for an object that stands for it. Anything else is returned as it is."""
     return x._element if isinstance(x, _ActsAs) else x
+
+
+def public_type(x: Any) -> Any:
+    """The object in `tl` that stands for an element type, such as `tl.float32`. Anything else is returned as it is."""
+    x = plain_type(x)
+    return _PUBLIC.get(x, x) if isinstance(x, np.dtype) else x
 
 
 def triton_attribute(owner: Any, name: str) -> Any:
