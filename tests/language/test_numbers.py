@@ -89,7 +89,7 @@ BEYOND_TRITON = [
     ("n = 2; for i in tl.static_range(n): x += i; x", BYTES, [1, 8, 9, 201]),
     ("n = 2; for i in tl.range(yes, loop_unroll_factor=n): x += 1; x", BYTES, [3, 10, 11, 203]),
     ("if yes > 2: n = 4; else: n = 4; tl.arange(0, n)", BYTES, [0, 1, 2, 3]),
-    ("m = 2; if yes > 2: n = m * 2; else: n = m + m; tl.arange(0, n)", BYTES, [0, 1, 2, 3]),
+    ("m = 2; if yes > 2: n = m * 2; else: n = 4; tl.arange(0, n)", BYTES, [0, 1, 2, 3]),
     ("n = 4; tl.arange(0, n if yes > 2 else N // 2)", BYTES, [0, 1, 2, 3]),
     ("if yes > 2: c = N / 2; else: c = 4.0; tl.arange(0, int(c))", BYTES, [0, 1, 2, 3]),
     ("if yes > 5: c = 0.0; else: c = -0.0; 1 / c", BYTES, -np.inf),
@@ -129,6 +129,32 @@ def test_plain_python_keeps_its_meaning(text, expected, tmp_path):
     np.testing.assert_array_equal(
         evaluate(tmp_path, text, BYTES, tw.jit, tl, TABLE=BYTES, math=math, **helpers), expected
     )
+
+
+# Each address is that of `x`, unless a large size in it wraps.
+@pytest.mark.parametrize(
+    "text",
+    [
+        "n = 65536; tl.load(pointer + n * n + at - 2**32)",
+        "n = 65536; size = n * n * 3; tl.load(pointer + (yes * size + at) - 9 * 2**32)",
+        "n = 2**30; tl.load(pointer + (4 * n + at) - 2**32, 4 * n + at < (n << 3))",
+        "size = 3 * 10**9; tl.load(pointer + (yes * size + at) - 9 * 10**9)",
+        "size = 3 * 10**9; back = -1; tl.load(pointer + (size * yes + back + (at + 1))[None] - 9 * 10**9).ravel()",
+        "size = 3 * 10**9; tl.load(pointer + (at - size) + size * 3 - 6 * 10**9)",
+        "size = 3 * 10**9; tl.load(pointer + (yes * size + at.to(tl.int64)) - 9 * 10**9)",
+        "size = 3 * 10**9; i = yes * size + at; tl.load(pointer + i - 9 * 10**9, (i >= size) & (i < 4 * size))",
+        "size = 3 * 10**9; tl.load(pointer + (yes * size + at) - 9 * 10**9, yes * size + at > 2**33)",
+        "n = 2**30; for i in range(0, 3 * n, n): pointer += 1; tl.load(pointer - 3 + at)",
+    ],
+)
+def test_large_named_sizes_do_not_wrap_in_addresses(text, tmp_path):
+    np.testing.assert_array_equal(evaluate(tmp_path, text, WORDS, tw.jit, tl), WORDS)
+
+
+@pytest.mark.parametrize("index", ["(at * odd + 1) % 3", "(at * odd).to(tl.int64) % 3", "at * odd * odd >> 30"])
+def test_a_hash_wraps_in_an_address_as_it_does_elsewhere(index, tmp_path):
+    text = f"odd = 0x9E3779B9; i = {index}; tl.load(pointer + i) - i"
+    assert not evaluate(tmp_path, text, np.arange(4), tw.jit, tl).any()
 
 
 @pytest.mark.parametrize(

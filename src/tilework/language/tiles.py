@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -17,12 +18,13 @@ from tilework.language.rules import Rules, current_rules, may_narrow, widened_ty
 from tilework.language.typed_numbers import TypedNumber, typed, with_type
 from tilework.language.types import HALVES, MissingType, bfloat16, plain_type, pointer_type
 from tilework.tile import ir
-from tilework.tile.affine import widen
+from tilework.tile.affine import is_unsigned_size, widen
 
 Number: TypeAlias = bool | int | float
 _MAX_ELEMENTS = 2**31 - 1
 _MAX_MULTIPLIED_POWER = 16
 _KIND_RANK = {"b": 0, "i": 1, "u": 1, "f": 2}
+_LINEAR = (operator.add, operator.sub, operator.mul, operator.lshift, operator.neg)
 _AS_ONE_BIT = {"add": "xor", "sub": "xor", "mul": "and"}
 # The methods of a tile that later modules define, such as `sum`. The package's `__init__` fills this in.
 METHODS: dict[str, Callable[..., Any]] = {}
@@ -215,7 +217,9 @@ def static_shape(shape: Any) -> tuple[int, ...]:
 
 def as_tile(x: Operand, dtype: DType | None = None) -> Tile:
     """Convert `x` to a tile of this type. Without one, a Python float is float32, and an int is int32 if it fits."""
-    if isinstance(x, np.generic | TypedNumber):
+    if isinstance(x, TypedNumber) and x.exact is not None:
+        x = _wrapped_constant(x.exact, x.dtype)
+    elif isinstance(x, np.generic | TypedNumber):
         x = Tile(builder().constant(element_type(x.dtype).type(x)))
     if isinstance(x, Tile):
         return x if dtype is None or x.dtype == dtype else x.to(dtype)
@@ -230,6 +234,16 @@ def as_tile(x: Operand, dtype: DType | None = None) -> Tile:
         raise CompileError(f"{x} does not fit in {dtype}")
     with np.errstate(over="ignore"):
         return Tile(builder().constant(dtype.type(x)))
+
+
+def _wrapped_constant(exact: int, dtype: DType) -> Tile:
+    """A number that has wrapped to 32 bits. The cast is not folded, so that addresses and masks can look through it."""
+    wide = value_of(exact, ir.INDEX)
+    builder().append(narrow := ir.Cast(wide, dtype))
+    builder().unwrapped.add(narrow)
+    if dtype == dtypes.uint32:
+        builder().unsigned_sizes[narrow] = "add", (wide, value_of(0, ir.INDEX))
+    return Tile(narrow)
 
 
 def value_of(x: Operand, dtype: DType | None = None) -> ir.Value:
@@ -306,12 +320,19 @@ def fold(operation: Callable[..., Any], *numbers: Any) -> Any:
     What scalars cannot do, such as `//` of floats, keeps Python's meaning.
     """
     try:
-        result = value_of(operation(*(as_tile(x) if hasattr(x, "dtype") else x for x in numbers)))
+        scalars = (as_tile(x.dtype.type(x)) if isinstance(x, TypedNumber) else x for x in numbers)
+        result = value_of(operation(*scalars))
     except CompileError:
         return typed(operation(*numbers))
     assert isinstance(result, ir.Constant)
     number: Any = result.value.item()
-    return number if result.dtype == dtypes.bool_ else with_type(number, result.dtype)
+    if result.dtype == dtypes.bool_:
+        return number
+    made = with_type(number, result.dtype)
+    if operation in _LINEAR and result.dtype in (dtypes.int32, dtypes.uint32) and current_rules.get() is Rules.TILEWORK:
+        exact = operation(*(int(x) if getattr(x, "exact", None) is None else x.exact for x in numbers))
+        made.exact = exact if exact != number and abs(exact) < 2**63 else None
+    return made
 
 
 def as_floats(*operands: Operand) -> list[Tile]:
@@ -353,7 +374,19 @@ def apply(op: str, *operands: Operand) -> Tile:
     if any(isinstance(x, TypedNumber) for x in values) and not scalar.OPS[op].compares:
         widened_types.get(set()).update(x.dtype for x in values if isinstance(x, Tile) and x.dtype != dtype)
     result = emit(ir.Elementwise(op, tuple(with_rank(x, rank)._value for x in tiles)))
+    if dtype == dtypes.uint32 and op in ("add", "sub", "mul") and current_rules.get() is Rules.TILEWORK:
+        _note_unsigned_size(result, op, values, tiles)
     return result.to(dtype) if dtype is bfloat16 and result.dtype == dtypes.float32 else result
+
+
+def _note_unsigned_size(result: Tile, op: str, operands: Sequence[Operand], converted: Sequence[Tile]) -> None:
+    """If only a named size from 2**31 up made a sum or product unsigned, note that, so that no address wraps."""
+    unsigned = [x for x in operands if isinstance(x, _HAS_TYPE) and x.dtype.kind == "u"]
+    are_sizes = (isinstance(x, TypedNumber) or is_unsigned_size(builder(), value_of(x)) for x in unsigned)
+    is_new = isinstance(result._value, ir.Elementwise) and all(result._value is not x._value for x in converted)
+    if is_new and all(are_sizes):
+        own = [value_of(with_rank(as_tile(x), len(result.shape))) for x in operands]
+        builder().unsigned_sizes[result._value] = op, own
 
 
 def _dividing(*operands: Operand) -> list[Operand]:

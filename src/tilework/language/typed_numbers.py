@@ -23,6 +23,7 @@ class TypedNumber:
     """
 
     dtype: DType
+    exact: int | None = None  # if sums and products wrapped to give this number, what they come to in an address
 
 
 class _TypedInt(TypedNumber, int):
@@ -67,7 +68,7 @@ def is_same_constant(a: Any, b: Any) -> bool:
     if not isinstance(a, TypedNumber) and not isinstance(b, TypedNumber):
         return a is b
     a, b = typed(a), typed(b)
-    return type(a) is type(b) and vars(a) == vars(b) and repr(a) == repr(b)  # the text tells 0.0 from -0.0
+    return type(a) is type(b) and (a.dtype, a.exact, repr(a)) == (b.dtype, b.exact, repr(b))  # repr shows -0.0
 
 
 def _map_tuple(change: Any, items: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -40,6 +40,13 @@ def _fits_int32(value: ir.Value) -> bool:
     return -_INT32_END <= low <= high < _INT32_END
 
 
+def is_unsigned_size(builder: Builder, value: ir.Value) -> bool:
+    """Whether a value is one of the builder's `unsigned_sizes`, in any shape. An address treats it as an int32."""
+    while isinstance(value, ir.Broadcast | ir.Rearrange):
+        value = value.x
+    return value in builder.unsigned_sizes
+
+
 def widen(builder: Builder, value: ir.Value, trusting: bool = True) -> ir.Value:
     """Convert an integer to int64, pushing the cast down through its sums and products to keep it affine.
 
@@ -50,7 +57,8 @@ def widen(builder: Builder, value: ir.Value, trusting: bool = True) -> ir.Value:
     def visit(value: ir.Value, trusting: bool, depth: int) -> ir.Value:
         if (value, trusting) not in done:
             trusted = trusting or value in builder.unwrapped
-            wide = pushed(value, trusted, depth + 1) if value.dtype in _SIGNED and depth < _MAX_DEPTH else None
+            is_index = value.dtype in _SIGNED or (trusted and is_unsigned_size(builder, value))
+            wide = pushed(value, trusted, depth + 1) if is_index and depth < _MAX_DEPTH else None
             if wide is None or not (trusted or value.dtype == ir.INDEX or _fits_int32(wide)):
                 wide = builder.value(ir.Cast(value, ir.INDEX))
             elif trusting and not isinstance(value, ir.Cast):
@@ -60,9 +68,12 @@ def widen(builder: Builder, value: ir.Value, trusting: bool = True) -> ir.Value:
 
     def pushed(value: ir.Value, trusting: bool, depth: int) -> ir.Value | None:
         match value:
+            case _ if value in builder.unsigned_sizes:
+                op, operands = builder.unsigned_sizes[value]
+                return _apply(builder, op, *(visit(x, trusting, depth) for x in operands))
             case ir.Cast(x, _, False) if dtypes.is_integer(x.dtype):
                 # Narrowing may be meant to drop bits, as at the end of a hash.
-                wide = visit(x, trusting and x.dtype == dtypes.int32, depth)
+                wide = visit(x, trusting and (x.dtype == dtypes.int32 or is_unsigned_size(builder, x)), depth)
                 return wide if value.dtype == ir.INDEX or value in builder.unwrapped or _fits_int32(wide) else None
             case ir.Elementwise("shl", (x, ir.Constant(count))) if 0 <= count.item() < 31:
                 return _apply(builder, "mul", visit(x, trusting, depth), 1 << int(count.item()))
@@ -117,7 +128,9 @@ def _compared_in_64_bits(builder: Builder, mask: ir.Value) -> ir.Value:
     @functools.cache
     def visit(value: ir.Value, depth: int) -> ir.Value:
         match value:
-            case ir.Elementwise(op, (a, b)) if scalar.OPS[op].compares and a.dtype in _SIGNED:
+            case ir.Elementwise(op, (a, b)) if scalar.OPS[op].compares and (
+                a.dtype in _SIGNED or any(is_unsigned_size(builder, x) for x in (a, b))
+            ):
                 wide = [widen(builder, x, trusting=False) for x in (a, b)]
                 return value if all(map(_fits_int32, wide)) else _apply(builder, op, *wide)
             case ir.Broadcast() | ir.Rearrange() | ir.Elementwise("and" | "or" | "xor" | "not") if depth < _MAX_DEPTH:

@@ -29,6 +29,8 @@ class Builder:
         self.location = location
         self.integer = ir.INDEX  # the type of program ids, ranges and Python integers
         self.unwrapped: set[ir.Value] = set()  # the values that are taken not to have overflowed
+        # The values that are uint32 only because a named size is, each with its operator and unconverted operands.
+        self.unsigned_sizes: dict[ir.Value, tuple[str, Sequence[ir.Value]]] = {}
         self._exchange: ir.Memory | None = None
         self._block = self.function.body
         self._shared: ChainMap[tuple[object, ...], ir.Value] = ChainMap()
