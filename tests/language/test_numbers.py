@@ -104,6 +104,10 @@ BEYOND_TRITON = [
     ("step = 20; for i in range(yes): x += step; x", BYTES, [60, 67, 68, 4]),
     ("for i in range(yes): x = tl.maximum(x, 0.0); x", HALVES, np.maximum(HALVES, 0)),
     ("if yes > 2: x = tl.maximum(x, 0.0); x", HALVES, np.maximum(HALVES, 0)),
+    ("if yes > 2: x = tl.maximum(x, 0.0); x", BRAINS, BRAINS),
+    ("for i in range(yes): x = tl.abs(-tl.maximum(x, 0.0))[None].ravel(); x", HALVES, np.maximum(HALVES, 0)),
+    ("if yes > 2: y = max(x, 0.0); else: y = min(x, 0.0); if yes > 1: x = y; x", HALVES, np.maximum(HALVES, 0)),
+    ("y = max(x, 0.0); for i in range(yes): y = -y; if yes > 1: x = y; x", HALVES, -np.maximum(HALVES, 0)),
     ("low = 0x7FFF; (x.to(tl.int16, bitcast=True) & low).to(tl.float16, bitcast=True)", HALVES, abs(HALVES)),
     ("(x == 0.1) * tl.maximum(x, 0.1)", np.float64([0.1, 0, 0, 0]), [0.1, 0, 0, 0]),
 ]
@@ -161,6 +165,8 @@ def test_a_hash_wraps_in_an_address_as_it_does_elsewhere(index, tmp_path):
     ("text", "message"),
     [
         ("for i in range(yes): x += at.to(tl.float32); x", "float16.* before the loop and float32"),
+        ("y = max(x, 0.0); for i in range(yes): x += at.to(tl.float32); x", "float16.* before the loop and float32"),
+        ("y = at * 7e4; for i in range(yes): y += max(x, 0.0); if yes > 2: x = y; x", "two sides of a run-time branch"),
         ("tl.maximum(x, x, propagate_nan=True)", "propagate_nan is tl.PropagateNan.ALL or"),
     ],
 )

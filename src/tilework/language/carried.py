@@ -12,10 +12,11 @@ from typing import Any
 
 import numpy as np
 
+from tilework.core.dtypes import DType
 from tilework.language.arrays import Array, Pointer, Region, as_pointer
 from tilework.language.context import builder
 from tilework.language.descriptors import BlockPointer
-from tilework.language.rules import may_narrow
+from tilework.language.rules import earlier_type, pass_on_earlier_type
 from tilework.language.tiles import Number, Operand, Tile, apply, as_tile, common_type, expand, value_of
 from tilework.language.typed_numbers import is_same_constant, untyped
 from tilework.tile import ir
@@ -77,9 +78,15 @@ def _typed(leaf: Operand, wanted: ir.TileType) -> Tile:
     """Convert a leaf to a tile. A Python number takes the wanted type, if that is of its kind or a higher one."""
     if isinstance(leaf, Number) and common_type([as_tile(0, wanted.dtype), untyped(leaf)]) == wanted.dtype:
         return expand(as_tile(untyped(leaf), wanted.dtype), wanted.shape)
-    if isinstance(leaf, Tile) and may_narrow(leaf.dtype, wanted.dtype):
-        return leaf.to(wanted.dtype)
+    if _may_narrow(leaf, wanted.dtype):
+        return as_tile(leaf, wanted.dtype)
     return as_tile(leaf)
+
+
+def _may_narrow(leaf: Operand, dtype: DType) -> bool:
+    """Whether a leaf is a tile that only a typed number has widened from this type."""
+    narrow = earlier_type(value_of(leaf)) if isinstance(leaf, Tile) else None
+    return narrow is not None and narrow == dtype
 
 
 def _base(leaf: Operand) -> ir.Value | None:
@@ -107,7 +114,8 @@ class _Slot:
     def sent(self, leaf: Operand) -> ir.Value:
         return value_of(_typed(leaf, self.types[-1]) if self.base is None else _distance(leaf))
 
-    def received(self, variable: ir.Value) -> Tile:
+    def received(self, variable: ir.Value, leaves: Sequence[Operand]) -> Tile:
+        pass_on_earlier_type([value_of(leaf) for leaf in leaves if isinstance(leaf, Tile)], variable)
         return Tile(variable, self.types[-1].dtype) if self.base is None else Tile(self.base) + Tile(variable)
 
     def adapt(self, final: Operand) -> bool:
@@ -148,7 +156,8 @@ class LoopCarried:
 
     def receive(self, variables: Iterator[ir.Value]) -> Any:
         """Rebuild the variable from the next of the loop's IR variables."""
-        return _unflatten(self._initial, iter([slot.received(next(variables)) for slot in self._slots]))
+        leaves = [slot.received(next(variables), [slot.initial]) for slot in self._slots]
+        return _unflatten(self._initial, iter(leaves))
 
     def adapt(self, final: Any) -> bool:
         """Adjust the slots to the value at the end of the body. True if the body must be traced again."""
@@ -178,9 +187,9 @@ def _common(leaves: Sequence[Operand]) -> ir.TileType | None:
     if not kinds:
         own = {_type_of(leaf) for leaf in leaves}
         return own.pop() if len(own) == 1 else ir.TileType(common_type(list(map(untyped, leaves))))
-    for wide, narrow in itertools.permutations(kinds, 2):
-        if wide.shape == narrow.shape and may_narrow(wide.dtype, narrow.dtype):
-            return narrow
+    for wide, narrow in itertools.permutations([leaf for leaf in leaves if isinstance(leaf, Tile)], 2):
+        if wide.dtype != narrow.dtype and wide.shape == narrow.shape and _may_narrow(wide, narrow.dtype):
+            return _type_of(narrow)
     kind = ir.TileType(common_type(list(map(untyped, leaves))), next(iter(kinds)).shape)
     return kind if kinds <= {kind} else None
 
@@ -263,6 +272,6 @@ class Merge:
 
     def receive(self, results: Iterator[ir.Value]) -> Any:
         """Rebuild the variable from the next of the branch's results."""
-        merged = [slot.received(next(results)) if slot else leaves[0] for slot, leaves in self._slots]
+        merged = [slot.received(next(results), leaves) if slot else leaves[0] for slot, leaves in self._slots]
         value = _unflatten(self._like, iter(merged))
         return Pointer(_OneOf(self._arrays, value[0]), value[1]) if self._arrays and merged else value

@@ -21,7 +21,7 @@ from tilework.language.builtins import Range, cdiv, maximum, where
 from tilework.language.carried import LoopCarried, Merge, Unavailable
 from tilework.language.context import builder, building, elementwise, setting
 from tilework.language.expressions import Evaluator
-from tilework.language.rules import Rules, current_rules, widened_types
+from tilework.language.rules import Rules, current_rules, widened
 from tilework.language.source import PythonSource
 from tilework.language.tiles import Tile, as_index, as_tile, from_index, value_of
 from tilework.language.typed_numbers import is_same_constant, typed, untyped
@@ -41,7 +41,7 @@ class _Returned:
 
 def trace(source: PythonSource, arguments: Callable[[], dict[str, Any]], grid: Sequence[int | None]) -> ir.Function:
     """Build the tile IR of a launched kernel. `arguments` declares its parameters, and gives their values by name."""
-    with building(Builder(source.name, source.start, grid)) as current, setting(widened_types, set()):
+    with building(Builder(source.name, source.start, grid)) as current, setting(widened, {}):
         if inline(source, arguments(), caller=False) is not None:
             raise CompileError("a launched kernel cannot return a value; store it in an array", source.start)
         return current.finish()

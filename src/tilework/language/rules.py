@@ -1,10 +1,11 @@
 """The rules for numbers that the function being traced follows. Each `@jit` function has its own."""
 
 import enum
+from collections.abc import Sequence
 from contextvars import ContextVar
 
-from tilework.core import dtypes
 from tilework.core.dtypes import DType
+from tilework.tile import ir
 
 
 class Rules(enum.Enum):
@@ -19,21 +20,35 @@ class Rules(enum.Enum):
 
 
 current_rules: ContextVar[Rules] = ContextVar("rules", default=Rules.LIBRARY)
-# The types of the tiles that a typed number has widened so far in this trace.
-widened_types: ContextVar[set[DType]] = ContextVar("widened_types")
+# The results in this trace that a typed number has widened, each with the type of the tile that met the number.
+widened: ContextVar[dict[ir.Value, DType]] = ContextVar("widened")
 
 
 def follows_triton() -> bool:
     return current_rules.get() is Rules.TRITON
 
 
-def may_narrow(wide: DType, narrow: DType) -> bool:
-    """Whether a `wide` tile may be converted back, where only a `narrow` one will do.
+def earlier_type(value: ir.Value) -> DType | None:
+    """The narrower type that a value would have if numbers had no types, or None if it would have its own.
 
-    It may if a typed number could be what widened it, as when a loop carries `x = tl.maximum(x, 0.0)` in float16.
+    It may be converted back where only that type will do, as when a loop carries `x = tl.maximum(x, 0.0)` in float16.
     Triton refuses such a kernel, so this changes none of its results.
     """
-    is_promotion = (
-        wide in (dtypes.int32, dtypes.uint32, dtypes.float32, dtypes.float64) and narrow.itemsize < wide.itemsize
-    )
-    return is_promotion and dtypes.is_float(wide) == dtypes.is_float(narrow) and narrow in widened_types.get(())
+    marks, found, seen, waiting = widened.get({}), set(), set(), [value]
+    while waiting:
+        if (x := waiting.pop()) in seen or x.dtype != value.dtype:
+            continue
+        seen.add(x)
+        if x in marks:
+            found.add(marks[x])
+        elif isinstance(x, ir.Load | ir.Dot | ir.Variable):  # it is wide in its own right
+            return None
+        waiting += x.operands
+    return found.pop() if len(found) == 1 else None
+
+
+def pass_on_earlier_type(sources: Sequence[ir.Value], variable: ir.Value) -> None:
+    """Give a loop's or branch's variable the earlier type of the values that it takes, if they share one."""
+    match list({earlier_type(x) for x in sources}) if widened.get({}) else []:
+        case [narrow] if narrow is not None and narrow.itemsize < variable.dtype.itemsize:
+            widened.get()[variable] = narrow

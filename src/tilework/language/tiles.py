@@ -14,8 +14,8 @@ from tilework.core import dtypes, scalar
 from tilework.core.dtypes import DType
 from tilework.core.errors import CompileError
 from tilework.language.context import builder
-from tilework.language.rules import Rules, current_rules, may_narrow, widened_types
-from tilework.language.typed_numbers import TypedNumber, typed, with_type
+from tilework.language.rules import Rules, current_rules, earlier_type, widened
+from tilework.language.typed_numbers import TypedNumber, typed, untyped, with_type
 from tilework.language.types import HALVES, MissingType, bfloat16, plain_type, pointer_type
 from tilework.tile import ir
 from tilework.tile.affine import is_unsigned_size, widen
@@ -71,9 +71,9 @@ class Tile:
         """Convert, or with `bitcast` read the same bits as another type. Floats saturate to an integer's range."""
         dtype = element_type(dtype)
         if bitcast and self.dtype.itemsize > dtype.itemsize:
-            narrow = [x for x in widened_types.get(()) if x.itemsize == dtype.itemsize and may_narrow(self.dtype, x)]
-            if len(narrow) == 1:
-                return self.to(narrow[0]).to(dtype, fp_downcast_rounding, bitcast)
+            narrow = earlier_type(self._value)
+            if narrow is not None and narrow.itemsize == dtype.itemsize:
+                return self.to(narrow).to(dtype, fp_downcast_rounding, bitcast)
         if dtype is bfloat16 or self.dtype is bfloat16:
             converted = _through_bfloat16(self, dtype, bitcast)
         else:
@@ -371,9 +371,11 @@ def apply(op: str, *operands: Operand) -> Tile:
     tiles = conditions + [as_tile(x, dtype) for x in values]
     rank = max(len(x.shape) for x in tiles)
     op = _AS_ONE_BIT.get(op, op) if dtype == dtypes.bool_ else op
-    if any(isinstance(x, TypedNumber) for x in values) and not scalar.OPS[op].compares:
-        widened_types.get(set()).update(x.dtype for x in values if isinstance(x, Tile) and x.dtype != dtype)
     result = emit(ir.Elementwise(op, tuple(with_rank(x, rank)._value for x in tiles)))
+    if any(isinstance(x, TypedNumber) for x in values) and not scalar.OPS[op].compares:
+        narrow = common_type([untyped(x) for x in values])
+        if narrow.itemsize < dtype.itemsize and any(isinstance(x, Tile) for x in values):
+            widened.get({})[result._value] = narrow
     if dtype == dtypes.uint32 and op in ("add", "sub", "mul") and current_rules.get() is Rules.TILEWORK:
         _note_unsigned_size(result, op, values, tiles)
     return result.to(dtype) if dtype is bfloat16 and result.dtype == dtypes.float32 else result
