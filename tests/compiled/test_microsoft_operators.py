@@ -7,12 +7,13 @@ import pytest
 import tilework as tw
 from fault_cases import f32, floats, i8, i32, i64, integers, u8
 from microsoft_models import CALLS, microsoft_model
+from ml_models import model_of_each_operator
 from peer_checks import assert_agrees, make
 from small_models import attributes, convolve, sample
 from tilework.api.compile import compile_model
 from tilework.graph.evaluate import evaluate
 from tilework.importer import import_model
-from tilework.importer.registry import MICROSOFT, OPERATORS
+from tilework.importer.registry import OPERATORS
 
 
 def normal(**shapes):
@@ -20,8 +21,9 @@ def normal(**shapes):
 
 
 def test_the_fuzzer_starts_from_a_valid_model_of_every_operator():
-    models = list(map(microsoft_model, CALLS))
-    assert {(MICROSOFT, model.graph.node[0].op_type) for model, _ in models} == {x for x in OPERATORS if x[0]}
+    models = [*map(microsoft_model, CALLS), *model_of_each_operator()]
+    nodes = [model.graph.node[0] for model, _ in models]
+    assert {(each.domain, each.op_type) for each in nodes} == {x for x in OPERATORS if x[0]}
     for model, feeds in models:
         if model.graph.node[0].op_type == "GroupQueryAttention":  # its total length ends a block
             results = tw.compile(model).run(feeds)

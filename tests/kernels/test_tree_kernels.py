@@ -38,7 +38,7 @@ def test_every_test_takes_the_specified_branch_at_every_awkward_number(input_typ
         for v in x.ravel().tolist()
     ]
     np.testing.assert_array_equal(found, np.array(expected, np.float32), strict=True)
-    assert any(each.name.startswith("trees_by_") for each in planned)
+    assert any(each.name == "trees" for each in planned)
 
 
 @pytest.mark.parametrize(

@@ -42,6 +42,8 @@ CPU_CASES = {
     "matmul recurrence": TINY_CASES["recurrence"],
     "gather_elements scatter": TINY_CASES["scatter"],
     "reduce_rows packed_matmul": TINY_CASES["packed_matmul"],
+    "gather_elements trees": TINY_CASES["trees"],
+    "matmul gather reduce_columns couple": TINY_CASES["coupling"],
     "copy": Case("y = Tanh(x)", {"x": sample([9])}),
     "transpose": Case("n = Neg(x)  y = Transpose(n)", {"x": sample([16, 16])}),
 } | {name: TINY_CASES[name] for name in ("normalize", "softmax", "reduce_columns", "gather", "scan", "top", "pad")}

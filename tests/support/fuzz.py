@@ -27,6 +27,7 @@ import tilework as tw
 from fault_cases import CASES, build, f32, floats, i64
 from graph_generator import NAMES, RandomGraph
 from microsoft_models import CALLS, microsoft_model
+from ml_models import model_of_each_operator
 from mutants import Mutant
 from tilework.graph.passes import optimize
 from tilework.importer.models import NeedsRegions, import_model
@@ -53,7 +54,7 @@ def own_models():
     models += [(graph.model, graph.feeds(dict.fromkeys(NAMES, 5))) for graph in map(RandomGraph, range(16))]
     models += [(build(CONTROL, w=f32([1, 2])), {"x": floats(3, 2), "iterations": i64(2)})] * 4
     models += [(onnx.parser.parse_model(FUNCTIONS), {"x": floats(2, 3)})] * 2
-    models += map(microsoft_model, CALLS)
+    models += [*map(microsoft_model, CALLS), *model_of_each_operator()]
     return [*models, (build("(float[2,3] x) => (float[2,3] y) { t = Relu(x) y = Softmax(t) }", 5), {"x": floats(2, 3)})]
 
 

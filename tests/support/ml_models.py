@@ -120,3 +120,33 @@ def indexed(trees, dtype=np.float32) -> dict:
         "leaf_targetids": [target for each in leaves for target in each],
         "leaf_weights": np.array([weight for each in leaves for weight in each.values()], dtype),
     }
+
+
+def model_of_each_operator() -> list[tuple[onnx.ModelProto, dict]]:
+    """A small valid model of each operator that is compiled, with its feeds."""
+    x, three = np.float32([[0, 1, 2], [2, 0, 1]]), [0.5, -1.0, 2.0]
+    trees = [Branch(1, "LEQ", 0.5, True, {0: 1.0}, Branch(2, "GT", 1.5, False, {1: 0.5}, {0: 0.25}))] * 2
+    machine = {"kernel_type": "RBF", "kernel_params": [0.5, 0.0, 0.0], "support_vectors": three * 2, "rho": [0.1]}
+    machine["coefficients"] = [1.0, -1.0]
+    classes = {"outputs": "label y", "classlabels_ints": [3, 7]}
+    nodes = [
+        node("Binarizer", threshold=0.5),
+        node("FeatureVectorizer", "x x", inputdimensions=[3, 2]),
+        node("Imputer", imputed_value_floats=three, replaced_value_float=1.0),
+        node("LabelEncoder", keys_floats=[0.0, 2.0], values_int64s=[5, 6]),
+        node("LinearClassifier", coefficients=three * 2, intercepts=[0.0, 1.0], post_transform="SOFTMAX", **classes),
+        node("LinearRegressor", coefficients=three, intercepts=[1.0]),
+        node("Normalizer", norm="L2"),
+        node("OneHotEncoder", cats_int64s=[0, 2]),
+        node("SVMClassifier", vectors_per_class=[1, 1], prob_a=[-1.0], prob_b=[0.0], **machine, **classes),
+        node("SVMRegressor", n_supports=2, **machine),
+        node("Scaler", offset=three, scale=three),
+        node("TreeEnsembleClassifier", outputs="label y", classlabels_int64s=[3, 7], **listed(trees, "class")),
+        node("TreeEnsembleRegressor", n_targets=2, **listed(trees)),
+    ]
+    picks = {"x": x, "at": np.array([2, 0])}
+    return [
+        *((model_of(each, x=x), {"x": x}) for each in nodes),
+        (model_of(node("ArrayFeatureExtractor", "x at"), **picks), picks),
+        (model_of(node("TreeEnsemble", n_targets=2, **indexed(trees)), 5, x=x), {"x": x}),
+    ]

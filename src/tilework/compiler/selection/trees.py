@@ -12,8 +12,8 @@ from tilework.core import scalar
 from tilework.core.symbolic import ceil_div, maximum, minimum
 from tilework.graph.trees import TreeEnsemble
 from tilework.kernels import trees as kernels
-from tilework.kernels.cpu.trees import trees_by_row
-from tilework.kernels.gpu.trees import trees_by_tile
+from tilework.kernels.cpu import trees as cpu_kernels
+from tilework.kernels.gpu import trees as gpu_kernels
 
 _WALKS = 8  # at once, on a CPU: x86-64 has the scalar registers for no more
 _MOST_STEPS, _STEPS_BETWEEN_CHECKS = 8, 4  # a deeper ensemble checks whether its walks have ended
@@ -30,7 +30,7 @@ def on_cpu(flow: Dataflow, node: TreeEnsemble, keys: Expr, _: Expr) -> Expr:
     arguments = _arguments(flow, node, keys, walks, columns) | {"WALKS": walks, "ROWS": _MOST_ROWS}
     spans = maximum(ceil_div(rows, _MOST_ROWS), minimum(ceil_div(rows, 4), _LEAST_PROGRAMS))
     grid, cycles = (spans, groups, ceil_div(width, columns)), rows * node.roots.size * (2 * node.depth + 2)
-    return flow.call(trees_by_row, arguments, grid, node.dtype, node.shape, cycles)
+    return flow.call(cpu_kernels.trees, arguments, grid, node.dtype, node.shape, cycles)
 
 
 @fixed_spec("gpu.trees")
@@ -39,7 +39,7 @@ def on_gpu(flow: Dataflow, node: TreeEnsemble, keys: Expr, _: Expr) -> Expr:
     height, columns = flow.target.parallel_width, min(width, _GPU_COLUMNS)
     arguments = _arguments(flow, node, keys, 1, columns) | {"ROWS": height}
     grid = ceil_div(rows, height), groups, ceil_div(width, columns)
-    return flow.call(trees_by_tile, arguments, grid, node.dtype, node.shape)
+    return flow.call(gpu_kernels.trees, arguments, grid, node.dtype, node.shape)
 
 
 def _arguments(flow: Dataflow, node: TreeEnsemble, keys: Expr, walks: int, columns: int) -> dict[str, Any]:

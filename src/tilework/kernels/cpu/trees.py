@@ -8,7 +8,7 @@ from tilework.language.jit import jit
 
 
 @jit
-def trees_by_row(
+def trees(
     keys: Array,
     table: Array,
     weights: Array,

@@ -8,7 +8,7 @@ from tilework.language.jit import jit
 
 
 @jit
-def trees_by_tile(
+def trees(
     keys: Array,
     table: Array,
     weights: Array,
@@ -22,7 +22,7 @@ def trees_by_tile(
 ) -> None:
     """A tile of `ROWS` rows walks one tree after another, with a row to a thread.
 
-    The other arguments are as for `trees_by_row`, in `kernels/cpu/trees.py`.
+    The other arguments are as in `kernels/cpu/trees.py`.
 
     Grid: (tiles of rows, group, tiles of the width).
     """
