@@ -79,7 +79,7 @@ class _Table(LaunchTable, Context):
     def context(self):
         return self
 
-    def run(self, setup, inputs, written=()):
+    def run(self, setup, inputs, written=(), into=None):
         memory, arena = self._backend.memory, np.zeros(setup.arena_size, np.uint8)
         for offset, contents in setup.arena_contents:
             arena[offset : offset + contents.nbytes] = contents.view(np.uint8)
