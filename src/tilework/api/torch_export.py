@@ -84,7 +84,8 @@ def _simplify(model: Any) -> None:
 
     They match constants only approximately, so they drop the epsilon from `x / (norm + 1e-8)`.
     """
-    from onnxscript import ir, optimizer
+    with lazy_imports():
+        from onnxscript import ir, optimizer
 
     passes = ir.passes.common
     optimizer.inline(model)
