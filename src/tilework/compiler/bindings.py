@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
+from tilework.core import dtypes
 from tilework.core.errors import InputError
 from tilework.graph.nodes import MatMulLike, Node
 from tilework.language.jit import Kernel
@@ -78,7 +79,7 @@ def matches(binding: Binding, node: Node) -> bool:
 
 def widens(binding: Binding, node: Node) -> bool:
     """Whether a product of bfloat16 factors gets them as float32, which a plugin may have been written for."""
-    if not (isinstance(node, MatMulLike) and all(x.dtype.name == "bfloat16" for x in node.factors)):
+    if not (isinstance(node, MatMulLike) and all(dtypes.is_bfloat16(x.dtype) for x in node.factors)):
         return False
     return bool(binding.kernels) if binding.operands is None else not any("bfloat16" in x for x in binding.operands)
 
@@ -103,7 +104,7 @@ def operand_types(node: Node, fixed: Callable[[Node], bool] = lambda x: True) ->
 def _is_of_type(x: Node, text: str, is_widened: bool) -> bool:
     dtype, sizes = _parsed(text) or ("", [])
     pairs = zip(sizes, x.shape, strict=False)
-    own = "float32" if is_widened and x.dtype.name == "bfloat16" else str(x.dtype)
+    own = "float32" if is_widened and dtypes.is_bfloat16(x.dtype) else str(x.dtype)
     return (dtype, len(sizes)) == (own, x.rank) and all(wanted in ("?", str(size)) for wanted, size in pairs)
 
 

@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tilework.compiler.expressions import COSTLY_OPS, are_cheap
+from tilework.core import dtypes
 from tilework.graph import nodes, paged, scans
 from tilework.graph.graph import Graph, Refusal
 from tilework.graph.nodes import Node
@@ -146,7 +147,7 @@ def _operations(node: Node) -> tuple[str, ...]:
 def _widens(node: Node) -> bool:
     """Whether the node only converts its operand to a wider type, or reads bits as bfloat16, which nothing stores."""
     if isinstance(node, nodes.Bitcast):
-        return node.dtype.name == "bfloat16"
+        return dtypes.is_bfloat16(node.dtype)
     return isinstance(node, nodes.Cast | nodes.Dequantize) and node.x.dtype.itemsize < node.dtype.itemsize
 
 

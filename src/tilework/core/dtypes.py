@@ -51,6 +51,11 @@ def is_float(dtype: DType) -> bool:
     return dtype.kind == "f"
 
 
+def is_bfloat16(dtype: DType) -> bool:
+    """Whether a type is bfloat16. It goes by name, since NumPy lacks the type and ml_dtypes is slow to import."""
+    return dtype.itemsize == 2 and dtype.name == "bfloat16"  # NumPy builds `name` anew each time
+
+
 def is_integer(dtype: DType) -> bool:
     return dtype.kind in "iu"
 

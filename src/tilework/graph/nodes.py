@@ -366,8 +366,8 @@ class Reduce(Node):
 
 
 def is_16_bit_float(dtype: DType) -> bool:
-    """Whether the type is float16 or bfloat16. It goes by name, since `ml_dtypes` is slow to import."""
-    return dtype.itemsize == 2 and dtype.name in ("float16", "bfloat16")
+    """Whether the type is float16 or bfloat16."""
+    return dtype == dtypes.float16 or dtypes.is_bfloat16(dtype)
 
 
 class MatMulLike(Node):

@@ -55,7 +55,7 @@ MINIFLOATS = {
     "float6_e3m2fn": Minifloat(3, 2, 3, 28, None),
     "float4_e2m1fn": Minifloat(2, 1, 1, 6, None),
 }
-BFLOAT16, POWER_OF_TWO = "bfloat16", "float8_e8m0fnu"
+POWER_OF_TWO = "float8_e8m0fnu"
 _FRACTION_BITS, _FRACTION, _EXPONENT = 23, 0x7FFFFF, 0x7F800000
 
 
@@ -131,7 +131,7 @@ def convert(x: Tensor, dtype: DType, saturate: bool = False, round_mode: str = "
         wrapped = whole.cast(carrier(dtype)) << spare >> spare
         return CarriedTensor(wrapped if whole is x else where(wrapped.cast(int32).equal(whole), wrapped, 0), dtype)
     x = _rounded_to_odd(x) if x.dtype == dtypes.float64 else x.cast(float32)
-    if dtype.name == BFLOAT16:
+    if dtypes.is_bfloat16(dtype):
         bits = x.bitcast(uint32)
         return CarriedTensor(
             where(x.is_nan(), math.nan, (bits + 0x7FFF + (bits >> 16 & 1) & 0xFFFF0000).bitcast(float32)), dtype
@@ -146,7 +146,7 @@ def decode(bits: Tensor, dtype: DType) -> Tensor:
     if dtype in dtypes.SUPPORTED or dtype == dtypes.string or dtype.name in INTEGER_BITS:
         return convert(bits, dtype)
     code = bits.cast(int32)
-    if dtype.name == BFLOAT16:
+    if dtypes.is_bfloat16(dtype):
         return CarriedTensor((code << 16).bitcast(float32), dtype)
     if dtype.name == POWER_OF_TWO:
         power = (code << _FRACTION_BITS).clip(low=1 << _FRACTION_BITS - 1).bitcast(float32)  # 2**-127 is subnormal
@@ -171,7 +171,7 @@ def encode(x: Tensor) -> Tensor:
         return narrowed(x)
     if dtype.name in INTEGER_BITS:
         return x.cast(uint8) & (1 << INTEGER_BITS[dtype.name]) - 1
-    if dtype.name == BFLOAT16:
+    if dtypes.is_bfloat16(dtype):
         return (x.bitcast(uint32) >> 16).cast(uint16)
     if dtype.name == POWER_OF_TWO:
         return (x.bitcast(uint32) >> _FRACTION_BITS).cast(uint8)

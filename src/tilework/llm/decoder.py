@@ -179,7 +179,7 @@ def _embed(tokens: Tensor, table: Matrix) -> Tensor:
     ids = tokens.reshape([tokens.size])
     if isinstance(table, BlockWeights):
         rows = Tensor(BlockRows(ids.node, table))
-    elif table.dtype.name == "bfloat16":  # it is the high half of a float32
+    elif dtypes.is_bfloat16(table.dtype):  # it is the high half of a float32
         rows = (constant(table.view(np.uint16)).take(ids, 0).cast(dtypes.uint32) << 16).bitcast(dtypes.float32)
     else:
         rows = constant(table).take(ids, 0).cast(dtypes.float32)

@@ -71,6 +71,6 @@ class StorageCodec:
 
 def _viewed(x: Any, dtype: DType) -> Any:
     """View a NumPy array's bits as another type. An array on a device is only relabelled, if DLPack has the type."""
-    if x is not None and not isinstance(x, np.ndarray) and dtype.name == "bfloat16":
+    if x is not None and not isinstance(x, np.ndarray) and dtypes.is_bfloat16(dtype):
         x.dtype = dtype
     return x.view(dtype) if isinstance(x, np.ndarray) and x.dtype != dtype else x

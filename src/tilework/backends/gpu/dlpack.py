@@ -161,7 +161,7 @@ class DeviceArray:
         if copy or (dl_device is not None and tuple(dl_device) != self.__dlpack_device__()):
             raise BufferError("this array can only be shared, on its own device")
         self.is_shared = True
-        is_bfloat16 = self.dtype.name == "bfloat16"
+        is_bfloat16 = dtypes.is_bfloat16(self.dtype)
         # NumPy makes the capsule, so that its native deleter keeps this object alive. It never reads the elements.
         interface = {
             "data": (self._buffer.address, False),

@@ -40,6 +40,7 @@ from tilework.compiler.selection.gpu import matmul as gpu_matmul
 from tilework.compiler.selection.gpu import paged_attention as gpu_paged_attention
 from tilework.compiler.selection.operands import widened
 from tilework.compiler.selection.spec import Candidate, KernelSpec, suits, why_disallowed
+from tilework.core import dtypes
 from tilework.core.options import CompileOptions, Configuration, Tuning
 from tilework.core.target import GpuTarget, Target
 from tilework.graph import block_nodes, nodes, paged
@@ -182,7 +183,7 @@ class Registry:
                     continue
                 spec = usable[binding.method]
                 if widens(binding, node):
-                    wide = [widened(x) if x.dtype.name == "bfloat16" else x for x in operands]
+                    wide = [widened(x) if dtypes.is_bfloat16(x.dtype) else x for x in operands]
                     spec = type(spec)(node, wide, self.target, self._options)
                     candidates = spec.candidates()
                 config = spec.adapted(completed(binding.method, binding.config), binding)

@@ -149,7 +149,7 @@ def cut_layers(choices: Sequence[Choice], run: PlanRun) -> list[Layer]:
 
 def _in_memory(operand: Node) -> Node:
     """An operand as it can be stored: for bfloat16, that is its bits."""
-    return operand.x if isinstance(operand, nodes.Bitcast) and operand.dtype.name == "bfloat16" else operand
+    return operand.x if isinstance(operand, nodes.Bitcast) and dtypes.is_bfloat16(operand.dtype) else operand
 
 
 def varying_nodes(graph: Graph) -> set[Node]:

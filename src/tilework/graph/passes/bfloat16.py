@@ -9,6 +9,7 @@ from typing import TypeGuard
 
 import numpy as np
 
+from tilework.core import dtypes
 from tilework.core.dtypes import float32, uint16, uint32
 from tilework.graph.builder import Tensor
 from tilework.graph.graph import Graph, operands_first
@@ -65,7 +66,7 @@ def _suits_the_instruction(node: Node) -> TypeGuard[MatMulLike]:
 def _is_exact(node: Node, exact: set[Node]) -> bool:
     """Whether a node is bfloat16, or has 32 bits of which the lower 16 are zero. `exact` has the earlier such."""
     if node.dtype.itemsize != 4:
-        return isinstance(node, Const) and node.dtype.name == "bfloat16"
+        return isinstance(node, Const) and dtypes.is_bfloat16(node.dtype)
     match node:
         case Const(value):  # its first few settle it for float32 weights
             return not any((x.view(uint32) & _LOWER_HALF).any() for x in (value.flat[:64], value))

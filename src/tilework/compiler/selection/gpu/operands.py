@@ -16,7 +16,7 @@ def in_one_type(*factors: Expr) -> list[Expr]:
 
 def as_bits(*factors: Expr) -> list[Expr]:
     """The factors in a type that can be laid out: as uint16 if all are bfloat16. `retyped` undoes this."""
-    return list(map(bfloat16_bits, factors) if all(x.dtype.name == "bfloat16" for x in factors) else factors)
+    return list(map(bfloat16_bits, factors) if all(dtypes.is_bfloat16(x.dtype) for x in factors) else factors)
 
 
 def retyped(x: Expr) -> Expr:
