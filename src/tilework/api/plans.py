@@ -158,7 +158,7 @@ class PlanProvider(BlockProvider):
             from tilework.compiler import driver
 
         may_forget &= not self.observer  # a tool wants every case that its runs have met
-        request = f"a run met sizes, types or values that have no code yet, at {miss.site}"
+        request = f"a run met sizes, types or values that have no code yet, at {miss.graph_break}"
         try:
             with logged_compile(self.source.label, request), self.backend.compiling():
                 later = self._later(request)

@@ -11,7 +11,18 @@ from tilework.core import symbolic
 from tilework.graph import regions
 from tilework.graph.graph import Graph
 from tilework.graph.regions import Function, Region, Step, Variable
-from tilework.runtime.plan import Call, Comparison, Declared, HostCall, Instruction, Op, Operand, Plan, Site, Unboxing
+from tilework.runtime.plan import (
+    Call,
+    Comparison,
+    Declared,
+    GraphBreak,
+    HostCall,
+    Instruction,
+    Op,
+    Operand,
+    Plan,
+    Unboxing,
+)
 from tilework.system.stored_types import array_to_json
 
 
@@ -57,7 +68,7 @@ def lower_function(
         code.host_calls,
         code.unboxings,
         code.comparisons,
-        code.sites,
+        code.graph_breaks,
         cases,
         dict(function.states),
     )
@@ -76,7 +87,7 @@ class _Lowering:
         self.host_calls: list[HostCall] = []
         self.unboxings: list[Unboxing] = []
         self.comparisons: list[Comparison] = []
-        self.sites: list[Site] = []
+        self.graph_breaks: list[GraphBreak] = []
         self._block_name = block_name
         self._within: list[regions.If | regions.Loop] = []
 
@@ -170,8 +181,8 @@ class _Lowering:
             self.emit(Op.JUMP, end)
             self.place(following)
         values = dict(zip(step.names, map(self.operand, step.observed), strict=True))
-        site = Site(step.site, {name: self.register(name) for name in step.symbols}, values)
-        self.emit(Op.MISS, _added(self.sites, site))
+        graph_break = GraphBreak(step.graph_break, {name: self.register(name) for name in step.symbols}, values)
+        self.emit(Op.MISS, _added(self.graph_breaks, graph_break))
         self.place(end)
 
     def _branch(self, step: regions.If, visible: set[Variable], failed: _Label) -> None:

@@ -103,7 +103,7 @@ class Tables:
             step_count=len(steps),
             notes=image.strings([_note(exported, position) for position in range(len(plan.code))]),
             results=image.rows(ResultRow, [ResultRow(at, type_code(x), x == dtypes.bool_) for at, x in results]),
-            is_one_block=layout.is_one_block and not plan.sites,
+            is_one_block=layout.is_one_block and not plan.graph_breaks,
         )
 
     def _kernel(self, launch: PlannedLaunch, code: bytes) -> int:

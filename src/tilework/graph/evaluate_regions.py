@@ -16,9 +16,9 @@ from tilework.graph.regions import Function, Region, Step, Variable
 class NoCase(Exception):
     """No case of a `Speculation` fits. It carries what the importer needs to add one."""
 
-    def __init__(self, site: str, dimensions: dict[str, int], values: dict[str, Any]) -> None:
-        super().__init__(site)
-        self.site, self.dimensions, self.values = site, dimensions, values
+    def __init__(self, graph_break: str, dimensions: dict[str, int], values: dict[str, Any]) -> None:
+        super().__init__(graph_break)
+        self.graph_break, self.dimensions, self.values = graph_break, dimensions, values
 
 
 def evaluate_function(
@@ -96,7 +96,7 @@ class _Evaluation:
             if (results := self.region(case)) is not None:
                 return self._set(step.outputs, results)
         observed = {name: self.values[x] for name, x in zip(step.names, step.observed, strict=True)}
-        raise NoCase(step.site, {name: self.sizes[name] for name in step.symbols}, observed)
+        raise NoCase(step.graph_break, {name: self.sizes[name] for name in step.symbols}, observed)
 
     def _loop(self, loop: regions.Loop) -> None:
         going, states = loop.condition is None or self.values[loop.condition].item(), list(loop.initial)

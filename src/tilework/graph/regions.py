@@ -151,7 +151,7 @@ class Speculation(Step):
     stops, and the importer is shown the `observed` variables and `symbols`, so that it can add a case.
     """
 
-    site: str  # names this place in the model, with the types that reach it
+    graph_break: str  # names this place in the model, with the types that reach it
     cases: tuple[Region, ...]
     outputs: tuple[Variable, ...]
     names: tuple[str, ...]  # in the model, of the `observed`

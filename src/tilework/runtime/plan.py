@@ -34,7 +34,7 @@ class Op(IntEnum):
     HOST = 15  # host call
     UNBOX = 16  # target, unboxing: jump if the host value has another type
     COMPARE = 17  # target, comparison: jump if the tensor differs from the constant
-    MISS = 18  # site: stop, since no code has been compiled for what the run has met; -1 is no site
+    MISS = 18  # graph break: stop, since no code has been compiled for what the run has met; -1 is none
 
 
 class Instruction(NamedTuple):
@@ -91,7 +91,7 @@ class Comparison(NamedTuple):
     constant: dict[str, Any]  # as `stored_types.array_to_json` gives it
 
 
-class Site(NamedTuple):
+class GraphBreak(NamedTuple):
     """A place where the plan speculates, with all that the compiler must see to add a case there."""
 
     key: str
@@ -120,8 +120,8 @@ class Plan:
     host_calls: list[HostCall] = field(default_factory=list)
     unboxings: list[Unboxing] = field(default_factory=list)
     comparisons: list[Comparison] = field(default_factory=list)
-    sites: list[Site] = field(default_factory=list)
-    cases: dict[str, list[Any]] = field(default_factory=dict)  # by site: what runs have shown, for the next compile
+    graph_breaks: list[GraphBreak] = field(default_factory=list)
+    cases: dict[str, list[Any]] = field(default_factory=dict)  # what runs have shown at each graph break
     # For some outputs, the input that a run may update in place. If it has, the two share a tensor at its end.
     states: dict[str, str] = field(default_factory=dict)
 
@@ -132,7 +132,7 @@ class Plan:
 
     @staticmethod
     def of_block(block: Block) -> "Plan":
-        """The plan of a model that is one block. It misses, at no site, if the sizes fail a shape guard."""
+        """The plan of a model that is one block. It misses, at no graph break, if the sizes fail a shape guard."""
         inputs, outputs = (
             [(name, dtype, shape, "tensor", False, None) for name, dtype, shape in side]
             for side in (block.inputs, block.outputs)
@@ -161,9 +161,9 @@ class Plan:
             "host_calls": [each._replace(inputs=list(map(operand, each.inputs))) for each in host_calls],
             "unboxings": [Unboxing(source, operand(result), rank) for source, result, rank in fields["unboxings"]],
             "comparisons": list(map(Comparison._make, fields["comparisons"])),
-            "sites": [
-                Site(key, dimensions, {name: operand(each) for name, each in values.items()})
-                for key, dimensions, values in fields["sites"]
+            "graph_breaks": [
+                GraphBreak(key, dimensions, {name: operand(each) for name, each in values.items()})
+                for key, dimensions, values in fields["graph_breaks"]
             ],
         }
         return Plan(**fields | records)

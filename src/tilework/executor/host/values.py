@@ -25,11 +25,13 @@ from tilework.system.stored_types import StorageCodec, array_from_json, dtype_na
 
 
 class Miss(Exception):
-    """A run has met sizes, types or values for which the plan has no code. They are those at one of its sites."""
+    """A run has met sizes, types or values at a graph break for which the plan has no code."""
 
-    def __init__(self, site: str, dimensions: dict[str, int], values: dict[str, Any], seed: RunSeed | None) -> None:
-        super().__init__(site)
-        self.site, self.dimensions, self.values = site, dimensions, values
+    def __init__(
+        self, graph_break: str, dimensions: dict[str, int], values: dict[str, Any], seed: RunSeed | None
+    ) -> None:
+        super().__init__(graph_break)
+        self.graph_break, self.dimensions, self.values = graph_break, dimensions, values
         self.seed = seed  # the run's, if it has taken one
 
 
@@ -134,9 +136,10 @@ class HostSide(ABC):
 
     def miss(self, number: int) -> NoReturn:
         assert number >= 0, "a check failed outside any speculation"
-        site = self.plan.sites[number]
-        dimensions = {name: self.register(at) for name, at in site.dimensions.items()}
-        raise Miss(site.key, dimensions, {name: self.value(each) for name, each in site.values.items()}, self._seed)
+        graph_break = self.plan.graph_breaks[number]
+        dimensions = {name: self.register(at) for name, at in graph_break.dimensions.items()}
+        values = {name: self.value(each) for name, each in graph_break.values.items()}
+        raise Miss(graph_break.key, dimensions, values, self._seed)
 
     def fail_by_growth(self, loop: int) -> NoReturn:
         limit = f"{limits.MAX_LOOP_BYTES / 2**30:g} GiB and {MAX_DIMENSION:,} rows"

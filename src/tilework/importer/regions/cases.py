@@ -29,16 +29,16 @@ from tilework.importer.scopes import Operation
 from tilework.system.forks import cached_property
 from tilework.system.stored_types import array_from_json, array_to_json, dtype_named
 
-KEPT_CASES = 8  # at each site, from one request to the next
+KEPT_CASES = 8  # at each graph break, from one request to the next
 # The marker of an element that serves as a size. Any other marker is the element itself: to most operators, -1 and huge
 # numbers have special meanings.
 _NOT_NEGATIVE, _NEGATIVE = 1, -2
 
 
 class Observation(Protocol):
-    """What a run met at the site where it missed."""
+    """What a run met at the graph break where it missed."""
 
-    site: str
+    graph_break: str
     dimensions: dict[str, int]
     values: dict[str, Any]
 
@@ -83,7 +83,7 @@ class _Unknown(Exception):
     """A graph cannot be built until a run has shown a type or a value."""
 
 
-class Site:
+class GraphBreak:
     """The place in a region where its next graph starts, with the values that the graph may read."""
 
     def __init__(self, builder: RegionBuilder, work: Work) -> None:
@@ -310,17 +310,17 @@ def _marker(element: int) -> int:
 
 
 class Cases:
-    """The cases of a model's sites during one import: those of the last import, and one for the run that missed."""
+    """The cases at each graph break during one import: those of the last import, and one for the run that missed."""
 
     def __init__(self, earlier: Mapping[str, list[Any]], seen: Observation | None = None, forget: bool = False) -> None:
         self._earlier, self._seen, self._forget = earlier, seen, forget
-        self.current: dict[str, list[Any]] = {}  # of the sites that this import has met, as JSON
+        self.current: dict[str, list[Any]] = {}  # of the graph breaks that this import has met, as JSON
 
-    def at(self, site: Site) -> list[Case]:
-        if site.key not in self.current:
-            cases = self._earlier.get(site.key, [])
-            if self._seen and self._seen.site == site.key:
-                new = asdict(site.case_for(self._seen, cases))
+    def at(self, graph_break: GraphBreak) -> list[Case]:
+        if graph_break.key not in self.current:
+            cases = self._earlier.get(graph_break.key, [])
+            if self._seen and self._seen.graph_break == graph_break.key:
+                new = asdict(graph_break.case_for(self._seen, cases))
                 cases = [*cases[1 - KEPT_CASES if self._forget else 0 :], new]
-            self.current[site.key] = cases
-        return [Case(**each) for each in self.current[site.key]] or [Case()]
+            self.current[graph_break.key] = cases
+        return [Case(**each) for each in self.current[graph_break.key]] or [Case()]

@@ -8,7 +8,7 @@ from tilework.importer.declared_types import declaration
 from tilework.importer.element_types import element_type
 from tilework.importer.regions.branches import Operands, branch, inline
 from tilework.importer.regions.builder import RegionBuilder, have_one_form
-from tilework.importer.regions.cases import Arm, Cases, Site, Work
+from tilework.importer.regions.cases import Arm, Cases, GraphBreak, Work
 from tilework.importer.regions.guesses import guess_results
 from tilework.importer.regions.loops import Loops
 from tilework.importer.regions.values import Boxed, Entry, Guess, guess_of, tensor_type
@@ -50,8 +50,8 @@ class Walk:
 
     def _add_graph(self, builder: RegionBuilder, work: Work) -> Work:
         """Add the next graph, as a speculation over its cases, and return the work that is left."""
-        site = Site(builder, work)
-        arms = self._rejoinable(self._arms(site))
+        graph_break = GraphBreak(builder, work)
+        arms = self._rejoinable(self._arms(graph_break))
         work = next((arm.work for arm in arms if arm.builder.can_end), Work(()))
         needed = {*builder.scope.outputs, *work.reads}
         ending = [arm.builder for arm in arms if arm.builder.can_end]
@@ -62,8 +62,9 @@ class Walk:
         if len(arms) == 1 and all(isinstance(each, Compute) and not each.symbols for each in arms[0].builder.steps):
             builder.steps += arms[0].builder.steps  # nothing can fail
         else:
-            seen = tuple(site.variables), tuple(site.variables.values()), tuple(site.symbols)
-            builder.steps += [Speculation(site.key, joined.regions, tuple(joined.outputs), *seen), *joined.definitions]
+            seen = tuple(graph_break.variables), tuple(graph_break.variables.values()), tuple(graph_break.symbols)
+            builder.steps.append(Speculation(graph_break.key, joined.regions, tuple(joined.outputs), *seen))
+            builder.steps += joined.definitions
         builder.values |= joined.entries
         return work
 
@@ -77,12 +78,12 @@ class Walk:
         self._copies -= 1
         return arms
 
-    def _arms(self, site: Site) -> list[Arm]:
-        arms, cases = list[Arm](), self._cases.at(site)
-        self._is_certain &= not self._cases.current[site.key]
+    def _arms(self, graph_break: GraphBreak) -> list[Arm]:
+        arms, cases = list[Arm](), self._cases.at(graph_break)
+        self._is_certain &= not self._cases.current[graph_break.key]
         for case in cases:
             try:
-                arms += filter(None, [site.arm(case)])
+                arms += filter(None, [graph_break.arm(case)])
             except ModelError:  # a run that gets here will miss, and its own values decide whether that is an error
                 if self._is_certain and not case.markers:
                     raise
@@ -115,8 +116,8 @@ class Walk:
 def _can_rejoin(arms: Sequence[Arm], may_box: bool) -> bool:
     """Whether the cases leave the same work, and agree on the types and ranks of the values that it reads next.
 
-    Any other value on which they differ becomes a host value, which a later site takes apart again. If `may_box`, so
-    may those that the next graph reads.
+    Any other value on which they differ becomes a host value, which a later graph break takes apart again. If
+    `may_box`, so may those that the next graph reads.
     """
     if len(arms) < 2:
         return True
@@ -124,7 +125,7 @@ def _can_rejoin(arms: Sequence[Arm], may_box: bool) -> bool:
     if any(arm.work != work for arm in arms):
         return False
     names = {name for each, _ in work.ready if not each.is_host_only for name in each.variables}
-    for name in names.union(() if may_box else Site(builder, work).live):
+    for name in names.union(() if may_box else GraphBreak(builder, work).live):
         entries = [arm.builder.values[name] for arm in arms]
         is_alike = all(x is entries[0] for x in entries) or all(isinstance(x, Boxed) for x in entries)
         if not is_alike and not have_one_form(entries):
