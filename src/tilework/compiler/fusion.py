@@ -5,7 +5,6 @@ prologue of the one after. This stage reads only the graph. Selection may materi
 operand in another layout.
 """
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -16,7 +15,6 @@ from tilework.graph.graph import Graph, Refusal
 from tilework.graph.nodes import Node
 
 SOURCES = nodes.Input | nodes.Const | nodes.Sizes | nodes.Iota
-VIEWS = nodes.Reshape | nodes.Transpose | nodes.Slice | nodes.Broadcast
 POINTWISE = nodes.Elementwise | nodes.Cast | nodes.Bitcast | nodes.Quantize | nodes.Dequantize | nodes.Lookup
 # Their results are in memory, and so take no epilogue.
 _WRITE_IN_PLACE = nodes.Concat | scans.Scatter | scans.TopK | paged.PagedWrite
@@ -50,7 +48,7 @@ class _Inlined:
 def fuse(graph: Graph) -> Fusion:
     """Choose the nodes to materialize, in one walk over the graph, operands first."""
     order = graph.nodes()
-    users = _users(graph, order)
+    users = graph.users(order)
     joins = _post_dominators(order, users)
     inlined: dict[Node, _Inlined] = {}
     materialized: dict[Node, str] = {}
@@ -82,12 +80,12 @@ def fuse(graph: Graph) -> Fusion:
 def _inline(node: Node, inlined: Mapping[Node, _Inlined]) -> _Inlined:
     """Work out the code that this node's users would inline, given that of its operands."""
     anchor = _anchor(node, {x: anchor for x in node.operands if (anchor := inlined[x].anchor)})
-    if 0 in node.shape or not isinstance(node, VIEWS | POINTWISE):
+    if 0 in node.shape or not isinstance(node, nodes.View | POINTWISE):
         return _Inlined({node: 1}, anchor=anchor)
     parts = [_Inlined({x: 1}) if _reads_from_memory(node, x, inlined[x]) else inlined[x] for x in node.operands]
     terms = {x: size for part in parts for x, size in part.terms.items()}
     operations = {x: ops for part in parts for x, ops in part.operations.items()}
-    if isinstance(node, VIEWS):  # a view makes a copy of its operand's terms, which other views cannot share
+    if isinstance(node, nodes.View):  # a view makes a copy of its operand's terms, which other views cannot share
         own = tuple(op for ops in operations.values() for op in ops)
         return _Inlined({node: sum(terms.values())}, {node: own} if own else {}, anchor)
     own = _operations(node)
@@ -99,7 +97,7 @@ def _anchor(node: Node, anchors: Mapping[Node, Node]) -> Node | None:
     """The node whose kernel can compute this one, given the anchors of those operands that have one."""
     if 0 in node.shape or isinstance(node, SOURCES | _WRITE_IN_PLACE):
         return None
-    if not isinstance(node, VIEWS | POINTWISE):
+    if not isinstance(node, nodes.View | POINTWISE):
         return node
     return next((anchors[x] for x in reversed(node.operands) if x in anchors and _is_one_to_one(node, x)), None)
 
@@ -149,15 +147,6 @@ def _widens(node: Node) -> bool:
     if isinstance(node, nodes.Bitcast):
         return dtypes.is_bfloat16(node.dtype)
     return isinstance(node, nodes.Cast | nodes.Dequantize) and node.x.dtype.itemsize < node.dtype.itemsize
-
-
-def _users(graph: Graph, order: Sequence[Node]) -> dict[Node, list[Node | None]]:
-    """Each node's users, once for each use. None stands for an output of the graph."""
-    users: dict[Node, list[Node | None]] = defaultdict(list)
-    for user, operands in [*((node, node.operands) for node in order), (None, graph.outputs.values())]:
-        for operand in operands:
-            users[operand].append(user)
-    return users
 
 
 def _post_dominators(order: Sequence[Node], users: Mapping[Node, Sequence[Node | None]]) -> dict[Node, Node]:

@@ -159,8 +159,7 @@ def _bind(graph: Graph, feeds: Mapping[str, np.ndarray], dimensions: dict[str, i
         if value.dtype != node.dtype or value.ndim != node.rank or tuple(expected) != value.shape:
             raise InputError(f"input {node.name!r} is {value.dtype}{value.shape}, not {node.dtype}{node.shape}")
     for guard in graph.guards:
-        found = symbolic.evaluate(guard.value, dimensions)
-        if found < 0 or (guard.exact and found):
+        if not guard.holds(dimensions):
             raise InputError(f"the graph assumes {guard.value} {'==' if guard.exact else '>='} 0")
     return dimensions
 

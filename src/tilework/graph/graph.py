@@ -1,7 +1,8 @@
 """A graph: its inputs, outputs and shape guards, and the walk over its nodes."""
 
+from collections import defaultdict
 from collections.abc import Container, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from tilework.core.dtypes import DType
@@ -71,6 +72,18 @@ class Graph:
     def nodes(self) -> list[Node]:
         """Every node that an output depends on, in topological order."""
         return operands_first(self.outputs.values())
+
+    def users(self, order: Iterable[Node]) -> dict[Node, list[Node | None]]:
+        """Each node's users, once for each use. None stands for an output of the graph. `order` is its `nodes()`."""
+        users: dict[Node, list[Node | None]] = defaultdict(list)
+        for user, operands in [*((node, node.operands) for node in order), (None, self.outputs.values())]:
+            for operand in operands:
+                users[operand].append(user)
+        return users
+
+    def with_nodes(self, new: Mapping[Node, Node]) -> "Graph":
+        """Copy the graph, with each output `x` replaced by `new[x]`."""
+        return replace(self, outputs={name: new[node] for name, node in self.outputs.items()})
 
 
 def operands_first(roots: Iterable[Node], known: Container[Node] = ()) -> list[Node]:

@@ -8,7 +8,7 @@ Each node checks its operands in `result_type`, and raises `ModelError` from its
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, ClassVar, Self, TypeVar
 
@@ -69,6 +69,10 @@ class Node:
             return change(value) if isinstance(value, Node) else value
 
         return replace(self, **{name: changed(value) for name, value in self.parameters().items()})
+
+    def with_operands(self, new: Mapping[Node, Node]) -> Self:
+        """Return the node with each operand `x` replaced by `new[x]`. It is copied only if one of them changes."""
+        return self if all(new[x] is x for x in self.operands) else self.map_operands(new.__getitem__)
 
     def parameters(self) -> dict[str, Any]:
         """The node's operands and attributes by field name: everything that decides what it computes."""
@@ -301,6 +305,9 @@ class Broadcast(Node):
         return self.x.dtype, self.sizes
 
 
+View = Reshape | Transpose | Slice | Broadcast
+
+
 # Data movement
 
 
@@ -347,6 +354,9 @@ class Gather(Node):
     def result_type(self) -> tuple[DType, Shape]:
         require(dtypes.is_signed(self.indices.dtype), f"indices must be signed integers, not {self.indices.dtype}")
         return self.x.dtype, (*self.x.shape[: self.axis], *self.indices.shape, *self.x.shape[self.axis + 1 :])
+
+
+Movement = View | Pad | Concat | Gather  # the nodes that only copy elements
 
 
 # Reductions, matmuls, convolutions and pools

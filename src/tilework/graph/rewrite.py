@@ -45,6 +45,13 @@ def set_origin(node: Node, origin: tuple[str, ...]) -> None:
     object.__setattr__(node, "origin", origin)
 
 
+def pass_on_origin(root: Node, origin: tuple[str, ...], known: set[Node]) -> None:
+    """Give `origin` to the new nodes behind `root` that have none, and add all the new ones to `known`."""
+    for made in operands_first([root], known):
+        set_origin(made, made.origin or origin)
+        known.add(made)
+
+
 def rewrite(graph: Graph, rules: Sequence[Rule]) -> Graph:
     """Apply the rules until none matches. At each node, the first rule that gives a replacement wins.
 

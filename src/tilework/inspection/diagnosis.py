@@ -17,7 +17,7 @@ from tilework.graph.distance import distance
 from tilework.graph.evaluate import each_value
 from tilework.graph.graph import Graph, operands_first
 from tilework.graph.nodes import Node
-from tilework.graph.passes import passes
+from tilework.graph.passes import optimize, passes
 from tilework.inspection.excuses import MARGIN, errors_of, is_rounding
 from tilework.inspection.rounding import narrowed_to, noisy_values
 from tilework.runtime.backend import Backend
@@ -174,10 +174,9 @@ class Experiment:
         inputs = (*(x for x in copies.values() if isinstance(x, nodes.Input)), *self.graph.inputs)
         for node in self.graph.nodes():
             if node not in copies:
-                is_same = all(copies[each] is each for each in node.operands)
-                copies[node] = node if is_same else node.map_operands(copies.__getitem__)
-        graph = replace(self.graph, inputs=inputs, outputs={name: copies[x] for name, x in self.graph.outputs.items()})
-        graph = replace(graph, halves=frozenset(copies[x] for x in graph.halves if x in copies))
+                copies[node] = node.with_operands(copies)
+        halves = frozenset(copies[x] for x in self.graph.halves if x in copies)
+        graph = replace(self.graph.with_nodes(copies), inputs=inputs, halves=halves)
         feeds = {**self.feeds, **{name: np.array(x, order="C") for name, x in values.items()}}
         return replace(self, graph=graph, feeds=feeds), copies
 
@@ -227,9 +226,7 @@ class Experiment:
         return self._run(self._optimized(cut))
 
     def _optimized(self, cut: Graph) -> Graph:
-        for each in self._passes():
-            cut = each(cut)
-        return cut
+        return optimize(cut, activations=self.backend.target.activation_type)
 
     def _run(self, cut: Graph) -> dict[str, np.ndarray]:
         compiled = compile_graph(cut, self.backend, replace(self.options, dump=None), run_passes=False).compiled

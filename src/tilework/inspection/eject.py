@@ -22,7 +22,6 @@ from tilework.kernels import movement
 from tilework.system import host
 
 LISTING_HINT = "hint: `tilework inspect` lists the nodes that each step computes"
-_VIEWS = nodes.Reshape | nodes.Transpose | nodes.Slice | nodes.Broadcast
 _WITH_WEIGHTS = nodes.Conv | nodes.MatMul | nodes.BlockQuantizedMatMul | BlockMatMul | scans.Recurrence
 
 
@@ -68,7 +67,7 @@ def _why_no_kernel(node: str, plans: Sequence[Compilation], host_nodes: Sequence
         return "it runs on the host, in NumPy"
     imported = [x for plan in plans for x in plan.graph.nodes() if node in x.origin]
     varying = [x for x in imported if not all(isinstance(each, nodes.Const) for each in x.operands)]
-    if varying and all(isinstance(x, _VIEWS) for x in varying):
+    if varying and all(isinstance(x, nodes.View) for x in varying):
         return "it is only a view, which changes how other kernels address memory"
     if has_regions and not imported:
         return "it was folded away, or these inputs do not reach it"

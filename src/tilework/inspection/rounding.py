@@ -15,8 +15,7 @@ _SEEDS = 2
 # Relative errors. A long sum or a polynomial is off by several last bits, and a conversion by half of one.
 _ERRORS = {"float64": 2.0**-49, "float32": 2.0**-20, "float16": 2.0**-10, "f16": 2.0**-10, "bf16": 2.0**-7}
 _EXACT_OPS = {"maximum", "minimum", "neg", "abs", "rem", "where", "floor", "ceil", "round", "eq", "ne", "lt", "le"}
-_MOVES = nodes.Reshape | nodes.Transpose | nodes.Slice | nodes.Broadcast | nodes.Pad | nodes.Concat | nodes.Gather
-_EXACT = _MOVES | nodes.Input | nodes.Const | nodes.Cast | nodes.Bitcast | nodes.Lookup | TopK
+_EXACT = nodes.Movement | nodes.Input | nodes.Const | nodes.Cast | nodes.Bitcast | nodes.Lookup | TopK
 
 
 def narrowed_to(graph: Graph) -> str | None:
@@ -44,7 +43,7 @@ def noisy_values(
             if isinstance(node, nodes.Input):
                 values[node] = feeds[node.name]
                 continue
-            disturb = noise.add_to if _rounds(node) or (narrow and not isinstance(node, _MOVES)) else np.asarray
+            disturb = noise.add_to if _rounds(node) or (narrow and not isinstance(node, nodes.Movement)) else np.asarray
             operands = {each: disturb(values[each]) for each in dict.fromkeys(node.operands)}
             values[node] = disturb(evaluate_node(node, [operands[each] for each in node.operands], dimensions))
             for each in operands:

@@ -5,17 +5,15 @@ The imported graph carries bfloat16 in float32, whose lower 16 bits are then zer
 
 import functools
 from dataclasses import replace
-from typing import TypeGuard
 
 import numpy as np
 
-from tilework.core import dtypes
-from tilework.core.dtypes import float32, uint16, uint32
+from tilework.core.dtypes import float32, is_bfloat16, uint16, uint32
 from tilework.graph.builder import Tensor
-from tilework.graph.graph import Graph, operands_first
-from tilework.graph.nodes import Bitcast, Cast, Concat, Const, Conv, Elementwise, MatMulLike, Node
-from tilework.graph.passes.patterns import View, number
-from tilework.graph.rewrite import set_origin
+from tilework.graph.graph import Graph
+from tilework.graph.nodes import Bitcast, Cast, Concat, Const, Conv, Elementwise, MatMulLike, Node, View
+from tilework.graph.passes.patterns import number, suits_matrix_instructions
+from tilework.graph.rewrite import pass_on_origin
 from tilework.system.stored_types import dtype_named
 
 _Move = View | Concat
@@ -30,8 +28,10 @@ def multiply_bfloat16(graph: Graph) -> Graph:
     order = graph.nodes() if graph.precision.device_multiplies_halves else []
     exact: set[Node] = set()
     for node in order:
-        exact.update([node] * _is_exact(node, exact))
-    products = {node for node in order if _suits_the_instruction(node) and exact.issuperset(node.factors)}
+        if _is_exact(node, exact):
+            exact.add(node)
+    suited = (node for node in order if isinstance(node, MatMulLike) and suits_matrix_instructions(node))
+    products = {node for node in suited if exact.issuperset(node.factors)}
     if not products:
         return graph
     narrowed = {x for node in products for x in node.factors}
@@ -50,25 +50,18 @@ def multiply_bfloat16(graph: Graph) -> Graph:
         else:
             is_changed = any(x in bits or new[x] is not x for x in old.operands)
             new[old] = old.map_operands(functools.cache(wide)) if is_changed else old
-            bits |= {old: _upper_half(new[old])} if old in narrowed else {}
-        for made in operands_first([bits.get(old) or new[old]], known):
-            set_origin(made, made.origin or old.origin)
-            known.add(made)
+            if old in narrowed:
+                bits[old] = _upper_half(new[old])
+        pass_on_origin(bits.get(old) or new[old], old.origin, known)
     return replace(graph, outputs={name: wide(node) for name, node in graph.outputs.items()})
 
 
-def _suits_the_instruction(node: Node) -> TypeGuard[MatMulLike]:
-    if isinstance(node, Conv) and (node.is_depthwise or number(node.fill) != 0):
-        return False
-    return isinstance(node, MatMulLike) and node.dtype == float32
-
-
 def _is_exact(node: Node, exact: set[Node]) -> bool:
-    """Whether a node is bfloat16, or has 32 bits of which the lower 16 are zero. `exact` has the earlier such."""
+    """Whether a node is bfloat16, or has 32 bits of which the lower 16 are zero. `exact` has the earlier ones."""
     if node.dtype.itemsize != 4:
-        return isinstance(node, Const) and dtypes.is_bfloat16(node.dtype)
+        return isinstance(node, Const) and is_bfloat16(node.dtype)
     match node:
-        case Const(value):  # its first few settle it for float32 weights
+        case Const(value):  # its first few elements rule out float32 weights
             return not any((x.view(uint32) & _LOWER_HALF).any() for x in (value.flat[:64], value))
         case Elementwise("shl", (_, count)):
             return number(count) == 16
@@ -94,5 +87,6 @@ def _with_bfloat16(node: MatMulLike, factors: list[Node], others: dict[Node, Nod
     bfloat16 = dtype_named("bfloat16")
     fields = {name: others[x] for name, x in node.parameters().items() if isinstance(x, Node)}
     fields |= {name: Bitcast(x, bfloat16) for name, x in zip(node.FACTORS, factors, strict=True)}
-    fields |= {"fill": Const(np.zeros((), bfloat16))} if isinstance(node, Conv) else {}
+    if isinstance(node, Conv):
+        fields["fill"] = Const(np.zeros((), bfloat16))
     return replace(node, **fields)  # type: ignore[arg-type]

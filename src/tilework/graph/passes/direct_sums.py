@@ -15,8 +15,8 @@ from tilework.core import dtypes, scalar
 from tilework.graph import nodes
 from tilework.graph.block_nodes import BlockMatMul
 from tilework.graph.graph import Graph
-from tilework.graph.nodes import Cast, Const, Conv, Elementwise, Input, Node, Reduce
-from tilework.graph.passes.patterns import View, number, quotient
+from tilework.graph.nodes import Cast, Const, Conv, Elementwise, Input, Node, Reduce, View
+from tilework.graph.passes.patterns import number, quotient
 from tilework.graph.scans import Recurrence
 
 _BOUNDED = ("tanh", "sigmoid", "erf", "sin", "cos")
@@ -41,11 +41,10 @@ def require_direct_sums(graph: Graph) -> Graph:
     reasons |= {node: "it reads an input, which may hold any values" for node, x in convolutions.items() if x in raw}
     new: dict[Node, Node] = {}
     for node in order:
-        changed = any(new[x] is not x for x in node.operands)
-        new[node] = made = node.map_operands(new.__getitem__) if changed else node
+        new[node] = made = node.with_operands(new)
         if isinstance(made, Conv) and node in convolutions and node in reasons:
             new[node] = replace(made, direct_because=reasons[node])
-    return replace(graph, outputs={name: new[node] for name, node in graph.outputs.items()})
+    return graph.with_nodes(new)
 
 
 def _absorbs(node: Node) -> bool:

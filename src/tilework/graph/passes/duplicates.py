@@ -23,15 +23,13 @@ def merge_duplicates(graph: Graph) -> Graph:
 
     merged: dict[Node, Node] = {}
     for equals in classes.values():
-        node = equals[0]
-        if any(merged[operand] is not operand for operand in node.operands):
-            node = node.map_operands(merged.__getitem__)
+        node = equals[0].with_operands(merged)
         if len(equals) > 1:
             node = replace(node, origin=merged_origin(equals))
         merged.update(dict.fromkeys(equals, node))
     # A value that the model also computes in float32 must not be rounded.
     halves = frozenset(merged[equals[0]] for equals in classes.values() if graph.halves.issuperset(equals))
-    return replace(graph, outputs={name: merged[node] for name, node in graph.outputs.items()}, halves=halves)
+    return replace(graph.with_nodes(merged), halves=halves)
 
 
 def _key(value: Any, first: dict[Node, Node]) -> Any:

@@ -6,7 +6,6 @@ in float32. They are found by following the dataflow around each reduction, and 
 """
 
 import functools
-from collections import defaultdict
 from dataclasses import replace
 
 import numpy as np
@@ -20,7 +19,6 @@ from tilework.graph.nodes import (
     Cast,
     Concat,
     Const,
-    Conv,
     Elementwise,
     Gather,
     Input,
@@ -28,12 +26,11 @@ from tilework.graph.nodes import (
     MatMulLike,
     Node,
     Pad,
+    View,
 )
-from tilework.graph.passes.patterns import View, is_matrix, number, quotient, with_factors
+from tilework.graph.passes.patterns import is_matrix, quotient, suits_matrix_instructions, with_factors
 from tilework.graph.rewrite import Outcome, Uses, rewrite, rule
 from tilework.graph.scans import Scatter
-
-Users = dict[Node, set[Node | None]]  # None stands for an output of the graph
 
 
 def round_stored_halves(graph: Graph) -> Graph:
@@ -49,12 +46,12 @@ def round_stored_halves(graph: Graph) -> Graph:
         operands = {x: new[x] for x in old.operands}
         if isinstance(old, MatMulLike):  # matrix instructions take float16 only
             operands |= {x: _widened(_narrowed(new[x])) for x in old.factors if _is_left_wide(x, halves, rounded)}
-        node = old if all(x is y for x, y in operands.items()) else old.map_operands(operands.__getitem__)
+        node = old.with_operands(operands)
         if isinstance(node, View) and _is_widened(node.x):  # so that what fusion stores for a view is float16 too
             new[old] = _widened(node.map_operands(_narrowed))
         else:
             new[old] = _widened(_stored(node)) if old in rounded else node
-    return replace(graph, outputs={name: new[node] for name, node in graph.outputs.items()}, halves=frozenset())
+    return replace(graph.with_nodes(new), halves=frozenset())
 
 
 def narrow_constants(graph: Graph) -> Graph:
@@ -65,16 +62,16 @@ def narrow_constants(graph: Graph) -> Graph:
     order = graph.nodes()
     if graph.precision.name is not None or not (graph.halves or any(node.dtype == float16 for node in order)):
         return graph
-    users, new, narrowed = _users(graph, order), dict[Node, Node](), functools.cache(_narrowed)
+    users, new, narrowed = graph.users(order), dict[Node, Node](), functools.cache(_narrowed)
     for old in order:
-        new[old] = node = old.map_operands(new.__getitem__) if any(new[x] is not x for x in old.operands) else old
+        new[old] = node = old.with_operands(new)
         match node:
             case Gather(Const(value) as table) if table.dtype == float32 and is_matrix(table) and _fits(value):
                 new[old] = _widened(replace(node, x=narrowed(table)))
             case Const(value) if node.dtype == float32 and is_matrix(node):
                 if all(isinstance(user, Elementwise) for user in users[old]) and _fits(value):
                     new[old] = _widened(narrowed(node))
-    return replace(graph, outputs={name: new[node] for name, node in graph.outputs.items()})
+    return graph.with_nodes(new)
 
 
 def multiply_halves(graph: Graph) -> Graph:
@@ -88,10 +85,8 @@ def multiply_halves(graph: Graph) -> Graph:
 @rule(MatMulLike)
 def half_factors(node: MatMulLike, uses: Uses) -> Outcome:
     """product(float32(a), float32(b))  ->  product(a, b), for float16 a and b. A constant that fits is narrowed too."""
-    if node.dtype != float32 or all(x.dtype == float16 for x in node.factors):
+    if not suits_matrix_instructions(node) or all(x.dtype == float16 for x in node.factors):
         return None
-    if isinstance(node, Conv) and (node.is_depthwise or number(node.fill) != 0):
-        return None  # no matrix instruction serves it
     sources = [_beneath_views(x) for x in node.factors]
     others = [x for x in sources if x.dtype != float16 and not _is_widened(x)]
     if len(others) == len(sources) or not all(_is_tensor_of_halves(x) for x in others):
@@ -116,17 +111,9 @@ def _is_tensor_of_halves(node: Node) -> bool:
     return isinstance(node, Const) and node.dtype == float32 and node.value.size > 1 and _fits(node.value)
 
 
-def _users(graph: Graph, order: list[Node]) -> Users:
-    users: Users = defaultdict(set)
-    for user, operands in [*((node, node.operands) for node in order), (None, list(graph.outputs.values()))]:
-        for operand in operands:
-            users[operand].add(user)
-    return users
-
-
 def _kept_in_float32(graph: Graph, order: list[Node]) -> set[Node]:
     """Find the nodes not to round: the parts of norms and sums, and those that are never stored anyway."""
-    users = _users(graph, order)
+    users = graph.users(order)
     statistics, terms = _statistics(order), _summed_terms(order, users)
     kernels = _kernels_behind(order, statistics)
     kept = statistics | terms
@@ -135,7 +122,7 @@ def _kept_in_float32(graph: Graph, order: list[Node]) -> set[Node]:
         return isinstance(node, Elementwise) and not statistics.isdisjoint(quotient(node)[1:])
 
     for node in order:
-        match node, list(users[node]):
+        match node, list(set(users[node])):
             case Input(), _:
                 kept.add(node)
             case Const(value), _ if not is_matrix(node) or _overflows(value):
@@ -224,7 +211,7 @@ def _statistics(order: list[Node]) -> set[Node]:
     return found
 
 
-def _summed_terms(order: list[Node], users: Users) -> set[Node]:
+def _summed_terms(order: list[Node], users: dict[Node, list[Node | None]]) -> set[Node]:
     """Find the element-wise results that only reductions and softmaxes read, like squares and masked scores."""
     found: set[Node] = set()
     for node in reversed(order):

@@ -20,9 +20,8 @@ from tilework.graph.nodes import (
     Reshape,
     Slice,
     Transpose,
+    View,
 )
-
-View = Reshape | Transpose | Slice | Broadcast
 
 
 def number(node: Node) -> float | None:
@@ -73,6 +72,12 @@ def is_integer_matmul(node: Node) -> bool:
     while isinstance(node, Elementwise) and node.op == "add":
         node = node.arguments[0]
     return isinstance(node, Conv | MatMul) and node.dtype == dtypes.int32
+
+
+def suits_matrix_instructions(node: MatMulLike) -> bool:
+    """Whether a GPU could give the node to its matrix instructions, once its factors have 16 bits."""
+    is_unsuited_conv = isinstance(node, Conv) and (node.is_depthwise or number(node.fill) != 0)
+    return node.dtype == dtypes.float32 and not is_unsuited_conv
 
 
 def with_factors(node: MatMulLike, factors: Sequence[Node]) -> Node:

@@ -17,7 +17,7 @@ from tilework.core.errors import ModelError
 from tilework.graph import nodes
 from tilework.graph.builder import Tensor, constant
 from tilework.graph.float_bits import from_double_bits, to_double_bits
-from tilework.graph.graph import Graph, Refusal, operands_first
+from tilework.graph.graph import Graph, Refusal
 from tilework.graph.nodes import (
     Attention,
     Bitcast,
@@ -32,11 +32,10 @@ from tilework.graph.nodes import (
     Node,
 )
 from tilework.graph.passes.patterns import is_matrix, with_factors
-from tilework.graph.rewrite import set_origin
+from tilework.graph.rewrite import pass_on_origin, set_origin
 from tilework.system.stored_types import dtype_named
 
 _BFLOAT16_LARGEST = float(np.uint32(0x7F7F0000).view(float32))
-_MOVES = (nodes.Reshape, nodes.Transpose, nodes.Slice, nodes.Broadcast, nodes.Pad, nodes.Concat, Gather)
 _STEPS = ("floor", "ceil", "round", "rem", "eq", "ne", "sin", "cos")  # a last bit can change their results entirely
 
 
@@ -81,9 +80,7 @@ def _in_float32(graph: Graph) -> Graph:
             converted[node] = _entering(inputs[node], node.dtype)
         else:
             converted[node] = _retyped(node, converted)
-        for made in operands_first([converted[node]], known):
-            set_origin(made, made.origin or node.origin)
-            known.add(made)
+        pass_on_origin(converted[node], node.origin, known)
     outputs = {}
     for name, node in graph.outputs.items():
         if by_bits and node.dtype == float64:
@@ -120,7 +117,7 @@ def _retyped(node: Node, converted: dict[Node, Node]) -> Node:
             return _entering(Bitcast(_cast(converted[x], x.dtype), node.dtype), node.dtype)
         case nodes.Custom():  # a user's kernel has been traced for the model's own types
             return _entering(node.map_operands(lambda x: _cast(converted[x], x.dtype)), node.dtype)
-    return node if all(converted[x] is x for x in node.operands) else node.map_operands(converted.__getitem__)
+    return node.with_operands(converted)
 
 
 # Sixteen bits
@@ -138,10 +135,8 @@ class _Narrowing:
         self._notes: list[Refusal] = []
         new: dict[Node, Node] = {}
         for node in order:
-            changed = any(new[x] is not x for x in node.operands)
-            new[node] = self._narrowed(node, node.map_operands(new.__getitem__) if changed else node)
-        outputs = {name: new[node] for name, node in graph.outputs.items()}
-        self.result = replace(graph, outputs=outputs, refusals=(*graph.refusals, *dict.fromkeys(self._notes)))
+            new[node] = self._narrowed(node, node.with_operands(new))
+        self.result = replace(graph.with_nodes(new), refusals=(*graph.refusals, *dict.fromkeys(self._notes)))
 
     def _narrowed(self, old: Node, node: Node) -> Node:
         """Narrow the operands of one node. `old` is the same node in the graph that was analysed."""
@@ -226,7 +221,7 @@ def _sensitive_sources(order: Iterable[Node]) -> dict[Node, str]:
                 pass  # they bring any number back to a modest size
             case Cast(x) if x.dtype == dtypes.int64:
                 found[node] = "an operand is made of positions or sizes"
-            case _ if isinstance(node, (Elementwise, Cast, *_MOVES)):
+            case _ if isinstance(node, Elementwise | Cast | nodes.Movement):
                 varying = [x for x in _data(node) if not isinstance(x, Const)]
                 sources = [x for x in varying if set(x.shape) - {1}] or varying  # a scalar only moves or scales them
                 if node.dtype != dtypes.bool_ and sources and all(x in found for x in sources):
@@ -242,7 +237,7 @@ def _counted_with(order: list[Node]) -> set[Node]:
             isinstance(node, Elementwise) and node.op in _STEPS and len(set(node.arguments)) == len(node.arguments)
         )
         leaves_floats = isinstance(node, Cast) and not dtypes.is_float(node.dtype)
-        if is_step or leaves_floats or (node in found and isinstance(node, (Elementwise, Cast, *_MOVES))):
+        if is_step or leaves_floats or (node in found and isinstance(node, Elementwise | Cast | nodes.Movement)):
             found.update(x for x in _data(node) if dtypes.is_float(x.dtype))
     return found
 

@@ -27,9 +27,10 @@ from tilework.graph.nodes import (
     Reshape,
     Slice,
     Transpose,
+    View,
 )
 from tilework.graph.passes.constants import fold_known
-from tilework.graph.passes.patterns import View, either_order, is_single, number, shrink, summed_axes, view_of_operand
+from tilework.graph.passes.patterns import either_order, is_single, number, shrink, summed_axes, view_of_operand
 from tilework.graph.rewrite import Declined, Outcome, Uses, rewrite, rule
 from tilework.graph.scaling import times_scales
 

@@ -27,10 +27,11 @@ from tilework.graph.nodes import (
     Reshape,
     Slice,
     Transpose,
+    View,
     needed_step,
 )
 from tilework.graph.passes.constants import fold_known
-from tilework.graph.passes.patterns import View, number, reshape_groups, shrink, view_of_operand
+from tilework.graph.passes.patterns import number, reshape_groups, shrink, view_of_operand
 from tilework.graph.rewrite import Outcome, Uses, rewrite, rule
 
 COMMUTATIVE = ("add", "mul", "maximum", "minimum", "and", "or", "xor", "eq", "ne")

@@ -1,6 +1,5 @@
 """Finds the writes that may update a state where it lies, as the append to a key-value cache must."""
 
-from collections import defaultdict
 from dataclasses import replace
 
 from tilework.graph.graph import Graph
@@ -30,19 +29,17 @@ def update_in_place(graph: Graph) -> Graph:
 
 def _write_pages_in_place(graph: Graph) -> Graph:
     """Mark the writes to a paged cache whose earlier values are read only by attention, and only in other layers."""
-    order, users = graph.nodes(), defaultdict[Node, list[Node | None]](list)
-    for user, operands in [*((node, node.operands) for node in order), (None, graph.outputs.values())]:
-        for operand in operands:
-            users[operand].append(user)
+    order = graph.nodes()
+    users = graph.users(order)
     # For each value that lies in a state's own buffer, the layers that are read from the values before it.
     layers_read: dict[Node, set[int]] = {x: set() for x in graph.inputs if x.name in graph.states.values()}
     new: dict[Node, Node] = {}
     for old in order:
-        node = old.map_operands(new.__getitem__) if any(new[x] is not x for x in old.operands) else old
+        node = old.with_operands(new)
         if isinstance(old, PagedWrite) and isinstance(node, PagedWrite) and old.cache in layers_read:
             others = [x for x in users[old.cache] if x is not old]
             layers = layers_read[old.cache] | {x.layer if isinstance(x, PagedAttention) else old.layer for x in others}
             if old.layer not in layers:
                 node, layers_read[old] = replace(node, in_place=True), layers
         new[old] = node
-    return replace(graph, outputs={name: new[node] for name, node in graph.outputs.items()})
+    return graph.with_nodes(new)
