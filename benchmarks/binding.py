@@ -3,7 +3,7 @@
 
     python benchmarks/binding.py
 
-It times one token of eight GroupQueryAttention layers and nothing else, and prints the table of docs/serving.md.
+It times one token of eight GroupQueryAttention layers and nothing else, and prints the table of docs/onnxruntime.md.
 """
 
 import statistics

@@ -179,7 +179,7 @@ def test_the_runtime(page):
     assert run_python(page)["x"].tolist() == list(range(0, 512, 2))
 
 
-@runs("docs/serving.md")
+@runs("docs/onnxruntime.md", "docs/serving.md")
 def test_serving(page):
     """Each snippet is a program, since one changes what imports give and another starts processes."""
     onnx.save(LAYER, "model.onnx")
@@ -251,8 +251,10 @@ def test_commands(page, monkeypatch):
                 run_command(words)
             case ["make", target]:
                 assert f"\n{target}:" in text_of("Makefile")
+            case ["cp", source, destination]:
+                shutil.copy(ROOT / source, destination)
             case [program, *_]:
-                assert program in ("pip", "pytest", "python")
+                assert program in ("pip", "pytest", "python", "source")
 
 
 def options_of(command):

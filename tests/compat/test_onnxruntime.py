@@ -338,10 +338,8 @@ def test_the_manual_lists_exactly_the_names_that_are_absent():
         found = {name for name in dir(ort) if not inspect.ismodule(getattr(ort, name))} - {"import_capi_exception"}
         return {name for name in found.union(*(dir(getattr(ort, each)) for each in classes)) if name[0] != "_"}
 
-    page = (Path(__file__).parents[2] / "docs" / "serving.md").read_text()
-    rows = [
-        line for line in page.partition("### Absent names")[2].partition("\n## ")[0].splitlines() if line[:1] == "|"
-    ]
+    page = (Path(__file__).parents[2] / "docs" / "onnxruntime.md").read_text()
+    rows = [line for line in page.partition("## Absent names")[2].partition("\n## ")[0].splitlines() if line[:1] == "|"]
     listed = {name for row in rows if "Modules" not in row for name in re.findall(r"`(\w+)`", row.split("|")[2])}
     assert listed >= names(real) - names(ours)
     assert not listed & names(ours)
