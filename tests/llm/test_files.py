@@ -145,6 +145,7 @@ def test_the_context_chooses_the_factors_of_longrope(tmp_path):
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor = 0.5"),
         ({"layer_types": ["chunked_attention"]}, "layer_types has 'chunked_attention'"),
         ({"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ({"transformers_weights": "tuned.safetensors"}, "transformers_weights = 'tuned.safetensors'"),
         ({"hidden_size": "64"}, "hidden_size must be an integer"),
         ({"rms_norm_eps": float("nan")}, "rms_norm_eps must be a positive number"),
         ({"num_key_value_heads": 3}, "2 query heads cannot share 3"),

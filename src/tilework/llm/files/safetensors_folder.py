@@ -81,7 +81,9 @@ class SafetensorsFolder:
         pass  # only the arrays that `read_weights` gave keep a file mapped
 
     def _shards(self) -> list[Path]:
-        if (self._folder / WEIGHTS).is_file():
+        is_one_file = (self._folder / WEIGHTS).is_file()
+        self._settings.expect("transformers_weights", WEIGHTS if is_one_file else INDEX)  # it may name other weights
+        if is_one_file:
             return [self._folder / WEIGHTS]
         require((self._folder / INDEX).is_file(), f"{self._folder} has neither {WEIGHTS} nor {INDEX}")
         return [self._folder / name for name in shard_names(self._folder / INDEX)]
