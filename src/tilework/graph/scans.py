@@ -123,11 +123,11 @@ class Recurrence(SelfEvaluating):
 
         x, weights, states, active, *extra = values
         result = np.empty(shape, self.dtype)
-        for time, shares in enumerate(x.swapaxes(1, 2)):
+        for time, projections in enumerate(x.swapaxes(1, 2)):
             products = list(times_weights(states[0]))
             if self.cell.resets_first:
-                products[2] = self.cell.reset(apply, shares[1], products[1]) * states[0] @ weights[2]
-            new = self.cell.step(apply, shares, products, [row for table in extra for row in table], states)
+                products[2] = self.cell.reset(apply, projections[1], products[1]) * states[0] @ weights[2]
+            new = self.cell.step(apply, projections, products, [row for table in extra for row in table], states)
             states = result[time] = np.where(active[time, :, None], new, states)
         return result
 
@@ -151,15 +151,16 @@ class QuantizedRecurrence(Recurrence):
         return wide_float(self.x, self.initial, self.scales)
 
     def compute(self, shape: list[int], *values: np.ndarray) -> np.ndarray:
-        weights, (scales, zeros, _) = values[1], (each[:, None] for each in values[-3:])
-        centred = (weights - zeros).astype(np.float64)  # which holds the sums exactly
+        weights = values[1].astype(np.float64)  # which holds the products' sums exactly
+        scales, zeros, sums = (each[:, None] for each in values[-3:])
 
         def times_weights(state: np.ndarray) -> np.ndarray:
             low, high = state.min(1, keepdims=True, initial=0), state.max(1, keepdims=True, initial=0)
             scale = np.where(high == low, 1, (high - low) / 255)
             zero = np.rint(-low / scale).clip(0, 255)
-            codes = (np.rint(state / scale) + zero).clip(0, 255)
-            products: np.ndarray = ((codes - zero) @ centred).astype(self.dtype) * (scale * scales)
-            return products
+            codes = (np.rint(state / scale) + zero).clip(0, 255).astype(np.float64)
+            # This is (codes - zero) @ (weights - zeros), multiplied out so that the matmul reads plain bytes.
+            exact = codes @ weights - zero * sums - zeros * (codes - zero).sum(1, keepdims=True)
+            return np.asarray(exact.astype(self.dtype) * (scale * scales))
 
         return self._run(shape, values[:-3], times_weights)
