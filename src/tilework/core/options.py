@@ -12,7 +12,7 @@ from typing import Any
 from tilework.core.errors import InputError
 from tilework.core.target import GpuTarget, Target
 
-NAMES = ("f32", "f16", "bf16")
+_PRECISIONS = ("f32", "f16", "bf16")
 Configuration = Mapping[str, Any]  # a kernel's tile sizes and other settings, by name
 Operators = Mapping[tuple[str, str], Callable[..., Any]]  # custom operators for the importer, by domain and name
 States = tuple[tuple[str, str], ...]  # outputs, each with the input that it is to overwrite in place
@@ -61,7 +61,7 @@ class Precision:
 
     @staticmethod
     def on(target: Target, name: str | None = None, kept: Iterable[str] = ()) -> "Precision":
-        if name is not None and (not isinstance(name, str) or name not in NAMES):
+        if name is not None and (not isinstance(name, str) or name not in _PRECISIONS):
             raise InputError(f"precision must be 'f32', 'f16', 'bf16' or None, not {name!r}")
         if isinstance(kept, str) or not isinstance(kept, Iterable):
             raise InputError(f"keep_float32 must be a list of node names, not {kept!r}")

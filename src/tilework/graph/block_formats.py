@@ -16,7 +16,7 @@ from tilework.core.errors import ModelError, require
 
 UNIT = 32  # the activations that share a scale, which is also the depth that a kernel unpacks at a time
 IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
-_ROWS_AT_ONCE = 1 << 18  # weights that are quantized in one step, so that its temporaries stay in cache
+_WEIGHTS_AT_ONCE = 1 << 18  # in one step of quantizing, so that its temporaries stay in cache
 
 
 class Factors(NamedTuple):
@@ -193,10 +193,8 @@ def quantized(matrix: np.ndarray, kind: Literal["int8", "int4"]) -> BlockWeights
     outputs, inputs = matrix.shape
     require(inputs % UNIT == 0, f"a matrix with {inputs} inputs cannot be quantized in blocks of {UNIT}")
     form, encode = (GGML_FORMATS["Q8_0"], _to_q8_0) if kind == "int8" else (GGML_FORMATS["Q4_0"], _to_q4_0)
-    blocks, step = (
-        np.empty((outputs, inputs // UNIT, form.block_bytes), np.uint8),
-        max(1, _ROWS_AT_ONCE // (inputs or 1)),
-    )
+    blocks = np.empty((outputs, inputs // UNIT, form.block_bytes), np.uint8)
+    step = max(1, _WEIGHTS_AT_ONCE // (inputs or 1))
     for start in range(0, outputs, step):
         part = blocks[start : start + step].reshape(-1, form.block_bytes)
         with np.errstate(all="ignore"):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
@@ -144,6 +145,11 @@ class Tensor:
 
     def sqrt(self) -> Tensor:
         return self.apply("sqrt")
+
+    def gelu_tanh(self) -> Tensor:
+        """GELU's tanh approximation. (1 + tanh(u)) / 2 is sigmoid(2u), which is cheaper and does not cancel."""
+        slope = 2 * math.sqrt(2 / math.pi)
+        return self * (self * (self * self * (0.044715 * slope) + slope)).apply("sigmoid")
 
     def clip(self, low: Operand | None = None, high: Operand | None = None) -> Tensor:
         raised = self if low is None else self.apply("maximum", low)

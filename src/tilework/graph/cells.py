@@ -57,18 +57,18 @@ class Cell:
         if self.kind == "RNN":
             return [self._gate(f, 0, x[0] + products[0])]
         if self.kind == "GRU":
-            update, recalled = self._gate(f, 0, x[0] + products[0]), products[2] + extra[0]
+            update, recurrent = self._gate(f, 0, x[0] + products[0]), products[2] + extra[0]
             if not self.resets_first:
-                recalled = recalled * self.reset(f, x[1], products[1])
-            return [(1.0 - update) * self._gate(f, 1, x[2] + recalled) + update * states[0]]
+                recurrent = recurrent * self.reset(f, x[1], products[1])
+            return [(1.0 - update) * self._gate(f, 1, x[2] + recurrent) + update * states[0]]
 
         def gate(number: int, memory: Any) -> Any:
             total = x[number] + products[number]
             return self._gate(f, 0, total + extra[number] * memory if extra else total)
 
-        taken = gate(0, states[1])
-        kept = 1.0 - taken if self.coupled else gate(2, states[1])
-        memory = kept * states[1] + taken * self._gate(f, 1, x[3] + products[3])
+        input_gate = gate(0, states[1])
+        forget_gate = 1.0 - input_gate if self.coupled else gate(2, states[1])
+        memory = forget_gate * states[1] + input_gate * self._gate(f, 1, x[3] + products[3])
         return [gate(1, memory) * self._activate(f, 2, memory), memory]
 
     def _gate(self, f: Apply, number: int, x: Any) -> Any:

@@ -35,11 +35,11 @@ class PairwiseCoupling(SelfEvaluating):
             return np.asarray((p * qp).sum(1, keepdims=True) - qp)
 
         for _ in range(self.sweeps):
-            unsettled = ~(abs(residuals()).max(1) < self.tolerance)
-            if not unsettled.any():
+            unconverged = ~(abs(residuals()).max(1) < self.tolerance)
+            if not unconverged.any():
                 break
             for at in range(shape[1]):
-                step = np.where(unsettled, residuals()[:, at] / q[:, at, at], 0)
+                step = np.where(unconverged, residuals()[:, at] / q[:, at, at], 0)
                 p[:, at] += step
                 p /= 1 + step[:, None]
         return p

@@ -40,7 +40,7 @@ def node_names(graph: Graph) -> dict[Node, str]:
 def to_text(graph: Graph) -> str:
     """List the graph's inputs, shape guards, nodes and outputs, and then the rewrites that were declined."""
     names = node_names(graph)
-    lines = [f"input {names[x]} {x.name!r}: {_type_text(x.dtype, x.shape)}" for x in graph.inputs]
+    lines = [f"input {names[x]} {x.name!r}: {type_text(x.dtype, x.shape)}" for x in graph.inputs]
     lines += map(_guard_text, graph.guards)
     inputs = set[Node](graph.inputs)
     lines += [_node_text(node, names) for node in names if node not in inputs]
@@ -53,7 +53,8 @@ def _output_text(name: str, graph: Graph) -> str:
     return f"state {graph.states[name]!r}" if name in graph.states else f"output {name!r}"
 
 
-def _type_text(dtype: DType, shape: Sequence[Size]) -> str:
+def type_text(dtype: DType, shape: Sequence[Size]) -> str:
+    """A tensor's type as text, such as "float32[n, 3]"."""
     return f"{dtype}[{', '.join(map(str, shape))}]"
 
 
@@ -70,7 +71,7 @@ def _node_text(node: Node, names: Mapping[Node, str]) -> str:
     operation = node.op if isinstance(node, Elementwise) else type(node).__name__
     arguments = ",\n".join(_arguments(node, names))  # a line may break between any two
     call = f"{operation}({arguments})" if arguments else operation
-    parts = f"{names[node]} = {call}: {_type_text(node.dtype, node.shape)}".split("\n")
+    parts = f"{names[node]} = {call}: {type_text(node.dtype, node.shape)}".split("\n")
     if node.origin and not isinstance(node, Const):  # a constant has the origins of all that was folded into it
         room = WIDTH - len(_wrapped(parts).splitlines()[-1]) - len("  # ")
         parts.append(f" # {_origin_text(node.origin, room)}")
@@ -116,7 +117,7 @@ def _value_text(value: Any, names: Mapping[Node, str]) -> str:
         case Node():
             return names[value]
         case np.ndarray() if value.size > _MAX_ELEMENTS:
-            return _type_text(value.dtype, value.shape)
+            return type_text(value.dtype, value.shape)
         case np.ndarray():
             return ", ".join(map(str, value.flat))
         case BlockWeights():

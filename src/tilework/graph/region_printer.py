@@ -4,7 +4,7 @@ import textwrap
 from collections.abc import Iterable, Iterator
 
 from tilework.graph import regions
-from tilework.graph.printer import to_text
+from tilework.graph.printer import to_text, type_text
 from tilework.graph.regions import Function, Region, Step, Variable
 
 
@@ -24,7 +24,7 @@ class _Printer:
 
     def typed(self, variables: Iterable[Variable | None]) -> str:
         def one(x: Variable) -> str:
-            kind = "host value" if x.dtype is None else f"{x.dtype}{list(x.shape)}"
+            kind = "host value" if x.dtype is None else type_text(x.dtype, x.shape)
             return f"{self.names(x)}{f' {x.name!r}' * bool(x.name)}: {kind}"
 
         return ", ".join(one(x) if x else "-" for x in variables)

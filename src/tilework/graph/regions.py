@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from tilework.core.dtypes import DType
+from tilework.core.options import States
 from tilework.core.symbolic import Shape
 from tilework.graph.graph import Graph
 
@@ -211,4 +212,4 @@ class Function:
     inputs: tuple[Variable, ...]
     body: Region
     outputs: tuple[str, ...]  # the names of the body's results
-    states: tuple[tuple[str, str], ...] = ()  # outputs, each with an input that a run may overwrite with it
+    states: States = ()  # outputs, each with an input that a run may overwrite with it

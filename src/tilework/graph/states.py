@@ -28,10 +28,8 @@ def function_with_states(function: Function, wanted: States) -> Function:
     """
     if not wanted or function.body.results is None:
         return function
-    inputs, results = (
-        {x.name: x for x in function.inputs},
-        dict(zip(function.outputs, function.body.results, strict=True)),
-    )
+    inputs = {x.name: x for x in function.inputs}
+    results = dict(zip(function.outputs, function.body.results, strict=True))
     shared = _passed_on(function.body)
     pairs = [(output, name) for output, name in wanted if name in inputs and inputs[name] not in shared]
     body = _ending_with_states(function.body, {results[output]: inputs[name] for output, name in pairs})

@@ -20,6 +20,7 @@ Only some models need the rest:
 - `local_functions.py` inlines the model's own functions.
 - `function_bodies.py` expands an operator that has no definition here into the body that ONNX gives it.
 - `legacy.py` upgrades nodes from before opset 7.
+- `caches.py` finds the outputs that can share an input's buffer, as a key-value cache does.
 - `string_labels.py` takes the strings out of a classifier, so that it can be compiled.
 - `regions/` imports a model with control flow, host operators or sizes from data, which is not one graph.
 - `as_loops.py` rewrites Scan and SequenceMap as loops.

@@ -240,9 +240,7 @@ class Converter:
         return [results.get(name) for name in operation.outputs]
 
     def _inline(self, scope: Scope, outer: Values) -> list[Value]:
-        """Convert a subgraph into this graph. If any part of it cannot be, raises `NeedsHost` so that it runs by
-        itself.
-        """
+        """Convert a subgraph into this graph. If any part of it cannot be, raises `NeedsHost`, and it runs apart."""
         values: Values = ChainMap({}, outer)
         if scope.strings:
             raise NeedsHost

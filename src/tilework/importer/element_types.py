@@ -79,7 +79,7 @@ def element_type(code: int) -> DType:
 
 
 def type_of(x: Tensor) -> DType:
-    """The type that a tensor has in the model, which for a `CarriedTensor` one is not its `dtype`."""
+    """The type that a tensor has in the model, which for a `CarriedTensor` is not its `dtype`."""
     return x.declared if isinstance(x, CarriedTensor) else x.dtype
 
 

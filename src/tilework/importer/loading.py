@@ -3,7 +3,7 @@
 import copy
 import functools
 import os
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, TypeAlias
@@ -13,6 +13,7 @@ import onnx
 from onnx import AttributeProto, ModelProto, TensorProto
 
 from tilework.core.errors import InputError, ModelError, require
+from tilework.core.options import Operators
 from tilework.importer import limits, local_functions
 from tilework.importer.element_types import element_type
 from tilework.importer.external_data import ExternalData
@@ -21,8 +22,7 @@ from tilework.importer.node_names import domain_of
 from tilework.system.shortage import raise_if_out_of_memory, require_memory
 
 OnnxSource: TypeAlias = str | os.PathLike[str] | bytes | ModelProto
-CustomOperators: TypeAlias = Mapping[tuple[str, str], Callable[..., Any]]  # definitions, by domain and name
-NO_CUSTOM_OPERATORS: CustomOperators = MappingProxyType({})
+NO_CUSTOM_OPERATORS: Operators = MappingProxyType({})
 
 
 @functools.cache
@@ -57,7 +57,7 @@ class ModelFile:
     External data is read on demand. Opening a `ModelProto` does not change it.
     """
 
-    def __init__(self, source: OnnxSource, *, operators: CustomOperators = NO_CUSTOM_OPERATORS) -> None:
+    def __init__(self, source: OnnxSource, *, operators: Operators = NO_CUSTOM_OPERATORS) -> None:
         _load_schemas()
         self.custom_operators = dict(operators)
         self.uses_custom_operators = False  # so far

@@ -5,7 +5,7 @@ from numbers import Integral
 
 from tilework.core import symbolic
 from tilework.core.errors import InputError, ModelError, require
-from tilework.core.options import States
+from tilework.core.options import Operators, States
 from tilework.graph.builder import Tensor
 from tilework.graph.graph import Graph
 from tilework.graph.guards import collect_guards
@@ -13,10 +13,10 @@ from tilework.graph.regions import Function, Variable
 from tilework.importer.caches import mark_shared_caches
 from tilework.importer.convert import Converter
 from tilework.importer.declared_types import UNNAMED, Declaration, declaration
-from tilework.importer.loading import NO_CUSTOM_OPERATORS, CustomOperators, ModelFile, OnnxSource
+from tilework.importer.loading import NO_CUSTOM_OPERATORS, ModelFile, OnnxSource
 from tilework.importer.regions.builder import RegionBuilder
 from tilework.importer.regions.cases import Cases
-from tilework.importer.regions.values import Boxed, Entry, Guess, Stored
+from tilework.importer.regions.values import Boxed, Entry, Prediction, Stored
 from tilework.importer.regions.walk import Walk
 from tilework.importer.scopes import Scope
 
@@ -37,7 +37,7 @@ def import_model(
     example: Mapping[str, int] | None = None,
     fed: Collection[str] = (),
     declared: Mapping[str, tuple[int | str, ...] | None] | None = None,
-    operators: CustomOperators = NO_CUSTOM_OPERATORS,
+    operators: Operators = NO_CUSTOM_OPERATORS,
     states: States = (),
 ) -> Graph:
     """Import an ONNX model as one graph. Raises `NeedsRegions`, for `import_function`, if it is not one.
@@ -72,7 +72,7 @@ def open_model(
     outputs: Sequence[str] | None,
     fed: Collection[str],
     declared: Mapping[str, tuple[int | str, ...] | None],
-    operators: CustomOperators,
+    operators: Operators,
     states: States = (),
 ) -> tuple[Scope, list[Declaration]]:
     """Read a model's main graph and its inputs, without importing any node. The arguments are `import_model`'s."""
@@ -101,7 +101,7 @@ def import_function(scope: Scope, inputs: Sequence[Declaration], cases: Cases) -
         else:
             variables.append(x := Variable(each.name))
             rank = None if each.shape is None else len(each.shape)
-            values[each.name] = Boxed(x, Guess(each.dtype, rank, each.kind != "tensor"))
+            values[each.name] = Boxed(x, Prediction(each.dtype, rank, each.kind != "tensor"))
     builder = RegionBuilder(
         scope, values, {name for x in variables for size in x.shape for name in symbolic.symbols(size)}
     )
@@ -124,7 +124,7 @@ def declared_inputs(
     shapes: Mapping[str, int],
     fed: Collection[str],
     *,
-    operators: CustomOperators = NO_CUSTOM_OPERATORS,
+    operators: Operators = NO_CUSTOM_OPERATORS,
 ) -> list[Declaration]:
     """List the inputs that `import_model` would declare, without importing any node."""
     file = ModelFile(source, operators=operators)

@@ -75,8 +75,8 @@ def _step(launch: Launch, own: Sequence[str], target: Target, dimensions: Mappin
     return StepDescription(
         kernel=ELEMENTWISE if is_arithmetic else launch.name,
         computes_in="int8" if multiplies_int8(launch) else launch.dtype.name,
-        stores=_listed([x.dtype.name for x in launch.written]),
-        layout=_listed(list(map(_layout, launch.written))),
+        stores=" and ".join(x.dtype.name for x in launch.written),
+        layout=" and ".join(map(_layout, launch.written)),
         nodes=[name for name in launch.origin if name in own],
         method=choice.method if choice else ELEMENTWISE,
         config=dict(choice.config) if choice else {},
@@ -88,10 +88,6 @@ def _step(launch: Launch, own: Sequence[str], target: Target, dimensions: Mappin
         if isinstance(target, CpuTarget)
         else max(operations // _GPU_OPERATIONS_PER_BYTE, moved),
     )
-
-
-def _listed(texts: Sequence[str]) -> str:
-    return " and ".join(texts)
 
 
 def _layout(destination: Expr) -> str:

@@ -1,4 +1,4 @@
-"""Finds where a compiled graph parts from the evaluator, and whether a fault or amplified rounding is the cause."""
+"""Finds where a compiled graph diverges from the evaluator, and whether a fault or amplified rounding is the cause."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
@@ -18,8 +18,7 @@ from tilework.graph.evaluate import each_value
 from tilework.graph.graph import Graph, operands_first
 from tilework.graph.nodes import Node
 from tilework.graph.passes import optimize, passes
-from tilework.inspection.excuses import MARGIN, errors_of, is_rounding
-from tilework.inspection.rounding import narrowed_to, noisy_values
+from tilework.inspection.rounding import MARGIN, errors_of, is_rounding, narrowed_to, noisy_values
 from tilework.runtime.backend import Backend
 
 KERNELS = "the compiled kernels"
@@ -48,7 +47,7 @@ class Amplifier:
     distance_by_noise: float  # of the evaluator from itself
 
 
-def gap(graph: Graph, name: str, result: np.ndarray, truth: np.ndarray) -> float:
+def output_distance(graph: Graph, name: str, result: np.ndarray, truth: np.ndarray) -> float:
     """The distance between two values of the named output. It is infinite if integers that must be exact differ."""
     result, truth = _as_declared(graph, name, result), _as_declared(graph, name, truth)
     return np.inf if _is_exact(truth) and not np.array_equal(result, truth) else distance(result, truth)
@@ -105,7 +104,7 @@ class Experiment:
         cut = self._cut(root)
         ((name, truth),) = self._evaluated(cut).items()
         for done, each in enumerate(self._passes(), 1):
-            if gap(self.graph, name, self._evaluated(cut := each(cut))[name], truth) > tolerance:
+            if output_distance(self.graph, name, self._evaluated(cut := each(cut))[name], truth) > tolerance:
                 stage, run = f"the pass {each.__name__}", partial(self._evaluated, passes_first=done)
                 break
         suspects = [node for node in operands_first([root]) if node.origin and node is not root]
@@ -157,7 +156,7 @@ class Experiment:
         cut, name = self._optimized(self._cut(node)), self._name(node)
         operands = {f"tilework:operand{at}": x for at, x in enumerate(_variable_operands(cut.outputs[name]))}
         fused, apart = (self._run(replace(cut, outputs=cut.outputs | stored))[name] for stored in ({}, operands))
-        return gap(self.graph, name, fused, apart)
+        return output_distance(self.graph, name, fused, apart)
 
     def _far_operand(self, allowed: Mapping[Node, float]) -> tuple[Node, Divergence] | None:
         """Take the first of these nodes whose compiled value is farther off than allowed, and locate its error."""
@@ -188,7 +187,7 @@ class Experiment:
         truths, worst = self._evaluated(cut), dict.fromkeys(cut.outputs.values(), 0.0)
         for values in self._trials(cut):
             for name, node in cut.outputs.items():
-                worst[node] = max(worst[node], gap(cut, name, values[node], truths[name]))
+                worst[node] = max(worst[node], output_distance(cut, name, values[node], truths[name]))
         return worst
 
     def _trials(self, cut: Graph) -> Iterator[dict[Node, np.ndarray]]:
@@ -212,7 +211,7 @@ class Experiment:
 
     def _distances(self, cut: Graph, run: Callable[[Graph], dict[str, np.ndarray]]) -> dict[str, float]:
         results = run(cut)
-        return {name: gap(cut, name, results[name], truth) for name, truth in self._evaluated(cut).items()}
+        return {name: output_distance(cut, name, results[name], truth) for name, truth in self._evaluated(cut).items()}
 
     def _evaluated(self, cut: Graph, passes_first: int = 0) -> dict[str, np.ndarray]:
         """Compute a graph's outputs in the NumPy evaluator, after its first `passes_first` passes."""

@@ -6,16 +6,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from tilework.compiler.bindings import ELEMENTWISE, Binding, anchor_of, operand_types
 from tilework.compiler.expressions import Expr, Number, Storage
 from tilework.compiler.pipeline import Compilation
 from tilework.compiler.scheduling import Launch, Output
 from tilework.core.errors import InputError
-from tilework.core.symbolic import Shape, Symbolic
+from tilework.core.symbolic import Symbolic
 from tilework.graph import nodes, scans
 from tilework.graph.block_nodes import BlockMatMul
+from tilework.graph.printer import type_text
 from tilework.inspection.kernel_source import LIBRARY, copied_source, heading
 from tilework.inspection.plugin_text import LINE_LENGTH, bindings_text, docstring, escaped, literal
 from tilework.kernels import movement
@@ -58,7 +57,7 @@ def eject(node: str, plans: Sequence[Compilation], host_nodes: Sequence[str], ha
 
 
 def speculates(plan: Compilation) -> bool:
-    """Whether a plan has a speculative shape guard, under which even a size that is a number may be a guess."""
+    """Whether a plan has a speculative shape guard, so that even its static sizes may differ in another plan."""
     return any(each.speculative for each in plan.graph.guards)
 
 
@@ -178,7 +177,7 @@ def _launch_lines(launch: Launch) -> Iterator[str]:
 
 
 def _output(out: Output, launch: Launch) -> str:
-    text = _array(launch.dtype, out.destination.shape)
+    text = type_text(launch.dtype, out.destination.shape)
     if out.epilogue and out.epilogue.operations:
         return f"{text}, stored as {out.destination.dtype} after: {', '.join(out.epilogue.operations)}"
     return text
@@ -187,7 +186,7 @@ def _output(out: Output, launch: Launch) -> str:
 def _value(value: Any) -> str:
     """An argument as the kernel sees it: an array's type and shape, a record's fields, or a constant."""
     if isinstance(value, Expr):
-        text = _array(value.dtype, value.shape)
+        text = type_text(value.dtype, value.shape)
         if isinstance(number := value.terms[-1], Number):
             return f"{text} of {number.value}"
         is_constant = all(isinstance(x.source, Storage) and x.source.weight for x in value.leaves)
@@ -202,10 +201,6 @@ def _value(value: Any) -> str:
     else:
         return literal(value) if isinstance(value, str) else str(value)
     return f"{type(value).__name__}({', '.join(f'{name}={_value(x)}' for name, x in fields.items())})"
-
-
-def _array(dtype: np.dtype, shape: Shape) -> str:
-    return f"{dtype}[{', '.join(map(str, shape))}]"
 
 
 def _wrapped(text: str, start: str = "") -> list[str]:

@@ -13,7 +13,7 @@ from tilework.core.location import Location
 from tilework.graph import nodes
 from tilework.graph.evaluate import each_value
 from tilework.graph.nodes import Node
-from tilework.inspection.diagnosis import KERNELS, Amplifier, Divergence, Experiment, gap, name_of
+from tilework.inspection.diagnosis import KERNELS, Amplifier, Divergence, Experiment, name_of, output_distance
 from tilework.inspection.observed import Visit
 from tilework.inspection.rounding import narrowed_to
 
@@ -48,7 +48,7 @@ def verify(visit: Visit, tolerance: float | None = None) -> Verdict:
         if dtypes.is_float(node.dtype) and not np.isfinite(value).all():
             not_finite.add(node)
     pairs = zip(graph.outputs.items(), visit.results, strict=True)
-    distances = {name: gap(graph, name, result, truths[node]) for (name, node), result in pairs}
+    distances = {name: output_distance(graph, name, result, truths[node]) for (name, node), result in pairs}
     experiment = Experiment(graph, visit.feeds, visit.dimensions, visit.plan.backend, visit.plan.compilation.options)
     findings = list(itertools.islice(experiment.findings(distances, tolerance), _MOST_FINDINGS))
     amplifiers = [each for each in findings if isinstance(each, Amplifier)]

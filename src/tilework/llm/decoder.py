@@ -11,7 +11,6 @@ It appends some tokens to each of some sequences. Its inputs are int32, but for 
 Its one output is the logits, float32 [sequences * wanted, vocabulary].
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -166,12 +165,7 @@ def _silu(x: Tensor) -> Tensor:
     return x * x.apply("sigmoid")
 
 
-def _gelu_tanh(x: Tensor) -> Tensor:
-    slope = 2 * math.sqrt(2 / math.pi)  # (1 + tanh(u)) / 2 is sigmoid(2u)
-    return x * (x * (x * x * (0.044715 * slope) + slope)).apply("sigmoid")
-
-
-_ACTIVATIONS = {"silu": _silu, "gelu_tanh": _gelu_tanh}
+_ACTIVATIONS = {"silu": _silu, "gelu_tanh": Tensor.gelu_tanh}
 
 
 def _embed(tokens: Tensor, table: Matrix) -> Tensor:
@@ -187,7 +181,7 @@ def _embed(tokens: Tensor, table: Matrix) -> Tensor:
 
 
 def _project(x: Tensor, linears: Sequence[Linear]) -> list[Tensor]:
-    """Apply each linear layer to `x`. Neighbours whose matrices have one format share a product."""
+    """Apply each linear layer to `x`. Neighbours whose matrices have one format share a matmul."""
     count, matrix = next(
         (count, joined) for count in range(len(linears), 0, -1) if (joined := _joined(linears[:count])) is not None
     )

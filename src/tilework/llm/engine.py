@@ -31,7 +31,7 @@ CHUNK_TOKENS = 256  # of a prompt, in one run. It bounds the working memory, and
 
 
 class Engine:
-    """A decoder that is compiled and loaded on a device. Threads may share it, and their feeds take turns.
+    """A decoder that is compiled and loaded on a device. Threads may share it, and their feeds run one at a time.
 
     `identity` names the weights in the disk cache, so it must change whenever they do. If the cache has them,
     `read_weights` is not called and the compiler is not imported. `context` is the most tokens in one sequence.
@@ -51,8 +51,7 @@ class Engine:
         threads: int | None = None,
         progress: Progress = silent,
     ) -> None:
-        if not _is_integer(context) or not 0 < context < 2**31:
-            raise InputError(f"context must be a positive number of tokens, below 2**31, not {context!r}")
+        check_context(context)
         source = ModelSource.of(json.dumps(["decoder", identity, config.to_json()]).encode())
         options = CompileOptions(precision=Precision.on(backend.target), dump=dump.folder_from_environment())
         provider = BlockProvider(source, options, backend, checked_threads(threads), TuningRecords(source.digest))
@@ -174,6 +173,11 @@ class Sequence:
                 raise InputError(f"a sequence of {self._length} tokens cannot be rewound to a length of {length!r}")
             self._length = int(length)
             self._engine._pool.truncate(self._owner, self._length)
+
+
+def check_context(context: Any) -> None:
+    if not _is_integer(context) or not 0 < context < 2**31:
+        raise InputError(f"context must be a positive number of tokens, below 2**31, not {context!r}")
 
 
 def checked_tokens(ids: Any, vocabulary_size: int) -> list[int]:

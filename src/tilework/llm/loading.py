@@ -1,12 +1,11 @@
 """`llm.load`: from a model's source to a `Model`, through the cache."""
 
-from numbers import Integral
 from typing import Literal
 
 from tilework.core.errors import InputError, ModelError
 from tilework.executor.loaded_block import checked_threads
 from tilework.llm.checkpoint import Weights
-from tilework.llm.engine import Engine
+from tilework.llm.engine import Engine, check_context
 from tilework.llm.files.description import ModelFiles
 from tilework.llm.files.sources import Source, locate, open_files
 from tilework.llm.model import Model
@@ -72,6 +71,6 @@ def check_options(weights: object, context: object, threads: object) -> None:
     """Validate the arguments of `load`, before anything is downloaded."""
     if weights not in (None, "int8", "int4"):
         raise InputError(f"weights must be 'int8', 'int4' or None, not {weights!r}")
-    if context is not None and not (isinstance(context, Integral) and int(context) > 0):
-        raise InputError(f"context must be a positive number of tokens, or None, not {context!r}")
+    if context is not None:
+        check_context(context)
     checked_threads(threads)

@@ -11,8 +11,8 @@ import onnx.version_converter
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from tilework.core.errors import ModelError
-from tilework.core.options import PROCESS_OPERATORS
-from tilework.importer.loading import CustomOperators, ModelFile, OnnxSource
+from tilework.core.options import PROCESS_OPERATORS, Operators
+from tilework.importer.loading import ModelFile, OnnxSource
 from tilework.importer.models import import_model
 from tilework.importer.node_names import check_node_names, domain_of, every_graph, node_name, subgraphs
 from tilework.system.shortage import raise_if_out_of_memory
@@ -21,15 +21,7 @@ _OPSET, _IR_VERSION = 13, 7  # the first with a scale per channel
 _LARGEST_MODEL = 2**31 - 1
 LAYERS = ("Conv", "Gemm", "MatMul", "Gather")
 ACTIVATIONS = ("Relu", "Clip")  # quantizing saturates, so an engine needs no step for these
-VALUE_PRESERVING = (
-    "MaxPool",
-    "Flatten",
-    "Reshape",
-    "Transpose",
-    "Squeeze",
-    "Unsqueeze",
-    "Identity",
-)  # they only pick values
+VALUE_PRESERVING = ("MaxPool", "Flatten", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Identity")
 _SOFTMAXES = ("Softmax", "LogSoftmax", "Hardmax")
 # The operators whose operands and attributes the quantizer reads. Others are passed on as they are, known or not.
 _CHECKED = (*LAYERS, *ACTIVATIONS, *VALUE_PRESERVING, *_SOFTMAXES, "BatchNormalization", "Constant")
@@ -244,7 +236,7 @@ def _upgraded(model: ModelProto, file: ModelFile) -> ModelProto:
         raise ModelError(f"cannot convert {file.label} from opset {file.opsets['']} to {_OPSET}: {error}") from None
 
 
-def _mark_last_axis_softmaxes(model: ModelProto, operators: CustomOperators) -> None:
+def _mark_last_axis_softmaxes(model: ModelProto, operators: Operators) -> None:
     """Set `axis=-1` on each old softmax that is over the last axis.
 
     Otherwise onnx's version converter may not be able to tell, and hides the softmax between two reshapes.

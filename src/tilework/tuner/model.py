@@ -105,7 +105,7 @@ def tune(
     longest = 0.0
     while (pending := [each for each in outcome.races if each.untried]) and time.perf_counter() + longest < deadline:
         progress("measuring candidates, seconds", int((now := time.perf_counter()) - start), int(seconds))
-        max(pending, key=lambda each: each.promise).step()
+        max(pending, key=lambda each: each.priority).step()
         if records := outcome.new_records:
             model.tuning_records.add(records)
         longest = max(longest, time.perf_counter() - now)

@@ -57,13 +57,13 @@ def pins_for(
         is_for_all = compilation is general and not speculates(compilation)
         varying = set() if is_for_all else varying_nodes(compilation.optimized)
         for choice, (tuning, comment) in wanted.items():
-            if comment is None or any(_reaches(each.binding, choice) for each in pins.found):
+            if comment is None or any(_decides(each.binding, choice) for each in pins.found):
                 continue
             operands = operand_types(choice.node, lambda x, varying=varying: x not in varying)  # type: ignore[misc]
             only_on = compilation.backend.target.name
             for name in names.intersection(choice.node.origin[:1]):  # a binding names the anchor
                 binding = Binding(name, tuning.method, config=tuning.config, operands=operands, only_on=only_on)
-                if all(own.tuning == tuning for other, own in wanted.items() if _reaches(binding, other)):
+                if all(own.tuning == tuning for other, own in wanted.items() if _decides(binding, other)):
                     pins.found.append(Pin(binding, [comment]))
                     break
             else:
@@ -97,6 +97,6 @@ def _wanted(choice: Choice, records: Tunings, repinned: Mapping[Hashable, Tuning
     return _Wanted(choice.tuning, None)
 
 
-def _reaches(binding: Binding, choice: Choice) -> bool:
+def _decides(binding: Binding, choice: Choice) -> bool:
     """Whether a pin would decide this choice."""
     return matches(binding, choice.node) and any(each.method == binding.method for each in choice.candidates)

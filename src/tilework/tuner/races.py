@@ -39,8 +39,8 @@ class Race(LayerSearch):
         self.count, self._sweep = count, sweep
 
     @property
-    def promise(self) -> float:
-        """The priority of this race's next step: higher for a large layer, and lower with each candidate tried."""
+    def priority(self) -> float:
+        """How soon this race gets its next step: higher for a large layer, and lower with each candidate tried."""
         return self.count * self.layer.operations / (1 + len(self.times) + len(self.rejected))
 
     @property

@@ -21,7 +21,7 @@ _LOWER_HALF = 0xFFFF
 
 
 def multiply_bfloat16(graph: Graph) -> Graph:
-    """On a GPU, product(a, b)  ->  product(bfloat16(a), bfloat16(b)), if bfloat16 holds every factor exactly.
+    """On a GPU, matmul(a, b)  ->  matmul(bfloat16(a), bfloat16(b)), if bfloat16 holds every factor exactly.
 
     A factor's other users widen its bits again, each for itself, so that fusion stores only the bits.
     """
@@ -31,10 +31,10 @@ def multiply_bfloat16(graph: Graph) -> Graph:
         if _is_exact(node, exact):
             exact.add(node)
     suited = (node for node in order if isinstance(node, MatMulLike) and suits_matrix_instructions(node))
-    products = {node for node in suited if exact.issuperset(node.factors)}
-    if not products:
+    matmuls = {node for node in suited if exact.issuperset(node.factors)}
+    if not matmuls:
         return graph
-    narrowed = {x for node in products for x in node.factors}
+    narrowed = {x for node in matmuls for x in node.factors}
     for node in reversed(order):
         narrowed.update(node.operands if node in narrowed and isinstance(node, _Move) else ())
     new, bits, known = dict[Node, Node](), dict[Node, Node](), set(order)
@@ -45,7 +45,7 @@ def multiply_bfloat16(graph: Graph) -> Graph:
     for old in order:
         if old in narrowed and isinstance(old, _Move):
             bits[old] = old.map_operands(bits.__getitem__)
-        elif isinstance(old, MatMulLike) and old in products:
+        elif isinstance(old, MatMulLike) and old in matmuls:
             new[old] = _with_bfloat16(old, [bits[x] for x in old.factors], {x: wide(x) for x in old.operands})
         else:
             is_changed = any(x in bits or new[x] is not x for x in old.operands)
@@ -83,7 +83,7 @@ def _upper_half(node: Node) -> Node:
 
 
 def _with_bfloat16(node: MatMulLike, factors: list[Node], others: dict[Node, Node]) -> Node:
-    """Copy a product, given the bits of its factors and the new form of its other operands."""
+    """Copy a matmul, conv or attention, given the bits of its factors and the new form of its other operands."""
     bfloat16 = dtype_named("bfloat16")
     fields = {name: others[x] for name, x in node.parameters().items() if isinstance(x, Node)}
     fields |= {name: Bitcast(x, bfloat16) for name, x in zip(node.FACTORS, factors, strict=True)}

@@ -13,7 +13,7 @@ MAX_COMPARED = 4096  # larger arrays are weights, which are rarely equal and slo
 
 
 def merge_duplicates(graph: Graph) -> Graph:
-    """Merge the nodes that apply the same operation to the same operands, and unite their origins."""
+    """Merge the nodes that apply the same operation to the same operands, and merge their origins."""
     first: dict[Node, Node] = {}
     classes: dict[tuple[type[Node], Any], list[Node]] = {}
     for node in graph.nodes():

@@ -84,7 +84,7 @@ def multiply_halves(graph: Graph) -> Graph:
 
 @rule(MatMulLike)
 def half_factors(node: MatMulLike, uses: Uses) -> Outcome:
-    """product(float32(a), float32(b))  ->  product(a, b), for float16 a and b. A constant that fits is narrowed too."""
+    """matmul(float32(a), float32(b))  ->  matmul(a, b), for float16 a and b. A constant that fits is narrowed too."""
     if not suits_matrix_instructions(node) or all(x.dtype == float16 for x in node.factors):
         return None
     sources = [_beneath_views(x) for x in node.factors]
@@ -118,7 +118,7 @@ def _kept_in_float32(graph: Graph, order: list[Node]) -> set[Node]:
     kernels = _kernels_behind(order, statistics)
     kept = statistics | terms
 
-    def is_share(node: Node | None) -> bool:
+    def divides_by_statistic(node: Node | None) -> bool:
         return isinstance(node, Elementwise) and not statistics.isdisjoint(quotient(node)[1:])
 
     for node in order:
@@ -129,7 +129,7 @@ def _kept_in_float32(graph: Graph, order: list[Node]) -> set[Node]:
                 kept.add(node)
             case Elementwise("add" | "sub"), readers if statistics & set(node.operands) and terms & set(readers):
                 kept.add(node)  # x - mean(x), on its way to the variance
-            case Elementwise(), readers if any(map(_is_reduction, readers)) and any(map(is_share, readers)):
+            case Elementwise(), readers if any(map(_is_reduction, readers)) and any(map(divides_by_statistic, readers)):
                 kept.add(node)  # the x of x / sum(x)
             case Elementwise(), readers if any(_is_own_norm(node, reader, terms) for reader in readers):
                 kept.add(node)  # the sum inside a skip norm

@@ -129,7 +129,7 @@ class _Narrowing:
     def __init__(self, graph: Graph) -> None:
         self._bfloat, self._kept, order = graph.precision.name == "bf16", set(graph.precision.kept), graph.nodes()
         self._activations = graph.precision.device_multiplies_halves and not self._bfloat
-        self._sensitive, self._counted = _sensitive_sources(order), _counted_with(order)
+        self._sensitive, self._discontinuous = _sensitive_sources(order), _discontinuous_sources(order)
         self._narrow: dict[Node, Node] = {}
         self._bits: dict[Node, Node] = {}  # of each bfloat16 table
         self._notes: list[Refusal] = []
@@ -160,8 +160,8 @@ class _Narrowing:
         """Say why the node must stay in float32, or return None if it may be narrowed."""
         if self._kept.intersection(node.origin):
             return "it was named"
-        if node in self._counted:
-            return "its result is counted with, or tested for zero"
+        if node in self._discontinuous:
+            return "a small error in its result could change an integer, a comparison or a phase"
         if isinstance(node, MatMul) and node.a.shape[-1] == 1:
             return "it sums nothing"
         if any(isinstance(x, Const) and not is_matrix(x) for x in _factors(node)):
@@ -229,7 +229,7 @@ def _sensitive_sources(order: Iterable[Node]) -> dict[Node, str]:
     return found
 
 
-def _counted_with(order: list[Node]) -> set[Node]:
+def _discontinuous_sources(order: list[Node]) -> set[Node]:
     """Find the floats that become integers, bools or phases with no sum in between to absorb a rounding."""
     found: set[Node] = set()
     for node in reversed(order):

@@ -1,7 +1,5 @@
 """Activation functions."""
 
-import math
-
 from tilework.core import dtypes
 from tilework.core.errors import supported
 from tilework.graph.builder import Tensor, where
@@ -90,8 +88,4 @@ def shrink(x: Tensor, *, bias: float = 0.0, lambd: float = 0.5) -> Tensor:
 @operator("Gelu", domain=MICROSOFT, widens=True)
 def gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
     supported("approximate", approximate, "none", "tanh")
-    if approximate == "none":
-        return x.apply("gelu")
-    # (1 + tanh(u)) / 2 is sigmoid(2u), which is cheaper and does not cancel for negative u.
-    slope = 2 * math.sqrt(2 / math.pi)
-    return x * (x * (x * x * (0.044715 * slope) + slope)).apply("sigmoid")
+    return x.apply("gelu") if approximate == "none" else x.gelu_tanh()

@@ -1,4 +1,8 @@
-"""DequantizePacked, which decodes GGUF's block formats. Each decoder takes all blocks at once, as [block, byte]."""
+"""DequantizePacked, which decodes GGUF's block formats. Each decoder takes all blocks at once, as [block, byte].
+
+The decoders build graph nodes, since the bytes may be an input. `graph/block_formats.py` reads some of the same formats
+in NumPy, at compile time, for the kernels that keep weights quantized.
+"""
 
 import math
 from collections.abc import Callable, Sequence

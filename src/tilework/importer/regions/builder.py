@@ -21,11 +21,11 @@ from tilework.importer.element_types import is_unrounded, narrowed, type_of
 from tilework.importer.regions.values import (
     Boxed,
     Entry,
-    Guess,
     Known,
+    Prediction,
     Stored,
-    guess_of,
     known_elements,
+    prediction_of,
     shape_of,
     symbols_in,
     tensor_type,
@@ -106,7 +106,7 @@ class RegionBuilder:
     def boxed(self, name: str, entry: Entry) -> Boxed:
         """The value as a host value."""
         x = self.variable(name, entry)
-        return Boxed(x if x.dtype is None else self.on_host("Identity", name, [x]), guess_of(entry))
+        return Boxed(x if x.dtype is None else self.on_host("Identity", name, [x]), prediction_of(entry))
 
     def scalar(self, name: str, entry: Entry, dtype: DType, label: str) -> Variable:
         """A condition or count as a tensor of this type. `label` describes the node that takes it."""
@@ -155,7 +155,7 @@ class RegionBuilder:
                 result = Stored(output, stays_unrounded)
             else:
                 variables = [arm.boxed(name, x).variable for arm, x in pairs]
-                result = Boxed(Variable(name), functools.reduce(Guess.merged, map(guess_of, entries)))
+                result = Boxed(Variable(name), functools.reduce(Prediction.merged, map(prediction_of, entries)))
             joined.outputs.append(result.variable)
             for arm, x in zip(ending, variables, strict=True):
                 joined.results[arm].append(x)

@@ -1,6 +1,6 @@
 """Builds the next graph of a region, once for each case of the ranks, signs and sizes that reach it.
 
-The first case is a prediction: host values have their guessed types, sizes from data are not negative, and shape guards
+The first case is a prediction: host values have their likely types, sizes from data are not negative, and shape guards
 take their usual side. A run that fits no case misses, and the model is imported again with a case for what it met. That
 replaces the prediction, which may never have been right.
 """
@@ -201,7 +201,7 @@ class _Checks:
         for name in symbols:
             self._check_size(name)
         for name, entry in live.items():
-            if isinstance(entry, Boxed) and not entry.guess.is_never_tensor:
+            if isinstance(entry, Boxed) and not entry.prediction.is_never_tensor:
                 self._unbox(name, entry)
             self.builder.values[name] = self._specialized(name, self.builder.values[name])
 
@@ -259,7 +259,7 @@ class _Checks:
             self.builder.steps.append(regions.ExpectSize(symbol, self._case.fixed[symbol]))
 
     def _unbox(self, name: str, entry: Boxed) -> None:
-        builder, types, (dtype, rank, _) = self.builder, self._case.types, entry.guess
+        builder, types, (dtype, rank, _) = self.builder, self._case.types, entry.prediction
         if self._seen or name not in types:
             if self._seen is None and dtype is not None and rank is not None:
                 types[name] = [dtype.name, rank]
@@ -268,7 +268,7 @@ class _Checks:
                 types[name] = [x.dtype.name, x.ndim] if isinstance(x, np.ndarray) else None
         if (expected := types[name]) is None:
             builder.steps.append(regions.Unbox(entry.variable, None))
-            builder.values[name] = Boxed(entry.variable, entry.guess._replace(is_never_tensor=True))
+            builder.values[name] = Boxed(entry.variable, entry.prediction._replace(is_never_tensor=True))
             return
         tensor, definitions = builder.new_tensor(name, dtype_named(expected[0]), [None] * expected[1])
         builder.steps += [regions.Unbox(entry.variable, tensor), *definitions]

@@ -16,7 +16,16 @@ from tilework.importer.declared_types import declaration
 from tilework.importer.regions.branches import ConvertScope, Operands
 from tilework.importer.regions.builder import RegionBuilder
 from tilework.importer.regions.stacks import HostStack, TensorStack
-from tilework.importer.regions.values import Boxed, Entry, Guess, Known, Stored, guess_of, shape_of, tensor_type
+from tilework.importer.regions.values import (
+    Boxed,
+    Entry,
+    Known,
+    Prediction,
+    Stored,
+    prediction_of,
+    shape_of,
+    tensor_type,
+)
 from tilework.importer.scopes import Operation, Scope
 
 _TRUE = Known(np.array(True), dtypes.bool_)
@@ -26,18 +35,18 @@ _TRUE = Known(np.array(True), dtypes.bool_)
 class _StateType:
     """What holds for a loop's state at the start of every iteration."""
 
-    guess: Guess
+    prediction: Prediction
     sizes: tuple[Size | None, ...] | None  # None for an axis that changes; none at all if it is a host value
 
     @staticmethod
     def of(entry: Entry) -> _StateType:
-        return _StateType(guess_of(entry), shape_of(entry) if tensor_type(entry) else None)
+        return _StateType(prediction_of(entry), shape_of(entry) if tensor_type(entry) else None)
 
     def widened(self, entry: Entry) -> _StateType:
         """The narrowest type that also covers this value."""
         other = _StateType.of(entry)
-        if self.sizes is None or other.sizes is None or tensor_type(entry) != self.guess[:2]:
-            return _StateType(self.guess.merged(other.guess), None)
+        if self.sizes is None or other.sizes is None or tensor_type(entry) != self.prediction[:2]:
+            return _StateType(self.prediction.merged(other.prediction), None)
         return replace(self, sizes=tuple(a if a == b else None for a, b in zip(self.sizes, other.sizes, strict=True)))
 
     def as_open_as(self, other: _StateType) -> _StateType:
@@ -52,9 +61,9 @@ class _StateType:
 
     def declare(self, builder: RegionBuilder, name: str) -> tuple[Stored | Boxed, list[regions.Step]]:
         """Make a variable of this type. Also returns the steps that define its new symbols."""
-        if self.sizes is None or self.guess.dtype is None:
-            return Boxed(Variable(name), self.guess), []
-        x, definitions = builder.new_tensor(name, self.guess.dtype, self.sizes)
+        if self.sizes is None or self.prediction.dtype is None:
+            return Boxed(Variable(name), self.prediction), []
+        x, definitions = builder.new_tensor(name, self.prediction.dtype, self.sizes)
         return Stored(x), definitions
 
     def variable(self, builder: RegionBuilder, entry: Entry) -> Variable:
@@ -96,7 +105,7 @@ class Loops:
                 builder.values[name] = builder.boxed(name, sequence)
 
         is_tested, condition = condition is not None or count is None, _TRUE if condition is None else condition
-        body = self._settled_body(builder, scope, initial, condition, is_tested)
+        body = self._body_at_fixed_point(builder, scope, initial, condition, is_tested)
         is_tested &= not (_is_true(condition) and _is_true(body.condition))
         inner, invariant = body.builder, set(builder.symbols)
         firsts = [kind.variable(builder, x) for kind, x in zip(body.types, [*initial, _TRUE], strict=False)]
@@ -133,7 +142,7 @@ class Loops:
         results |= {name: stack.result(builder, label) for name, stack in stacks.items()}
         return [results.get(name) for name in operation.outputs]
 
-    def _settled_body(
+    def _body_at_fixed_point(
         self, outer: RegionBuilder, scope: Scope, initial: Sequence[Entry], condition: Entry, is_tested: bool
     ) -> _Body:
         """Convert a body with types for its states that hold in every iteration.
@@ -181,7 +190,7 @@ def _stack(
         return TensorStack.always_empty(outer, declared)
     row = body.builder.variable(name, entry := body.rows[position])
     if row.dtype is None:
-        return HostStack.of(outer, body.builder, row, guess_of(entry), declared)
+        return HostStack.of(outer, body.builder, row, prediction_of(entry), declared)
     return TensorStack.of(outer, name, row, declared, count, invariant)
 
 

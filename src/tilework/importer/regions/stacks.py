@@ -13,7 +13,7 @@ from tilework.graph.graph import Graph
 from tilework.graph.regions import Compute, Step, Variable
 from tilework.importer.declared_types import Declaration
 from tilework.importer.regions.builder import RegionBuilder
-from tilework.importer.regions.values import Boxed, Entry, Guess, Known, Stored
+from tilework.importer.regions.values import Boxed, Entry, Known, Prediction, Stored
 
 _MOST_STATIC_ROWS = 2**24  # a larger count mostly stands for "no limit", and as a shape would be refused
 
@@ -63,24 +63,24 @@ class HostStack:
     state: Variable
     following: Variable
     output: Variable
-    guess: Guess  # for a row
+    prediction: Prediction  # for a row
     declared: Declaration
 
     @staticmethod
     def of(
-        outer: RegionBuilder, body: RegionBuilder, row: Variable, guess: Guess, declared: Declaration
+        outer: RegionBuilder, body: RegionBuilder, row: Variable, prediction: Prediction, declared: Declaration
     ) -> "HostStack":
         initial, state = outer.on_host("SequenceConstruct", row.name, []), Variable(row.name)
         following = body.on_host("SequenceInsert", row.name, [state, row])
-        return HostStack(initial, state, following, Variable(row.name), guess, declared)
+        return HostStack(initial, state, following, Variable(row.name), prediction, declared)
 
     def result(self, outer: RegionBuilder, label: str) -> Entry:
         """Add the step that stacks the sequence after the loop, and return the stack."""
-        dtype, rank, _ = self.guess
+        dtype, rank, _ = self.prediction
         likely = next(each for each in (self.declared.dtype, dtype, dtypes.float32) if each is not None)
         no_rows = np.zeros([0, *_declared_sizes(self.declared, rank if self.declared.shape is None else None)], likely)
         stack = outer.on_host("Stack", self.output.name, [self.output], label, no_rows=no_rows)
-        return Boxed(stack, Guess(dtype, None if rank is None else rank + 1))
+        return Boxed(stack, Prediction(dtype, None if rank is None else rank + 1))
 
 
 def _declared_sizes(declared: Declaration, rank: int | None = None) -> tuple[int, ...]:

@@ -18,16 +18,16 @@ from tilework.graph.shape_values import is_small, sizes_node
 from tilework.importer.element_types import CarriedTensor, type_of
 
 
-class Guess(NamedTuple):
+class Prediction(NamedTuple):
     """The likely element type and rank of a host value, or of a sequence's tensors. A run checks them."""
 
     dtype: DType | None = None
     rank: int | None = None
     is_never_tensor: bool = False  # this one is certain: it is a sequence, a map, or an empty optional
 
-    def merged(self, other: Guess) -> Guess:
-        """The guess for a value that may be either. The first's fields stand, where it has them."""
-        return Guess(
+    def merged(self, other: Prediction) -> Prediction:
+        """The prediction for a value that may be either. This one's fields stand, where it has them."""
+        return Prediction(
             other.dtype if self.dtype is None else self.dtype,
             other.rank if self.rank is None else self.rank,
             self.is_never_tensor and other.is_never_tensor,
@@ -48,7 +48,7 @@ class Boxed:
     """A host value in a variable."""
 
     variable: Variable
-    guess: Guess
+    prediction: Prediction
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,21 +83,21 @@ class Known:
 Entry: TypeAlias = Stored | Boxed | Known | tuple["Entry", ...]
 
 
-def guess_of(entry: Entry) -> Guess:
-    """A tensor's element type in the model and its rank, or the guess for any other value."""
+def prediction_of(entry: Entry) -> Prediction:
+    """A tensor's element type in the model and its rank, or the prediction for any other value."""
     match entry:
         case Stored(variable, is_unrounded):
-            return Guess(dtypes.float16 if is_unrounded else variable.dtype, len(variable.shape))
+            return Prediction(dtypes.float16 if is_unrounded else variable.dtype, len(variable.shape))
         case Known(elements, dtype):
-            return Guess(dtype, elements.ndim)
-        case Boxed(_, guess):
-            return guess
-    return (guess_of(entry[0]) if entry else Guess())._replace(is_never_tensor=True)
+            return Prediction(dtype, elements.ndim)
+        case Boxed(_, prediction):
+            return prediction
+    return (prediction_of(entry[0]) if entry else Prediction())._replace(is_never_tensor=True)
 
 
 def tensor_type(entry: Entry) -> tuple[DType, int] | None:
     """A tensor's element type in the model and its rank, or None for any other value."""
-    dtype, rank, _ = guess_of(entry)
+    dtype, rank, _ = prediction_of(entry)
     return (dtype, rank) if isinstance(entry, Stored | Known) and dtype is not None and rank is not None else None
 
 
@@ -129,8 +129,8 @@ def description(entry: Entry) -> object:
         case Known(array, dtype):
             content = array.tolist() if array.dtype == object else hashlib.sha256(array.tobytes()).hexdigest()
             return dtype.name, array.shape, content
-        case Boxed(_, guess):
-            return guess
+        case Boxed(_, prediction):
+            return prediction
     return list(map(description, entry))
 
 

@@ -9,9 +9,9 @@ from tilework.importer.element_types import element_type
 from tilework.importer.regions.branches import Operands, branch, inline
 from tilework.importer.regions.builder import RegionBuilder, have_one_form
 from tilework.importer.regions.cases import Arm, Cases, GraphBreak, Work
-from tilework.importer.regions.guesses import guess_results
 from tilework.importer.regions.loops import Loops
-from tilework.importer.regions.values import Boxed, Entry, Guess, guess_of, tensor_type
+from tilework.importer.regions.predictions import predict_results
+from tilework.importer.regions.values import Boxed, Entry, Prediction, prediction_of, tensor_type
 from tilework.importer.scopes import Operation, Scope
 
 _MOST_NESTED_COPIES = 4  # deeper than that, values whose ranks differ between cases become host values
@@ -23,7 +23,7 @@ class Walk:
     def __init__(self, cases: Cases) -> None:
         self._cases, self._loops = cases, Loops(self.scope)
         self._copies = 0  # how many speculations around this place have cases that have yet to rejoin
-        # Until the first branch, loop or host operator, every run takes this way, so an error is the model's.
+        # Until the first branch, loop or host operator, every run takes this path, so an error is the model's.
         self._is_certain = True
 
     def scope(self, builder: RegionBuilder) -> list[Entry]:
@@ -32,7 +32,7 @@ class Walk:
         for name, tensor in scope.strings.items():
             if name in scope.wanted:
                 x = builder.on_host("Constant", name, [], value=(value := scope.file.array(tensor)))
-                builder.values[name] = Boxed(x, Guess(value.dtype, value.ndim))
+                builder.values[name] = Boxed(x, Prediction(value.dtype, value.ndim))
         work = Work(tuple(scope.operations))
         while builder.can_end and (work.ready or work.waiting):
             work = self._advance(builder, work)
@@ -154,19 +154,19 @@ def _call_host(builder: RegionBuilder, operation: Operation, inputs: Sequence[En
     variables = tuple(None if x is None else builder.variable(name, x) for name, x in pairs)
     outputs = tuple(Variable(name) if name else None for name in operation.outputs)
     builder.steps.append(HostCall(operator, attributes, variables, outputs, operation.name, str(operation)))
-    guesses = guess_results(operator, [guess_of(x) for x in inputs if x is not None], attributes)
+    predictions = predict_results(operator, [prediction_of(x) for x in inputs if x is not None], attributes)
     return [
-        Boxed(x, _with_declared(guess, x.name, builder.scope)) if x else None
-        for x, guess in zip(outputs, guesses, strict=False)
+        Boxed(x, _with_declared(prediction, x.name, builder.scope)) if x else None
+        for x, prediction in zip(outputs, predictions, strict=False)
     ]
 
 
-def _with_declared(guess: Guess, name: str, scope: Scope) -> Guess:
-    """Fill the gaps in a guess from the model's own declaration of the value, if it has one."""
-    if (guess.dtype is not None and guess.rank is not None) or name not in scope.described:
-        return guess
+def _with_declared(prediction: Prediction, name: str, scope: Scope) -> Prediction:
+    """Fill the gaps in a prediction from the model's own declaration of the value, if it has one."""
+    if (prediction.dtype is not None and prediction.rank is not None) or name not in scope.described:
+        return prediction
     try:
         declared = declaration(scope.described[name])
     except ModelError:
-        return guess
-    return guess.merged(Guess(declared.dtype, None if declared.shape is None else len(declared.shape), True))
+        return prediction
+    return prediction.merged(Prediction(declared.dtype, None if declared.shape is None else len(declared.shape), True))

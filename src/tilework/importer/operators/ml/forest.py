@@ -123,7 +123,7 @@ def _grouped(
     roots, places, width = forest.roots[None], forest.targets, targets
     own = _target_of_each_tree(forest, levels) if 1 < targets <= 2 * len(forest.roots) else None
     if own is not None and (counts := np.bincount(own, minlength=targets)).max() * targets <= 2 * len(own):
-        roots = np.full((targets, counts.max()), ~forest.leaf_count)  # one more leaf, with no votes, fills the gaps
+        roots = np.full((targets, counts.max()), ~forest.leaf_count)  # one more leaf, with no votes, pads the groups
         roots[np.arange(counts.max()) < counts[:, None]] = forest.roots[np.argsort(own, kind="stable")]
         places, width = np.zeros_like(places), 1
     check_tensor("its table of weights", (forest.leaf_count + 1, width), dtype.itemsize)
