@@ -64,14 +64,13 @@ class LoadedBlock:
         block = self.block = compiled.block
         self.backend, self.weight_bytes, self.largest_arena = backend, len(compiled.weights), 0
         launches = [(each.binary, len(each.arguments) - LAUNCH_HEADER) for each in block.launches]
-        bases = [base for each in block.launches for base in each.bases]
         places, self._weights = (weights or WeightStore()).place(compiled.weights, block.weights, backend)
-        used = [places[number] for each in block.launches for number in each.weights]
-        self._table = backend.load(compiled.binaries, launches, bases, used, threads)
+        used = [places[number] for number in block.weight_numbers]
+        self._table = backend.load(compiled.binaries, launches, block.bases, used, threads)
         self._table.labels = [Label(x.kernel, tuple(x.origin), x.operator, x.module) for x in block.launches]
         self._work = np.array([each.work for each in block.launches], np.intp).reshape(-1, 3)
         self._evaluate = evaluator(block.size_program)
-        self._arguments = np.array([at for each in block.launches for at in each.arguments], np.intp)
+        self._arguments = np.array(block.arguments, np.intp)
         lengths = np.array([len(each.arguments) for each in block.launches], np.intp)
         self._grids = (lengths.cumsum() - lengths)[:, None] + np.arange(GRID_AXES)
         self.inputs, self.outputs = (
@@ -182,15 +181,12 @@ class LoadedBlock:
     def explain(self, failure: FailedCheck, bound: BoundShapes) -> InputError:
         """Make the error for a check that has failed in one of the block's kernels."""
         launch = self.block.launches[failure.launch]
-        origin, limit = launch.origin, launch.index_limit
-        node = f" in the node {origin[0]!r}" if origin else ""
-        if limit is None:
-            return InputError(f"a check failed{node}, reporting {failure.detail}")
-        if name := launch.index_name:
-            highest = bound.values[limit] - 1
-            value = failure.detail + (highest + 1 if failure.detail < 0 else 0)
-            return InputError(f"the {name} {value} is not between 0 and {highest}{node}")
-        return InputError(f"index {failure.detail} is out of range for an axis of size {bound.values[limit]}{node}")
+        if launch.index_limit is None:
+            return InputError(launch.failure_format % failure.detail)
+        value, limit = failure.detail, int(bound.values[launch.index_limit])
+        if launch.index_name:
+            value, limit = value + (limit if value < 0 else 0), limit - 1
+        return InputError(launch.failure_format % (value, limit))
 
 
 def _run_table(

@@ -1,6 +1,5 @@
 """Builds the tables of `native.description` from an export's plans, one CPU level at a time."""
 
-import itertools
 import re
 from collections.abc import Callable, Mapping, Sequence
 
@@ -12,6 +11,7 @@ from tilework.backends.cpu.native.plan_tables import PlanTable
 from tilework.backends.cpu.native.pool import PoolStep
 from tilework.backends.cpu.native.types import Ptr
 from tilework.backends.cpu.plan_layout import PlanLayout
+from tilework.backends.cpu.pool import pool_steps, scratch_per_worker
 from tilework.backends.cpu.targets import LEVELS
 from tilework.compiler.pipeline import Compilation
 from tilework.core import dtypes
@@ -35,8 +35,6 @@ from tilework.exporter.weights import LevelWeights, WeightsFile
 from tilework.runtime.block import CompiledBlock, PlannedLaunch
 from tilework.runtime.plan import Op
 from tilework.system.stored_types import dtype_named
-
-_PAGE = 4096
 
 
 def type_code(dtype: DType) -> int:
@@ -92,9 +90,8 @@ class Tables:
         launches = [
             (launch, *unpack(each.binaries[launch.binary])) for each in blocks for launch in each.block.launches
         ]
-        offsets = itertools.accumulate((len(launch.arguments) for launch, *_ in launches), initial=0)
-        steps = [PoolStep(self._kernel(x, code), at) for (x, code, _), at in zip(launches, offsets, strict=False)]
-        level.scratch_bytes = max([level.scratch_bytes, *(-(-size // _PAGE) * _PAGE for *_, size in launches)])
+        steps = pool_steps([(self._kernel(launch, code), len(launch.arguments)) for launch, code, _ in launches])
+        level.scratch_bytes = max(level.scratch_bytes, scratch_per_worker(size for *_, size in launches))
         results = [(slot, dtype_named(str(dtype))) for slot, dtype in plan.results]
         return PlanRow(
             table=image.rows(PlanTable, [layout.table]),
@@ -112,15 +109,8 @@ class Tables:
         return self._image.function(self._names.setdefault(code, f"tw_kernel{len(self._names)}_{spelled}"))
 
     def _check(self, launch: PlannedLaunch) -> CheckRow:
-        """The message of `LoadedBlock.explain`, as a format."""
-        node = f" in the node {launch.origin[0]!r}".replace("%", "%%") if launch.origin else ""
-        if launch.index_limit is None:
-            return CheckRow(self._image.string(f"a check failed{node}, reporting %ld"), UNUSED, False)
-        if name := launch.index_name.replace("%", "%%"):
-            text = f"the {name} %ld is not between 0 and %ld{node}"
-        else:
-            text = f"index %ld is out of range for an axis of size %ld{node}"
-        return CheckRow(self._image.string(text), launch.index_limit, bool(name))
+        limit = UNUSED if launch.index_limit is None else launch.index_limit
+        return CheckRow(self._image.string(launch.failure_format), limit, bool(launch.index_name))
 
     def _port(self, info: TensorInfo) -> Port:
         image, shape, code = self._image, info.shape or (), type_code(info.dtype)

@@ -65,9 +65,9 @@ class LevelWeights:
             if pieces not in self._starts:
                 self._starts[pieces], self.size = self.size, self.size + size
             shifts.append(self._starts[pieces] - offset)
-        bases = np.array([base for each in block.launches for base in each.bases], np.int64)
+        bases = np.array(block.bases, np.int64)
         addresses = np.zeros_like(bases)
-        addresses[bases == WEIGHTS] = [shifts[number] for each in block.launches for number in each.weights]
+        addresses[bases == WEIGHTS] = [shifts[number] for number in block.weight_numbers]
         return addresses
 
     def places(self) -> list[int]:

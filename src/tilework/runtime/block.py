@@ -23,6 +23,19 @@ class PlannedLaunch(NamedTuple):
     index_limit: int | None  # a size: the length of the axis whose indices the kernel checks
     index_name: str  # what an error calls such an index, as in `nodes.Gather`
 
+    @property
+    def failure_format(self) -> str:
+        """The message for a failed check, as a printf format of the reported value and then of any limit.
+
+        With an `index_name`, the value is the index as it was given, and the limit is the highest one.
+        """
+        node = f" in the node {self.origin[0]!r}".replace("%", "%%") if self.origin else ""
+        if self.index_limit is None:
+            return f"a check failed{node}, reporting %ld"
+        if self.index_name:
+            return f"the {self.index_name.replace('%', '%%')} %ld is not between 0 and %ld{node}"
+        return f"index %ld is out of range for an axis of size %ld{node}"
+
 
 @dataclass(frozen=True)
 class Block:
@@ -44,6 +57,21 @@ class Block:
     size_tensors: list[tuple[int, list[int]]]  # sizes: an offset in the arena, and int64 values to write there
     weights: list[tuple[int, int]]  # the offset and size of each, which together fill `CompiledBlock.weights`
     launches: list[PlannedLaunch]
+
+    @property
+    def arguments(self) -> list[int]:
+        """The `arguments` of all launches, in order."""
+        return [at for each in self.launches for at in each.arguments]
+
+    @property
+    def bases(self) -> list[int]:
+        """The `bases` of all launches, in order."""
+        return [base for each in self.launches for base in each.bases]
+
+    @property
+    def weight_numbers(self) -> list[int]:
+        """The `weights` of all launches, in order."""
+        return [number for each in self.launches for number in each.weights]
 
 
 @dataclass(frozen=True)

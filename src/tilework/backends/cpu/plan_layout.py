@@ -82,8 +82,7 @@ class PlanLayout:
                 sizes.append((_SIZE_OPS[kind], at, a, b))
             elif kind == "number" and not fits:
                 sizes.append((SizeOp.OVERFLOW, at, at, at))
-        values = np.array([at for each in block.launches for at in each.arguments], np.int64)
-        bases = np.array([base for each in block.launches for base in each.bases], np.int64)
+        values, bases = np.array(block.arguments, np.int64), np.array(block.bases, np.int64)
         patches = np.flatnonzero(bases >= FIRST_TENSOR)
         elements = [(offset, *each) for offset, tensor in block.size_tensors for each in enumerate(tensor)]
         outputs = [

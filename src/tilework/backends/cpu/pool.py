@@ -3,7 +3,7 @@
 import ctypes
 import itertools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -95,6 +95,17 @@ def pool() -> _Pool:
     return _pools.get(None) or _pools.setdefault(None, _Pool())
 
 
+def pool_steps(launches: Sequence[tuple[int, int]]) -> list[PoolStep]:
+    """Make the steps of consecutive launches, each given as its entry point and the number of its arguments."""
+    offsets = itertools.accumulate((count for _, count in launches), initial=0)
+    return [PoolStep(entry, offset) for (entry, _), offset in zip(launches, offsets, strict=False)]
+
+
+def scratch_per_worker(sizes: Iterable[int]) -> int:
+    """The bytes of scratch, in whole pages, that serve kernels which need these sizes."""
+    return -(-max(sizes, default=0) // _PAGE) * _PAGE
+
+
 class StepList:
     """Kernels to run in order on the pool, each given with its number of parameters.
 
@@ -106,10 +117,9 @@ class StepList:
     ) -> None:
         self._pool, self._workers, self._table = pool(), workers, table
         self._kernels = [kernel for kernel, _ in launches]
-        offsets = itertools.accumulate((LAUNCH_HEADER + count for _, count in launches), initial=0)
-        steps = [PoolStep(kernel=x.entry, offset=at) for x, at in zip(self._kernels, offsets, strict=False)]
+        steps = pool_steps([(kernel.entry, LAUNCH_HEADER + count) for kernel, count in launches])
         self._steps = (PoolStep * len(steps))(*steps)
-        each = -(-max((kernel.scratch_bytes for kernel in self._kernels), default=0) // _PAGE) * _PAGE
+        each = scratch_per_worker(kernel.scratch_bytes for kernel in self._kernels)
         self._scratch = host.allocate(each * self._pool.size)
         self.run = PoolRun(
             steps=ctypes.addressof(self._steps),

@@ -63,7 +63,7 @@ class Port(ctypes.Structure):
 class CheckRow(ctypes.Structure):
     """How to explain a check that has failed in a step's kernel."""
 
-    format: bytes  # for printf, of the value that was reported and then the limit
+    format: bytes  # `PlannedLaunch.failure_format`
     limit: int  # a size of the step's block, or `UNUSED`
     is_named: bool  # the kernel has subtracted the limit from a negative value, and the message gives the highest one
 
