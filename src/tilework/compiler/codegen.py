@@ -25,6 +25,7 @@ from tilework.language.arrays import Array, Index, Region
 from tilework.language.context import builder
 from tilework.language.jit import trace
 from tilework.language.math import scalar_op, unfused
+from tilework.language.sequences import sequence_like
 from tilework.language.tiles import Operand, Tile, as_tile, emit, value_of
 from tilework.language.types import bfloat16
 from tilework.runtime.backend import Backend, UntracedKernel
@@ -114,8 +115,7 @@ def _map_nested(change: Callable[[Any], Any], value: Any) -> Any:
     """Apply `change` to an argument, or to each item of its nested tuples, keeping their types."""
     if not isinstance(value, tuple) or isinstance(value, Output):
         return change(value)
-    items = [_map_nested(change, item) for item in value]
-    return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
+    return sequence_like(value, [_map_nested(change, item) for item in value])
 
 
 class Signature:

@@ -19,6 +19,7 @@ from tilework.core.errors import CompileError, InputError
 from tilework.core.options import CompileOptions, Operators, Plugin
 from tilework.core.target import Target
 from tilework.language.jit import Kernel
+from tilework.language.sequences import sequence_like
 from tilework.system.shortage import raise_if_out_of_memory
 
 
@@ -205,7 +206,7 @@ def _shape_only(argument: Any) -> Any:
     array = argument.destination if isinstance(argument, Output) else argument
     if isinstance(array, Expr):
         return types.SimpleNamespace(shape=array.shape, dtype=array.dtype)
-    return argument._make(map(_shape_only, argument)) if hasattr(argument, "_make") else argument
+    return sequence_like(argument, list(map(_shape_only, argument))) if isinstance(argument, tuple) else argument
 
 
 def misfit(binding: Binding, reason: str) -> InputError:

@@ -20,6 +20,7 @@ from tilework.language.choices import OneOf, number_among, possible_arrays
 from tilework.language.context import builder
 from tilework.language.descriptors import BlockPointer
 from tilework.language.rules import earlier_type, pass_on_earlier_type
+from tilework.language.sequences import sequence_like
 from tilework.language.tiles import Number, Operand, Tile, apply, as_tile, common_type, expand, value_of
 from tilework.language.typed_numbers import is_same_constant, untyped
 from tilework.tile import ir
@@ -76,12 +77,8 @@ def _unflatten(like: Any, leaves: Iterator[Any]) -> Any:
         case BlockPointer(_, offsets):
             return replace(like, offsets=_unflatten(offsets, leaves))
         case tuple() | list():
-            return _sequence_like(like, [_unflatten(item, leaves) for item in like])
+            return sequence_like(like, [_unflatten(item, leaves) for item in like])
     return like
-
-
-def _sequence_like(like: Any, items: list[Any]) -> Any:
-    return type(like)(*items) if hasattr(like, "_fields") else type(like)(items)
 
 
 def _with_arrays_of(value: Any, other: Any, theirs_first: bool) -> Any:
@@ -91,7 +88,7 @@ def _with_arrays_of(value: Any, other: Any, theirs_first: bool) -> Any:
     """
     if isinstance(value, tuple | list) and isinstance(other, tuple | list) and len(value) == len(other):
         items = [_with_arrays_of(mine, its, theirs_first) for mine, its in zip(value, other, strict=True)]
-        return value if all(map(operator.is_, items, value)) else _sequence_like(value, items)
+        return value if all(map(operator.is_, items, value)) else sequence_like(value, items)
     if not all(isinstance(x, Pointer) or (isinstance(x, Array) and x._flat) for x in (value, other)):
         return value
     own, theirs = as_pointer(value), as_pointer(other)
