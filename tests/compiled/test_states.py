@@ -24,7 +24,11 @@ class Stream:
         graph = replace(import_model(build(text, 19, **constants)), states=states)
         self.compilation = compile_graph(graph, backend := find_backend(None), CompileOptions())
         self.block, self.sizes = LoadedBlock(self.compilation.compiled, backend, None), sizes
-        self.states = self.block.new_states(sizes)
+        self.states = self.new_states()
+
+    def new_states(self):
+        states = [x for x in self.block.inputs if x.name in self.block.block.states]
+        return {x.name: self.block.backend.zeros([self.sizes.get(n, n) for n in x.shape], x.dtype) for x in states}
 
     def run(self, states=None, **feeds):
         feeds |= states or self.states
@@ -69,7 +73,7 @@ def test_the_driver_updates_a_state_in_place(monkeypatch):
 
 def test_each_set_of_buffers_is_a_stream_of_its_own():
     stream = Stream(CACHE, {"new": "cache"}, {"n": 4})
-    other = stream.block.new_states({"n": 4})
+    other = stream.new_states()
     stream.run(other, at=i64([[0], [1]]), rows=floats(2, 8), query=floats(1, 8))
     assert not stream["cache"].any()
     assert_array_equal(np.asarray(other["cache"])[:2], floats(2, 8))

@@ -77,7 +77,6 @@ class LoadedBlock:
             [TensorInfo(name, dtype_named(dtype), tuple(shape)) for name, dtype, shape in declarations]
             for declarations in (block.inputs, block.outputs)
         )
-        self._states = [x for x in self.inputs if x.name in block.states]
         self._declared = [info.dtype for info in self.outputs]
         self._output_types = list(map(dtypes.storage, self._declared))
         self._needs_codec = any(info.dtype not in dtypes.SUPPORTED for info in self.inputs + self.outputs)
@@ -145,14 +144,6 @@ class LoadedBlock:
         if (bound := self._bound.get(key := tuple(dimensions.items()))) is None and (bound := self.bind(dimensions)):
             self._bound.put(key, bound := replace(bound, setup=replace(bound.setup, keeps_outputs=True)))
         return bound
-
-    def new_states(self, dimensions: dict[str, int]) -> dict[str, Any]:
-        """Make a buffer of zeros on the device for each state. Every run that is given it updates it in place.
-
-        The caller holds the buffers, so one block can serve many streams, each with a set of its own.
-        """
-        shapes = {x.name: [dimensions[n] if isinstance(n, str) else n for n in x.shape or ()] for x in self._states}
-        return {x.name: self.backend.zeros(shapes[x.name], dtypes.storage(x.dtype)) for x in self._states}
 
     def run(
         self,

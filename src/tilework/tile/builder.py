@@ -60,15 +60,6 @@ class Builder:
         object.__setattr__(self._exchange, "scratch_bytes", max(size, self._exchange.scratch_bytes or 0))
         return self._exchange
 
-    @contextmanager
-    def integers(self, dtype: DType) -> Iterator[None]:
-        """Within this context, give program ids, ranges and Python integers the type `dtype`."""
-        outer, self.integer = self.integer, dtype
-        try:
-            yield
-        finally:
-            self.integer = outer
-
     def constant(self, number: np.generic) -> ir.Value:
         key = number.dtype, number.tobytes()
         return self._constants.get(key) or self._constants.setdefault(key, ir.Constant(number))

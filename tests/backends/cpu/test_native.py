@@ -26,13 +26,11 @@ from tilework.backends.cpu.native.intrinsics import (
     add_overflows,
     address_of,
     atomic_add,
-    atomic_exchange,
     atomic_load,
     atomic_store,
     compare_exchange,
     multiply_overflows,
     size_of,
-    subtract_overflows,
 )
 from tilework.backends.cpu.native.loading import permanent_code
 from tilework.backends.cpu.native.types import (
@@ -142,13 +140,13 @@ def test_a_function_means_what_it_does_in_python(function):
 
 @native
 def overflows(a: int, b: int) -> int:
-    return add_overflows(a, b) + 2 * subtract_overflows(a, b) + 4 * multiply_overflows(a, b)
+    return add_overflows(a, b) + 2 * multiply_overflows(a, b)
 
 
 def test_overflow_is_detected():
     call = compiled(overflows)
     for a, b in itertools.product(EXTREME, EXTREME):
-        assert call(a, b) == sum(2**at for at, x in enumerate([a + b, a - b, a * b]) if not -(2**63) <= x < 2**63)
+        assert call(a, b) == sum(2**at for at, x in enumerate([a + b, a * b]) if not -(2**63) <= x < 2**63)
 
 
 @structure
@@ -254,7 +252,7 @@ def count(counters: Counters, times: int) -> None:
         seen = atomic_load(counters.swapped, RELAXED)
         while not compare_exchange(counters.swapped, seen, seen + 1, ACQ_REL):
             seen = atomic_load(counters.swapped, RELAXED)
-        while atomic_exchange(counters.lock, True, ACQUIRE):
+        while not compare_exchange(counters.lock, False, True, ACQUIRE):
             system.yield_core()
         counters.guarded += 1
         atomic_store(counters.lock, False, RELEASE)

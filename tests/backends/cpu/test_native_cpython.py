@@ -11,7 +11,15 @@ import pytest
 from tilework.backends.cpu.native import cpython as py
 from tilework.backends.cpu.native.cpython import Object
 from tilework.backends.cpu.native.loading import permanent_code
-from tilework.backends.cpu.native.types import NULL, Ptr, Routine, Symbol, native, structure
+from tilework.backends.cpu.native.types import NULL, Ptr, Routine, Symbol, external, native, structure
+
+PyExc_TypeError = Symbol[Object]("PyExc_TypeError")
+
+
+@external
+def PyErr_SetString(kind: Object, message: bytes) -> None: ...
+@external
+def PyFloat_FromDouble(value: float) -> Object: ...
 
 
 @structure
@@ -24,7 +32,7 @@ def total(self: Object, arguments: Ptr[Object], count: int) -> Object:
     """Return the sum of a float64 vector and its length, or None for None."""
     Ptr[Tally](py.memory_of(self))[0].calls += 1
     if count != 1:
-        py.PyErr_SetString(py.PyExc_TypeError[0], b"give one vector")
+        PyErr_SetString(PyExc_TypeError[0], b"give one vector")
         return NULL
     if arguments[0] == py.NONE:
         return py.new_reference(py.NONE)
@@ -37,7 +45,7 @@ def total(self: Object, arguments: Ptr[Object], count: int) -> Object:
     py.PyEval_RestoreThread(thread)
     py.PyBuffer_Release(view)
     pair = py.PyTuple_New(2)
-    py.PyTuple_SetItem(pair, 0, py.PyFloat_FromDouble(result))
+    py.PyTuple_SetItem(pair, 0, PyFloat_FromDouble(result))
     py.PyTuple_SetItem(pair, 1, py.PyLong_FromLongLong(length))
     return pair
 

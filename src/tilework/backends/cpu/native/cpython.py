@@ -15,7 +15,7 @@ from tilework.backends.cpu.native.loading import NativeCode
 from tilework.backends.cpu.native.types import NULL, FunctionPtr, Int32, Ptr, Symbol, external, native, structure
 from tilework.runtime.lifetimes import keep_for_ever
 
-PyBUF_SIMPLE, PyBUF_WRITABLE, PyBUF_FORMAT, PyBUF_ND, PyBUF_STRIDES, PyBUF_C_CONTIGUOUS = 0, 1, 4, 8, 0x18, 0x38
+PyBUF_SIMPLE, PyBUF_STRIDES, PyBUF_C_CONTIGUOUS = 0, 0x18, 0x38
 Py_EQ = 2
 METH_KEYWORDS, METH_FASTCALL = 0x2, 0x80
 
@@ -28,13 +28,8 @@ Object = Ptr[PyObject]
 OwnedObject = Annotated[Object, ctypes.py_object]  # a field that Python sets to any object, which it then keeps alive
 NONE = Symbol[PyObject]("_Py_NoneStruct")
 TRUE = Symbol[PyObject]("_Py_TrueStruct")
-FALSE = Symbol[PyObject]("_Py_FalseStruct")
 DICT_TYPE = Symbol[PyObject]("PyDict_Type")
-# Each of these is a variable that points to the class, so the class is `PyExc_TypeError[0]`.
-PyExc_Exception = Symbol[Object]("PyExc_Exception")
-PyExc_RuntimeError = Symbol[Object]("PyExc_RuntimeError")
-PyExc_TypeError = Symbol[Object]("PyExc_TypeError")
-PyExc_ValueError = Symbol[Object]("PyExc_ValueError")
+PyExc_Exception = Symbol[Object]("PyExc_Exception")  # a variable that points to the class
 
 
 @structure
@@ -129,8 +124,6 @@ def PyLong_AsLongLong(x: Object) -> int: ...
 @external
 def PyLong_AsLongLongAndOverflow(x: Object, overflow: Ptr[Int32]) -> int: ...
 @external
-def PyFloat_FromDouble(value: float) -> Object: ...
-@external
 def PyFloat_AsDouble(x: Object) -> float: ...
 
 
@@ -155,8 +148,6 @@ def PyErr_Occurred() -> Object: ...  # borrowed
 def PyErr_ExceptionMatches(kind: Object) -> Int32: ...
 @external
 def PyErr_Clear() -> None: ...
-@external
-def PyErr_SetString(kind: Object, message: bytes) -> None: ...
 @external
 def PyErr_NoMemory() -> Object: ...
 

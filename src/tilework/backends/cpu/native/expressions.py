@@ -25,7 +25,7 @@ from tilework.backends.cpu.native.types import NULL, FixedArray, Routine, Symbol
 
 # Arm's `yield` does nothing on most cores. `isb` pauses, and also lets a worker see code that has just been linked.
 _PAUSE = {"x86_64": "@llvm.x86.sse2.pause()", "aarch64": "@llvm.aarch64.isb(i32 15)"}
-_OVERFLOWS = {"add_overflows": "sadd", "subtract_overflows": "ssub", "multiply_overflows": "smul"}
+_OVERFLOWS = {"add_overflows": "sadd", "multiply_overflows": "smul"}
 _NO_VALUE = Operand(VOID, "")
 
 
@@ -255,9 +255,8 @@ class ExpressionCompiler:
             case "atomic_store", [value]:
                 builder.emit(f"store atomic {value}, {at} {order}")
                 return _NO_VALUE
-            case "atomic_add" | "atomic_exchange", [value]:
-                operation = "add" if name == "atomic_add" else "xchg"
-                return builder.widen(builder.compute(f"atomicrmw {operation} {at}, {value} {order}"), stored)
+            case "atomic_add", [value]:
+                return builder.widen(builder.compute(f"atomicrmw add {at}, {value} {order}"), stored)
             case "compare_exchange", [expected, value]:
                 pair = builder.compute(f"cmpxchg {at}, {expected}, {value} {ordering.value} monotonic")
                 return Operand(BOOL, builder.compute(f"extractvalue {{{stored.llvm}, i1}} {pair}, 1"))

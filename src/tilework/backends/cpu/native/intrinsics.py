@@ -40,10 +40,6 @@ def add_overflows(a: int, b: int) -> bool:
     """Whether `a + b` does not fit in an int64."""
 
 
-def subtract_overflows(a: int, b: int) -> bool:
-    """Whether `a - b` does not fit in an int64."""
-
-
 def multiply_overflows(a: int, b: int) -> bool:
     """Whether `a * b` does not fit in an int64."""
 
@@ -58,10 +54,6 @@ def atomic_store(place: T, value: T, ordering: Ordering) -> None:
 
 def atomic_add(place: int, value: int, ordering: Ordering) -> int:
     """Add to a place atomically, and return what it held before."""
-
-
-def atomic_exchange(place: T, value: T, ordering: Ordering) -> T:
-    """Write a place atomically, and return what it held before."""
 
 
 def compare_exchange(place: T, expected: T, value: T, ordering: Ordering) -> bool:

@@ -111,7 +111,6 @@ _STORED_AS: dict[Any, Type] = {
     ctypes.c_int32: Number("Int32", "i32", 4),
     ctypes.c_int64: INT,
     ctypes.c_uint8: BYTE,
-    ctypes.c_uint16: Number("UInt16", "i16", 2, is_signed=False),
     ctypes.c_uint32: Number("UInt32", "i32", 4, is_signed=False),
 }
 

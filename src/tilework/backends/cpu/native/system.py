@@ -14,7 +14,7 @@ from tilework.backends.cpu.native.types import Int32, Ptr, native, per_system
 _per_system = per_system(linux=linux, macos=macos, windows=windows)
 
 malloc, calloc, free = libc.malloc, libc.calloc, libc.free
-memcpy, memmove, memset, memcmp = libc.memcpy, libc.memmove, libc.memset, libc.memcmp
+memcpy, memset, memcmp = libc.memcpy, libc.memset, libc.memcmp
 strcpy, strcmp = libc.strcpy, libc.strcmp
 
 

@@ -14,7 +14,6 @@ Int8 = Annotated[int, ctypes.c_int8]
 Int16 = Annotated[int, ctypes.c_int16]
 Int32 = Annotated[int, ctypes.c_int32]
 UInt8 = Annotated[int, ctypes.c_uint8]
-UInt16 = Annotated[int, ctypes.c_uint16]
 UInt32 = Annotated[int, ctypes.c_uint32]
 Float32 = Annotated[float, ctypes.c_float]
 _PLAIN = {int: ctypes.c_int64, float: ctypes.c_double, bool: ctypes.c_bool, bytes: ctypes.c_char_p, None: None}
