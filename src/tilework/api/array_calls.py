@@ -97,5 +97,5 @@ def _compile(
     precision = Precision(device_multiplies_halves=isinstance(backend.target, GpuTarget))
     graph = Graph(inputs, {"": result.node}, precision=precision)
     compiled = compile_graph(graph, backend, options_from_environment()).compiled
-    executable = LoadedBlock(compiled, backend, threads, _TRIMMER)
-    return executable, executable.bound_to({})
+    loaded = LoadedBlock(compiled, backend, threads, _TRIMMER)
+    return loaded, loaded.bound_to({})

@@ -47,9 +47,8 @@ def _is_self_contained(text: bytes) -> bool:
         return False  # running it reports the fault
     modules = [each for x in parts if isinstance(x, ast.Import) for each in x.names]
     imported = {each.asname or each.name: each.name for each in modules}
-    imported |= {
-        (top := each.name.partition(".")[0]): top for each in modules if not each.asname
-    }  # `import a.b` binds a
+    tops = [each.name.partition(".")[0] for each in modules if not each.asname]  # `import a.b` binds a
+    imported |= {top: top for top in tops}
     imported |= {
         each.asname or each.name: f"{x.module}.{each.name}"
         for x in parts

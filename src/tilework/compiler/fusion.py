@@ -63,7 +63,7 @@ def fuse(graph: Graph) -> Fusion:
             materialized[node], inlined[node] = reason, _Inlined({node: 1})
 
     for node in order:
-        for operand in _outvoted(node, inlined):
+        for operand in _unfused_operands(node, inlined):
             materialize(operand, "its result meets that of another kernel, which takes the epilogue")
         inlined[node] = _inline(node, inlined)
         if sum(inlined[node].terms.values()) > _MOST_TERMS:
@@ -117,7 +117,7 @@ def _reads_from_memory(node: Node, operand: Node, inlined: _Inlined) -> bool:
     return inlined.anchor is not None or not (is_cheap or isinstance(node, nodes.Slice))
 
 
-def _outvoted(node: Node, inlined: Mapping[Node, _Inlined]) -> list[Node]:
+def _unfused_operands(node: Node, inlined: Mapping[Node, _Inlined]) -> list[Node]:
     """The operands whose kernels cannot take this element-wise node as their epilogue, since only one can.
 
     The last operand's kernel does, because its own operands are the likeliest to be in cache.

@@ -16,7 +16,7 @@ _CONVERSIONS = {"Cast", "CastLike", "DequantizeLinear", "Identity", "QuantizeLin
 def label_launches(launches: Sequence[Launch], sources: Mapping[str, SourceNode]) -> list[Label]:
     """Label the launches of one graph. Each lists its main node first: the first that is more than a conversion.
 
-    A rewrite can leave a crumb of one node in the launch of another, as when a convolution's zero point moves into the
+    A rewrite can leave a remnant of one node in another's launch, as when a convolution's zero point moves into the
     epilogue before it. So a node that has a kernel is listed elsewhere only by a launch that serves no other node. Nor
     does a launch list the main node of a later one, or the conversions that go with that node.
     """
@@ -31,8 +31,8 @@ def label_launches(launches: Sequence[Launch], sources: Mapping[str, SourceNode]
         names = tuple(name for name in launch.origin if name in own or name not in with_kernels) or launch.origin[:1]
         main = [name for name in own or names if name not in conversions][:1]
         others = later_mains.intersection(launch.origin).difference(main)
-        crumbs = others.union(*(companions[name] for name in others)).difference(own[:1])
-        names = merged_origins(main, [name for name in names if name not in crumbs]) or names[:1]
+        remnants = others.union(*(companions[name] for name in others)).difference(own[:1])
+        names = merged_origins(main, [name for name in names if name not in remnants]) or names[:1]
         later_mains.update(main)
         for name in with_kernels.intersection(launch.origin).union(main):
             companions[name].update(conversions.intersection(names))

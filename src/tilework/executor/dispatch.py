@@ -75,7 +75,7 @@ class Dispatcher:
         return self._run_watched(listener, feeds) if (listener := hook.listener) and into is None else None
 
     def _run_watched(self, listener: Listener, feeds: Any) -> dict[str, Any] | None:
-        """Run on a driver under a listener, if these shapes are known. Python's way would slow a small model."""
+        """Run on a driver under a listener, if these shapes are known. The interpreter would slow a small model."""
         try:
             known = self._bound.get(tuple([feeds[info.name].shape for info in self.inputs]))
         except (AttributeError, LookupError, TypeError):

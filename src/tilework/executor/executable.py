@@ -104,7 +104,7 @@ class Executable:
         return {info.name: x for info, x in zip(self.outputs, results, strict=True)}
 
     def run_watched(self, listener: Listener, bound: Bound, feeds: object) -> dict[str, Any] | None:
-        """Like `run_feeds`, under a listener. Only a plan of one block can, since nothing else in it needs a frame."""
+        """Like `run_feeds`, under a listener. Returns None, except for a plan of one block."""
         return None
 
     def run(self, bound: Bound, inputs: Sequence[Any], into: Into = None) -> list[Any]:

@@ -111,7 +111,7 @@ def export_model(
         with (stage / f"{name}.weights").open("wb") as file:
             tables = Tables(plans, WeightsFile(file, source.digest))
             for level, target in targets.items():
-                tables.add_level(level, _compiler(source, precision, target, general, progress))
+                tables.add_level(level, _level_compiler(source, precision, target, general, progress))
             module = tables.finish(inputs, outputs, baseline.triple)
         progress("linking", 0, 1)
         toolchain.link(name, _objects(name, tables.kernels, module, baseline, toolchain, stage), stage)
@@ -145,7 +145,7 @@ def _checked_levels(cpu: str | Sequence[str] | None) -> list[str]:
     return [each for each in LEVELS if each in names]
 
 
-def _compiler(
+def _level_compiler(
     source: ModelSource, precision: str | None, target: CpuTarget, general: ExportedPlan, progress: Progress
 ) -> Callable[[Compilation], CompiledBlock]:
     """Make the function that compiles a block for a level, as `compile` would with that level in TILEWORK_CPU."""

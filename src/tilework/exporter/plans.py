@@ -109,7 +109,9 @@ def _plans_for(dispatcher: Dispatcher, requests: Sequence[list[Any]]) -> list[Ex
                 raise InputError(f"{difference}, and an export of this model can take it only so, with no axes")
             served.append((executable, bound, arrays))
     # The dispatcher keeps only its latest variants, so they are collected as they are made.
-    executables = list(dict.fromkeys([dispatcher.general, *(each for each, *_ in served), *_common(dispatcher)]))
+    executables = list(
+        dict.fromkeys([dispatcher.general, *(each for each, *_ in served), *_typical_variants(dispatcher)])
+    )
     for _ in range(_MOST_PASSES):
         before = [each.loaded for each in executables]
         for number, (executable, bound, arrays) in enumerate(served):
@@ -130,7 +132,7 @@ def _exported(executable: Executable) -> ExportedPlan:
     return ExportedPlan(plan, blocks, executable.inputs, outputs)
 
 
-def _common(dispatcher: Dispatcher) -> Iterator[Executable]:
+def _typical_variants(dispatcher: Dispatcher) -> Iterator[Executable]:
     """Compile the variants for typical sizes and sizes of 1, where the model takes those and its general plan does not.
 
     Broadcasting between two dimensions is left to the samples, since there may be a variant for every pair.

@@ -42,7 +42,7 @@ def map_elementwise(scalar_fn: Callable[..., Any], *args: Any, pack: int = 1) ->
         samples = list(map(as_tile, [samples] if is_single else samples))
     if len(samples) % pack or any(x.shape for x in samples):
         raise CompileError(f"the function must return {pack} scalars for each result, not {samples}")
-    if all(isinstance(op, ir.Elementwise | ir.Cast | ir.If) for op in trial.walk()) and _keeps_apart(mapped, tiles):
+    if all(isinstance(op, ir.Elementwise | ir.Cast | ir.If) for op in trial.walk()) and _is_elementwise(mapped, tiles):
         with setting(elementwise, True):  # it only computes, so taking both sides of a branch does no harm
             results = [expand(x, tiles[0].shape) for x in mapped(tiles)]
     else:
@@ -53,7 +53,7 @@ def map_elementwise(scalar_fn: Callable[..., Any], *args: Any, pack: int = 1) ->
     return results[0] if is_single else tuple(results)
 
 
-def _keeps_apart(mapped: _Mapped, tiles: Sequence[Tile]) -> bool:
+def _is_elementwise(mapped: _Mapped, tiles: Sequence[Tile]) -> bool:
     """Whether a function, given whole tiles, still mixes no elements. A scalar's `sum` leaves no trace in a trial."""
     with builder().inside(ir.Block()) as trial, setting(elementwise, True):
         mapped(tiles)

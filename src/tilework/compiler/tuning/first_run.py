@@ -27,7 +27,7 @@ from tilework.system.forks import Lock
 
 @dataclass(frozen=True)
 class Untuned:
-    """A plan's untuned launches, with all that is needed to tune them and to compile the plan again."""
+    """A block's untuned launches, with all that is needed to tune them and to compile the block again."""
 
     compilation: Compilation
     choices: list[Choice]  # of the launches that have no tuning record
@@ -37,22 +37,22 @@ class Untuned:
 
 
 @dataclass(frozen=True)
-class _Sizes(BoundShapes):
-    """Sizes bound to a `SelfTuningBlock`. Callers keep them, so they are bound again to the plan that replaces it."""
+class _RebindableShapes(BoundShapes):
+    """Sizes bound to a `SelfTuningBlock`. Callers keep them, so they are bound again to its replacement."""
 
     dimensions: dict[str, int]
-    own: dict[bool, BoundShapes]  # by whether the plan is the tuned one
+    own: dict[bool, BoundShapes]  # by whether the block is the tuned one
 
 
 class SelfTuningBlock(LoadedBlock):
-    """A plan that tunes its `@autotune` kernels at its first run, and is the tuned plan from then on.
+    """A block that tunes its `@autotune` kernels at its first run, and is the tuned block from then on.
 
-    The first run tunes, and then runs the tuned plan. Other threads wait for it, which also keeps the timing quiet.
+    The first run tunes, and then runs the tuned block. Other threads wait for it, which also keeps the timing quiet.
     """
 
-    def __init__(self, executable: LoadedBlock, untuned: Untuned) -> None:
-        # It loads nothing itself, so that the untuned plan's weights and code are freed once that is replaced.
-        self._state: tuple[LoadedBlock, Untuned | None] = executable, untuned
+    def __init__(self, loaded: LoadedBlock, untuned: Untuned) -> None:
+        # It loads nothing itself, so that the untuned block's weights and code are freed once that is replaced.
+        self._state: tuple[LoadedBlock, Untuned | None] = loaded, untuned
         self._tuning = Lock()
 
     def __getattr__(self, name: str) -> Any:
@@ -60,35 +60,35 @@ class SelfTuningBlock(LoadedBlock):
 
     @property
     def awaits_tuning(self) -> bool:
-        executable, untuned = self._state
-        return untuned is not None or getattr(executable, "awaits_tuning", False)
+        loaded, untuned = self._state
+        return untuned is not None or getattr(loaded, "awaits_tuning", False)
 
     def driven(self) -> DrivenBlock | None:
-        executable, untuned = self._state
-        return None if untuned else executable.driven()
+        loaded, untuned = self._state
+        return None if untuned else loaded.driven()
 
     def bind(self, dimensions: dict[str, int]) -> BoundShapes | None:
-        executable, untuned = self._state
-        bound = executable.bind(dimensions)
-        return bound and _Sizes(bound.setup, bound.values, dimensions, {untuned is None: bound})
+        loaded, untuned = self._state
+        bound = loaded.bind(dimensions)
+        return bound and _RebindableShapes(bound.setup, bound.values, dimensions, {untuned is None: bound})
 
     def run_stored(self, bound: BoundShapes, inputs: Sequence[Any], into: Destinations | None = None) -> list[Any]:
-        assert isinstance(bound, _Sizes)
+        assert isinstance(bound, _RebindableShapes)
         if self._state[1]:
             with self._tuning:
                 # In a context of its own, no timeout stops it. A short one would otherwise stop every run.
                 if (work := self._state[1]) and (tuned := contextvars.Context().run(_tune, work, bound, inputs)):
                     self._state = tuned, None
-        executable, untuned = self._state
+        loaded, untuned = self._state
         if (own := bound.own.get(untuned is None)) is None:
-            if (own := executable.bind(bound.dimensions)) is None:
+            if (own := loaded.bind(bound.dimensions)) is None:
                 raise InputError(f"a tuned kernel's grid is negative for the sizes {bound.dimensions}")
             bound.own[untuned is None] = own
-        return executable.run_stored(own, inputs, into)
+        return loaded.run_stored(own, inputs, into)
 
 
-def _tune(untuned: Untuned, bound: _Sizes, inputs: Sequence[Any]) -> LoadedBlock | None:
-    """Measure the launches that still have no record, and compile the plan again.
+def _tune(untuned: Untuned, bound: _RebindableShapes, inputs: Sequence[Any]) -> LoadedBlock | None:
+    """Measure the launches that still have no record, and compile the block again.
 
     A launch that is empty at these sizes waits for a later run. Returns None if all do.
     """
@@ -98,12 +98,12 @@ def _tune(untuned: Untuned, bound: _Sizes, inputs: Sequence[Any]) -> LoadedBlock
     found = untuned.records.load()  # another plan or process may have measured them by now
     run = PlanRun(untuned.compilation, bound.dimensions, inputs, untuned.threads)
     for layer in cut_layers([each for key, each in choices.items() if key not in found], run):
-        found[layer.key] = _BenchedSearch(layer).record()
+        found[layer.key] = _AutotunerSearch(layer).record()
         untuned.records.add({layer.key: found[layer.key]})
     return untuned.recompile(found)
 
 
-class _BenchedSearch(LayerSearch):
+class _AutotunerSearch(LayerSearch):
     """Times a custom layer's candidates as its `@autotune` says: by its `do_bench`, `warmup` and `rep`."""
 
     def __init__(self, layer: Layer) -> None:

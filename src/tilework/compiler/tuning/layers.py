@@ -172,11 +172,11 @@ def operations_of(node: Node, dimensions: Mapping[str, int]) -> int:
 def bound_run(
     compiled: CompiledBlock, backend: Backend, threads: int | None, dimensions: dict[str, int], inputs: Sequence[Any]
 ) -> Callable[[], list[np.ndarray]]:
-    """Load a plan, and return a function that runs it on these inputs."""
-    executable = LoadedBlock(compiled, backend, threads)
-    if (bound := executable.bind(dimensions)) is None:
+    """Load a block, and return a function that runs it on these inputs."""
+    loaded = LoadedBlock(compiled, backend, threads)
+    if (bound := loaded.bind(dimensions)) is None:
         raise InputError(f"its grid is negative for the sizes {dimensions}")
-    return lambda: executable.run_stored(bound, inputs)
+    return lambda: loaded.run_stored(bound, inputs)
 
 
 def _sizes(x: Node, dimensions: Mapping[str, int]) -> list[int]:

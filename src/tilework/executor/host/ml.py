@@ -85,7 +85,7 @@ def map_categories(
     default_string: str = _UNUSED,
     memo: Memo = None,
 ) -> np.ndarray:
-    """The input's type decides the direction."""
+    """Map strings to their integers, or integers to their strings, by the input's type."""
     memo = once(memo, x.dtype.kind, dict[str, Any])
     if _is_strings(x):
         table = {"keys_strings": cats_strings, "values_int64s": cats_int64s, "default_int64": default_int64}
@@ -109,7 +109,7 @@ def one_hot(x: np.ndarray, *, cats_strings: Sequence[str], zeros: int = 1, memo:
 def zip_map(
     x: np.ndarray, *, classlabels_int64s: Sequence[int] = (), classlabels_strings: Sequence[str] = (), memo: Memo = None
 ) -> list[dict[Any, float]]:
-    """The keys are in rising order, as in ONNX Runtime."""
+    """Make a dict of each row, by label. The keys are in rising order, as in ONNX Runtime."""
     labels: Sequence[Any] = classlabels_strings or classlabels_int64s
     require(x.ndim in (1, 2) and x.shape[-1] == len(labels), f"it has {len(labels)} labels for the shape {x.shape}")
     keys, order = once(memo, "order", lambda: (sorted(labels), np.argsort(np.array(labels, object), kind="stable")))
@@ -127,7 +127,7 @@ def _check_keys(x: Any, kind: type) -> None:
 def vectorize(
     x: Map, *, int64_vocabulary: Sequence[int] = (), string_vocabulary: Sequence[str] = (), memo: Memo = None
 ) -> np.ndarray:
-    """The result is one row. A key outside the vocabulary is ignored."""
+    """Turn a map into one row, with a column for each key of the vocabulary. A key outside it is ignored."""
     _check_keys(x, str if string_vocabulary else int)
     vocabulary: Sequence[Any] = string_vocabulary or int64_vocabulary
 
@@ -147,7 +147,7 @@ def vectorize(
 
 @host_operator("CastMap", ML)
 def cast_map(x: Map, *, cast_to: str = "TO_FLOAT", map_form: str = "DENSE", max_map: int = 1) -> np.ndarray:
-    """The result is one row. A sparse one has each value at its key, and leaves out the keys from `max_map` on."""
+    """Turn a map's values into one row. A sparse row has each at its key, and leaves out keys from `max_map` on."""
     supported("cast_to", cast_to, "TO_FLOAT", "TO_INT64", "TO_STRING")
     supported("map_form", map_form, "DENSE", "SPARSE")
     _check_keys(x, int)

@@ -27,7 +27,7 @@ def literal(
 
 @host_operator("Cast")
 def cast(x: np.ndarray, *, to: str, saturate: int = 1, round_mode: str = "up") -> np.ndarray:
-    """`to` is the type's name, which the importer puts in the place of ONNX's code."""
+    """Convert to or from strings. `to` is the type's name, which the importer puts in the place of ONNX's code."""
     return _cast(x, dtype_named(to))
 
 
