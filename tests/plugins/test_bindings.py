@@ -157,6 +157,23 @@ def test_a_binding_for_another_processor_is_ignored(doubling):
     check(tw.compile(twins("n"), plugins=[edit(doubling, "kernels=", 'only_on="sm_90", kernels=')]), 1)
 
 
+@pytest.mark.parametrize(
+    ("name", "meant"),
+    [("AVX2", "avx2"), ("avx512_vnni", "avx512-vnni"), ("sse4.2", "sse4"), ("sm90", "sm_90"), ("GFX90a", "gfx90a")],
+)
+def test_a_misspelt_processor_is_an_error(name, meant):
+    with pytest.raises(tw.InputError, match=f"only_on names no processor: '{name}'\nhint: did you mean '{meant}'"):
+        tw.Binding("first", "cpu.matmul", only_on=name)
+    assert tw.Binding("first", "cpu.matmul", only_on=meant).only_on == meant
+
+
+@pytest.mark.parametrize(
+    "name", ["x86_64", "aarch64", "Mali-G78", "gfx1030:xnack-", "cpu-skylake-avx512-Intel(R) Xeon(R)"]
+)
+def test_any_other_processor_may_be_named(name):
+    assert tw.Binding("first", "cpu.matmul", only_on=name).only_on == name
+
+
 # Configurations
 
 

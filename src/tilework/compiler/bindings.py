@@ -7,8 +7,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
+from tilework.backends.cpu.targets import LEVELS
 from tilework.core import dtypes
 from tilework.core.errors import InputError
+from tilework.executor.signature import nearest_hint
 from tilework.graph.nodes import MatMulLike, Node
 from tilework.language.jit import Kernel
 
@@ -51,12 +53,25 @@ class Binding:
         require(isinstance(self.node, str), "node", "a name")
         require(isinstance(self.method, str), "method", "a name")
         require(isinstance(self.only_on, str | None), "only_on", "a name")
+        if self.only_on and (hint := _misspelling_hint(self.only_on)):
+            raise InputError(f"in the binding of {self.node!r}, only_on names no processor: {self.only_on!r}{hint}")
         require(maps_to(self.config, is_hashable), "config", "a dict of constants")
         require(maps_to(self.kernels, lambda x: isinstance(x, Kernel)), "kernels", "a dict of plain @jit kernels")
         require(maps_to(self.grids, callable), "grids", "a dict of functions")
         require(self.grids.keys() <= self.kernels.keys(), "grids", "for names that are in kernels")
         is_list = isinstance(self.operands, list | tuple) and all(map(_parsed, self.operands))
         require(self.operands is None or is_list, "operands", 'a list of types, such as ["float32[?, 8]"]')
+
+
+def _misspelling_hint(name: str) -> str:
+    """A hint if a name is nearly that of a CPU level or a GPU architecture, and otherwise "".
+
+    Any other name must be allowed, since an OpenCL or Level Zero device may have it.
+    """
+    known = list(LEVELS)
+    if gpu := re.fullmatch(r"sm[-_ ]?(\d+)[a-z]?|gfx[-_ ]?([0-9a-f]+)", name.strip().lower()):
+        known = [f"sm_{gpu[1]}" if gpu[1] else f"gfx{gpu[2]}"]
+    return "" if name in known else nearest_hint(name, known)
 
 
 def anchor_of(node: Node) -> str:
