@@ -104,6 +104,18 @@ def test_numbers_become_strings_that_read_back():
         assert_array_equal(cast(cast(x, object), x.dtype), x, strict=True)
 
 
+def test_a_whole_number_in_a_string_is_exact_whatever_its_neighbours():
+    words = np.array([str(2**53 + 1), "-1.5", "2e3"], object)
+    assert_array_equal(cast(words, np.int64), i64([2**53 + 1, -1, 2000]), strict=True)
+    one = tw.compile(build("(string x) => (y) { y = Cast<to = 7>(x) }", 20)).run({"x": words[0]})
+    assert_array_equal(one["y"], i64(2**53 + 1), strict=True)
+
+
+def test_splitting_at_whitespace_drops_it_from_both_ends():
+    model = tw.compile(build("(string[n] x) => (y, counts) { y, counts = StringSplit<maxsplit = 1>(x) }", 20))
+    assert model.run({"x": [" a b  c ", "d "]})["y"].tolist() == [["a", "b  c"], ["d", ""]]
+
+
 def test_strings_cannot_be_added():
     with pytest.raises(tw.ModelError, match="does not take strings"):
         compiled("y = Add(x, x)", {"x": (object, [2])})

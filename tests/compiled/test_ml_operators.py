@@ -428,6 +428,13 @@ def test_cast_map_of_strings():
     assert [each.tolist() for each in found.values()] == [[[2**60, -2]], [[2**60 + 1, -2]], [[str(2**60 + 1), "-2"]]]
 
 
+@pytest.mark.parametrize(("code", "values"), [(TensorProto.STRING, [str(2**60 + 1), "2.5"]), (7, [2**60 + 1, 2])])
+def test_cast_map_keeps_each_whole_number_exact(code, values):
+    model = model_of([node("CastMap", "x", cast_to="TO_INT64")], x=map_type(7, code))
+    (found,) = tw.compile(model).run({"x": dict(enumerate(values))}).values()
+    assert found.tolist() == [[2**60 + 1, 2]]
+
+
 def test_the_drop_in_describes_and_returns_maps_as_onnx_runtime_does():
     labels = {"classlabels_strings": ["a", "b"]}
     nodes = [node("DictVectorizer", "x", "row", string_vocabulary=["b", "a"]), node("ZipMap", "row", **labels)]

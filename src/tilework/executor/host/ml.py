@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from tilework.core import dtypes, scalar
+from tilework.core import dtypes
 from tilework.core.errors import require, supported
 from tilework.executor.host.maps import Map
 from tilework.executor.host.registry import ML, Memo, host_operator, once
+from tilework.executor.host.strings import converted
 
 _NAN = object()  # the key of every NaN, which in a dict would equal nothing
 _UNUSED = "_Unused"
@@ -164,6 +165,4 @@ def cast_map(x: Map, *, cast_to: str = "TO_FLOAT", map_form: str = "DENSE", max_
 def _cast_values(values: list[Any], cast_to: str) -> np.ndarray:
     if cast_to == "TO_STRING":
         return np.array([each if isinstance(each, str) else f"{each:f}" for each in values], object)
-    if cast_to == "TO_INT64" and all(isinstance(each, str) and each.strip("+- ").isdigit() for each in values):
-        return np.array([*map(int, values)], np.int64)  # float64 could not hold them all
-    return scalar.cast(np.array([*map(float, values)]), dtypes.float32 if cast_to == "TO_FLOAT" else dtypes.int64)
+    return converted(np.array(values, object), dtypes.float32 if cast_to == "TO_FLOAT" else dtypes.int64)

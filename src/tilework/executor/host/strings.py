@@ -28,21 +28,26 @@ def literal(
 @host_operator("Cast")
 def cast(x: np.ndarray, *, to: str, saturate: int = 1, round_mode: str = "up") -> np.ndarray:
     """Convert to or from strings. `to` is the type's name, which the importer puts in the place of ONNX's code."""
-    return _cast(x, dtype_named(to))
+    return converted(x, dtype_named(to))
 
 
 @host_operator("CastLike")
 def cast_like(x: np.ndarray, like: np.ndarray, *, saturate: int = 1, round_mode: str = "up") -> np.ndarray:
-    return _cast(x, like.dtype)
+    return converted(x, like.dtype)
 
 
-def _cast(x: np.ndarray, dtype: DType) -> np.ndarray:
+def converted(x: np.ndarray, dtype: DType) -> np.ndarray:
+    """Convert numbers to strings, or an array of strings or of Python's numbers to any type."""
     if dtype == dtypes.string:
         numbers = x if x.dtype == dtype else x.astype(np.uint8 if x.dtype == bool else carrier(x.dtype))
         return x if x.dtype == dtype else np.array([*map(_number_text, numbers.flat)], object).reshape(x.shape)
-    if dtypes.is_integer(dtype) and all(re.fullmatch(r"\s*[-+]?\d+\s*", text) for text in x.flat):
-        return _each(lambda text: int(text) % 2**64, dtypes.uint64, x).astype(dtype)
-    return scalar.cast(_each(float, dtypes.float64, x), dtype)
+    rounded = scalar.cast(_each(float, dtypes.float64, x), dtype)
+    if not dtypes.is_integer(dtype):
+        return rounded
+    # float64 cannot hold every integer.
+    is_whole = _each(lambda text: re.fullmatch(r"\s*[-+]?\d+\s*", str(text)) is not None, dtypes.bool_, x)
+    exact = _each(lambda text: int(text) % 2**64, dtypes.uint64, np.where(is_whole, x, "0"))
+    return np.where(is_whole, exact.astype(dtype), rounded)
 
 
 def _number_text(number: np.generic) -> str:
@@ -108,7 +113,7 @@ def _between(expression: re.Pattern[str], text: str, shortest: int) -> list[str]
 
 @host_operator("StringSplit")
 def split(x: np.ndarray, *, delimiter: str = "", maxsplit: int = -1) -> tuple[np.ndarray, np.ndarray]:
-    rows = [text.split(delimiter or None, maxsplit) for text in x.flat]
+    rows = [text.split(delimiter, maxsplit) if delimiter else text.strip().split(None, maxsplit) for text in x.flat]
     counts = np.array([len(row) for row in rows], np.int64).reshape(x.shape)
     width = int(counts.max(initial=0))
     return np.array([row + [""] * (width - len(row)) for row in rows], object).reshape(*x.shape, width), counts
