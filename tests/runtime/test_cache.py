@@ -2,6 +2,7 @@
 
 import random
 import threading
+import typing
 
 import pytest
 
@@ -18,6 +19,14 @@ def test_a_user_with_no_home_goes_without(monkeypatch, tmp_path):
     assert (cache.load(key), list(tmp_path.iterdir())) == (None, [])
     with pytest.raises(OSError, match="set TILEWORK_CACHE"):
         cache.folder()
+
+
+def test_every_kind_of_entry_is_listed(monkeypatch, tmp_path):
+    """One that is not would never be evicted, cleared or shared."""
+    monkeypatch.setenv("TILEWORK_CACHE", str(tmp_path))
+    for name in (names := [cache.key(kind) for kind in typing.get_args(cache.Kind)]):
+        cache.store(name, [b"contents"])
+    assert {path.name for path in cache.entries()} == set(names)
 
 
 def test_an_upgrade_changes_the_keys_where_only_bytecode_is_kept(monkeypatch, tmp_path):

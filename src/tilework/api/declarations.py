@@ -52,7 +52,7 @@ def declarations_of(source: ModelSource) -> Declarations:
 @memory_errors()
 def data_files_of(source: ModelSource) -> list[str]:
     """List the files of a model's external data, relative to its folder, from the cache or else from its file."""
-    key = cache.key("data files", source.digest)
+    key = cache.key("data_files", source.digest)
     if (text := cache.load(key)) is None:
         with lazy_imports():
             from tilework.importer.external_data import data_files

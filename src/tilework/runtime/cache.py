@@ -13,6 +13,7 @@ import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from typing import Literal
 
 import llvmlite
 
@@ -26,6 +27,7 @@ _ABANDONED_AFTER = 3600  # seconds without a write to an unfinished entry
 _PIECE = 2 << 20  # bytes with a CRC of their own. It is a huge page, so that no two threads wait for one to be zeroed
 _PIECES_PER_THREAD, _MOST_THREADS = 32, 8
 Section = bytes | memoryview
+Kind = Literal["plan", "kernel", "tuning", "tokenizer", "decoder", "declarations", "data_files", "digest"]
 
 
 def folder() -> Path:
@@ -57,7 +59,7 @@ def _compiler_version() -> bytes:
     return digest.digest()
 
 
-def key(kind: str, *parts: object) -> str:
+def key(kind: Kind, *parts: object) -> str:
     """Make an entry's name by hashing `parts`, whose `repr` must hold everything that the entry depends on."""
     return f"{hashlib.sha256(_compiler_version() + repr(parts).encode()).hexdigest()[:40]}.{kind}"
 

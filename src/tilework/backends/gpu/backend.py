@@ -142,7 +142,7 @@ class GpuBackend(Backend):
         return LoadedKernel(kernel, source.threads, source.checks, code, source.multiples, general)
 
     def _load_general(self, source: GpuSource) -> LoadedKernel:
-        key = cache.key("general kernel", source.text, self.target)
+        key = cache.key("kernel", "general", source.text, self.target)
         if (binary := cache.load(key)) is None:
             cache.store(key, [binary := self._build(source)])
         return self._load_kernel(binary)
