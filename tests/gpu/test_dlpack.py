@@ -98,6 +98,15 @@ def test_bytes_that_start_between_words(gpu):
     assert_matches(np.asarray(y), x[1:].reshape(3, 8).astype(np.int64) @ w, np.int32)
 
 
+def test_host_inputs_that_overlap_by_an_odd_number_of_bytes(open_gpu):
+    open_gpu("cuda:0")
+    x, w = sample([25], np.int8), sample([8, 5], np.int8, 1)
+    a, b = x[:-1].reshape(3, 8), x[1:].reshape(3, 8)
+    body = "p = MatMulInteger(a, w) q = MatMulInteger(b, w) y = Sub(p, q)"
+    model = compiled(body, dict.fromkeys("ab", (np.int8, [3, 8])), w=w)
+    assert_matches(model.run({"a": a, "b": b})["y"], (a.astype(np.int64) - b) @ w, np.int32)
+
+
 @pytest.mark.parametrize(
     "body",
     ["y = Neg(x)", "y = If(c) <then_branch = a () => (t) { t = Neg(x) }, else_branch = b () => (e) { e = Abs(x) }>"],

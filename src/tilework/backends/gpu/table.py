@@ -103,7 +103,7 @@ class _Context(Context):
             ]
             for offset, contents in setup.arena_contents:
                 self._write((arena, offset), contents)
-            places = self._place_inputs(inputs, loans)
+            places = self._place_inputs(inputs, loans, keeps_overlaps=bool(written))
             if not self._status_is_clear:
                 self._write((status, 0), np.zeros_like(self._status))
             self._status_is_clear = False
@@ -135,12 +135,12 @@ class _Context(Context):
         if host.size:
             self._queue.read(place[0], host, place[1])
 
-    def _place_inputs(self, inputs: Sequence[Any], loans: list[object]) -> list[Place]:
+    def _place_inputs(self, inputs: Sequence[Any], loans: list[object], keeps_overlaps: bool) -> list[Place]:
         """Return where each input is on the device, uploading those that are on the host.
 
         `loans` gets the objects that must live while other libraries' arrays are in use.
         """
-        places = self._upload({at: x for at, x in enumerate(inputs) if isinstance(x, np.ndarray)})
+        places = self._upload({at: x for at, x in enumerate(inputs) if isinstance(x, np.ndarray)}, keeps_overlaps)
         for at, x in enumerate(inputs):
             if isinstance(x, DeviceArray):
                 places[at] = x._buffer, 0
@@ -160,12 +160,15 @@ class _Context(Context):
             self._buffers[purpose] = self._table.device.allocate(max(size, grown))
         return self._buffers[purpose]
 
-    def _upload(self, arrays: dict[int, np.ndarray]) -> dict[int, Place]:
-        """Copy host arrays to the device. Arrays that overlap on the host overlap in the same way there."""
+    def _upload(self, arrays: dict[int, np.ndarray], keeps_overlaps: bool) -> dict[int, Place]:
+        """Copy host arrays to the device. With `keeps_overlaps`, those that overlap do so in the same way there.
+
+        That matters only if one is written. Otherwise each starts a buffer, which aligns it as a model's kernels need.
+        """
         runs: list[tuple[int, int, list[int]]] = []
         for at in sorted(arrays, key=lambda at: arrays[at].ctypes.data):
             start = arrays[at].ctypes.data
-            first, end, members = runs.pop() if runs and start < runs[-1][1] else (start, start, [])
+            first, end, members = runs.pop() if keeps_overlaps and runs and start < runs[-1][1] else (start, start, [])
             runs.append((first, max(end, start + arrays[at].nbytes), [*members, at]))
         places = {}
         for first, end, members in runs:
