@@ -1,6 +1,7 @@
 import json
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import given
@@ -98,6 +99,8 @@ def test_json_as_windows_saves_it(encoding, newline):
         ('[NaN, "-Infinity", 3.4028235e38]', np.array([np.nan, -np.inf, np.finfo(np.float32).max], np.float32)),
         ("7", np.array(7, np.float16)),
         ("[[], []]", np.zeros((2, 0), np.int32)),
+        ('["-Infinity", 0.1]', np.array([-np.inf, 0.1], ml_dtypes.float8_e5m2)),
+        ("[-8, 7]", np.array([-8, 7], ml_dtypes.int4)),
     ],
 )
 def test_json_numbers_take_the_type_of_the_input(text, expected):
@@ -117,6 +120,10 @@ def test_json_numbers_take_the_type_of_the_input(text, expected):
         ("[2]", "bool", "does not fit"),
         ("[1e39]", "float32", "does not fit"),
         ("[65520]", "float16", "does not fit"),
+        ("[1, 500]", "float8_e4m3fn", r"500.0 at \[1\] does not fit"),
+        ('["Infinity"]', "float8_e4m3fn", "inf at .* does not fit"),
+        ('"NaN"', "float4_e2m1fn", "nan does not fit"),
+        ("[8]", "int4", "8 at"),
         ("[null]", "float32", "null at"),
         ('["1"]', "float32", '"1" at .* is not a number'),
         ("[1, [2]]", "float32", r"\[2\] at \[1\]"),

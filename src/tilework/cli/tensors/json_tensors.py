@@ -47,10 +47,13 @@ class JsonTensor:
         is_float = "float" in dtype.name
         wide = self.to_array(dtypes.float32 if is_float else dtypes.int8)
         limits = (ml_dtypes.finfo if is_float else ml_dtypes.iinfo)(dtype)
-        beyond = np.isfinite(wide) & ((wide < float(limits.min)) | (wide > float(limits.max)))
-        if beyond.any():
-            raise ValueError(f"{wide[beyond][0]} does not fit {dtype}")
-        return wide.astype(dtype)
+        narrow = wide.astype(dtype)
+        is_outside = (wide < float(limits.min)) | (wide > float(limits.max))
+        is_kept = (narrow.astype(wide.dtype) == wide) | (np.isnan(narrow) & np.isnan(wide))  # some have no inf or NaN
+        if (unfit := np.where(np.isfinite(wide), is_outside, ~is_kept)).any():
+            at = int(unfit.argmax())
+            raise ValueError(f"{wide.flat[at]!s}{_position(at, wide.shape)} does not fit {dtype}")
+        return narrow
 
 
 def parse_json(data: bytes) -> Any:
