@@ -255,6 +255,15 @@ def test_inspect_gives_steps_memory_and_reasons(succeeds, layers):
     assert "Tanh:a: its result is stored: several nodes" in succeeds("inspect", layers).stdout
 
 
+def test_one_long_cell_keeps_the_columns_of_inspect_aligned(succeeds):
+    results = " ".join(
+        f"y{at} = Softmax(x{at // 11})" if at % 11 == 0 else f"y{at} = Softmax(y{at - 1})" for at in range(12)
+    )
+    model = saved(f"(float[2,4] x0, float[a_dimension_with_a_long_name,4] x1) => (y10, y11) {{ {results} }}")
+    heading, *rows = re.findall(r"^  (?:step|\d+) .*", succeeds("inspect", model).stdout, re.MULTILINE)
+    assert [row.index("Softmax:") for row in rows] == [heading.index("nodes")] * 12
+
+
 @pytest.mark.parametrize(("axis", "text"), [(1, "int8 -> float32"), (0, "Not in int8\n  MatMul:y: the scale of the")])
 def test_inspect_says_what_runs_in_int8(succeeds, axis, text):
     body = f"d = DequantizeLinear(x, s) v = DequantizeLinear<axis = {axis}>(w, t) y = MatMul(d, v)"

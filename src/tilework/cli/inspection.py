@@ -117,7 +117,7 @@ def _print_refusals(refusals: Sequence[dict[str, Any]]) -> None:
 
 
 def _print_columns(rows: Sequence[Sequence[str]]) -> None:
-    """Print a table with each row on one line, so that it can be searched. A few long cells do not widen a column."""
-    widths = [max(len(column[0]), sorted(map(len, column))[len(rows) * 9 // 10]) for column in zip(*rows, strict=True)]
+    """Print a table with each row on one line, so that it can be searched."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         say("  " + "  ".join(map(str.ljust, row, widths)).rstrip())
