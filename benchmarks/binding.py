@@ -7,7 +7,6 @@ It times one token of eight GroupQueryAttention layers and nothing else, and pri
 """
 
 import statistics
-import time
 from collections.abc import Callable
 from types import ModuleType
 
@@ -16,6 +15,7 @@ import onnx
 import onnxruntime
 
 import tilework.compat.onnxruntime
+from tilework.runtime.timing import call_times
 
 LAYERS, HEADS, KEY_HEADS, DEPTH, CAPACITY = 8, 32, 8, 64, 4096
 CACHES = [f"{kind}{layer}" for layer in range(LAYERS) for kind in "kv"]
@@ -65,15 +65,6 @@ def step(ort: ModuleType, past: int, is_shared: bool) -> Callable[[], np.ndarray
     return run
 
 
-def milliseconds(run: Callable[[], object]) -> float:
-    times = []
-    for _ in range(40):
-        start = time.perf_counter()
-        run()
-        times.append(time.perf_counter() - start)
-    return 1000 * statistics.median(times)
-
-
 def main() -> None:
     print("| Past | Tilework, `run` | Tilework, shared cache | ONNX Runtime, `run` | ONNX Runtime, shared cache |")
     print("|---|---|---|---|---|")
@@ -82,7 +73,7 @@ def main() -> None:
         for ort in (tilework.compat.onnxruntime, onnxruntime):
             for is_shared in (False, True):
                 np.testing.assert_allclose((run := step(ort, past, is_shared))(), expected, atol=1e-4)
-                cells.append(f"{milliseconds(run):.2f} ms")
+                cells.append(f"{1000 * statistics.median(call_times(run, least_calls=40)):.2f} ms")
                 del run  # ONNX Runtime's threads would spin beside the next
         print(f"| {past:,} | {' | '.join(cells)} |")
 

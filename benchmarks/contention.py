@@ -25,6 +25,7 @@ from multiprocessing import get_context
 import tilework as tw
 import zoo
 from tilework.cli.bench.engines import load_onnxruntime
+from tilework.runtime.timing import call_times
 from tilework.system.host import usable_cores
 
 ENGINES = ("tilework", "onnxruntime")
@@ -43,11 +44,7 @@ def runner(engine: str, model: str) -> Callable[[], object]:
 
 def mean_seconds(run: Callable[[], object], duration: float) -> float:
     run()
-    calls, start = 0, time.perf_counter()
-    while (spent := time.perf_counter() - start) < duration:
-        run()
-        calls += 1
-    return spent / calls
+    return statistics.fmean(call_times(run, duration))
 
 
 @contextlib.contextmanager

@@ -20,10 +20,11 @@ from onnx import TensorProto, helper, numpy_helper
 
 from conv_workloads import Workload, read_workloads
 from tilework import ops
+from tilework.runtime.timing import call_times
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 TARGET = 1.2  # for the geometric mean with Laplace weights
-TURN_SECONDS = 0.02
+ROUND_SECONDS = 0.02
 SETTLE_SECONDS = 0.005  # lets Tilework's spinning workers go to sleep
 
 
@@ -55,13 +56,8 @@ def peer(row: Workload, data: np.ndarray, weights: np.ndarray, threads: int) -> 
     return lambda: session.run(None, {"x": data})
 
 
-def turn(run: Callable[[], object]) -> float:
-    times: list[float] = []
-    while len(times) < 5 or sum(times) < TURN_SECONDS:
-        start = time.perf_counter()
-        run()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)
+def median_seconds(run: Callable[[], object]) -> float:
+    return statistics.median(call_times(run, ROUND_SECONDS, least_calls=5))
 
 
 def race(row: Workload, distribution: str, block: int, threads: int, rounds: int) -> tuple[float, float, float]:
@@ -78,10 +74,10 @@ def race(row: Workload, distribution: str, block: int, threads: int, rounds: int
         sys.exit(f"{row}: the result is wrong")
     pairs = []
     for _ in range(rounds):
-        own = turn(ours)
+        own = median_seconds(ours)
         time.sleep(SETTLE_SECONDS)
-        # A session's workers spin for long after a run, so each turn has its own, which ends with it.
-        pairs.append((own, turn(peer(row, data, weights, threads))))
+        # A session's workers spin for long after a run, so each round has its own, which ends with it.
+        pairs.append((own, median_seconds(peer(row, data, weights, threads))))
     own, other = map(statistics.median, zip(*pairs, strict=True))
     return own, other, statistics.median(b / a for a, b in pairs)
 

@@ -15,8 +15,6 @@ import statistics
 import subprocess
 import sys
 import textwrap
-import time
-from collections.abc import Callable
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -27,6 +25,7 @@ import tilework.language as tl
 from decoder_files import REPO, model_path
 from decoders import CONTEXT, GENERATED, PROMPT, TEXT, TOKENS, LlamaCpp, divergence, logits_along
 from tilework import llm
+from tilework.runtime.timing import seconds
 from tilework.system import host
 
 BATCH, BEFORE, SPAN = 8, 16, 1 << 20
@@ -54,12 +53,6 @@ def sum_span(x: tl.Array, out: tl.Array, SPAN: tl.constexpr) -> None:
             x.prefetch([at + line + 1024])
         total += x.load([at], [64], inside=True)
     out.store([tl.program_id(0)], tl.sum(total))
-
-
-def seconds(work: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    work()
-    return time.perf_counter() - start
 
 
 def bandwidth() -> float:

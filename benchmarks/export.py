@@ -12,13 +12,14 @@ import argparse
 import statistics
 import sys
 import tempfile
-import time
+from functools import partial
 from pathlib import Path
 
 import export_runner
 import startup
 import tilework
 import zoo
+from tilework.runtime.timing import call_times
 
 SECONDS = 0.5  # for which an engine runs in each round
 MOST_SLOWDOWN, MOST_START = 1.03, 0.5  # of tilework.compile's time, and of ONNX Runtime's
@@ -26,11 +27,7 @@ MOST_BYTES = {"resnet50": 1_000_000}  # of the shared library, for each level
 
 
 def median_time(model: tilework.Model, feeds: zoo.Feeds) -> float:
-    times, end = [], time.perf_counter() + SECONDS
-    while (start := time.perf_counter()) < end:
-        model.run(feeds)
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)
+    return statistics.median(call_times(partial(model.run, feeds), SECONDS))
 
 
 def verdict(name: str, what: str, value: float, target: float | None) -> bool:

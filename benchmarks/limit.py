@@ -8,7 +8,7 @@ convolution counts by its definition, so Winograd's method can pass 100%. Rates 
 """
 
 import argparse
-import time
+from functools import partial
 
 import tilework
 import wide
@@ -18,6 +18,7 @@ from tilework.profiler.frames import BYTE_FLOPS, FLOPS
 from tilework.profiler.limits import measure_limits
 from tilework.profiler.sessions import private_tree
 from tilework.runtime.backend import find_backend
+from tilework.runtime.timing import call_times
 
 
 def main() -> None:
@@ -29,19 +30,14 @@ def main() -> None:
     float_rate, byte_rate = limits[PEAK_FLOPS], limits[PEAK_BYTE_FLOPS]
     print(f"limits: {float_rate / 1e9:.0f} GFLOP/s in float32, {byte_rate / 1e9:.0f} Gop/s in int8")
     for name in arguments.names:
-        model, feeds, times = tilework.compile(zoo.model_path(name), "cpu"), zoo.ENTRIES[name].feeds(), []
+        model, feeds = tilework.compile(zoo.model_path(name), "cpu"), zoo.ENTRIES[name].feeds()
         with private_tree() as tree:
             model.run(feeds)
         frames = list(tree.profile().root.walk())
         operations, on_bytes = (sum(frame.metrics.get(kind, 0) for frame in frames) for kind in (FLOPS, BYTE_FLOPS))
-        for _ in range(arguments.rounds):
-            start = time.perf_counter()
-            model.run(feeds)
-            times.append(time.perf_counter() - start)
+        best = min(call_times(partial(model.run, feeds), least_calls=arguments.rounds))
         least = (operations - on_bytes) / float_rate + on_bytes / byte_rate
-        print(
-            f"{name:18} {operations / 1e9:6.2f} Gop  {1e3 * min(times):7.2f} ms  {least / min(times):.0%} of the limit"
-        )
+        print(f"{name:18} {operations / 1e9:6.2f} Gop  {1e3 * best:7.2f} ms  {least / best:.0%} of the limit")
 
 
 if __name__ == "__main__":

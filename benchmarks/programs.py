@@ -39,6 +39,7 @@ from race import FLOAT_TOLERANCE
 from tilework.cli.bench.engines import Run, load_onnxruntime, tilework_runner
 from tilework.cli.bench.worker import ROUND_SECONDS, SETTLE_SECONDS
 from tilework.graph.distance import distance
+from tilework.runtime.timing import call_times
 
 ENGINES = ("tilework", "onnxruntime")
 CALLS, ITERATIONS = 100, 10_000
@@ -144,11 +145,7 @@ def load(engine: str, name: str, path: Path, threads: int) -> np.ndarray:
 def time_round() -> float:
     """Repeat this process's job for a while, and return the median of its seconds."""
     time.sleep(SETTLE_SECONDS)
-    times, end = [], time.perf_counter() + ROUND_SECONDS
-    while (start := time.perf_counter()) < end:
-        _loaded[0]()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)
+    return statistics.median(call_times(_loaded[0], ROUND_SECONDS))
 
 
 def race(name: str, threads: int, rounds: int) -> bool:

@@ -25,6 +25,7 @@ from transformers import AutoModel, AutoModelForImageClassification
 
 import zoo
 from tilework.graph.distance import distance
+from tilework.runtime.timing import call_times
 
 TOLERANCE = 1e-4
 ROUND_SECONDS = 0.25
@@ -46,12 +47,7 @@ ENGINES: dict[str, Callable[[Any], Any]] = {
 
 def time_round(call: Callable[[], Any]) -> float:
     time.sleep(REST_SECONDS)
-    times: list[float] = []
-    while sum(times) < ROUND_SECONDS or len(times) < 3:
-        start = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)
+    return statistics.median(call_times(call, ROUND_SECONDS, least_calls=3))
 
 
 def race(name: str, engines: list[str], rounds: int) -> bool:

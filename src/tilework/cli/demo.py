@@ -3,7 +3,6 @@
 import statistics
 import textwrap
 import time
-import timeit
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,6 +13,7 @@ from tilework.cli.profile_report import print_hottest_lines
 from tilework.cli.terminal import console, format_seconds, progress_bar, say, show_table
 from tilework.core.errors import DeviceError
 from tilework.profiler.sessions import private_tree
+from tilework.runtime.timing import call_times
 
 FILES = Path(__file__).parent / "digits"
 PRECISIONS = ("float32", "int8")
@@ -79,9 +79,7 @@ def _show_hottest_lines(pictures: np.ndarray) -> None:
 
     model = compile_model(FILES / "float32.onnx", device="cpu")
     with private_tree("pcsampling:interval=200") as tree:
-        end = time.monotonic() + SAMPLED_SECONDS
-        while time.monotonic() < end:
-            model.run({"pictures": _as_batch(pictures)})
+        call_times(lambda: model.run({"pictures": _as_batch(pictures)}), SAMPLED_SECONDS)
     print_hottest_lines(tree.profile(), HOTTEST_LINES)
 
 
@@ -113,7 +111,7 @@ def _classify(path: Path, pictures: np.ndarray) -> Outcome:
     compile_seconds = time.perf_counter() - start
 
     def seconds(batch: np.ndarray) -> float:
-        return statistics.median(timeit.repeat(lambda: model.run({"pictures": batch}), number=1, repeat=TIMED_RUNS))
+        return statistics.median(call_times(lambda: model.run({"pictures": batch}), least_calls=TIMED_RUNS))
 
     batch = _as_batch(pictures)
     predictions = model.run({"pictures": batch})["scores"].argmax(axis=1)

@@ -35,19 +35,14 @@ def do_bench(
         raise InputError(f"return_mode is one of {', '.join(_SUMMARIES)} or all, not {return_mode!r}")
     tensors = list(grad_to_none or ())
 
-    def times(milliseconds: float) -> list[float]:
-        found: list[float] = []
-        end = time.perf_counter() + milliseconds / 1000
-        while not found or time.perf_counter() < end:
-            for tensor in tensors:
-                tensor.grad = None
-            found.append(1000 * seconds(fn))
-        return found
+    def clear_gradients() -> None:
+        for tensor in tensors:
+            tensor.grad = None
 
-    times(0)
+    seconds(fn, clear_gradients)
     if warmup > 0:
-        times(warmup)
-    measured = times(rep)
+        call_times(fn, warmup / 1000, before=clear_gradients)
+    measured = [1000 * each for each in call_times(fn, rep / 1000, before=clear_gradients)]
     with lazy_imports():  # NumPy imports `numpy.ma` for its first quantile or median
         if quantiles is not None:
             picked = np.quantile(measured, quantiles).tolist()
@@ -61,6 +56,15 @@ def seconds(run: Run, before: Run = lambda: None) -> float:
     start = time.perf_counter()
     run()
     return time.perf_counter() - start
+
+
+def call_times(run: Run, duration: float = 0, least_calls: int = 1, before: Run = lambda: None) -> list[float]:
+    """Call `run` for `duration` seconds and at least `least_calls` times, and return the seconds that each took."""
+    times: list[float] = []
+    end = time.perf_counter() + duration
+    while len(times) < least_calls or time.perf_counter() < end:
+        times.append(seconds(run, before))
+    return times
 
 
 def time_ratio(new: Run, old: Run, before: Run = lambda: None) -> float:

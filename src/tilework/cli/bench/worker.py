@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -21,6 +22,7 @@ import numpy as np
 from tilework.cli.bench.engines import PEERS, Feeds, Run, tilework_runner
 from tilework.cli.failures import message_of
 from tilework.core.errors import DeviceError, TileworkError
+from tilework.runtime.timing import call_times
 from tilework.system import host
 from tilework.system.shortage import memory_errors
 
@@ -143,9 +145,7 @@ class _Host:
                 progress=self._report_progress,
             )
             self._run, parallel_requests = tilework_runner(self._model), self._model.parallel_requests
-        self._servers = ThreadPoolExecutor(
-            min(parallel_requests, self._concurrency)
-        )  # it starts no thread until it is used
+        self._servers = ThreadPoolExecutor(min(parallel_requests, self._concurrency))  # its threads start at first use
         return time.perf_counter() - start
 
     def run(self, feeds: Feeds) -> Sequence[np.ndarray]:
@@ -163,14 +163,8 @@ class _Host:
             return [seconds for times in clients.map(client, range(self._concurrency)) for seconds in times]
 
     def _time_calls(self, run: Run) -> list[float]:
-        feeds = self._feeds
-        run(feeds)  # wakes the engine's threads and refills the caches
-        times: list[float] = []
-        end = time.perf_counter() + ROUND_SECONDS
-        while (start := time.perf_counter()) < end or len(times) < FEWEST_CALLS:
-            run(feeds)
-            times.append(time.perf_counter() - start)
-        return times
+        run(self._feeds)  # wakes the engine's threads and refills the caches
+        return call_times(partial(run, self._feeds), ROUND_SECONDS, FEWEST_CALLS)
 
     def facts(self) -> ModelFacts:
         model = self._model

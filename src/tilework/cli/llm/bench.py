@@ -13,6 +13,7 @@ from tilework.cli.terminal import format_bytes, format_seconds, progress_bar, sa
 from tilework.core.errors import InputError
 from tilework.llm.engine import Engine
 from tilework.runtime.backend import find_backend
+from tilework.runtime.timing import call_times
 from tilework.system import host
 
 ROUNDS = 3
@@ -104,9 +105,4 @@ def bench_language_model(request: LoadRequest, seed: int, as_json: bool) -> None
 
 def _median_seconds(run: Callable[[], None]) -> float:
     run()  # the first run pays for memory and threads
-    seconds = []
-    for _ in range(ROUNDS):
-        start = time.perf_counter()
-        run()
-        seconds.append(time.perf_counter() - start)
-    return statistics.median(seconds)
+    return statistics.median(call_times(run, least_calls=ROUNDS))
