@@ -1,6 +1,7 @@
 #!/usr/bin/env python3
 """Compile time and memory for chains of 2,000 and of 20,000 nodes, each in a fresh process with an empty cache."""
 
+import itertools
 import os
 import subprocess
 import sys
@@ -47,8 +48,8 @@ def measure(kind: str, length: int) -> None:
 if __name__ == "__main__":
     if sys.argv[1:]:
         measure(sys.argv[1], int(sys.argv[2]))
-    for name, size in [] if sys.argv[1:] else [(name, size) for name in CHAINS for size in (2_000, 20_000)]:
-        with tempfile.TemporaryDirectory() as folder:
-            subprocess.run(
-                [sys.executable, __file__, name, str(size)], env=os.environ | {"TILEWORK_CACHE": folder}, check=True
-            )
+    else:
+        for kind, length in itertools.product(CHAINS, ("2000", "20000")):
+            with tempfile.TemporaryDirectory() as folder:
+                environment = os.environ | {"TILEWORK_CACHE": folder}
+                subprocess.run([sys.executable, __file__, kind, length], env=environment, check=True)

@@ -69,14 +69,14 @@ def max_pool(image, out, where, height, width, SIDE: tl.constexpr):
 def time_matmul() -> None:
     a, b, c = torch.randn(SIZE, SIZE), torch.randn(SIZE, SIZE), torch.empty(SIZE, SIZE)
     launch = grouped_matmul[(tw.cdiv(SIZE, TILE["ROWS"]) * tw.cdiv(SIZE, TILE["COLUMNS"]),)]
-    ways = {
+    variants = {
         f"{kind} program ids": functools.partial(launch, a, b, c, SIZE, SIZE, SIZE, kind, **TILE)
         for kind in (tl.int32, tl.int64)
     }
-    ways["PyTorch"] = functools.partial(torch.mm, a, b, out=c)
-    least, expected = dict.fromkeys(ways, np.inf), a[::97].double() @ b.double()
+    variants["PyTorch"] = functools.partial(torch.mm, a, b, out=c)
+    least, expected = dict.fromkeys(variants, np.inf), a[::97].double() @ b.double()
     for _ in range(ROUNDS):
-        for name, run in ways.items():
+        for name, run in variants.items():
             c.zero_()
             start = time.process_time()
             run()

@@ -18,7 +18,6 @@ The rows run in a worker process, which is replaced after an error, since a faul
 
 import argparse
 import copy
-import csv
 import logging
 import math
 import multiprocessing
@@ -31,7 +30,6 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import cache, partial
-from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
@@ -42,17 +40,17 @@ from torch.nn import functional
 
 import tilework as tw
 import torch_networks
+from conv_workloads import Workload, read_workloads
 from gpu_timing import Stopwatch, as_numpy
 from hardware_steps import OUT_OF_TIME
 from tilework.graph.distance import distance
 from tilework.system.stored_types import dtype_named
 
-# Relative L2. One product rounds to its type once, and a network does at every layer.
+# Relative L2. One matmul rounds to its type once, and a network does at every layer.
 TOLERANCES = {torch.int8: 0.0, torch.float16: 1e-3, torch.bfloat16: 8e-3, torch.float32: 1e-5}
 NETWORK_TOLERANCES = {torch.float16: 1e-2, torch.float32: 1e-4}
-PRODUCTS = ((4096, 4096, 4096), (1024, 1024, 1024), (4096, 768, 3072), (128, 384, 1536))  # rows, depth, columns
+MATMULS = ((4096, 4096, 4096), (1024, 1024, 1024), (4096, 768, 3072), (128, 384, 1536))  # rows, depth, columns
 ATTENTIONS = ((4, 16, 4096, 64), (4, 16, 1024, 128), (8, 12, 128, 64))  # batch, heads, length, depth
-WORKLOADS = Path(__file__).with_name("conv_int8_workloads.csv")
 BYTE_VARIANCE = 256**2 / 12
 
 
@@ -128,20 +126,11 @@ def attention(dtype: torch.dtype, shape: tuple[int, int, int, int], causal: bool
     return [Row(f"attention {type_name(dtype)}", name, seconds, operations)]
 
 
-def padding(text: str, span: int) -> list[int]:
-    """Top, left, bottom and right. TVM puts the larger half of SAME first."""
-    if text in ("SAME", "VALID"):
-        total = span - 1 if text == "SAME" else 0
-        return [(total + 1) // 2] * 2 + [total // 2] * 2
-    sides = list(map(int, text.split()))
-    return sides * (4 // len(sides))
-
-
-def conv(workload: dict[str, str], *, watch: Stopwatch) -> list[Row]:
+def conv(workload: Workload, *, watch: Stopwatch) -> list[Row]:
     """From int8 to int8 with the channels last, as between two layers of a quantized network."""
-    names = "batch", "in_channels", "size", "out_channels", "kernel", "stride", "dilation", "groups"
-    batch, channels, size, filters, taps, stride, dilation, groups = (int(workload[name]) for name in names)
-    top, left, bottom, right = pads = padding(workload["padding"], (taps - 1) * dilation + 1)
+    (channels, filters), size, taps = workload.channels, workload.size, workload.kernel
+    batch, stride, dilation, groups = workload.batch, workload.stride, workload.dilation, workload.groups
+    top, left, bottom, right = pads = workload.pads
     x = random(torch.int8, batch, size, size, channels).to(watch.place)
     weights, depth = random(torch.int8, filters, channels // groups, taps, taps), channels // groups * taps**2
     scale = 2.0 ** round(math.log2(BYTE_VARIANCE * math.sqrt(depth) / 32))  # a power of two divides exactly
@@ -161,10 +150,8 @@ def conv(workload: dict[str, str], *, watch: Stopwatch) -> list[Row]:
     ]
     check("cuDNN", convolve(*halves), truth, NETWORK_TOLERANCES[torch.float16])
     seconds = {"Tilework": ours.device_seconds(), "cuDNN float16": watch.device_seconds(partial(convolve, *halves))}
-    name = (
-        f"{batch}x{size}x{size}x{channels} to {filters} k{taps} s{stride} d{dilation} g{groups} p{workload['padding']}"
-    )
-    return [Row(f"conv {workload['group']}", name, seconds, 2 * truth.numel() * depth)]
+    name = f"{batch}x{size}x{size}x{channels} to {filters} k{taps} s{stride} d{dilation} g{groups} p{workload.padding}"
+    return [Row(f"conv {workload.group}", name, seconds, 2 * truth.numel() * depth)]
 
 
 def network(name: str, dtype: torch.dtype, batch: int, tiny: bool, *, watch: Stopwatch) -> list[Row]:
@@ -189,7 +176,7 @@ def network(name: str, dtype: torch.dtype, batch: int, tiny: bool, *, watch: Sto
 
 def tasks(suite: str, batch: int, tiny: bool) -> Iterator[Task]:
     if suite == "matmul":
-        sizes = [(24, 40, 32)] if tiny else PRODUCTS
+        sizes = [(24, 40, 32)] if tiny else MATMULS
         yield from (partial(matmul, dtype, *each) for dtype in TOLERANCES for each in sizes)
     elif suite == "attention":
         shapes = [(1, 2, 24, 16)] if tiny else ATTENTIONS
@@ -199,8 +186,7 @@ def tasks(suite: str, batch: int, tiny: bool) -> Iterator[Task]:
         for dtype in NETWORK_TOLERANCES:
             yield from (partial(network, name, dtype, batch, tiny) for name in torch_networks.NETWORKS)
     else:
-        workloads = list(csv.DictReader(WORKLOADS.read_text().splitlines()))
-        yield from (partial(conv, each) for each in workloads if not tiny or each["size"] in ("4", "16"))
+        yield from (partial(conv, each) for each in read_workloads() if not tiny or each.size in (4, 16))
 
 
 @cache

@@ -7,7 +7,6 @@ The exit status is 1 if a target is missed.
 
 import argparse
 import json
-import resource
 import statistics
 import sys
 import tempfile
@@ -17,10 +16,11 @@ from pathlib import Path
 import tilework as tw
 import zoo
 from tilework import profiler
+from tilework.system import host
 
-TURN_SECONDS = 0.6  # longer than the sampler's own period of work, so that each turn pays for some
+ROUND_SECONDS = 0.6  # longer than the sampler's own period of work, so that each round pays for some
 # The options of `start`, and the most that each may cost. "off" shows the noise of the comparison itself.
-WAYS = {
+VARIANTS = {
     "off": (None, None),
     "timing": ({}, 0.03),
     "trace": ({"data": "trace"}, None),
@@ -48,25 +48,21 @@ def mean_seconds(run, seconds):
 
 
 def overhead(run, options, rounds, name):
-    """The quartiles of how much slower a turn is than the unprofiled one beside it."""
+    """The quartiles of how much slower a round is than the unprofiled one beside it."""
 
-    def turn(options):
+    def one_round(options):
         if options is not None:
             profiler.start(name, **options)
-        mean_seconds(run, TURN_SECONDS / 10)
-        seconds = mean_seconds(run, TURN_SECONDS)
+        mean_seconds(run, ROUND_SECONDS / 10)
+        seconds = mean_seconds(run, ROUND_SECONDS)
         profiler.finalize()
         return seconds
 
     ratios = []
     for number in range(rounds):
-        first, second = (turn(each) for each in ((None, options) if number % 2 else (options, None)))
+        first, second = (one_round(each) for each in ((None, options) if number % 2 else (options, None)))
         ratios.append((second / first if number % 2 else first / second) - 1)
     return statistics.quantiles(ratios, n=4)
-
-
-def resident_bytes():
-    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
 
 
 def growth(run, seconds, name):
@@ -74,9 +70,9 @@ def growth(run, seconds, name):
     profiler.start(name, mode="pcsampling")
     scoped = profiler.scope("request", {"images": 1})(run)
     mean_seconds(scoped, seconds / 4)
-    before = resident_bytes()
+    before = host.resident_bytes()[0]
     runs = 0.75 * seconds / mean_seconds(scoped, 0.75 * seconds)
-    grown = resident_bytes() - before
+    grown = host.resident_bytes()[0] - before
     profiler.finalize()
     return grown, round(runs)
 
@@ -94,7 +90,7 @@ def covered(run, name):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="mobilenetv2", choices=list(zoo.ENTRIES))
-    parser.add_argument("--rounds", type=int, default=20, help="pairs of turns for each way to profile")
+    parser.add_argument("--rounds", type=int, default=20, help="pairs of rounds for each variant")
     parser.add_argument("--seconds", type=float, default=60, help="of the session whose memory is watched")
     arguments = parser.parse_args()
     run, met = runner(arguments.model), []
@@ -106,7 +102,7 @@ def main():
     print(f"{arguments.model}: {mean_seconds(run, 1) * 1e3:.2f} ms a run")
     with tempfile.TemporaryDirectory() as folder:
         name = Path(folder, "profile")
-        for label, (options, most) in WAYS.items():
+        for label, (options, most) in VARIANTS.items():
             try:
                 low, middle, high = overhead(run, options, max(arguments.rounds, 2), name)
             except tw.DeviceError as error:

@@ -7,18 +7,17 @@ It prints the table of docs/serving.md, and ends with status 1 if a target is mi
 """
 
 import argparse
-import os
 import sys
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
-from pathlib import Path
 
 import numpy as np
 
 import tilework as tw
 import zoo
+from tilework.system import host
 
 Row = tuple[str, str, str, bool]  # what, the figure, the target, and whether it is met
 MODEL = "minilm"
@@ -55,26 +54,22 @@ def throughput() -> Iterator[Row]:
     )
 
 
-def resident_megabytes() -> float:
-    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 1e6
-
-
 def growth(step: Callable[[], object], count: int) -> float:
     """From the end of the first tenth, by when every cache is full, to the end."""
     for done in range(count):
         if done == count // 10:
-            settled = resident_megabytes()
+            before = host.resident_bytes()[0]
         step()
-    return resident_megabytes() - settled
+    return (host.resident_bytes()[0] - before) / 1e6
 
 
 def growth_over_runs(count: int) -> float:
-    """The model is cut after its first product, which keeps 100,000 runs to a few minutes."""
+    """The model is cut after its first matmul, which keeps 100,000 runs to a few minutes."""
     import onnx
 
     path, random = zoo.model_path(MODEL), np.random.default_rng(0)
-    product = next(node for node in onnx.load(path).graph.node if node.op_type == "MatMul")
-    model = tw.compile(path, outputs=product.output[:1])
+    matmul = next(node for node in onnx.load(path).graph.node if node.op_type == "MatMul")
+    model = tw.compile(path, outputs=matmul.output[:1])
 
     def step() -> None:
         batch = random.integers(1, 65)

@@ -208,12 +208,7 @@ TASKS = {
 
 
 def model_path(name: str) -> Path:
-    path = zoo.CACHE / f"{name}.onnx"
-    if not path.exists():
-        zoo.CACHE.mkdir(parents=True, exist_ok=True)
-        TASKS[name].build(unfinished := path.with_suffix(".partial.onnx"))
-        unfinished.rename(path)
-    return path
+    return zoo.built_once(name, TASKS[name].build)
 
 
 def main() -> None:

@@ -140,14 +140,18 @@ OTHER_SHAPES = {
 ENTRIES = MODELS | OTHER_SHAPES
 
 
-def model_path(name: str) -> Path:
+def built_once(name: str, build: Callable[[Path], None]) -> Path:
+    """The path of a model in the cache folder. If it is not there yet, `build` writes it."""
     path = CACHE / f"{name}.onnx"
     if not path.exists():
         CACHE.mkdir(parents=True, exist_ok=True)
-        unfinished = path.with_suffix(".partial.onnx")
-        ENTRIES[name].build(unfinished)
+        build(unfinished := path.with_suffix(".partial.onnx"))
         unfinished.rename(path)
     return path
+
+
+def model_path(name: str) -> Path:
+    return built_once(name, lambda path: ENTRIES[name].build(path))
 
 
 if __name__ == "__main__":

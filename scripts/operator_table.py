@@ -18,21 +18,14 @@ def how(domain: str, name: str, schema: onnx.defs.OpSchema | None) -> str:
     compiled, hosted = (domain, name) in OPERATORS, (domain, name) in HOST_OPERATORS
     if not domain and name in CONTROL:
         return "compiled as branches and loops of the plan"
-    if hosted and compiled and domain == ML:
-        return "compiled; on the host for strings"
+    if hosted and compiled:
+        cases = "strings" if domain == ML else "strings, or for sequences and optionals that only a run knows"
+        return f"compiled; on the host for {cases}"
     if hosted:
-        return (
-            "compiled; on the host for strings, or for sequences and optionals that only a run knows"
-            if compiled
-            else "on the host"
-        )
-    return (
-        "compiled"
-        if compiled
-        else "compiled from its ONNX function body"
-        if has_function_body(schema)
-        else "not supported"
-    )
+        return "on the host"
+    if compiled:
+        return "compiled"
+    return "compiled from its ONNX function body" if has_function_body(schema) else "not supported"
 
 
 def table() -> str:
