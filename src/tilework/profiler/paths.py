@@ -25,12 +25,12 @@ class ScopeStack(NamedTuple):
     number: int | None = None  # if `enter_scope` entered it, and not a `with`
 
 
-place: ContextVar[ScopeStack] = ContextVar("place", default=ScopeStack())  # noqa: B039
+scope_stack: ContextVar[ScopeStack] = ContextVar("scope_stack", default=ScopeStack())  # noqa: B039
 
 
 def current_path(context: str, scope: str | None = None) -> FramePath:
     """The call path of what runs now or, given `scope`, of the scope of that name that has just been left."""
-    here = place.get()
+    here = scope_stack.get()
     path = (here.scopes if context == "shadow" else _python_stack()) + (here.state if scope is None else (scope,))
     if len(path) > 2 * _KEPT_AT_EACH_END:
         return *path[:_KEPT_AT_EACH_END], "...", *path[-_KEPT_AT_EACH_END:]

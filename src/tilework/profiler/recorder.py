@@ -20,7 +20,7 @@ from tilework.core.errors import DeviceError, ErrorCode
 from tilework.profiler.frames import COUNT, TIME, Metrics
 from tilework.profiler.metrics import launch_metrics
 from tilework.profiler.options import SAMPLING_BACKENDS, Options, Sampling, cannot_sample
-from tilework.profiler.paths import ScopeStack, current_path, place
+from tilework.profiler.paths import ScopeStack, current_path, scope_stack
 from tilework.profiler.runs import Destination, SessionStore, TableInfo, description, frame_name
 from tilework.runtime.backend import Label, LaunchTable, Listener, Processor, RunSetup, Watch, hook
 from tilework.system import host
@@ -145,12 +145,12 @@ class Recorder(Listener):
     def host_node(self, name: str, operator: str, has_body: bool) -> Iterator[None]:
         """Time a node that runs in Python. A node with a body becomes a scope, since its steps have their own times."""
         label = Label("host", (name,), operator)
-        outer, name, start = place.get(), frame_name(label), time.perf_counter_ns()
-        place.set(ScopeStack((*outer.scopes, name), outer.state, start, outer))
+        outer, name, start = scope_stack.get(), frame_name(label), time.perf_counter_ns()
+        scope_stack.set(ScopeStack((*outer.scopes, name), outer.state, start, outer))
         try:
             yield
         finally:
-            place.set(outer)
+            scope_stack.set(outer)
             end = time.perf_counter_ns()
             metrics = {TIME: end - start, COUNT: 1, "device_id": "0", "device_type": "CPU", **description(label, name)}
             for session in self.active:

@@ -11,7 +11,7 @@ from typing import Any, Self, TypeVar, cast
 from tilework.core.errors import InputError
 from tilework.profiler.frames import Frame, Metrics
 from tilework.profiler.metrics import checked_metrics, split_off_tensors
-from tilework.profiler.paths import ScopeStack, place
+from tilework.profiler.paths import ScopeStack, scope_stack
 from tilework.profiler.recorder import recorder
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -42,11 +42,11 @@ class _Annotation:
         self._name = name
 
     def __enter__(self) -> Self:
-        place.set(self._inside(place.get()))
+        scope_stack.set(self._inside(scope_stack.get()))
         return self
 
     def __exit__(self, *exception: object) -> None:
-        place.set(_innermost_block().outer or ScopeStack())
+        scope_stack.set(_innermost_block().outer or ScopeStack())
 
     def __call__(self, function: Function) -> Function:
         return around_calls(function, lambda: self)
@@ -94,9 +94,9 @@ class state(_Annotation):
 
 def enter_scope(name: str, *, metrics: Mapping[str, Any] | None = None) -> int | None:
     """Enter a scope that lasts until `exit_scope`. Returns a new number, or None if no session is active."""
-    entered = scope(name, metrics)._inside(place.get())
-    place.set(entered._replace(number=next(_scope_numbers)))
-    return place.get().number if recorder.active else None
+    entered = scope(name, metrics)._inside(scope_stack.get())
+    scope_stack.set(entered._replace(number=next(_scope_numbers)))
+    return scope_stack.get().number if recorder.active else None
 
 
 def exit_scope(name: str | None = None, *, metrics: Mapping[str, Any] | None = None) -> int | None:
@@ -104,26 +104,26 @@ def exit_scope(name: str | None = None, *, metrics: Mapping[str, Any] | None = N
 
     Returns the scope's number, or None if no session is active.
     """
-    own = place.get()
+    own = scope_stack.get()
     if own.number is None or own.outer is None:
         raise InputError("exit_scope has no enter_scope to match, in this thread or task and this `with` block")
     if name and name != own.scopes[-1]:
         raise InputError(f"exit_scope was given {name!r}, but the innermost scope is {own.scopes[-1]!r}")
     more, tensors = split_off_tensors(metrics)
     if not recorder.active:
-        place.set(own.outer)
+        scope_stack.set(own.outer)
         return None
     more |= checked_metrics(tensors)
     sums = Frame("", {key: x for key, x in (own.metrics or {}).items() if not (key in more and key.endswith("(pty)"))})
     sums.add(more)
-    place.set(own.outer)
+    scope_stack.set(own.outer)
     recorder.add_scope(own.scopes[-1], sums.metrics, own.since, time.perf_counter_ns())
     return own.number
 
 
 def _innermost_block() -> ScopeStack:
-    """The place of the innermost `with`. An exception may have left scopes of `enter_scope` open inside it."""
-    here = place.get()
+    """The scope stack as of the innermost `with`. An exception may have left scopes of `enter_scope` open inside it."""
+    here = scope_stack.get()
     while here.number is not None and here.outer:
         here = here.outer
     return here

@@ -2,7 +2,6 @@
 
 import atexit
 import contextlib
-import ctypes
 import functools
 import itertools
 import os
@@ -19,6 +18,7 @@ from tilework.profiler.runs import SessionStore
 from tilework.profiler.scopes import Function, around_calls
 from tilework.profiler.trace import Trace
 from tilework.profiler.tree import Tree
+from tilework.runtime.lifetimes import keep_for_ever
 from tilework.system.files import check_destination
 from tilework.system.forks import call_in_child
 
@@ -229,7 +229,7 @@ def _forget_in_child() -> None:
     """Drop the parent's sessions after a fork. A sampler is leaked, since its memory is not mapped in the child."""
     global _lock
     if recorder.cpu:
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(recorder.cpu))
+        keep_for_ever(recorder.cpu)
     _lock = threading.RLock()
     _live.clear()
     _pinned.clear()

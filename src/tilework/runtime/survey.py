@@ -62,15 +62,15 @@ def _ask_child(asked: Asked, environment: tuple[tuple[str, str], ...]) -> dict[s
 
     Where no child can start, an installed driver counts as a GPU, and opening it will tell.
     """
-    guess: dict[str, bool | None] = {kind: True for kind, _ in asked}
+    assumed: dict[str, bool | None] = {kind: True for kind, _ in asked}
     if not (python := python_executable()):
-        return guess
+        return assumed
     command = [python, "-P", "-c", _START, json.dumps([list(map(str, sys.path)), asked])]
     try:
         with forks.held_off:  # its output would not end while a forked child had a copy of the pipe
             child = subprocess.Popen(command, stdin=DEVNULL, stdout=PIPE, stderr=DEVNULL, env=dict(environment))
     except OSError:
-        return guess
+        return assumed
     with child:
         try:
             output = child.communicate(timeout=_TIMEOUT)[0]

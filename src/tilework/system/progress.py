@@ -7,4 +7,3 @@ Progress = Callable[[str, int, int], None]  # the stage, and how many of how man
 
 def silent(stage: str, done: int, total: int) -> None:
     """Ignore a progress report."""
-    pass

@@ -76,7 +76,7 @@ def read_into(descriptor: int, buffer: memoryview, offset: int) -> int:
 
 
 def change_time(path: Path) -> int:
-    """Python's `st_ctime` would not do, since on Windows it is when the file was created."""
+    """Ask Windows when a file last changed. Python's `st_ctime` there is when it was created."""
     descriptor, times = _open(path, _READ_ATTRIBUTES, _OPEN_EXISTING), (c_int64 * 5)()  # FILE_BASIC_INFO
     try:
         _check(_kernel32.GetFileInformationByHandleEx(_handle(descriptor), 0, times, ctypes.sizeof(times)), path)
@@ -86,7 +86,7 @@ def change_time(path: Path) -> int:
 
 
 def replace(source: Path, target: Path) -> None:
-    """Windows refuses to rename over an open file, such as a loaded model's. That one is first moved aside."""
+    """Rename a file over another. One that is open, as a loaded model's is, must first be moved aside."""
     try:
         os.replace(source, target)
     except PermissionError:
@@ -108,7 +108,7 @@ def create_private(path: Path) -> int:
 
 
 def let_everyone_read(path: Path) -> None:
-    """A folder is left as it is, since Windows checks only the file's own rights when it is opened by name."""
+    """Let every user read a file. A folder is left alone, since opening a file by name checks only its own rights."""
     if not path.is_dir():
         rights = _security_descriptor({_EVERYONE: _FILE_GENERIC_READ})
         _check(_advapi32.SetFileSecurityW(str(path), _DACL_INFORMATION, rights), path)

@@ -53,7 +53,7 @@ def _log(handle: int, which: str) -> str:
 
 
 def _version_hint() -> str:
-    """nvJitLink takes no input from a newer toolkit either, and pip does not tie its version to NVRTC's."""
+    """A hint if nvJitLink is older than NVRTC, whose output it then refuses. pip does not tie their versions."""
     if version() >= compiler.version():
         return ""
     versions = "nvJitLink {}.{} is older than NVRTC {}.{}".format(*version(), *compiler.version())

@@ -98,7 +98,7 @@ class Layouts:
         ops = list(function.body.walk())
         self._parents: dict[Member, Member] = {}
         free = _computed_anywhere(ops, deferred)
-        for a, b in _meetings(ops):
+        for a, b in _corresponding(ops):
             if a not in free and b not in free:
                 self._parents[self._family(a)] = self._family(b)
         self._accesses: dict[Member, list[ir.Access]] = defaultdict(list)
@@ -166,7 +166,7 @@ def _computed_anywhere(ops: Iterable[ir.Op], deferred: Set[ir.Value]) -> set[ir.
     return free
 
 
-def _meetings(ops: Iterable[ir.Op]) -> Iterator[tuple[Member, Member]]:
+def _corresponding(ops: Iterable[ir.Op]) -> Iterator[tuple[Member, Member]]:
     """Yield the pairs of tiles whose elements correspond one to one."""
     for op in ops:
         match op:

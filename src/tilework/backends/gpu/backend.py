@@ -79,7 +79,7 @@ class GpuBackend(Backend):
         return binary
 
     def _build(self, source: GpuSource) -> bytes:
-        """The binary is a line of JSON, then what the driver built. A general kernel is rare, so it stays text."""
+        """Build a binary: a line of JSON, then the driver's code. The general kernel is seldom run, so stays text."""
         program = Program.from_source(self.device, source.text).build(self._options)
         return b"\n".join([json.dumps(asdict(source) | {"text": ""}).encode(), program.binary or b""])
 

@@ -45,14 +45,20 @@ def dense_tensor(capsule: object) -> tuple[tuple[int, int], int, tuple[int, ...]
         tensor = _tensor_in(capsule)
     except ValueError:
         raise TypeError(f"a {type(capsule).__name__} has no __dlpack__, and is not an unused DLPack capsule") from None
-    shape = tuple(tensor.shape[: tensor.ndim]) if tensor.ndim else ()
-    if tensor.strides and 0 not in shape:
-        for axis, size in enumerate(shape):
-            if size > 1 and tensor.strides[axis] != math.prod(shape[axis + 1 :]):
-                raise InputError("a shared tensor must be contiguous\nhint: in PyTorch, pass x.contiguous()")
+    shape, _, is_dense = _layout(tensor)
+    if not is_dense:
+        raise InputError("a shared tensor must be contiguous\nhint: in PyTorch, pass x.contiguous()")
     if (dtype := _element_type(tensor)) is None:
         raise InputError(f"DLPack's type {tensor.code} of {tensor.bits} bits is not supported")
     return (tensor.device_type, tensor.device_id), tensor.data + tensor.byte_offset, shape, dtype
+
+
+def _layout(tensor: _Tensor) -> tuple[tuple[int, ...], list[int], bool]:
+    """A tensor's shape, its strides in elements, and whether it is dense."""
+    shape = tuple(tensor.shape[: tensor.ndim]) if tensor.ndim else ()
+    dense = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    steps = tensor.strides[: tensor.ndim] if tensor.strides and 0 not in shape else dense
+    return shape, steps, all(size <= 1 or a == b for size, a, b in zip(shape, steps, dense, strict=True))
 
 
 def _element_type(tensor: _Tensor) -> DType | None:
@@ -82,13 +88,11 @@ class BorrowedArray:
             tensor = _tensor_in(capsule)
         except (BufferError, RuntimeError) as error:
             raise InputError(f"a device array cannot be shared: {error}") from None
-        self.shape: tuple[int, ...] = tuple(tensor.shape[: tensor.ndim]) if tensor.ndim else ()
+        self.shape, steps, is_dense = _layout(tensor)
         if (dtype := _element_type(tensor)) is None:
             raise InputError(f"a device array of type {getattr(source, 'dtype', tensor.code)} is not supported")
         self.dtype = dtype
-        dense = [math.prod(self.shape[axis + 1 :]) for axis in range(len(self.shape))]
-        steps = tensor.strides[: tensor.ndim] if tensor.strides and 0 not in self.shape else dense
-        if not strided and any(size > 1 and a != b for size, a, b in zip(self.shape, steps, dense, strict=True)):
+        if not (strided or is_dense):
             raise InputError("a device array must be contiguous\nhint: in PyTorch, pass x.contiguous()")
         self.strides = tuple(step * self.dtype.itemsize for step in steps)
         reaches = [max(size - 1, 0) * stride for size, stride in zip(self.shape, self.strides, strict=True)]

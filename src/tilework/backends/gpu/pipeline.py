@@ -20,7 +20,7 @@ from tilework.backends.gpu.hoisting import ZERO, split_offset
 from tilework.backends.gpu.layouts import ThreadLayout, is_uniform
 from tilework.backends.gpu.operands import Operand
 from tilework.backends.gpu.shared import EXCHANGE, SharedTile
-from tilework.backends.gpu.tiles import Held, Stream, Tiles
+from tilework.backends.gpu.tiles import Held, HoistedLoad, Tiles
 from tilework.tile import ir
 
 _MOST_TILE_OPS = 150  # behind an operand, since they are evaluated by recursion
@@ -36,7 +36,7 @@ class _Copy:
     branch: ir.If | None
     layout: ThreadLayout
     tile: SharedTile
-    streams: list[ir.Load]  # the loads behind it whose runs are proved whole
+    hoisted: list[ir.Load]  # the loads behind it whose runs are proved whole
     is_asynchronous: bool
 
 
@@ -106,17 +106,17 @@ class Pipeline:
         sides = [operand.stored(tiles, value) for value in values]
         layout = operand.layout(tiles, sides[0])
         assert layout is not None
-        streams = []
+        hoisted = []
         for load, wanted in tiles.sources(sides, operand.value.shape, layout):
             if isinstance(load, ir.Load) and wanted == layout and load.shape == operand.value.shape:
                 length = min(layout.width, memory.WIDE_BYTES // load.dtype.itemsize)
                 axis = [axis for axis, size in enumerate(load.shape) if size > 1][layout.axis]
                 if memory.can_be_wide(length, load.dtype) and self._alignment.prove(load.access, axis, length):
-                    streams.append(load)
+                    hoisted.append(load)
         tile, unit = operand.tile(tiles, layout), matrix_unit(tiles.target)
         in_chunks = layout.width * operand.dtype.itemsize >= memory.WIDE_BYTES and 1 not in operand.value.shape
-        is_plain = sides[0] in streams and in_chunks and layout.axis == tile.inner
-        return _Copy(operand, sides, branch, layout, tile, streams, bool(unit and unit.is_nvidia and is_plain))
+        is_plain = sides[0] in hoisted and in_chunks and layout.axis == tile.inner
+        return _Copy(operand, sides, branch, layout, tile, hoisted, bool(unit and unit.is_nvidia and is_plain))
 
     @contextmanager
     def started(self, stages: int, index_type: str) -> Iterator[None]:
@@ -130,8 +130,8 @@ class Pipeline:
         reads = [value.access.memory.group for value in self._ahead if isinstance(value, ir.Load)]
         tiles.shared.order(reads=reads)
         for copy in self.copies:
-            for load in copy.streams:
-                tiles.streams[load, copy.layout] = self._stream(load, copy)
+            for load in copy.hoisted:
+                tiles.hoisted[load, copy.layout] = self._hoist(load, copy)
         with tiles.shared.reserved(stages * self._stage_bytes) as self._start:
             with writer.repeat(stages - 1, 1) as stage, self._filling(f"{stage} * {self._stage_bytes}"):
                 pass
@@ -152,7 +152,7 @@ class Pipeline:
         following = f"{self._reading} + {self._stage_bytes}"
         writer.line(f"{self._writing} = {self._reading}; {self._reading} = {following} == {end} ? 0 : {following};")
 
-    def _stream(self, load: ir.Load, copy: _Copy) -> Stream:
+    def _hoist(self, load: ir.Load, copy: _Copy) -> HoistedLoad:
         """Write the part of a load's addresses that is the same in every iteration."""
         tiles, access, layout, name = self._tiles, load.access, copy.layout, self._tiles.writer.fresh("t")
         fixed, moving = split_offset(access, self._loop)
@@ -163,7 +163,7 @@ class Pipeline:
                 address = f"{tiles.pointers[access.memory]} + (i64){offset} * {load.dtype.itemsize}"
                 address = f"tw_pinned({address})" if copy.is_asynchronous and load in copy.sides else address
                 tiles.writer.line(f"{name}[{points[0].group} * {len(pieces)} + {run}] = {address};")
-        return Stream(name, replace(access, row=moving, column=ZERO))
+        return HoistedLoad(name, replace(access, row=moving, column=ZERO))
 
     def _stage(self, offset: str) -> Iterator[tuple[_Copy, SharedTile]]:
         start = self._start
@@ -217,7 +217,7 @@ class Pipeline:
         def start(value: ir.Value) -> None:
             if registers:
                 tiles.assign(registers, value)
-            elif isinstance(value, ir.Load) and value in copy.streams:
+            elif isinstance(value, ir.Load) and value in copy.hoisted:
                 _copy_asynchronously(tiles, value, copy.layout, tile)
             else:  # the rare side of a branch, so small code matters more than speed
                 tiles.write(tile, value, copy.layout, unroll=1)

@@ -38,8 +38,8 @@ class Held(NamedTuple):
     layout: ThreadLayout | None = None
 
 
-class Stream(NamedTuple):
-    """A load in a loop, whose runs are proved whole. What does not change of their addresses is computed before it."""
+class HoistedLoad(NamedTuple):
+    """A load in a loop whose runs are proved whole, with the invariant part of their addresses hoisted out of it."""
 
     pointers: str  # the C array that holds that part, for each of this thread's runs
     access: ir.Access  # the load's own, with only the part that changes
@@ -55,7 +55,7 @@ class Tiles:
         self.shared = Shared(self.writer)
         self.held: dict[ir.Value, Held] = {}
         self.pointers: dict[ir.Memory, str] = {}
-        self.streams: dict[tuple[ir.Load, ThreadLayout | None], Stream] = {}
+        self.hoisted: dict[tuple[ir.Load, ThreadLayout | None], HoistedLoad] = {}
         self._exchanged: dict[ir.Value, SharedTile] = {}
 
     def declare(self, value: ir.Value, layout: ThreadLayout | None = None) -> Held:
@@ -229,8 +229,8 @@ class Tiles:
         return None
 
     def runs(self, load: ir.Load, points: Sequence[Point]) -> list[tuple[Point, memory.Element]]:
-        """The first point and element of each run in one group of a stream."""
-        pointers, access = self.streams[load, points[0].layout]
+        """The first point and element of each run in one group of a hoisted load."""
+        pointers, access = self.hoisted[load, points[0].layout]
         firsts = [points[piece][0] for piece in memory.pieces(len(points), load.dtype)]
         return [
             (point, replace(element, memory=f"{pointers}[{point.group} * {len(firsts)} + {run}]"))
@@ -239,7 +239,7 @@ class Tiles:
 
     def _load(self, load: ir.Load, points: list[Point]) -> list[str]:
         fill, layout = self.scalar(load.fill), points[0].layout
-        if (load, layout) not in self.streams:
+        if (load, layout) not in self.hoisted:
             if isinstance(layout, Product | Line) and layout.width < 4:
                 return self._load_fragments(load, points, fill)
             return memory.load(self.writer, self.elements(load.access, points, load.shape), fill)
