@@ -164,3 +164,22 @@ def test_a_plugin_file_is_loaded_or_its_fault_reported(tmp_path):
     np.testing.assert_array_equal(tw.compile(source, plugins=[path]).run({"x": sample(2, 32)})["y"], sample(2, 32))
     with pytest.raises(tw.ModelError, match="Same"):
         tw.compile(source)
+
+
+@tw.jit
+def add_row(x, row, out):
+    at = [tl.program_id(0), 0]
+    out.store(at, x.load(at, [1, 32]) + row.load([0], [32]))
+
+
+def test_a_launch_takes_a_numpy_array_as_it_is_then():
+    @tw.operator("my", "AddTwice")
+    def add_twice(x):
+        row = np.empty(32, np.float32)
+        for factor in (1, 10):
+            row[:] = factor * np.arange(32)
+            add_row[(x.shape[0],)](x, row, x := x.new_empty(x.shape))
+        return x
+
+    x = sample(3, 32)
+    assert (tw.compile(model_of("y = my.AddTwice(x)")).run({"x": x})["y"] == x + 11 * np.arange(32)).all()

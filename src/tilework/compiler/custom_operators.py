@@ -172,7 +172,8 @@ def _traced(
     """
     sizes = checked_grid(grid(dict(given)) if callable(grid) else grid)
     from_numpy = {name: x for name, x in given.items() if isinstance(x, np.ndarray)}
-    constants |= {id(x): _wrap(builder.constant(x)) for x in from_numpy.values() if id(x) not in constants}
+    # They are copied, since the function may go on to fill one with something else.
+    constants |= {id(x): _wrap(builder.constant(x.copy())) for x in from_numpy.values() if id(x) not in constants}
     given = given | {name: constants[id(x)] for name, x in from_numpy.items()}
     tensors = {name: x for name, x in given.items() if isinstance(x, Tensor)}
     distinct = {x._contents: x for x in tensors.values()}
