@@ -14,7 +14,6 @@ import pytest
 import typer
 
 import tilework as tw
-import tilework.language as tl
 from command_line import invoke
 from drivers import opencl
 from ejecting import edit
@@ -121,7 +120,7 @@ def test_custom_operators(page):
     x, model = sample([300]), model_of("y = com.example.Swish<beta = 2.0>(x)", {"x": (np.float32, ["n"])})
     model.opset_import.append(onnx.helper.make_opsetid("com.example", 1))
     with mock.patch.dict(PROCESS_OPERATORS):
-        run_python(page, tw=tw, tl=tl)
+        run_python(page)
         np.testing.assert_allclose(tw.compile(model).run({"x": x})["y"], x / (1 + np.exp(-2 * x)), 1e-5, 1e-7)
 
 
