@@ -1,6 +1,7 @@
 """Writes one LLVM function as text, with structured loops and branches."""
 
 import math
+import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -13,6 +14,7 @@ from tilework.core.location import Location
 from tilework.core.target import CpuTarget
 
 ALIGNMENT = 64  # of each tile in scratch and of each constant, so that no vector load splits a cache line
+_REGISTER = re.compile(r"%[a-z]\d+")
 
 
 class Emitter:
@@ -27,6 +29,8 @@ class Emitter:
         self.scratch_bytes = 0
         # What has been computed on every path to here. Leaving a loop or branch forgets what it added.
         self.known: dict[Hashable, Any] = {}
+        self.optimizes_loops = False  # whether it tidies loops and hoists invariant code, or leaves that to LLVM
+        self._pure: set[str] = set()  # the results of `pure`
         self._block = "entry"
         self._names = 0
 
@@ -41,9 +45,13 @@ class Emitter:
         return name
 
     def pure(self, instruction: str) -> str:
-        """Emit an instruction with no side effect, unless the same one is in scope, and return its result's name."""
+        """Emit an instruction, unless the same one is in scope, and return its result's name.
+
+        It may be moved to where it runs on other paths too, so it must have no side effect and never trap.
+        """
         if instruction not in self.known:
             self.known[instruction] = self.value(instruction)
+            self._pure.add(self.known[instruction])
         name: str = self.known[instruction]
         return name
 
@@ -160,10 +168,14 @@ class Emitter:
 
         `guarded` means the same as in `ir.For`.
         """
+        is_constant = start.base is None and stop.base is None and not guarded
+        if self.optimizes_loops and is_constant and len(range(start.offset, stop.offset, step)[:2]) == 1:
+            return list(body(start, list(initial)) or ())
         first, limit, compare = self.register(start), self.register(stop), "slt" if step > 0 else "sgt"
         head, done, before, location = self._fresh("loop"), self._fresh("done"), self._block, self.location
         enter = self.pure(f"icmp {compare} {first}, {limit.text}")
         enter = self.pure(f"and {initial[0]}, {enter}") if guarded else enter
+        entry_at = len(self.lines)
         self.do(f"br i1 {enter}, label %{head}, label %{done}")
         self._start(head)
         phis_at, index = len(self.lines), Register(self._fresh("%i"), dtypes.int64)
@@ -173,6 +185,8 @@ class Emitter:
             final = body(Index(0, index.text, multiple), carried) or ()
         self.location = location
         following = Register(self.value(f"add nsw {index}, {step}"), dtypes.int64)
+        if self.optimizes_loops and abs(step) == 1:
+            compare = "ne"  # so that the code generator may count to zero, with no comparison
         again = self.value(f"icmp {compare} {following}, {limit.text}")
         again = self.value(f"and {final[0]}, {again}") if guarded else again
         self.do(f"br i1 {again}, label %{head}, label %{done}, !llvm.loop {self.metadata.loop(unroll)}")
@@ -181,8 +195,23 @@ class Emitter:
             f"  {phi.text} = phi {phi.type} [{a.text}, %{before}], [{b.text}, %{last}]"
             for phi, a, b in zip([index, *carried], [first, *initial], [following, *final], strict=True)
         ]
+        if self.optimizes_loops:
+            self._hoist_invariants(entry_at)
         self._start(done)
         return self._merge((initial, before), (final, last))
+
+    def _hoist_invariants(self, start: int) -> None:
+        """Loop-invariant code motion, for the loop that takes up the lines from `start` on."""
+        varying, hoisted, kept = set[str](), list[str](), list[str]()
+        for line in self.lines[start:]:
+            if line.startswith("  %"):
+                result, *operands = _REGISTER.findall(line)
+                if result in self._pure and varying.isdisjoint(operands):
+                    hoisted.append(line)
+                    continue
+                varying.add(result)
+            kept.append(line)
+        self.lines[start:] = hoisted + kept
 
     def _merge(self, *ends: tuple[Sequence[Register], str]) -> list[Register]:
         (firsts, first_block), (seconds, second_block) = ends

@@ -14,6 +14,8 @@ if sys.platform == "win32":
     from tilework.backends.cpu.coff import CoffObject
     from tilework.system.windows import CodePages, symbol_address
 
+# A module that starts with this comment is only tidied, not optimized. That halves the time to compile it.
+FEW_PASSES = "; few passes"
 _LIBRARIES_PER_JIT = 32  # starting one costs as much as two links
 # LLVM aborts when an allocation fails, so there must be room before it is called.
 _LINK_BYTES, _COMPILE_BYTES, _BYTES_PER_CHARACTER = 4 << 20, 16 << 20, 100
@@ -31,6 +33,14 @@ def _machine(target: CpuTarget) -> Any:
     return family.create_target_machine(target.cpu, target.features, opt=2, reloc="pic", codemodel="small")
 
 
+def _few_passes() -> Any:
+    manager = binding.create_new_module_pass_manager()
+    manager.add_simplify_cfg_pass()
+    manager.add_instruction_combine_pass()
+    manager.add_simplify_cfg_pass()
+    return manager
+
+
 def _emit(text: str, target: CpuTarget, finish: Callable[[Any, Any], Any]) -> Any:
     """Parse, verify and optimize a module, then return what `finish` makes of the target machine and the module."""
     require_memory(_COMPILE_BYTES + _BYTES_PER_CHARACTER * len(text), "compiling a kernel")
@@ -43,7 +53,7 @@ def _emit(text: str, target: CpuTarget, finish: Callable[[Any, Any], Any]) -> An
         options.loop_vectorization = options.slp_vectorization = options.loop_interleaving = False
         options.loop_unrolling = False
         with binding.create_pass_builder(machine, options) as passes:
-            manager = passes.getModulePassManager()
+            manager = _few_passes() if text.startswith(FEW_PASSES) else passes.getModulePassManager()
             try:
                 manager.run(module, passes)
             finally:

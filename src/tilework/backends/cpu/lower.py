@@ -9,7 +9,7 @@ to its detail.
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from tilework.backends.cpu import memory
@@ -18,6 +18,7 @@ from tilework.backends.cpu.atomics import lower_atomic
 from tilework.backends.cpu.chunks import TRUE, Chunk, Index, Position, Register, constant, llvm_type
 from tilework.backends.cpu.dot import lower_dot
 from tilework.backends.cpu.emitter import Emitter, as_chunk
+from tilework.backends.cpu.llvm import FEW_PASSES
 from tilework.backends.cpu.reduce import lower_reduce
 from tilework.backends.cpu.tiles import Held, InRegisters, InScratch, Tiles
 from tilework.core import dtypes
@@ -55,6 +56,7 @@ def lower(function: ir.Function, target: CpuTarget) -> LlvmModule:
         raise CompileError(f"{problem}; loop over smaller ones", function.location)
     widths = " ".join(f'"{name}-vector-width"="{8 * target.vector_bytes}"' for name in ("prefer", "min-legal"))
     lines = [
+        *([FEW_PASSES] if lowering.is_gemm else []),
         f'target triple = "{target.triple}"',
         f"define void @kernel(ptr noalias %arguments, i64 %begin, i64 %end, ptr noalias align 64 %scratch, "
         f"ptr %status) #0 !dbg {emit.metadata.kernel} {{",
@@ -67,12 +69,40 @@ def lower(function: ir.Function, target: CpuTarget) -> LlvmModule:
     return LlvmModule("\n".join(lines) + "\n", emit.scratch_bytes)
 
 
+def _with_loop_depths(block: ir.Block, depth: int = 0) -> Iterator[tuple[ir.Op, int]]:
+    """Yield every operation in a block, with the number of loops around it."""
+    for op in block.ops:
+        yield op, depth
+        for inner in op.blocks:
+            yield from _with_loop_depths(inner, depth + isinstance(op, ir.For))
+
+
+def _is_loaded(x: ir.Value) -> bool:
+    return _is_loaded(x.x) if isinstance(x, ir.Cast | ir.Broadcast) else isinstance(x, ir.Load)
+
+
 class _Lowering:
     """Walks a function's operations in order, and emits each one that is not deferred."""
 
     def __init__(self, emit: Emitter, function: ir.Function, rolled: Collection[tuple[int, ...]] = ()) -> None:
         self.emit, self.function = emit, function
         self.tiles = Tiles(emit, function, rolled)
+        self.is_gemm = emit.optimizes_loops = self._is_gemm()
+
+    def _is_gemm(self) -> bool:
+        """Whether the kernel's time goes to microkernels that multiply floats straight from memory.
+
+        `dot.py` writes those as they should run, so of all that LLVM's optimizer does they need only simple care of
+        their loops. The emitter takes that in a fraction of the time.
+        """
+        nested = list(_with_loop_depths(self.function.body))
+        dots = {op: depth for op, depth in nested if isinstance(op, ir.Dot)}
+        if not dots or max(dots.values()) < max(depth for _, depth in nested):
+            return False
+        if any(isinstance(op, ir.Reduce) or (isinstance(op, ir.For) and op.unroll > 1) for op, _ in nested):
+            return False
+        in_registers = all(dtypes.is_float(dot.dtype) and self.tiles.is_small(dot.shape) for dot in dots)
+        return in_registers and all(_is_loaded(x) for dot in dots for x in (dot.a, dot.b))
 
     def too_long_to_unroll(self) -> set[tuple[int, ...]]:
         """The shapes of the small tiles that `programs` has emitted too many masked gathers and scatters for.
@@ -114,6 +144,9 @@ class _Lowering:
             # Counting on with a carry spares each program three divisions.
             carry, following = TRUE, []
             for register, size in zip(ids, sizes, strict=True):
+                if size.known == 1:
+                    following.append(register)
+                    continue
                 raised = binary(emit, "add", register, cast(emit, carry, ir.INDEX))
                 carry = binary(emit, "icmp eq", raised, size)
                 following.append(select(emit, carry, constant(0, ir.INDEX), raised))
