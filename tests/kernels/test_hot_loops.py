@@ -42,7 +42,7 @@ MODELS = {
 class Listing(CpuBackend):
     text = ""
 
-    def compile_all(self, kernels, dump):
+    def compile_all(self, kernels, *_):
         self.text = "".join(llvm.assembly(lower(each.trace(), self.target).text, self.target) for each in kernels)
         return [b""] * len(kernels)
 

@@ -33,7 +33,7 @@ CONSTANTS = {
 
 
 class Uncompiled(CpuBackend):
-    def compile_all(self, kernels, dump):
+    def compile_all(self, kernels, *_):
         return [b""] * len(kernels)
 
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from tilework.api.blocks import BlockProvider
 from tilework.api.declarations import declarations_of
+from tilework.api.garbage import rare_collections
 from tilework.core.errors import InputError, ModelError, require
 from tilework.core.options import States, configuration_text
 from tilework.executor import plan_cache
@@ -113,7 +114,7 @@ class PlanProvider(BlockProvider):
             loaded = LoadedPlan(plan, list(blocks.values()), self.backend, self.trimmer, self.seeds)
             logger.debug("loaded %s from the cache", self.source.label)
             return Executable(loaded, self._extended), True
-        with logged_compile(self.source.label, self._cause), self.backend.compiling():
+        with logged_compile(self.source.label, self._cause), rare_collections(), self.backend.compiling():
             return self._compile(plan.cases if plan else {}, blocks, progress, must_serve), False
 
     @property
@@ -160,7 +161,7 @@ class PlanProvider(BlockProvider):
         may_forget &= not self.observer  # a tool wants every case that its runs have met
         request = f"a run met sizes, types or values that have no code yet, at {miss.graph_break}"
         try:
-            with logged_compile(self.source.label, request), self.backend.compiling():
+            with logged_compile(self.source.label, request), rare_collections(), self.backend.compiling():
                 later = self._later(request)
                 function = driver.read_function_again(later.source, later.options, loaded.plan.cases, miss, may_forget)
                 for path in function.files:  # it may be one that no case has read before

@@ -1,11 +1,12 @@
 """The compiler's stages, in order. docs/architecture.md follows a convolution and an attention through them."""
 
+import functools
 from dataclasses import dataclass
 
 from tilework.compiler.codegen import generate_code
 from tilework.compiler.fusion import fuse
 from tilework.compiler.memory_plan import plan_memory
-from tilework.compiler.packing import pack_weights
+from tilework.compiler.packing import Packing, pack_weights
 from tilework.compiler.plan_builder import build_block
 from tilework.compiler.plugins import BindingOutcomes, bindings_of, replace_kernels
 from tilework.compiler.printer import StagePrinter
@@ -56,15 +57,19 @@ def compile_graph(
     dump.schedule("5-schedule", schedule)
 
     uses = [launch.storages for launch in schedule.launches]
-    packing = pack_weights((x.weight for touched in uses for x in touched if x.weight), backend.host_memory)
-    dump.packing("6-packing", packing)
+
+    @functools.cache
+    def packing() -> Packing:  # put off, so that it may overlap the compiling of kernels
+        packed = pack_weights((x.weight for touched in uses for x in touched if x.weight), backend.host_memory)
+        dump.packing("6-packing", packed)
+        return packed
 
     memory = plan_memory(uses)
     dump.memory("7-memory", memory)
 
-    code = generate_code(schedule.launches, backend, options.dump, progress)  # stage 8 dumps each kernel
+    code = generate_code(schedule.launches, backend, options.dump, progress, packing)  # stage 8 dumps each kernel
 
-    compiled = build_block(optimized, schedule, packing, memory, code)
+    compiled = build_block(optimized, schedule, packing(), memory, code)
     dump.plan("9-plan", compiled.block)
 
     refusals = [*optimized.refusals, *fusion.refusals, *selection.refusals, *schedule.refusals]
