@@ -3,6 +3,7 @@ import functools
 import os
 import sys
 import threading
+import time
 
 import pytest
 
@@ -56,6 +57,24 @@ def test_other_processes_give_the_same_code():
 def test_work_is_done_here_if_no_process_starts(monkeypatch, start):
     monkeypatch.setattr(compile_pool, "_START", start)
     assert run(2) == (expected(), 0)
+
+
+def test_a_worker_gets_a_queued_job_before_it_is_ready_and_nobody_waits_for_it(monkeypatch, tmp_path):
+    never_ready = f"""
+import pathlib, pickle, sys
+sys.path[:] = pickle.load(sys.stdin.buffer)
+pathlib.Path({str(tmp_path / "code")!r}).write_bytes(pickle.load(sys.stdin.buffer).run())
+pathlib.Path({str(tmp_path / "done")!r}).touch()
+sys.stdin.read()
+"""
+    monkeypatch.setattr(compile_pool, "_START", never_ready)
+    with contextlib.closing(CompilePool()) as pool:
+        pool.add(JOBS[0])
+        pool.expect(KERNELS_PER_PROCESS)
+        while not (tmp_path / "done").exists():
+            assert pool._workers[0][0].poll() is None
+            time.sleep(0.01)
+        assert pool.result(JOBS[0]) == (tmp_path / "code").read_bytes() == expected()[0]
 
 
 def test_a_job_that_ends_its_process_raises_its_error_here():

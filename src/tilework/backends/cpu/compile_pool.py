@@ -54,6 +54,7 @@ class CompilePool:
         self._expected = self._started = 0
         self._waiting: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         self._attempted: dict[Job, threading.Event] = {}
+        self._sent_early: set[Job] = set()  # to workers that are still starting, for which nobody waits
         self._results: dict[Job, bytes] = {}
         self._workers: list[tuple[subprocess.Popen[bytes], threading.Thread]] = []
 
@@ -79,7 +80,8 @@ class CompilePool:
             with contextlib.suppress(queue.Empty):
                 while not attempted.is_set() and (other := self._waiting.get_nowait()):
                     self._attempt(other, Job.run)
-            attempted.wait()
+            if job not in self._sent_early:
+                attempted.wait()
         if job not in self._results:
             self._results[job] = job.run()
         return self._results[job]
@@ -119,17 +121,37 @@ class CompilePool:
     def _feed(self, process: subprocess.Popen[bytes]) -> None:
         """Pass queued jobs to one worker and collect the results, until told to stop or the worker fails."""
 
-        def ask(question: object) -> bytes:
+        def send(message: object) -> None:
             assert process.stdin
-            assert process.stdout
-            pickle.dump(question, process.stdin)
+            pickle.dump(message, process.stdin)
             process.stdin.flush()
+
+        def receive() -> bytes:
+            assert process.stdout
             answer: bytes = pickle.load(process.stdout)
             return answer
 
+        def ask(job: Job) -> bytes:
+            send(job)
+            return receive()
+
+        def ask_early(job: Job) -> bytes:
+            self._sent_early.add(job)
+            ask(job)  # the first answer only says that the worker is ready
+            self._sent_early.remove(job)
+            return receive()
+
         with contextlib.suppress(Exception), process:
             try:
-                ask(sys.path)  # no job waits for a worker that is still starting
+                send(sys.path)
+                # By the time that the worker is ready, this thread may be unable to run: `onnx` imports an extension
+                # that holds the GIL for most of a second. So a job that is there now goes to the worker at once.
+                try:
+                    if not (job := self._waiting.get_nowait()):
+                        return
+                    self._attempt(job, ask_early)
+                except queue.Empty:
+                    receive()
                 while job := self._waiting.get():
                     self._attempt(job, ask)
             finally:
