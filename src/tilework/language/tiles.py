@@ -215,6 +215,8 @@ def as_tile(x: Operand, dtype: DType | None = None) -> Tile:
     """Convert `x` to a tile of this type. Without one, a Python float is float32, and an int is int32 if it fits."""
     if type(x) is Tile and (dtype is None or dtype is x.dtype):
         return x
+    if type(x) is int and dtype is ir.INDEX and -(2**63) <= x < 2**63:  # the next commonest case
+        return Tile(builder().constant(np.int64(x)))
     if isinstance(x, TypedNumber) and x.exact is not None:
         x = _wrapped_constant(x.exact, x.dtype)
     elif isinstance(x, np.generic | TypedNumber):

@@ -90,8 +90,7 @@ class Position(NamedTuple):
             return SCALAR
         if 1 not in shape and self.axis is not None:
             return self
-        at = tuple([index if size > 1 else _ZERO for index, size in zip(self.at, shape, strict=True)])
-        return Position(at, self.axis, self.lanes) if self.axis is not None and shape[self.axis] > 1 else Position(at)
+        return _broadcast_from(self, shape)
 
     def moved(self, axis: int, index: Index) -> Position:
         """Return this position with its coordinate on one axis replaced."""
@@ -99,6 +98,13 @@ class Position(NamedTuple):
 
 
 _ZERO, SCALAR = Index(), Position()
+
+
+@functools.lru_cache(4096)
+def _broadcast_from(position: Position, shape: tuple[int, ...]) -> Position:
+    at, axis, lanes = position
+    at = tuple([index if size > 1 else _ZERO for index, size in zip(at, shape, strict=True)])
+    return Position(at, axis, lanes) if axis is not None and shape[axis] > 1 else Position(at)
 
 
 def wrap(number: int) -> int:

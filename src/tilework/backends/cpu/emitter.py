@@ -30,7 +30,7 @@ class Emitter:
         # What has been computed on every path to here. Leaving a loop or branch forgets what it added.
         self.known: dict[Hashable, Any] = {}
         self.optimizes_loops = False  # whether it tidies loops and hoists invariant code, or leaves that to LLVM
-        self._pure: set[str] = set()  # the results of `pure`
+        self._pure: dict[str, list[str]] = {}  # the operands of each pure instruction, by its result
         self._block = "entry"
         self._names = 0
 
@@ -49,10 +49,11 @@ class Emitter:
 
         It may be moved to where it runs on other paths too, so it must have no side effect and never trap.
         """
-        if instruction not in self.known:
-            self.known[instruction] = self.value(instruction)
-            self._pure.add(self.known[instruction])
-        name: str = self.known[instruction]
+        name: str | None = self.known.get(instruction)
+        if name is None:
+            name = self.known[instruction] = self.value(instruction)
+            if self.optimizes_loops:
+                self._pure[name] = _REGISTER.findall(instruction)
         return name
 
     def call_text(self, result: str, name: str, arguments: Sequence[Register | tuple[str, str]]) -> str:
@@ -204,13 +205,12 @@ class Emitter:
         """Loop-invariant code motion, for the loop that takes up the lines from `start` on."""
         varying, hoisted, kept = set[str](), list[str](), list[str]()
         for line in self.lines[start:]:
-            if line.startswith("  %"):
-                result, *operands = _REGISTER.findall(line)
-                if result in self._pure and varying.isdisjoint(operands):
-                    hoisted.append(line)
-                    continue
+            result = line[2 : line.find(" ", 2)]
+            if (operands := self._pure.get(result)) is not None and varying.isdisjoint(operands):
+                hoisted.append(line)
+            else:
                 varying.add(result)
-            kept.append(line)
+                kept.append(line)
         self.lines[start:] = hoisted + kept
 
     def _merge(self, *ends: tuple[Sequence[Register], str]) -> list[Register]:

@@ -4,6 +4,7 @@ A small tile is unrolled, and held in registers. A large one is walked by loops,
 of the code does not grow with it.
 """
 
+import functools
 import itertools
 import math
 from collections import Counter
@@ -46,6 +47,14 @@ class InScratch:
 Held = InRegisters | InScratch
 
 
+@functools.lru_cache(256)
+def _positions(shape: tuple[int, ...], lanes: int) -> tuple[Position, ...]:
+    if not shape:
+        return (SCALAR,)
+    starts = itertools.product(*map(range, shape[:-1]), range(0, shape[-1], lanes))
+    return tuple(Position.run(list(map(Index, start)), min(lanes, shape[-1] - start[-1])) for start in starts)
+
+
 class Tiles:
     """Evaluates a function's values, by chunks or whole. `held` has the values that are materialized so far."""
 
@@ -69,13 +78,9 @@ class Tiles:
     def chunk_count(self, shape: tuple[int, ...]) -> int:
         return math.prod(shape[:-1]) * -(-shape[-1] // self.lanes) if shape else 1
 
-    def positions(self, shape: tuple[int, ...]) -> Iterator[Position]:
-        """Yield the position of each chunk of a small tile."""
-        if not shape:
-            yield SCALAR
-            return
-        for *outer, start in itertools.product(*map(range, shape[:-1]), range(0, shape[-1], self.lanes)):
-            yield Position.run([*map(Index, outer), Index(start)], min(self.lanes, shape[-1] - start))
+    def positions(self, shape: tuple[int, ...]) -> Sequence[Position]:
+        """The position of each chunk of a small tile."""
+        return _positions(shape, self.lanes)
 
     def pieces(self, size: int, step: int, visit: Callable[[Index, int], None]) -> None:
         """Cut an axis into pieces of length `step`, and call `visit` with the start and length of each.
