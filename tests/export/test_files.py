@@ -87,6 +87,14 @@ def test_the_loader_refuses_a_wrong_number_of_threads(loader, threads):
             make(threads)
 
 
+@pytest.mark.parametrize("variable", ["CC", "AR"])
+def test_a_malformed_command_in_the_environment_is_named(tmp_path, monkeypatch, variable):
+    monkeypatch.setenv("CC", "cc")
+    monkeypatch.setenv(variable, 'tool "unclosed')
+    with pytest.raises(tw.CompileError, match=rf"\${variable} is not a command.*no closing quotation"):
+        export(times(2), tmp_path)
+
+
 def test_an_export_is_replaced_only_by_a_complete_one(tmp_path, monkeypatch):
     old = export(times(2), tmp_path)["load"]()
     (tmp_path / "notes.txt").write_text("mine")

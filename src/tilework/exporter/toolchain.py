@@ -26,8 +26,8 @@ class Toolchain:
     @staticmethod
     def find(architecture: str, is_native: bool) -> "Toolchain":
         """Return the system's tools for Linux on an architecture, or else Zig's. `is_native` if it is this host."""
-        if is_native and (compiler := os.environ.get("CC")):
-            return Toolchain(shlex.split(compiler), shlex.split(os.environ.get("AR") or "ar"))
+        if is_native and (compiler := _command_in("CC")):
+            return Toolchain(compiler, _command_in("AR") or ["ar"])
         names = ("cc", "ar") if is_native else (f"{architecture}-linux-gnu-gcc", f"{architecture}-linux-gnu-ar")
         if all(map(shutil.which, names)):
             return Toolchain([names[0]], [names[1]])
@@ -58,6 +58,14 @@ class Toolchain:
         shared, options = f"lib{name}.so", ["-Wl,-z,defs,-z,noexecstack,--as-needed", "-lm", "-pthread"]
         _run([*self.compiler, "-shared", "-o", shared, f"-Wl,-soname,{shared}", "@objects", *options], folder)
         _run([*self.archiver, "rcsD", f"lib{name}.a", "@objects"], folder)
+
+
+def _command_in(variable: str) -> list[str]:
+    """The words of the command that an environment variable holds. There are none if it is unset or blank."""
+    try:
+        return shlex.split(text := os.environ.get(variable, ""))
+    except ValueError as error:
+        raise CompileError(f"${variable} is not a command: {text!r} has {str(error).lower()}") from None
 
 
 def _run(command: Sequence[str], folder: Path) -> None:
