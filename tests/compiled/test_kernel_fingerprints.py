@@ -10,11 +10,15 @@ import pytest
 import tilework as tw
 import tilework.language as tl
 from small_models import compiled, model_of, sample
+from tilework.backends.cpu import lower
 from tilework.compiler import codegen
 from tilework.compiler.fingerprints import fingerprint
 from tilework.kernels import movement
 from tilework.kernels.cpu.winograd import Patches
 from tilework.kernels.geometry import Geometry
+from tilework.language.context import builder
+from tilework.language.strided import row_major
+from tilework.runtime.backend import UntracedKernel, find_backend
 
 
 @pytest.fixture
@@ -120,3 +124,18 @@ BINDINGS = [
     model = tw.compile(model_of(body, dict.fromkeys("ab", (np.float32, [1, 4]))), plugins=[plugin])
     y = model.run(dict.fromkeys("ab", np.ones((1, 4), np.float32)))["y"]
     assert y.tolist() == [[np.inf] * 4, [-np.inf] * 4]
+
+
+def test_kernels_with_equal_tile_ir_are_lowered_once(traced, monkeypatch):
+    @tw.jit
+    def fill(out):
+        out.store([0], tl.full([4], 7, tl.float32))
+
+    def declare():
+        return {"out": row_major(builder().memory_parameter("out", 0), tl.float32, [4])}
+
+    lowered, real = [], lower.lower
+    monkeypatch.setattr(lower, "lower", lambda *given: lowered.append(real(*given)) or lowered[-1])
+    kernels = [UntracedKernel(lambda: codegen.trace(fill, declare, [1, 1, 1])) for _ in range(3)]
+    assert len(set(binaries := find_backend("cpu").compile_all(kernels))) == len(lowered) == 1
+    assert (len(binaries), traced) == (3, ["fill"] * 3)

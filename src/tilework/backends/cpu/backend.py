@@ -134,31 +134,38 @@ class CpuBackend(Backend):
             from tilework.backends.cpu.lower import lower
             from tilework.tile.printer import to_text
 
-        def cached(name: str | None) -> bytes:
-            return (name and not dump and cache.load(cache.key("kernel", name, self.target))) or b""
+        def key(name: str) -> str:
+            return cache.key("kernel", name, self.target)
 
-        binaries, started = [cached(each.fingerprint) for each in kernels], []
+        def cached(name: str) -> bytes | None:
+            return cache.load(key(name)) if name and not dump else None
+
+        names = [each.fingerprint or "" for each in kernels]
+        binaries, started = {name: code for name in names if (code := cached(name))}, dict[str, tuple[bytes, Job]]()
         with compile_pool() as workers:
-            workers.expect(sum(not binary for binary, x in zip(binaries, kernels, strict=True) if x.fingerprint))
-            for at, (trace, name) in enumerate(kernels):
-                if binaries[at]:
+            workers.expect(len(set(names) - {"", *binaries}))
+            for at, (trace, fingerprint) in enumerate(kernels):
+                if fingerprint in binaries:
                     continue
                 function = trace()
-                if not name:
-                    binaries[at] = cached(name := to_text(function))
-                    if binaries[at]:
+                names[at] = name = fingerprint or to_text(function)
+                if name in binaries or name in started:
+                    continue
+                if not fingerprint:
+                    if code := cached(name):
+                        binaries[name] = code
                         continue
                     workers.expect(1)
-                key, module = cache.key("kernel", name, self.target), lower(function, self.target)
-                self._dump(dump, f"{function.name}-{key[:8]}", functools.partial(to_text, function), module.text)
+                module = lower(function, self.target)
+                self._dump(dump, f"{function.name}-{key(name)[:8]}", functools.partial(to_text, function), module.text)
                 workers.add(job := Job(llvm.object_code, (module.text, self.target)))
-                started.append((at, key, _HEADER.pack(module.scratch_bytes), job))
+                started[name] = _HEADER.pack(module.scratch_bytes), job
             if meanwhile:
                 meanwhile()
-            for at, key, header, job in started:
-                binaries[at] = header + workers.result(job)
-                cache.store(key, [binaries[at]])
-        return binaries
+            for name, (header, job) in started.items():
+                binaries[name] = header + workers.result(job)
+                cache.store(key(name), [binaries[name]])
+        return [binaries[name] for name in names]
 
     @contextlib.contextmanager
     def compiling(self) -> Iterator[None]:

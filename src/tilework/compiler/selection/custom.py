@@ -139,7 +139,9 @@ class TracedLaunch:
     def kernel(self, target: Target) -> Any:
         """The user's kernel, adapted to take the arguments that the plan passes."""
         hints = Hints.among(self.options) if isinstance(target, GpuTarget) else Hints()
-        return self._kernels.setdefault(hints, self._launched._arranged(self.arrange, hints))
+        if hints not in self._kernels:
+            self._kernels[hints] = self._launched._arranged(self.arrange, hints)
+        return self._kernels[hints]
 
     def _arguments(
         self, sizes: Sequence[Index], array: Callable[[ArrayArgument, list[Index]], Array]
