@@ -13,7 +13,7 @@ from planned_steps import scheduled
 from small_models import model_of, sample, trained_weights
 from tilework.backends.cpu import llvm
 from tilework.backends.cpu.backend import CpuBackend
-from tilework.backends.cpu.lower import lower
+from tilework.backends.cpu.lower import _Lowering, lower
 from tilework.backends.cpu.targets import LEVELS, level_target
 from tilework.compiler.codegen import Signature, generate_code
 from tilework.graph.graph import Graph
@@ -85,3 +85,31 @@ def test_inner_loops_do_not_spill(level, name):
         blocks = hot_blocks(assembly, instruction)
         assert blocks
         assert spills(blocks) == []
+
+
+@pytest.mark.parametrize("level", ["avx2", "avx512-vnni"])
+@pytest.mark.parametrize("name", ["matmul", "conv", "winograd"])
+def test_few_passes_give_a_float_gemm_the_inner_loops_that_all_of_them_do(level, name, monkeypatch):
+    def inner_loops() -> list[int]:
+        return sorted(block.count("\n") for block in hot_blocks(llvm.assembly(module().text, target), FLOAT))
+
+    def module():
+        return lower(function, target)
+
+    (body, dtype, shape, w), target = MODELS[name], level_target(level)
+    graph = optimized(model_of(body, {"x": (dtype, shape)}, w=w), target.activation_type)
+    function = Signature([x for x in scheduled(graph, target).launches if x.finishes_node][-1]).trace()
+    assert module().text.startswith(llvm.FEW_PASSES)
+    few = inner_loops()
+    monkeypatch.setattr(_Lowering, "_is_gemm", lambda _: False)
+    assert not module().text.startswith(llvm.FEW_PASSES)
+    assert few
+    assert all(a <= b for a, b in zip(few, inner_loops(), strict=True))
+
+
+@pytest.mark.parametrize("name", ["attention", "int8 matmul"])
+def test_other_kernels_get_all_the_passes(name):
+    (body, dtype, shape, w), target = MODELS[name], level_target("avx512-vnni")
+    graph = optimized(model_of(body, {"x": (dtype, shape)}, w=w), target.activation_type)
+    for launch in scheduled(graph, target).launches:
+        assert not lower(Signature(launch).trace(), target).text.startswith(llvm.FEW_PASSES)

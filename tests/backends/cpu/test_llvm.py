@@ -32,8 +32,9 @@ def growth(step, count):
     return (sizes[1] - sizes[0]) / count
 
 
-def test_compiling_leaks_next_to_nothing():
-    assert growth(lambda: llvm.object_code(TEXT, host_target()), 20) < 10_000
+@pytest.mark.parametrize("first_line", ["", llvm.FEW_PASSES])
+def test_compiling_leaks_next_to_nothing(first_line):
+    assert growth(lambda: llvm.object_code(f"{first_line}\n{TEXT}", host_target()), 20) < 10_000
 
 
 def test_code_is_freed_but_never_while_it_is_held():
