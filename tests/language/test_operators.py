@@ -183,3 +183,23 @@ def test_a_launch_takes_a_numpy_array_as_it_is_then():
 
     x = sample(3, 32)
     assert (tw.compile(model_of("y = my.AddTwice(x)")).run({"x": x})["y"] == x + 11 * np.arange(32)).all()
+
+
+@tw.jit
+def add_strided_row(x, row, out, stride):
+    at = tl.program_id(0) * 32 + tl.arange(0, 32)
+    tl.store(out + at, tl.load(x + at) + tl.load(row + tl.arange(0, 32) * stride))
+
+
+def test_a_strided_numpy_array_is_read_only_as_an_array():
+    x, row = sample(3, 32), np.arange(64, dtype=np.float32)[::2]
+
+    @tw.operator("my", "AddStrided")
+    def add_strided(x, *, by_pointer):
+        out, grid = x.new_empty(x.shape), (x.shape[0],)
+        add_strided_row[grid](x, row, out, 2) if by_pointer else add_row[grid](x, row, out)
+        return out
+
+    assert (tw.compile(model_of("y = my.AddStrided<by_pointer = 0>(x)")).run({"x": x})["y"] == x + row).all()
+    with pytest.raises(tw.ModelError, match="takes the address of 'row'"):
+        tw.compile(model_of("y = my.AddStrided<by_pointer = 1>(x)"))

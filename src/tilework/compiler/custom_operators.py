@@ -181,9 +181,11 @@ def _traced(
     arrays = {name: ArrayArgument(numbers[x._contents], x.dtype, x.shape) for name, x in tensors.items()}
     traced = TracedLaunch(kernel, sizes, given | arrays, [contents.tensor is not None for contents in distinct])
     traced.options = {name: keywords[name] for name in Hints._fields if name in keywords}
-    for name in from_numpy:
+    for name, x in from_numpy.items():
         if arrays[name].number in traced.written:
             raise ModelError(f"{kernel._name} writes to '{name}', a NumPy array; make that with x.new_empty")
+        if arrays[name].number in traced.by_pointer and not x.flags.c_contiguous:  # its strides are not the copy's
+            raise ModelError(f"{kernel._name} takes the address of '{name}', so pass np.ascontiguousarray of that")
     return traced, distinct
 
 

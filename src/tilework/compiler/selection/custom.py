@@ -92,6 +92,7 @@ class TracedLaunch:
         function = self._function = trace(self._launched, declare, [None] * GRID_AXES)
         self.cost = symbolic.product(self.grid) * min(program_cost(function.body), _MOST_CYCLES)
         self.written = [number for number, memory in enumerate(memories) if memory in function.written()]
+        self.by_pointer = {number for number, array in made if "_flat" in vars(array)}  # not only as arrays
         accesses = [op for op in function.body.walk() if isinstance(op, ir.Load | ir.Store | ir.Atomic)]
         for number, memory in enumerate(memories):
             if (
@@ -108,7 +109,7 @@ class TracedLaunch:
             own = [op for op in accesses if op.access.memory is memories[number]]
             views = [array for at, array in made if at == number]
             if len(views) == 1 and all(isinstance(op, ir.Store) and op.access.dtype == views[0].dtype for op in own):
-                self.fused, self._by_pointer = number, "_flat" in vars(views[0])
+                self.fused = number
 
     @cached_property
     def digest(self) -> str:
@@ -121,14 +122,14 @@ class TracedLaunch:
         """The shape of the launch's `out`, which is flat if the kernel addresses it by pointers."""
         assert self.fused is not None
         shape = self.tensors[self.fused].shape
-        return (symbolic.product(shape),) if self._by_pointer else shape
+        return (symbolic.product(shape),) if self.fused in self.by_pointer else shape
 
     def arrange(self, declared: dict[str, Any]) -> dict[str, Any]:
         """Make the arguments of the user's kernel from those that the plan passes."""
 
         def array(x: ArrayArgument, shape: list[Index]) -> Array:
             if x.number == self.fused:
-                return _Addressable(declared["out"], shape) if self._by_pointer else declared["out"]
+                return _Addressable(declared["out"], shape) if self.fused in self.by_pointer else declared["out"]
             # The plan's array is plain memory, which a load from it names. That load is never used, so it is dropped.
             load = value_of(declared["tensors"][x.number].load([0]))
             assert isinstance(load, ir.Load)
