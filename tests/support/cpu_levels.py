@@ -19,8 +19,23 @@ _INTRINSICS = {
 }
 
 
+def _rounding_definition(lanes: int, name: str) -> str:
+    """x86's conversion of floats to the nearest int32, which gives the least one where there is none."""
+    floats, integers, flags = (f"<{lanes} x {kind}>" for kind in ("float", "i32", "i1"))
+    return f"""define internal {integers} @{name}({floats} %x) {{
+        %whole = call {floats} @llvm.roundeven.v{lanes}f32({floats} %x)
+        %size = call {floats} @llvm.fabs.v{lanes}f32({floats} %x)
+        %fits = fcmp olt {floats} %size, splat (float 2147483648.0)
+        %converted = fptosi {floats} %whole to {integers}
+        %result = select {flags} %fits, {integers} %converted, {integers} splat (i32 -2147483648)
+        ret {integers} %result
+    }}"""
+
+
 def _definition(match: re.Match) -> str:
     lanes, bits, name = int(match[1]), int(match[2]), match[3]
+    if name.replace(".", "").endswith(("cvtps2dq", "cvtps2dq256")):
+        return _rounding_definition(lanes, name)
     ((a_widen, b_widen, group, accumulates),) = [rule for part, rule in _INTRINSICS.items() if part in name]
     result, narrow, wide = f"<{lanes} x i{bits}>", *(f"<{lanes * group} x i{size}>" for size in (bits // group, bits))
     lines = [

@@ -8,6 +8,7 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 
+from tilework.core import dtypes
 from tilework.tile import ir
 from tilework.tile.affine import is_straight
 
@@ -59,12 +60,21 @@ def schedule(function: ir.Function, lanes: int) -> TileSchedule:
                 consumers[operand] |= users
             # Addresses are needed before the access, to see whether it is in bounds.
             for index in op.access.indices if isinstance(op, ir.Load | ir.Store | ir.Atomic) else ():
-                consumers[index].add(_NEEDS_IT_WHOLE)
+                if not (lanes and is_table_lookup(op)):
+                    consumers[index].add(_NEEDS_IT_WHOLE)
             if isinstance(op, ir.Rearrange) and op.axes == (1, 0) and op.shape == (lanes, lanes):
                 consumers[op.x].add(_NEEDS_IT_WHOLE)  # a square of registers is transposed by shuffles
 
     visit(function.body)
     return result
+
+
+def is_table_lookup(op: ir.Op) -> bool:
+    """Whether this is a load with no bounds, whose offsets are widened bytes."""
+    match op:
+        case ir.Load(ir.Access(column=ir.Cast(narrow), bounds=())):
+            return narrow.dtype == dtypes.uint8
+    return False
 
 
 def _classify(function: ir.Function) -> tuple[set[ir.Value], set[ir.Value]]:

@@ -103,6 +103,16 @@ def element(emit: Emitter, place: Place, lane: int) -> tuple[Register, str]:
     return inside, _address(emit, place.pointer, place.stored, offset)
 
 
+def byte_offsets(emit: Emitter, offsets: Register) -> Chunk:
+    """Widen a vector of uint8 for a gather. Eight go to a general register at once, since such moves are slow."""
+    words, scalars = emit.bitcast(offsets, dtypes.int64), []
+    for lane in range(offsets.lanes):
+        word = emit.register(emit.lane(words, lane // 8))
+        shifted = binary(emit, "lshr", word, constant(8 * (lane % 8), dtypes.int64))
+        scalars.append(as_chunk(binary(emit, "and", shifted, constant(255, dtypes.int64))))
+    return emit.from_lanes(scalars)
+
+
 def prefetch(emit: Emitter, pointer: str, offset: Chunk) -> None:
     """Emit a prefetch for reading, into the second-level cache."""
     options = [constant(number, dtypes.int32) for number in (0, 2, 1)]

@@ -17,9 +17,10 @@ from tilework.backends.cpu.chunks import SCALAR, TRUE, Chunk, Index, Position, R
 from tilework.backends.cpu.contraction import multiply_adds
 from tilework.backends.cpu.emitter import Emitter, as_chunk
 from tilework.backends.cpu.long_rows import LongRows
+from tilework.backends.cpu.quantizing import as_quantization, quantize
 from tilework.tile import ir
 from tilework.tile.intervals import interval
-from tilework.tile.schedule import schedule
+from tilework.tile.schedule import is_table_lookup, schedule
 
 MAX_UNROLLED_CHUNKS = 32
 _LONG_CHAIN, _CHAINS_AT_ONCE = 5, 6
@@ -63,6 +64,9 @@ class Tiles:
         self.emit, self.lanes = emit, emit.target.lanes
         self.schedule = schedule(function, self.lanes)
         self._multiply_adds = multiply_adds(function, self.schedule.deferred)
+        self._table_offsets = {
+            op.access.column for op in function.body.walk() if isinstance(op, ir.Load) and is_table_lookup(op)
+        }
         self.held: dict[ir.Value, Held] = {}
         self._rolled = rolled
         self.masked_gathers: Counter[tuple[int, ...]] = Counter()  # their lanes so far, with scatters, by tile shape
@@ -133,10 +137,16 @@ class Tiles:
                 result = self.chunk(
                     x, Position(at, None if position.axis is None else axes[position.axis], position.lanes)
                 )
+            case ir.Cast() if found := as_quantization(value, emit.target, position.lanes, self.held):
+                zero = self.register(found.zero, position) if found.zero is not None else None
+                result = quantize(emit, self.register(found.x, position), zero)
             case ir.Cast(x, to, bitwise):
                 chunk = self.chunk(x, position)
                 source = emit.register(chunk, 1 if is_uniform(chunk) else position.lanes)
-                result = as_chunk(emit.bitcast(source, to) if bitwise else cast(emit, source, to))
+                if value in self._table_offsets and source.lanes % 8 == 0:
+                    result = memory.byte_offsets(emit, source)
+                else:
+                    result = as_chunk(emit.bitcast(source, to) if bitwise else cast(emit, source, to))
             case ir.Elementwise() if value in self._multiply_adds:
                 operands, negated = self._multiply_adds[value]
                 chunks = [self.chunk(x, position) for x in operands]
@@ -331,8 +341,12 @@ class Tiles:
         pending = list(positions)
         groups = math.ceil(len(pending) / _CHAINS_AT_ONCE) if len(chain) >= _LONG_CHAIN else len(pending)
         size = math.ceil(len(pending) / groups)
+        # LLVM would undo the order to save registers. That is right only where the tile leaves few of them.
+        is_enforced = size > 1 and len(pending) <= self.emit.target.registers // 2
         for start in range(0, len(pending), size):
             group = pending[start : start + size]
-            for x, position in itertools.product(chain, group):
-                self.chunk(x, position)
+            for x in chain:
+                chunks = [self.chunk(x, position) for position in group]
+                if is_enforced and x in self._multiply_adds:
+                    self.emit.scheduling_barrier([each for each in chunks if isinstance(each, Register)])
             yield from group
