@@ -10,7 +10,7 @@ from cpu_levels import use_level
 from graph_generator import RandomGraph
 from integer_cases import WEIGHTS, check_conv, check_matmul
 from random_graphs import check_random_graph
-from small_models import assert_matches, attributes, compiled, convolve, sample, softmax
+from small_models import assert_matches, attributes, compiled, convolve, sample, softmax, trained_weights
 from tilework.backends.cpu.targets import LEVELS
 from tilework.importer import import_model
 
@@ -29,6 +29,13 @@ def test_int8_products_are_exact_on_the_paths_that_their_weights_allow(target, p
     check_conv(WEIGHTS[kind]([32, 22, 3, 3]), groups=2)
     variants = {"small": (2,)}.get(kind, (2, 1, 0)) if target.name in ("avx2", "avx512") else (0,)
     assert [step.arguments["PAIRS_FIT"] for step in planned if "guards" in step.arguments] == [variants] * 2
+
+
+@pytest.mark.parametrize(("channels", "fill"), [(24, None), (136, 101)])
+def test_an_int8_image_is_padded_beforehand_only_if_its_taps_are_short(monkeypatch, planned, channels, fill):
+    use_level("avx2", monkeypatch)
+    check_conv(WEIGHTS["trained"]([20, channels, 2, 3]))
+    assert [step.arguments["FILL"] for step in planned if "guards" in step.arguments] == [fill]
 
 
 @pytest.mark.parametrize("depth", [4, 8])
@@ -57,6 +64,39 @@ def test_requantization_is_the_same_to_the_bit(target):
     centred = np.rint(np.float32(x.astype(np.int32) @ w + bias) * scales).clip(-121, 134)
     total = centred * numbers["fine"] + (skip - np.float32(121)) * numbers["coarse"]
     assert_matches(model.run({"x": x, "skip": skip})["y"], np.rint(total).clip(-121, 134) + 121, np.uint8)
+
+
+@pytest.mark.parametrize("zero", [0, 1, 37, 255])
+def test_quantizing_rounds_ties_to_even_and_saturates_at_any_distance(target, zero):
+    far = [3e4, 7e4, 2.0**31, 3e9, 1e30, np.inf]
+    x = np.float32([*np.arange(-300, 300, 0.5), *far, *np.negative(far), np.nan, 0.49999997, -0.0, *range(20)])
+    model = compiled(
+        "y = QuantizeLinear(x, one, zero)", {"x": (np.float32, x.shape)}, one=np.float32(1), zero=np.uint8(zero)
+    )
+    assert_matches(model.run({"x": x})["y"], np.nan_to_num((np.rint(x) + zero).clip(0, 255)), np.uint8)
+
+
+@pytest.mark.parametrize("depth", [64, 140, 135])
+def test_recentred_data_is_exact_with_outliers_on_both_sides(monkeypatch, planned, depth):
+    """The middle moves through the whole range. Wide data is left unshifted, and unsampled rows may be anything."""
+    use_level("avx2", monkeypatch)
+    w = trained_weights([depth, 200], 40)
+    body = "q = QuantizeLinear(x, one, zero)  y = MatMulInteger(q, w, zero)"
+    model = compiled(body, {"x": (np.float32, ["n", depth])}, w=w, one=np.float32(1), zero=np.uint8(128))
+    assert any(step.arguments.get("guards") and step.arguments["guards"].shift for step in planned)
+    for rows, middle, spread in itertools.product([0, 1, 19], [-128, -63, 0, 63, 66, 127], [0, 20, 90]):
+        x = np.rint(middle + spread * sample([rows, depth]))
+        x[1::16], x[3:4, ::17], x[5:6, ::19] = 127 * np.sign(sample([depth], seed=1)), middle - 65, middle + 64
+        assert_matches(model.run({"x": x})["y"], x.clip(-128, 127).astype(np.int64) @ w, np.int32)
+
+
+@pytest.mark.parametrize("channels", [50, 80])
+def test_int8_winograd_pads_channels_that_do_not_fill_vectors(monkeypatch, planned, channels):
+    use_level("avx2", monkeypatch)
+    w, x = WEIGHTS["full range"]([64, channels, 3, 3]), sample([1, channels, 23, 26], np.uint8)
+    model = compiled("y = ConvInteger<pads = [1, 1, 1, 1]>(x, w, z)", {"x": (np.uint8, x.shape)}, w=w, z=np.uint8(9))
+    assert any("P" in step.arguments for step in planned)
+    assert_matches(model.run({"x": x})["y"], convolve(x.astype(np.int64) - 9, w, [1, 1], [1, 1], [1] * 4), np.int32)
 
 
 def test_winograd(target, planned):

@@ -62,8 +62,8 @@ class ByRows(_RecurrentSpec):
     method = "recurrence"
 
     def candidates(self) -> list[Candidate]:
-        turns = -(-self.typical_batch // (_ROWS * _THREADS))
-        return [Candidate(self.method, {}, turns * self.step_cycles(min(self.typical_batch, _ROWS), 1))]
+        rounds = -(-self.typical_batch // (_ROWS * _THREADS))
+        return [Candidate(self.method, {}, rounds * self.step_cycles(min(self.typical_batch, _ROWS), 1))]
 
     def call(self, flow: Dataflow, config: Configuration) -> Expr:
         x, weights, initial = self.operands[:3]

@@ -15,6 +15,9 @@ from tilework.kernels.movement import unravel
 from tilework.language import Array, Index, Tile, constexpr
 from tilework.language.jit import jit
 
+_SAMPLED_ROWS = 8
+_BYTES_PER_OUTLIER = 50  # with more outliers, the slow steps and their mispredicted branches outweigh the fast ones
+
 
 class SaturationGuards(NamedTuple):
     """Tell at each step of the inner loop whether the fast instruction of a processor without VNNI is safe.
@@ -24,6 +27,9 @@ class SaturationGuards(NamedTuple):
 
     x: Array  # the data again, with one element for each step
     masks: Array  # [variant, batch or group, panel, step]: the bits of the data that rule out each of `PAIRS_FIT`
+    # The data may be `unshifted - shift`. A step in which that may have wrapped around reads `unshifted` instead.
+    unshifted: Array | None = None
+    shift: Any = None  # [1, 1, 1], a byte of at most 128
 
 
 @jit
@@ -121,7 +127,11 @@ def dot_step(
         data = guards.x.load(in_x, [acc.shape[0], 1], fill=repeated(FILL, guards.x.dtype), inside=FILL is None)
         masks = [guards.masks.load([each, *in_panels], inside=True) for each in tl.static_range(len(PAIRS_FIT) - 1)]
         bits = tl.reduce_or(data, None)
-    operands = x, [*in_x[:-1], in_x[-1] * UNROLL], FILL, panels[in_panels[0]][in_panels[1]], in_panels[2] * UNROLL
+        if guards.unshifted is not None:  # a byte that has wrapped around has its top bit set
+            top_bits = tl.full([], repeated(0x80, bits.dtype), bits.dtype)
+            masks = [mask | tl.where(guards.shift.load([0, 0, 0]) != 0, top_bits, 0) for mask in masks]
+    panel = panels[in_panels[0]][in_panels[1]]
+    operands = x, [*in_x[:-1], in_x[-1] * UNROLL], FILL, panel, in_panels[2] * UNROLL, guards
     return fastest_safe_dot(acc, operands, bits, masks, UNROLL, PAIRS_FIT)
 
 
@@ -132,13 +142,37 @@ def fastest_safe_dot(
     """Multiply by the first variant whose mask the data's `bits` pass. Each variant loads its operands in place."""
     if masks and bits & masks[0] != 0:
         return fastest_safe_dot(acc, operands, bits, masks[1:], UNROLL, PAIRS_FIT[1:])
-    x, at, fill, panel, k = operands
-    a = x.load(at, [acc.shape[0], UNROLL], fill=repeated(fill, x.dtype), inside=fill is None)
+    x, at, fill, panel, k, guards = operands
     b = panel.load([k, 0], [UNROLL, acc.shape[1]], inside=True)
+    if not masks and guards is not None and guards.unshifted is not None:
+        x, word = guards.unshifted, guards.shift.load([0, 0, 0]).to(x.dtype) * 0x01010101
+        if word != 0:
+            acc -= tl.dot(tl.full([1, UNROLL], word, x.dtype), b, packed=True)
+    a = x.load(at, [acc.shape[0], UNROLL], fill=repeated(fill, x.dtype), inside=fill is None)
     return tl.dot(a, b, acc, packed=True, pairs_fit=PAIRS_FIT[0])
 
 
-def repeated(byte: int | None, dtype: tl.dtype[Any]) -> int | None:
+@jit
+def choose_shift(x: Array, out: Array, BLOCK: constexpr) -> None:
+    """Choose the shift of `SaturationGuards` from a few rows of the bytes `x`, and store it in `out`.
+
+    It moves their mean to 64. It is 0 if too many of them would still lie outside 0 to 127. The grid is one program.
+    """
+    rows, depth = x.shape
+    samples = tl.minimum(rows, _SAMPLED_ROWS)
+    total = tl.zeros([BLOCK], tl.int64)
+    for sample in range(samples):
+        for column in range(0, depth, BLOCK):
+            total += x.load([sample * rows // samples, column], [BLOCK], fill=0).to(tl.int64)
+    mean = (tl.sum(total) // tl.maximum(samples * depth, 1)).to(tl.int32)
+    shift, outliers = tl.minimum(tl.maximum(mean - 64, 0), 128).to(tl.uint8), tl.zeros([BLOCK], tl.int32)
+    for sample in range(samples):
+        for column in range(0, depth, BLOCK):
+            outliers += (x.load([sample * rows // samples, column], [BLOCK], fill=shift) - shift >> 7).to(tl.int32)
+    out.store([0], tl.where(tl.sum(outliers) <= samples * depth // _BYTES_PER_OUTLIER, shift, 0))
+
+
+def repeated(byte: int | None, dtype: tl.dtype[Any]) -> Any:
     """The integer of this type whose every byte is `byte`. None stays None."""
     if byte is None:
         return None

@@ -99,10 +99,10 @@ def transform_patch(
             across = left + column * P.dilations[1] - window.before[2]
             places = [[image, top + row * P.dilations[0] - window.before[1], across, k] for row in span]
             loaded = [x.load(place, [P.lanes], fill=FILL) for place in places]
-            for half in tl.static_range(depth // channels):
+            for half in tl.static_range(1 + P.int8):
                 part = [(word >> 8 * half & 0x00FF00FF).to(tl.int32) for word in loaded] if P.int8 else loaded
                 for row, value in enumerate(input_transform(part, P)):
-                    halfway.store([row, column, (depth // channels) * k + half * P.lanes], value)
+                    halfway.store([row, column, (1 + P.int8) * k + half * P.lanes], value)
     for row in range(P.span):
         for k in range(0, depth, P.lanes):
             loaded = [halfway.load([row, column, k], [P.lanes]) for column in span]

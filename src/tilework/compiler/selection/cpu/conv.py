@@ -38,6 +38,8 @@ _FEW_CHANNELS = 4  # up to here, as in an image, each channel stays a plane of i
 _MOST_WORTH_SKIPPING = 0.85  # the share of taps that a tile needs, above which testing them costs more than it saves
 _MOST_SKIPPED_TAPS, _SAMPLED_WINDOWS = 256, 32  # they bound the work of estimating that share
 _TYPICAL_TILE_ROWS = 6
+_SHORT_TAP_BYTES = 128  # up to here, a tap's bounds checks take a good part of its time
+_MOST_PADDED_SIZE = 1.5  # as a multiple of the image's; with more padding, taps are better skipped
 
 
 class ConvSpec(KernelSpec[nodes.Conv, CpuTarget]):
@@ -52,10 +54,14 @@ class ConvSpec(KernelSpec[nodes.Conv, CpuTarget]):
         self.is_planar = typical(x.shape[1]) <= _FEW_CHANNELS
         has_padding = _reads_padding(self.sizes, self.window)
         self.fill = known_number(widened(fill)) if has_padding else None  # None if the kernel meets no padding
-        # For a fill that only the run knows, or channels so few that checking each tap would cost more than it sums.
-        self._pads_first = has_padding and (self.fill is None or (self.is_planar and not node.is_depthwise))
+        self._pads_first = has_padding and (self.fill is None or self._checks_cost_more_than_a_copy)
         if self._pads_first:
             self.sizes, self.window, self.fill = _reach(self.window), self.window._replace(before=(0,) * SPACE), None
+
+    @property
+    def _checks_cost_more_than_a_copy(self) -> bool:
+        """Whether a tap has so little to sum that it is quicker to pad the image than to check the tap's bounds."""
+        return self.is_planar and not self.node.is_depthwise
 
     def image(self, flow: Dataflow) -> Expr:
         """The input with its channels last, and with its padding if the kernel is not to handle that."""
@@ -144,6 +150,12 @@ class DirectConv(ConvSpec):
 
     def candidates(self) -> list[Candidate]:
         return self.gemm_candidates(self._share_of_taps)
+
+    @property
+    def _checks_cost_more_than_a_copy(self) -> bool:
+        has_short_taps = self.weight.dtype in nodes.BYTES and typical(self.weight.shape[1]) <= _SHORT_TAP_BYTES
+        is_mostly_inside = typical(product(_reach(self.window))) < _MOST_PADDED_SIZE * typical(product(self.sizes))
+        return self.is_planar or (has_short_taps and is_mostly_inside)
 
     def allowed(self) -> Mapping[str, Container[int]]:
         return ALLOWED_TILES

@@ -1,6 +1,5 @@
 """What a CPU's matmul and convolution share as GEMMs: the register tile, cache blocking, and the panels of weights."""
 
-import itertools
 import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,6 +10,7 @@ from tilework.compiler.dataflow import Dataflow
 from tilework.compiler.expressions import Expr
 from tilework.compiler.layouts import Layout, Mode
 from tilework.compiler.packing import WORD, Panels, Weight
+from tilework.compiler.selection.cpu.saturation import guard_masks, may_saturate
 from tilework.compiler.selection.movement import zero_padded
 from tilework.compiler.selection.operands import as_words, constant_value, widened
 from tilework.core.dtypes import DType
@@ -25,8 +25,6 @@ ALLOWED_TILES = {"ROWS": range(1, 33), "COLUMNS": range(1, 513)}
 _MOST_ROWS = 10  # each row takes a general register for its address
 _CANDIDATE_TILES = 5
 _LEAST_BLOCK_TILES = 32  # so many tiles repay reading a panel from beyond the second-level cache
-# For sums of weights of one sign up to each size, the bits that data must lack for their products to fit in int16.
-_FORBIDDEN_BITS = {128: 0x00, 258: 0x80, 520: 0xC0}
 
 
 class RegisterTile(NamedTuple):
@@ -81,12 +79,6 @@ def unrolling(target: CpuTarget, rows: int, row_bytes: int, depth: Size) -> int:
     spare = target.registers - (rows + 1) * -(-row_bytes // target.vector_bytes)
     roomy = spare > (rows if target.architecture == "aarch64" else 1)  # there it loads two steps of each row at once
     return next((each for each in (4, 3, 2) if roomy and isinstance(depth, int) and depth % each == 0), 1)
-
-
-def may_saturate(target: CpuTarget, activations: DType, weights: DType) -> bool:
-    """Whether the fastest instruction for these types adds pairs of products in int16, as on x86 without VNNI."""
-    instruction = target.dot_instruction(activations, weights, kind="vector")
-    return instruction is not None and instruction.saturates
 
 
 @dataclass(frozen=True)
@@ -176,8 +168,13 @@ class Gemm:
         tiles = register_tiles(self._target, self._rows, width, taps * self._run, self._itemsize, loop=self._loop)
         return [({"ROWS": each.rows, "COLUMNS": each.columns}, each.cycles) for each in tiles]
 
-    def microkernel(self, flow: Dataflow, weights: Expr, config: Configuration) -> Microkernel:
-        """Pack the weights, which now have the GEMM's shape: a constant at compile time, anything else at run time."""
+    def microkernel(
+        self, flow: Dataflow, weights: Expr, config: Configuration, needs_fallback: bool = False
+    ) -> Microkernel:
+        """Pack the weights, which now have the GEMM's shape: a constant at compile time, anything else at run time.
+
+        If it `needs_fallback`, bytes get guards and every slower variant even where their weights are small.
+        """
         target, rows, columns, values = self._target, config["ROWS"], config["COLUMNS"], constant_value(weights)
         count, taps, _, width = self._shape
         words = 0 if values is None else self._paired_words
@@ -197,7 +194,7 @@ class Gemm:
         else:
             panels = widened(Expr.constant(Weight(values, Panels(columns))))
             by_tap = Panels(columns).by_tap(values) if words else values
-            while words and (mask := forbidden_bits(by_tap, words, unroll)).any():
+            while words and ((mask := guard_masks(by_tap, words, unroll)).any() or needs_fallback):
                 masks += [] if self._batched else [mask]  # a batch may be broadcast, which guards do not follow
                 words -= 1
         pairs_fit = tuple(range(words + len(masks), words - 1, -1)) if self.is_int8 else None
@@ -205,18 +202,6 @@ class Gemm:
         return Microkernel(
             target, panels, rows, columns, unroll, prefetches, stored, pairs_fit, guards, self._takes_pairs
         )
-
-
-def forbidden_bits(panels: np.ndarray, words: int, unroll: int) -> np.ndarray:
-    """For each step of `unroll` words, the bits that uint8 data must lack for `pairs_fit=words` to hold."""
-    weights = panels.reshape(*panels.shape[:2], -1, unroll // words, words, panels.shape[-2] * WORD)
-    positive = negative = np.zeros((), np.int16)
-    for word, byte in itertools.product(range(words), range(2)):
-        part = weights[..., word, byte::2].astype(np.int16)
-        positive, negative = positive + np.maximum(part, 0), negative - np.minimum(part, 0)
-    largest = np.maximum(positive, negative).max(axis=(-2, -1))
-    forbidden = np.array(list(_FORBIDDEN_BITS.values()), np.uint8)[np.searchsorted(list(_FORBIDDEN_BITS), largest)]
-    return np.repeat(forbidden, WORD * unroll, axis=-1).view(f"i{WORD * unroll}")
 
 
 def _by_steps(x: Expr, words: int) -> Expr:

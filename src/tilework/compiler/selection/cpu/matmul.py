@@ -2,16 +2,17 @@
 
 from collections.abc import Container, Mapping
 from dataclasses import replace
+from typing import Any
 
 from tilework.compiler.dataflow import Dataflow
 from tilework.compiler.expressions import Expr
-from tilework.compiler.selection.cpu.gemm import ALLOWED_TILES, Gemm
+from tilework.compiler.selection.cpu.gemm import ALLOWED_TILES, Gemm, Microkernel
 from tilework.compiler.selection.operands import as_words, matmul_sizes, widened
 from tilework.compiler.selection.spec import Candidate, KernelSpec
 from tilework.core import dtypes
 from tilework.core.dtypes import DType
 from tilework.core.options import Configuration
-from tilework.core.symbolic import product
+from tilework.core.symbolic import Size, product
 from tilework.core.target import CpuTarget
 from tilework.graph import nodes
 from tilework.kernels.cpu.int8 import matmul_int8
@@ -24,9 +25,13 @@ class MatMul(KernelSpec[nodes.MatMul, CpuTarget]):
     method = "cpu.matmul"
     takes_pairs = False  # as in `Gemm`
 
-    def candidates(self) -> list[Candidate]:
+    @property
+    def gemm(self) -> Gemm:
         a, b = self.operands
-        return [Candidate(self.method, *each) for each in _gemm(self.target, a, b, self.takes_pairs).configurations()]
+        return _gemm(self.target, a, b, self.takes_pairs)
+
+    def candidates(self) -> list[Candidate]:
+        return [Candidate(self.method, *each) for each in self.gemm.configurations()]
 
     def allowed(self) -> Mapping[str, Container[int]]:
         return ALLOWED_TILES
@@ -48,16 +53,24 @@ def call_matmul(
     if batch != 1:
         panels = flow.broadcast(microkernel.panels.reshape((*b.shape[:-2], *panel_shape)), (*result[:-2], *panel_shape))
         microkernel = replace(microkernel, panels=panels.reshape((batch, *panel_shape)))
-    tiles, blocks = microkernel.row_blocks(rows, x.shape[-1] * x.dtype.itemsize)
-    arguments = microkernel.arguments(x) | {"row_blocks": blocks}
-    if not gemm.is_int8:
+    return launch_matmul(flow, microkernel, microkernel.arguments(x), width, dtype).reshape(result)
+
+
+def launch_matmul(
+    flow: Dataflow, microkernel: Microkernel, arguments: dict[str, Any], width: Size, dtype: DType
+) -> Expr:
+    """Block the rows, and call the kernel with the microkernel's `arguments`. Returns [batch, rows, width]."""
+    x, target, is_int8 = arguments["x"], microkernel.target, microkernel.pairs_fit is not None
+    batch, rows, depth = x.shape
+    tiles, blocks = microkernel.row_blocks(rows, depth * x.dtype.itemsize)
+    arguments = arguments | {"row_blocks": blocks}
+    if not is_int8:
         # An unknown number of rows is often 1: a batch, or a decoder's new token.
         may_be_one_row = not isinstance(rows, int) and dtype == dtypes.float32
         arguments["ONE_ROW_PANELS"] = microkernel.one_row_panels if may_be_one_row else 0
-    grid = tiles, panel_shape[0], blocks * batch
-    cycles = batch * (rows + 8) * x.shape[-1] * width // (target.multipliers * target.lanes)
-    kernel = matmul_int8 if gemm.is_int8 else matmul
-    return flow.call(kernel, arguments, grid, dtype, (batch, rows, width), cycles).reshape(result)
+    grid = tiles, microkernel.panels.shape[1], blocks * batch
+    cycles = batch * (rows + 8) * depth * width // (target.multipliers * target.lanes)
+    return flow.call(matmul_int8 if is_int8 else matmul, arguments, grid, dtype, (batch, rows, width), cycles)
 
 
 def _gemm(target: CpuTarget, a: Expr, b: Expr, takes_pairs: bool) -> Gemm:

@@ -14,8 +14,9 @@ from tilework.compiler.dataflow import Dataflow
 from tilework.compiler.expressions import Expr, combine
 from tilework.compiler.packing import Weight
 from tilework.compiler.selection.cpu.conv import DirectConv, PointwiseConv, known_number
-from tilework.compiler.selection.cpu.gemm import ALLOWED_TILES, may_saturate
+from tilework.compiler.selection.cpu.gemm import ALLOWED_TILES
 from tilework.compiler.selection.cpu.matmul import MatMul
+from tilework.compiler.selection.cpu.saturation import has_large_zero_point, may_saturate, step_cost
 from tilework.compiler.selection.operands import constant_value, matmul_sizes
 from tilework.compiler.selection.spec import Candidate, KernelSpec
 from tilework.core import dtypes
@@ -24,13 +25,10 @@ from tilework.core.symbolic import Shape, product, typical
 from tilework.core.target import CpuTarget
 from tilework.graph import nodes
 
-_SAMPLED_WEIGHTS = 1 << 14
-_PAIRS_IN_A_STEP = 64  # that one step of the int8 kernels' inner loop must all find safe
-_OWN_COST, _UNSAFE_COST = 1.3, 1.9  # of a multiplication, where one in a safe step of the int8 kernels costs 1
+_OWN_COST = 1.3  # of a multiplication, where one in a safe step of the int8 kernels costs 1
 _WIDENING_COST = 4  # of an element of the data
-_LEAST_ZERO_POINT = 32  # data with a smaller one, as after a ReLU, is mostly small enough for the fast instruction
 _LEAST_DEPTH = 8  # with less, as in a stem, the loops around the summed axis cost more than is saved
-_LEAST_ROWS = 32  # with fewer, reading weights of twice the size costs more than is saved
+_LEAST_ROWS = 16  # with fewer, reading weights of twice the size costs more than is saved
 
 Spec = KernelSpec[Any, CpuTarget]
 
@@ -42,6 +40,7 @@ class _Widened(Spec):
     """
 
     weight_axis: int  # the summed one
+    least_share = 0.0  # of the plain method's cost
 
     @abstractmethod
     def plain_method(self, x: Expr, weights: Expr) -> Spec:
@@ -64,12 +63,11 @@ class _Widened(Spec):
     def candidates(self) -> list[Candidate]:
         x, weights = self.operands[:2]
         uses = typical(product(self.node.shape)) * self._filter_size / typical(x.size)  # of each element of the data
-        gain = (1 + (_UNSAFE_COST - 1) * self._unsafe_share()) / (_OWN_COST + _WIDENING_COST / uses)
+        share = max(self.least_share, (_OWN_COST + _WIDENING_COST / uses) / self._plain_cost())
         halved = list(weights.shape)
         halved[self.weight_axis] = -(-typical(halved[self.weight_axis]) // 2)
         words = (Expr.number(0, dtypes.int32, each) for each in (self._word_shape, tuple(halved)))
-        # The int8 kernels' cost is for safe steps. Far below that, this would wrongly displace Winograd's method.
-        cost = self.plain_method(x, weights).candidates()[0].cost * max(0.99, 1 / gain)
+        cost = self.plain_method(x, weights).candidates()[0].cost * share
         own = self.plain_method(*words).candidates()
         return [Candidate(self.method, each.config, cost * each.cost / own[0].cost) for each in own]
 
@@ -108,14 +106,12 @@ class _Widened(Spec):
         pairs[..., 0], pairs[len(weights) % 2 :, ..., 1] = weights[: len(pairs)], weights[len(pairs) :]
         return np.moveaxis(pairs.view(np.int32)[..., 0], 0, self.weight_axis)
 
-    def _unsafe_share(self) -> float:
-        """Estimate the share of the int8 kernels' steps that could saturate, from a sample of the weights."""
+    def _plain_cost(self) -> float:
+        """Estimate what the int8 kernels' fallbacks would make a multiplication cost."""
         weights = self._weights
-        if len(weights) < _LEAST_DEPTH or not self.has_many_rows or not _has_large_zero_point(self.node.operands[0]):
-            return 0
-        rows = min(len(weights) // 2, max(1, _SAMPLED_WEIGHTS // weights[0].size))
-        unsafe = abs(weights[0 : 2 * rows : 2].astype(np.int16) + weights[1 : 2 * rows : 2]) > 128
-        return float(1 - (1 - unsafe.mean()) ** _PAIRS_IN_A_STEP)
+        if len(weights) < _LEAST_DEPTH or not self.has_many_rows or not has_large_zero_point(self.node.operands[0]):
+            return 1
+        return step_cost(weights.reshape(len(weights), -1), 255)
 
 
 class WidenedMatMul(_Widened):
@@ -139,6 +135,7 @@ class WidenedMatMul(_Widened):
 
 class WidenedConv(_Widened):
     method, weight_axis = "cpu.widened_conv", 1
+    least_share = 0.99  # the plain cost is for safe steps; far below that, this would displace Winograd's method
 
     def applies(self) -> bool:
         return not self.node.is_depthwise and super().applies()
@@ -167,15 +164,3 @@ def _paired(low: Expr, high: Expr) -> Expr:
     """Words that hold two unsigned bytes as int16."""
     shifted = combine("shl", high.cast(dtypes.int32), Expr.number(16, dtypes.int32, high.shape))
     return combine("or", low.cast(dtypes.int32), shifted)
-
-
-def _has_large_zero_point(x: nodes.Node) -> bool:
-    """Whether bytes are known to come from a `Quantize` with a large zero point, through views, pools and tables."""
-    match x:
-        case nodes.Quantize(_, _, nodes.Const(zero)):
-            return bool(zero.min() >= _LEAST_ZERO_POINT)
-        case nodes.Lookup(_, table):
-            return bool(np.median(table) >= _LEAST_ZERO_POINT)
-        case nodes.Reshape() | nodes.Transpose() | nodes.Slice() | nodes.Pad() | nodes.Pool() | nodes.Concat():
-            return _has_large_zero_point(x.operands[0])
-    return False

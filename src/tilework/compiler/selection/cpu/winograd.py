@@ -10,14 +10,15 @@ from tilework.compiler.dataflow import Dataflow
 from tilework.compiler.expressions import Expr, combine
 from tilework.compiler.packing import WORD, Weight, WinogradPanels
 from tilework.compiler.selection.cpu.conv import ConvSpec
-from tilework.compiler.selection.cpu.gemm import ALLOWED_TILES, may_saturate, register_tiles, unrolling
+from tilework.compiler.selection.cpu.gemm import ALLOWED_TILES, register_tiles, unrolling
+from tilework.compiler.selection.cpu.saturation import may_saturate
 from tilework.compiler.selection.cpu.winograd_weights import reason_for_direct_sums
 from tilework.compiler.selection.operands import as_words, constant_value
 from tilework.compiler.selection.spec import Candidate
 from tilework.core import dtypes
 from tilework.core.instructions import MULTIPLY_ADD, MULTIPLY_THEN_ADD
 from tilework.core.options import Configuration
-from tilework.core.symbolic import ceil_div, product
+from tilework.core.symbolic import ceil_div, product, typical
 from tilework.graph import nodes
 from tilework.graph.rewrite import Declined
 from tilework.kernels.cpu import winograd as kernels
@@ -52,10 +53,13 @@ class WinogradConv(ConvSpec):
         is_plain = self.node.window.suits_winograd and by_frames
         if not self.options.winograd or not is_plain or self.node.is_depthwise or constant_value(self.weight) is None:
             return False
-        channels = self._values.shape[1]
+        channels = typical(self.weight.shape[1])
         if self._is_int8:  # a four-way dot instruction is as fast without the method
             in_pairs = may_saturate(target, data, self.weight.dtype)
-            return in_pairs and channels % (WORD * target.lanes) == 0 and bool(self._roots)
+            fills_vectors = channels % (WORD * target.lanes) == 0 or (
+                self.node.groups == 1 and channels > 2 * target.lanes
+            )
+            return in_pairs and fills_vectors and bool(self._roots)
         fills_vectors = channels % target.lanes == 0 or (self.node.groups == 1 and channels > target.lanes)
         reads_halves = not self._is_narrow or target.reads_float16
         is_float32 = self.node.dtype == dtypes.float32
@@ -106,9 +110,11 @@ class WinogradConv(ConvSpec):
 
     @cached_property
     def _values(self) -> np.ndarray:
-        """The weights, with 16-bit floats widened to float32."""
+        """The weights, with 16-bit floats widened to float32, and the channels of bytes padded to whole vectors."""
         values = constant_value(self.weight)
         assert values is not None
+        if self._is_int8 and (missing := -values.shape[1] % (WORD * self.target.lanes)):
+            return np.pad(values, [(0, 0), (0, missing), *[(0, 0)] * (values.ndim - 2)])
         return values.astype(dtypes.float32) if self._is_narrow else values
 
     @property
