@@ -33,6 +33,10 @@ class WeightFormat(ABC):
     @abstractmethod
     def pack(self, values: np.ndarray) -> np.ndarray: ...
 
+    def pack_into(self, out: np.ndarray, values: np.ndarray) -> None:
+        """Pack into a contiguous array. A format overrides this to spare a temporary."""
+        np.copyto(out, self.pack(values), casting="no")
+
 
 @dataclass(frozen=True)
 class RowMajor(WeightFormat):
@@ -78,14 +82,21 @@ class Panels(WeightFormat):
         dtype, shape = self.packed_type(values)
         return self.by_tap(values).view(dtype).reshape(shape)
 
+    def pack_into(self, out: np.ndarray, values: np.ndarray) -> None:
+        elements = self._strided(values)
+        np.copyto(out.reshape(-1).view(values.dtype).reshape(elements.shape), elements)
+
     def by_tap(self, values: np.ndarray) -> np.ndarray:
         """The packed elements as [batch, panel, tap, word, column, element of the word]."""
+        return np.ascontiguousarray(self._strided(values))
+
+    def _strided(self, values: np.ndarray) -> np.ndarray:
         batch, taps, channels, width = values.shape
         group = WORD if values.itemsize == 1 else 1
         if channels % group or width % self.columns:
             values = np.pad(values, [(0, 0), (0, 0), (0, -channels % group), (0, -width % self.columns)])
         split = values.reshape(batch, taps, -(-channels // group), group, -1, self.columns)
-        return np.ascontiguousarray(split.transpose(0, 4, 1, 2, 5, 3))
+        return split.transpose(0, 4, 1, 2, 5, 3)
 
 
 @dataclass(frozen=True)
@@ -108,6 +119,11 @@ class WinogradPanels(WeightFormat):
         return self.dtype, (groups, -(-width // self.columns), (2 * len(self.roots) + 2) ** 2, depth, self.columns)
 
     def pack(self, values: np.ndarray) -> np.ndarray:
+        dtype, shape = self.packed_type(values)
+        self.pack_into(out := np.empty(shape, dtype), values)
+        return out
+
+    def pack_into(self, out: np.ndarray, values: np.ndarray) -> None:
         side, is_int8 = 2 * len(self.roots), values.itemsize == 1
         places = [0, *(sign * root for root in self.roots for sign in (1, -1))]
         rows = [np.array([1, at, at * at]) / math.prod(at - other for other in places if other != at) for at in places]
@@ -120,13 +136,12 @@ class WinogradPanels(WeightFormat):
             # Each vector of words becomes a vector of their even bytes, and one of their odd bytes.
             panels = panels.reshape(*outer, -1, self.lanes, self.columns, 2, 2).transpose(0, 1, 2, 3, 7, 4, 5, 6)
         taps = panels.reshape(*outer, -1).astype(np.float32, copy=False)
-        points = _product_in_blocks(np.kron(matrix, matrix).astype(np.float32), taps)
-        elements: np.ndarray = points.astype(np.int16 if is_int8 else self.dtype, copy=False).view(self.dtype)
-        return elements.reshape(self.packed_type(values)[1])
+        elements = out.view(np.int16 if is_int8 else self.dtype).reshape(*outer[:2], len(matrix) ** 2, -1)
+        _product_in_blocks(np.kron(matrix, matrix).astype(np.float32), taps, elements)
 
 
-def _product_in_blocks(matrix: np.ndarray, x: np.ndarray) -> np.ndarray:
-    """`matrix @ x` for a small matrix, a few columns at a time.
+def _product_in_blocks(matrix: np.ndarray, x: np.ndarray, out: np.ndarray) -> None:
+    """Write `matrix @ x` to `out`, in its type, for a small matrix and a few columns at a time.
 
     BLAS would share one long product among its threads, which then spin on the cores that LLVM needs.
     """
@@ -134,9 +149,10 @@ def _product_in_blocks(matrix: np.ndarray, x: np.ndarray) -> np.ndarray:
     def blocks(y: np.ndarray) -> np.ndarray:
         return y.reshape(*y.shape[:-1], -1, math.gcd(y.shape[-1], _BLOCK_COLUMNS)).swapaxes(-2, -3)
 
-    result = np.empty((*x.shape[:-2], len(matrix), x.shape[-1]), x.dtype)
+    result = out if out.dtype == x.dtype else np.empty(out.shape, x.dtype)
     np.matmul(matrix, blocks(x), out=blocks(result))
-    return result
+    if result is not out:
+        np.copyto(out, result, casting="unsafe")
 
 
 @dataclass(frozen=True)
@@ -203,7 +219,7 @@ def pack_weights(weights: Iterable[Weight], allocate: Callable[[int], np.ndarray
     for weight, size in sizes.items():
         place = memory[end : end + size]
         packed = place[: weight.nbytes].view(weight.dtype).reshape(weight.shape)
-        np.copyto(packed, weight.format.pack(weight.values), casting="no")
+        weight.format.pack_into(packed, weight.values)
         alike = earlier.setdefault(key, []) if (key := sharing_key(place)) else []
         offsets[weight] = next((at for at in alike if have_same_bytes(memory[at : at + size], place)), end)
         if offsets[weight] == end:
