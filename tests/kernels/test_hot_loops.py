@@ -107,9 +107,10 @@ def test_few_passes_give_a_float_gemm_the_inner_loops_that_all_of_them_do(level,
     assert all(a <= b for a, b in zip(few, inner_loops(), strict=True))
 
 
-@pytest.mark.parametrize("name", ["attention", "int8 matmul"])
+@pytest.mark.parametrize("name", ["attention", "int8 matmul", "short sums"])
 def test_other_kernels_get_all_the_passes(name):
-    (body, dtype, shape, w), target = MODELS[name], level_target("avx512-vnni")
+    short = "y = MatMul(x, w)", np.float32, [64, 4], sample([4, 64])
+    (body, dtype, shape, w), target = MODELS.get(name, short), level_target("avx512-vnni")
     graph = optimized(model_of(body, {"x": (dtype, shape)}, w=w), target.activation_type)
     for launch in scheduled(graph, target).launches:
         assert not lower(Signature(launch).trace(), target).text.startswith(llvm.FEW_PASSES)

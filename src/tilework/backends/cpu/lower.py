@@ -26,11 +26,13 @@ from tilework.core.errors import CompileError
 from tilework.core.target import CpuTarget
 from tilework.runtime.backend import LAUNCH_HEADER
 from tilework.tile import ir
+from tilework.tile.intervals import interval
 from tilework.tile.legalize import legalize_dots
 from tilework.tile.schedule import updates_in_place
 
 _MOST_SCRATCH_BYTES = 1 << 30
 _MOST_UNROLLED_GATHER_LANES = 256
+_LEAST_GEMM_ITERATIONS = 8
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,11 @@ def _with_loop_depths(block: ir.Block, depth: int = 0) -> Iterator[tuple[ir.Op, 
             yield from _with_loop_depths(inner, depth + isinstance(op, ir.For))
 
 
+def _is_short(loop: ir.For) -> bool:
+    low, high = interval(loop.index)
+    return (high - low) // abs(loop.step) + 1 < _LEAST_GEMM_ITERATIONS
+
+
 def _is_loaded(x: ir.Value) -> bool:
     return _is_loaded(x.x) if isinstance(x, ir.Cast | ir.Broadcast) else isinstance(x, ir.Load)
 
@@ -101,6 +108,9 @@ class _Lowering:
             return False
         if any(isinstance(op, ir.Reduce) or (isinstance(op, ir.For) and op.unroll > 1) for op, _ in nested):
             return False
+        innermost = [op for op, depth in nested if isinstance(op, ir.For) and depth + 1 == max(dots.values())]
+        if any(_is_short(loop) and not dots.keys().isdisjoint(loop.body.walk()) for loop in innermost):
+            return False  # the code around the loop counts too
         in_registers = all(dtypes.is_float(dot.dtype) and self.tiles.is_small(dot.shape) for dot in dots)
         return in_registers and all(_is_loaded(x) for dot in dots for x in (dot.a, dot.b))
 
