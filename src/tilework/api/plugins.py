@@ -14,7 +14,7 @@ _PURE_MODULES = {"__future__", "collections", "dataclasses", "enum", "functools"
 _PURE_MODULES |= {"numpy", "tilework", "typing"}
 _IMPURE_PARTS = {
     "numpy": {"*", "ctypeslib", "fromfile", "fromregex", "genfromtxt", "lib", "load", "loadtxt", "memmap", "random"},
-    "tilework": {"compat", "compile", "quantize"},
+    "tilework": {"compat", "compile", "export", "llm", "profiler", "quantize"},
 }
 _IMPURE_NAMES = {"__builtins__", "__file__", "__import__", "eval", "exec", "input", "open"}
 
