@@ -245,7 +245,12 @@ def _is_immediate(value: np.ndarray) -> bool:
 
 def temporary(like: Expr, layout: Layout | None = None) -> Expr:
     """A view of new memory, with the type and shape of `like`."""
-    return Expr.of(Storage("temporary", like.size * like.dtype.itemsize), like.dtype, like.shape, layout)
+    return uninitialized(like.dtype, like.shape, layout)
+
+
+def uninitialized(dtype: DType, shape: Shape, layout: Layout | None = None) -> Expr:
+    """A view of new memory, with this type and shape."""
+    return Expr.of(Storage("temporary", product(shape) * dtype.itemsize), dtype, shape, layout)
 
 
 def spatial_sizes(shape: Shape) -> Shape:

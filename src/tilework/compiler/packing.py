@@ -156,7 +156,7 @@ def _product_in_blocks(matrix: np.ndarray, x: np.ndarray, out: np.ndarray) -> No
 
 
 @dataclass(frozen=True)
-class BlockPanels(WeightFormat):
+class PanelsByBlock(WeightFormat):
     """The codes, scales or zero points of block-quantized weights, from [width, ...] to [panel, ..., columns]."""
 
     columns: int

@@ -50,12 +50,6 @@ def first_seen(position: Tile, S: constexpr) -> Tile:
 
 
 @jit
-def capped(products: Tile, S: constexpr) -> Tile:
-    """Turn scaled products into scores, by applying the soft cap."""
-    return tl.tanh(products / S.soft_cap) * S.soft_cap if S.soft_cap > 0 else products
-
-
-@jit
 def paged_write(new_keys: Array, new_values: Array, tables: Array, positions: Array, out: Array) -> None:
     """Write the key and value of each token to its slot, in place.
 

@@ -84,12 +84,18 @@ def visible(masks: Masks, spans: Spans, at: Sequence[Index], shape: constexpr, k
 
 
 @jit
+def capped(products: Tile, S: constexpr) -> Tile:
+    """Apply the soft cap to scaled products."""
+    return tl.tanh(products / S.soft_cap) * S.soft_cap if S.soft_cap > 0 else products
+
+
+@jit
 def scored(products: Tile, masks: Masks, spans: Spans, at: Sequence[Index], keys: Tile, S: constexpr) -> Tile:
     """Turn scaled products into scores, by applying the soft cap, the mask, the spans and the bias.
 
     A masked product is replaced, not added to, so a NaN in it has no effect.
     """
-    scores = tl.tanh(products / S.soft_cap) * S.soft_cap if S.soft_cap > 0 else products
+    scores = capped(products, S)
     if S.masked_score is not None and masks.mask is not None:
         scores = tl.where(masks.mask.load(at, scores.shape, fill=None), scores, S.masked_score)
     if masks.bias is not None:

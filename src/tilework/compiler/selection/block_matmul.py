@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tilework.compiler.dataflow import Dataflow, cycles_of, temporary
+from tilework.compiler.dataflow import Dataflow, cycles_of, uninitialized
 from tilework.compiler.expressions import Expr, IndexCheck
-from tilework.compiler.packing import ArrayType, BlockPanels, Weight, WeightFormat
+from tilework.compiler.packing import ArrayType, PanelsByBlock, Weight, WeightFormat
 from tilework.compiler.selection.operands import as_words
 from tilework.compiler.selection.spec import fixed_spec
 from tilework.core import dtypes
@@ -51,7 +51,9 @@ class CodePlanes(WeightFormat):
         for start in range(0, panels, step):
             codes = self.source.codes(values[start * self.columns : (start + step) * self.columns])
             words = np.ascontiguousarray(codes).reshape(len(codes), units, UNIT).view(np.uint32)
-            packed[start : start + step] = self._in_planes(np.ascontiguousarray(BlockPanels(self.columns).pack(words)))
+            packed[start : start + step] = self._in_planes(
+                np.ascontiguousarray(PanelsByBlock(self.columns).pack(words))
+            )
         return packed.view(dtype)
 
     def _in_planes(self, words: np.ndarray) -> np.ndarray:
@@ -84,7 +86,7 @@ def _pack(weights: BlockWeights, target: Target) -> tuple[kernels.BlockPanels, k
 
     def panels_of(x: np.ndarray) -> Expr:
         is_readable = x.dtype != dtypes.float16 or target.reads_float16
-        return Expr.constant(Weight(x if is_readable else x.astype(np.float32), BlockPanels(columns)))
+        return Expr.constant(Weight(x if is_readable else x.astype(np.float32), PanelsByBlock(columns)))
 
     def factors(found: Factors) -> kernels.Factors:
         values, outer = (None if x is None else panels_of(x) for x in found)
@@ -98,8 +100,8 @@ def _pack(weights: BlockWeights, target: Target) -> tuple[kernels.BlockPanels, k
 def _quantized(flow: Dataflow, a: Expr, coding: kernels.Coding) -> kernels.QuantizedRows:
     """Quantize activations, with the terms that these weights need."""
     rows, units, groups = a.shape[0], a.shape[1] // UNIT, max(1, UNIT // coding.group)
-    codes = temporary(Expr.number(0, dtypes.int8, (units, rows, UNIT)))
-    terms = temporary(Expr.number(0, dtypes.int32, (units, rows, 1 + groups * (1 + coding.has_offsets))))
+    codes = uninitialized(dtypes.int8, (units, rows, UNIT))
+    terms = uninitialized(dtypes.int32, (units, rows, 1 + groups * (1 + coding.has_offsets)))
     arguments = {
         "x": flow.readable(a, a.shape),
         "terms": terms,

@@ -4,7 +4,7 @@ import numpy as np
 
 from tilework.compiler.dataflow import Dataflow
 from tilework.compiler.expressions import Expr, combine
-from tilework.compiler.packing import BlockPanels, Weight
+from tilework.compiler.packing import PanelsByBlock, Weight
 from tilework.compiler.selection.reductions import reduced
 from tilework.compiler.selection.spec import fixed_spec
 from tilework.core.symbolic import ceil_div
@@ -23,7 +23,7 @@ def matmul(flow: Dataflow, node: nodes.BlockQuantizedMatMul, a: Expr, *_: Expr) 
     height = min(height, rows) if isinstance(rows, int) else height
 
     def panels(values: np.ndarray) -> Expr:
-        return Expr.constant(Weight(values, BlockPanels(columns)))
+        return Expr.constant(Weight(values, PanelsByBlock(columns)))
 
     words, scales = panels(np.ascontiguousarray(node.codes.value).view(np.int32)), panels(node.scales.value)
     if node.zeros.value.size == 1:

@@ -7,7 +7,7 @@ then, so it is never copied, and its other readers see it with the result's stri
 import itertools
 from collections.abc import Iterator, Sequence
 
-from tilework.compiler.dataflow import Dataflow, natural_order, temporary
+from tilework.compiler.dataflow import Dataflow, natural_order, uninitialized
 from tilework.compiler.expressions import Expr
 from tilework.compiler.layouts import Layout, Mode
 from tilework.compiler.selection.spec import fixed_spec
@@ -59,7 +59,7 @@ def concat(flow: Dataflow, node: nodes.Concat, *parts: Expr) -> Expr:
 
 def _result(flow: Dataflow, node: nodes.Concat, order: Sequence[int]) -> Expr:
     """The memory of a Concat's result. The first to ask for it gives the order of its axes."""
-    return flow.once(node, lambda: temporary(Expr.number(0, node.dtype, node.shape), Layout.dense(node.shape, order)))
+    return flow.once(node, lambda: uninitialized(node.dtype, node.shape, Layout.dense(node.shape, order)))
 
 
 def _starts(node: nodes.Concat) -> Iterator[Shape]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tilework.compiler.dataflow import Dataflow, temporary
+from tilework.compiler.dataflow import Dataflow, uninitialized
 from tilework.compiler.expressions import Expr
 from tilework.compiler.packing import WORD, Weight
 from tilework.compiler.selection.movement import zero_padded
@@ -106,7 +106,7 @@ class ByUnits(_RecurrentSpec):
         count, depth, columns = map(typical, panels.shape)
         span = count if not is_cpu else -(-_PROGRAM_BYTES // (depth * columns * WORD)) if is_quantized else 1
         rows = min(batch, _ROWS) if isinstance(batch, int) else _ROWS
-        states = temporary(Expr.number(0, node.dtype, (time + 1, *initial.shape)))
+        states = uninitialized(node.dtype, (time + 1, *initial.shape))
 
         def steps(start: int, length: Size) -> Expr:
             return flow.slice(states, (start, 0, 0, 0), [1] * 4, (length, *initial.shape))

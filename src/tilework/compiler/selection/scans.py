@@ -1,6 +1,6 @@
 """Specifications of the nodes that walk an axis in order: Scan, Scatter and TopK."""
 
-from tilework.compiler.dataflow import Dataflow, cycles_of, row_block, temporary
+from tilework.compiler.dataflow import Dataflow, cycles_of, row_block, temporary, uninitialized
 from tilework.compiler.expressions import Expr, IndexCheck
 from tilework.compiler.selection.spec import fixed_spec
 from tilework.core.symbolic import ceil_div, product
@@ -42,7 +42,7 @@ def scatter(flow: Dataflow, node: scans.Scatter, x: Expr, indices: Expr, updates
 
 @fixed_spec("top_k")
 def top_k(flow: Dataflow, node: scans.TopK, keys: Expr) -> Expr:
-    result = temporary(Expr.number(0, node.dtype, node.shape))
+    result = uninitialized(node.dtype, node.shape)
     arguments, cycles = {"keys": flow.row_major(keys), "old": result}, 3 * keys.size + 200 * result.size
     flow.run(flow.call(top_kernel, arguments, node.shape[:1], node.dtype, node.shape, cycles), [result], out=result)
     return result

@@ -15,8 +15,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import tilework.language as tl
-from tilework.kernels.paged_cache import capped, first_seen, has_pages, is_within
-from tilework.kernels.scores import weight
+from tilework.kernels.paged_cache import first_seen, has_pages, is_within
+from tilework.kernels.scores import capped, weight
 from tilework.language import Array, Index, Tile, constexpr
 from tilework.language.jit import jit
 

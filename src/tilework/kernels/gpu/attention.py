@@ -5,7 +5,18 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import tilework.language as tl
-from tilework.kernels.scores import Masks, Spans, guarded, hides_keys, key_spans, row_scale, scored, visible, weight
+from tilework.kernels.scores import (
+    Masks,
+    Spans,
+    capped,
+    guarded,
+    hides_keys,
+    key_spans,
+    row_scale,
+    scored,
+    visible,
+    weight,
+)
 from tilework.language import Array, Index, Tile, constexpr
 from tilework.language.jit import jit
 
@@ -79,7 +90,7 @@ def has_nan_or_infinity(value: Array, start: Index, KEYS: constexpr) -> Tile:
 @jit
 def quick_scores(products: Tile, masks: Masks, at: Sequence[Index], S: constexpr) -> Tile:
     """`scored`, for a whole block with no spans. A key that the bias hides may leave a NaN."""
-    scores = tl.tanh(products / S.soft_cap) * S.soft_cap if S.soft_cap > 0 else products
+    scores = capped(products, S)
     if masks.mask is not None:
         masked = -math.inf if S.masked_score is None else S.masked_score
         scores = tl.where(masks.mask.load(at, scores.shape, inside=True), scores, masked)
