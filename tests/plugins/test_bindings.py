@@ -436,7 +436,7 @@ def test_the_profiler_shows_the_users_lines():
     result = invoke("profile", "model.onnx", "--plugin", file, "--runs", 200, "--threads", 1, "--mode", "pcsampling")
     assert result.exit_code == 0, result.output
     sampled = [path for path, metrics in read("model")[0].items() if metrics.get("num_samples")]
-    line = f"{file.absolute()}:{line_of(file, 'acc = tl.dot(a, b, acc')}@matmul"
+    line = f"{file.absolute()}:{line_of(file, 'acc = tl.dot(a, b, acc')}@register_tile"
     assert {"first" in "/".join(path[:-1]) for path in sampled if path[-1] == line} == {True}
 
 

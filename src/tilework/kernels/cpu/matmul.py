@@ -23,8 +23,8 @@ def matmul(
 
     `x` is [batch, rows, depth], `panels` [batch, panel, depth, COLUMNS] and `out` [batch, rows, all columns].
     The grid is (tiles in a block of rows, panels, batch * row_blocks). Rows vary fastest, so a panel stays in cache.
-    `UNROLL` divides the depth. If `x` turns out to have one row, a program takes `ONE_ROW_PANELS` panels, unless 0.
-    `PACKED` is as for `tl.dot`.
+    `UNROLL` divides the depth. `PACKED` is as for `tl.dot`. `ONE_ROW_PANELS` is 0 unless `x` may have few rows. Then a
+    last tile may be shorter, and if `x` turns out to have one row, a program takes so many panels.
     """
     batch, block, panel = tl.program_id(2) // row_blocks, tl.program_id(2) % row_blocks, tl.program_id(1)
     row = (block * tl.num_programs(0) + tl.program_id(0)) * ROWS
@@ -34,17 +34,35 @@ def matmul(
         if panel % ONE_ROW_PANELS == 0:
             one_row(x[batch], panels[batch], out[batch], panel, ONE_ROW_PANELS, COLUMNS)
         return
-    # Rows past the end repeat the last one, so that the loop needs no mask. The store leaves them out.
-    rows = tl.minimum(row + tl.arange(0, ROWS)[:, None], x.shape[1] - 1)
-    acc = tl.zeros([ROWS, COLUMNS], x.dtype)
-    prefetch_results(out, [batch, row, panel * COLUMNS], 1, acc.shape, 16)
-    for step in range(x.shape[2] // UNROLL):
-        k = step * UNROLL
-        prefetch_next_panel(panels[batch], panel, k, UNROLL, PREFETCH)
-        a = x.load([batch, rows, k], [ROWS, UNROLL], inside=True)
-        b = panels[batch][panel].load([k, 0], [UNROLL, COLUMNS], inside=True)
-        acc = tl.dot(a, b, acc, packed=PACKED)
+    operands = x[batch], panels[batch], row, panel, COLUMNS, UNROLL, PREFETCH, PACKED
+    prefetch_results(out, [batch, row, panel * COLUMNS], 1, [ROWS, COLUMNS], 16)
+    short: tl.constexpr = ROWS * 2 // 3
+    if ONE_ROW_PANELS and short and x.shape[1] - row <= short:
+        # Few rows are left. Their sums go through scratch, so that there is one copy of the epilogue.
+        sums = tl.scratch([short, COLUMNS], x.dtype)
+        sums.store([0, 0], register_tile(*operands, short))
+        acc = sums.load([0, 0], [ROWS, COLUMNS])
+    else:
+        acc = register_tile(*operands, ROWS)
     out.store([batch, row, panel * COLUMNS], acc)
+
+
+@jit
+def register_tile(
+    x: Array, panels: Array, row: Tile, panel: Tile,
+    COLUMNS: constexpr, UNROLL: constexpr, PREFETCH: constexpr, PACKED: constexpr, ROWS: constexpr,
+) -> Tile:  # fmt: skip
+    """The microkernel: `ROWS` rows of `x`, from `row` on, times one panel."""
+    # Rows past the end repeat the last one, so that the loop needs no mask. The store leaves them out.
+    rows = tl.minimum(row + tl.arange(0, ROWS)[:, None], x.shape[0] - 1)
+    acc = tl.zeros([ROWS, COLUMNS], x.dtype)
+    for step in range(x.shape[1] // UNROLL):
+        k = step * UNROLL
+        prefetch_next_panel(panels, panel, k, UNROLL, PREFETCH)
+        a = x.load([rows, k], [ROWS, UNROLL], inside=True)
+        b = panels[panel].load([k, 0], [UNROLL, COLUMNS], inside=True)
+        acc = tl.dot(a, b, acc, packed=PACKED)
+    return acc
 
 
 @jit

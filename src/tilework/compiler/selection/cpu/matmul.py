@@ -12,11 +12,13 @@ from tilework.compiler.selection.spec import Candidate, KernelSpec
 from tilework.core import dtypes
 from tilework.core.dtypes import DType
 from tilework.core.options import Configuration
-from tilework.core.symbolic import Size, product
+from tilework.core.symbolic import Size, evaluate, product, symbols
 from tilework.core.target import CpuTarget
 from tilework.graph import nodes
 from tilework.kernels.cpu.int8 import matmul_int8
 from tilework.kernels.cpu.matmul import matmul
+
+_FEW_ROWS = 64  # with more, the rows that a last tile wastes do not repay the code for a shorter one
 
 
 class MatMul(KernelSpec[nodes.MatMul, CpuTarget]):
@@ -65,9 +67,9 @@ def launch_matmul(
     tiles, blocks = microkernel.row_blocks(rows, depth * x.dtype.itemsize)
     arguments = arguments | {"row_blocks": blocks}
     if not is_int8:
-        # An unknown number of rows is often 1: a batch, or a decoder's new token.
-        may_be_one_row = not isinstance(rows, int) and dtype == dtypes.float32
-        arguments["ONE_ROW_PANELS"] = microkernel.one_row_panels if may_be_one_row else 0
+        # An unknown size is often small: a batch of 1, a decoder's new token, or a short query.
+        may_be_few = not isinstance(rows, int) and evaluate(rows, dict.fromkeys(symbols(rows), 1)) <= _FEW_ROWS
+        arguments["ONE_ROW_PANELS"] = microkernel.one_row_panels if may_be_few and dtype == dtypes.float32 else 0
     grid = tiles, microkernel.panels.shape[1], blocks * batch
     cycles = batch * (rows + 8) * depth * width // (target.multipliers * target.lanes)
     return flow.call(matmul_int8 if is_int8 else matmul, arguments, grid, dtype, (batch, rows, width), cycles)
