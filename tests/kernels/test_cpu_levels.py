@@ -38,6 +38,12 @@ def test_an_int8_image_is_padded_beforehand_only_if_its_taps_are_short(monkeypat
     assert [step.arguments["FILL"] for step in planned if "guards" in step.arguments] == [fill]
 
 
+def test_a_padded_int8_convolution_of_one_tap(monkeypatch, tmp_path):
+    monkeypatch.setenv("TILEWORK_CACHE", str(tmp_path))
+    use_level("avx512-vnni", monkeypatch)  # where no widened method could stand in
+    check_conv(WEIGHTS["trained"]([8, 16, 1, 1]))
+
+
 @pytest.mark.parametrize("depth", [4, 8])
 def test_sums_on_either_side_of_saturation(target, depth):
     """255 * 128, 127 * 258 and 63 * 512 fit in 16 bits, and one more does not. Each panel has one kind of weights."""

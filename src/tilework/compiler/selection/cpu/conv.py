@@ -155,7 +155,9 @@ class DirectConv(ConvSpec):
     def _checks_cost_more_than_a_copy(self) -> bool:
         has_short_taps = self.weight.dtype in nodes.BYTES and typical(self.weight.shape[1]) <= _SHORT_TAP_BYTES
         is_mostly_inside = typical(product(_reach(self.window))) < _MOST_PADDED_SIZE * typical(product(self.sizes))
-        return self.is_planar or (has_short_taps and is_mostly_inside)
+        # One tap checks a pixel only once. Padded, it would also be pointwise here, and yet not to `PointwiseConv`.
+        has_several_taps = math.prod(self.window.taps) > 1
+        return self.is_planar or (has_several_taps and has_short_taps and is_mostly_inside)
 
     def allowed(self) -> Mapping[str, Container[int]]:
         return ALLOWED_TILES
