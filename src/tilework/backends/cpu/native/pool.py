@@ -33,6 +33,7 @@ from tilework.backends.cpu.native.types import NULL, FixedArray, FunctionPtr, In
 
 _CYCLES_PER_WORKER = 4096  # a worker is worth calling for this much work
 _LONGEST_SPIN, _LONGEST_SPIN_OF_ALL = 500_000, 3_500_000  # nanoseconds, for one worker and for all together
+_CYCLES_PER_CLAIM = 2048  # a smaller claim would cost more than it evens out
 _SPINS_PER_CORE_CHECK, _SPINS_PER_YIELD = 64, 2048
 _SHORTEST_SWITCH = 3000  # nanoseconds; a yield that takes less has let no other thread run
 _SLICE = 50_000_000  # nanoseconds, after which Python gets to see signals
@@ -128,7 +129,8 @@ class PoolState(ctypes.Structure):
     run: Ptr[PoolRun]
     invited: int  # how many workers take part in the step
     step: int
-    _step_padding: Annotated[FixedArray[int], 11]
+    least_claim: int  # programs
+    _step_padding: Annotated[FixedArray[int], 10]
     unfinished: int  # programs
     caller_asleep: Int32
     _end_padding: Annotated[FixedArray[int], 14]
@@ -237,30 +239,31 @@ def _drain(pool: PoolState, me: int) -> None:
         if max(me, distance) >= invited:
             return
         owner = me + distance
-        if not _take(pool, me, owner if owner < invited else owner - invited):
-            distance += 1
+        _empty_range(pool, me, owner if owner < invited else owner - invited)
+        distance += 1
 
 
 @native
-def _take(pool: PoolState, me: int, owner: int) -> bool:
-    """Claim part of a worker's range and run it, or return False if it is empty.
+def _empty_range(pool: PoolState, me: int, owner: int) -> None:
+    """Claim parts of a worker's range and run them, until it is empty.
 
-    Large parts go first, to keep both the claims and the last wait short.
+    Large parts go first, to keep both the claims and the last wait short. All are counted as finished at once, since
+    every worker writes that count.
     """
-    worker = pool.workers[owner]
+    worker, finished = pool.workers[owner], 0
     while True:
         unclaimed = atomic_load(worker.unclaimed, RELAXED)
         first, end = unclaimed & _LOW_HALF, unclaimed >> 32 & _LOW_HALF
         if first == end:
-            return False
-        count = (end - first + 3) >> 2
+            break
+        count = min(max((end - first + 3) >> 2, atomic_load(pool.least_claim, RELAXED)), end - first)
         rest = unclaimed + count if me == owner else unclaimed - (count << 32)
         if compare_exchange(worker.unclaimed, unclaimed, rest, ACQ_REL):
             begin = first if me == owner else end - count
             _work(pool.run[0], pool.step, me, pool.kernel, pool.arguments, begin, begin + count)
-            if atomic_add(pool.unfinished, -count, SEQ_CST) == count:
-                _rouse(address_of(pool.caller_asleep))
-            return True
+            finished += count
+    if finished and atomic_add(pool.unfinished, -finished, SEQ_CST) == finished:
+        _rouse(address_of(pool.caller_asleep))
 
 
 @native
@@ -336,6 +339,7 @@ def run_step(pool: PoolState, run: PoolRun, step: int, arguments: Ptr[int]) -> N
     if workers > 1:
         workers = min(workers, _available_workers(pool, run))
     if workers > 1:
+        atomic_store(pool.least_claim, _CYCLES_PER_CLAIM * programs // header.cost, RELAXED)
         for number in range(rounds):
             _share(pool, run, step, arguments, number * together, together, workers)
     elif programs:
