@@ -6,11 +6,12 @@ import os
 import numpy as np
 import pytest
 
+import tilework as tw
 from cpu_levels import use_level
 from graph_generator import RandomGraph
 from integer_cases import WEIGHTS, check_conv, check_matmul
 from random_graphs import check_random_graph
-from small_models import assert_matches, attributes, compiled, convolve, sample, softmax, trained_weights
+from small_models import assert_matches, attributes, compiled, convolve, model_of, sample, softmax, trained_weights
 from tilework.backends.cpu.targets import LEVELS
 from tilework.importer import import_model
 
@@ -94,6 +95,31 @@ def test_recentred_data_is_exact_with_outliers_on_both_sides(monkeypatch, planne
         x = np.rint(middle + spread * sample([rows, depth]))
         x[1::16], x[3:4, ::17], x[5:6, ::19] = 127 * np.sign(sample([depth], seed=1)), middle - 65, middle + 64
         assert_matches(model.run({"x": x})["y"], x.clip(-128, 127).astype(np.int64) @ w, np.int32)
+
+
+PLAIN_INT8_KERNEL = """
+import tilework as tw
+import tilework.language as tl
+
+@tw.jit
+def plain(x, panels, out, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    row, panel = tl.program_id(2) * ROWS, tl.program_id(1)
+    acc = tl.zeros([ROWS, COLUMNS], tl.int32)
+    for k in range(x.shape[2]):
+        acc = tl.dot(x.load([0, row, k], [ROWS, 1]), panels.load([0, panel, k, 0], [1, COLUMNS]), acc, packed=True)
+    out.store([0, row, panel * COLUMNS], acc)
+
+BINDINGS = [tw.Binding("layer", "cpu.recentred_matmul", kernels={"matmul_int8": plain})]
+"""
+
+
+def test_a_plugin_kernel_may_ignore_the_shift_of_recentred_data(monkeypatch, tmp_path):
+    use_level("avx2", monkeypatch)
+    (plugin := tmp_path / "plain.py").write_text(PLAIN_INT8_KERNEL)
+    w, x = trained_weights([64, 20], 40), np.full((5, 64), 128, np.uint8)
+    x[2, 7] = 0  # it wraps around when it is shifted
+    model = tw.compile(model_of("[layer] y = MatMulInteger(x, w)", {"x": (np.uint8, x.shape)}, w=w), plugins=[plugin])
+    assert_matches(model.run({"x": x})["y"], x.astype(np.int64) @ w, np.int32)
 
 
 @pytest.mark.parametrize("channels", [50, 80])

@@ -27,9 +27,11 @@ class SaturationGuards(NamedTuple):
 
     x: Array  # the data again, with one element for each step
     masks: Array  # [variant, batch or group, panel, step]: the bits of the data that rule out each of `PAIRS_FIT`
-    # The data may be `unshifted - shift`. A step in which that may have wrapped around reads `unshifted` instead.
-    unshifted: Array | None = None
+    # A matmul may also get the data minus a shift, which passes more masks. A kernel is free to ignore these fields.
+    shifted: Array | None = None  # a step in which a byte may have wrapped around reads the data itself instead
+    shifted_steps: Any = None  # `shifted`, with one element for each step
     shift: Any = None  # [1, 1, 1], a byte of at most 128
+    totals: Any = None  # [panel, column]: the sums of the weights, to make up for the shift
 
 
 @jit
@@ -57,6 +59,8 @@ def matmul_int8(
         return
     rows = tl.minimum(row + tl.arange(0, ROWS)[:, None], x.shape[1] - 1)
     acc = tl.zeros([ROWS, COLUMNS], tl.int32)
+    if guards is not None and guards.shifted is not None:
+        acc += guards.shift.load([0, 0, 0]).to(tl.int32) * guards.totals.load([panel, 0], [1, COLUMNS], inside=True)
     prefetch_results(out, [batch, row, panel * COLUMNS], 1, acc.shape, 64)  # the results are mostly stored as bytes
     for step in range(x.shape[2] // UNROLL):
         prefetch_next_panel(panels[batch], panel, step * UNROLL, UNROLL, PREFETCH)
@@ -124,10 +128,11 @@ def dot_step(
     bits: Any = None
     masks: list[Tile] = []
     if guards is not None:
-        data = guards.x.load(in_x, [acc.shape[0], 1], fill=repeated(FILL, guards.x.dtype), inside=FILL is None)
+        steps = guards.x if guards.shifted is None else guards.shifted_steps
+        data = steps.load(in_x, [acc.shape[0], 1], fill=repeated(FILL, steps.dtype), inside=FILL is None)
         masks = [guards.masks.load([each, *in_panels], inside=True) for each in tl.static_range(len(PAIRS_FIT) - 1)]
         bits = tl.reduce_or(data, None)
-        if guards.unshifted is not None:  # a byte that has wrapped around has its top bit set
+        if guards.shifted is not None:  # a byte that has wrapped around has its top bit set
             top_bits = tl.full([], repeated(0x80, bits.dtype), bits.dtype)
             masks = [mask | tl.where(guards.shift.load([0, 0, 0]) != 0, top_bits, 0) for mask in masks]
     panel = panels[in_panels[0]][in_panels[1]]
@@ -144,10 +149,13 @@ def fastest_safe_dot(
         return fastest_safe_dot(acc, operands, bits, masks[1:], UNROLL, PAIRS_FIT[1:])
     x, at, fill, panel, k, guards = operands
     b = panel.load([k, 0], [UNROLL, acc.shape[1]], inside=True)
-    if not masks and guards is not None and guards.unshifted is not None:
-        x, word = guards.unshifted, guards.shift.load([0, 0, 0]).to(x.dtype) * 0x01010101
-        if word != 0:
-            acc -= tl.dot(tl.full([1, UNROLL], word, x.dtype), b, packed=True)
+    if guards is not None and guards.shifted is not None:
+        if masks:
+            x = guards.shifted
+        else:  # `totals` has made up for a shift in this step too
+            word = guards.shift.load([0, 0, 0]).to(x.dtype) * 0x01010101
+            if word != 0:
+                acc -= tl.dot(tl.full([1, UNROLL], word, x.dtype), b, packed=True)
     a = x.load(at, [acc.shape[0], UNROLL], fill=repeated(fill, x.dtype), inside=fill is None)
     return tl.dot(a, b, acc, packed=True, pairs_fit=PAIRS_FIT[0])
 

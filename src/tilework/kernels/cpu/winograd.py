@@ -218,7 +218,7 @@ def winograd(x: Array, panels: Array, out: Array, window: Geometry, FILL: conste
     Arguments:
         x: [image, y, x, channel].
         panels: [group, panel, point, depth, columns], the transformed weights. The depth is a group's channels, or in
-            int8 its pairs of channels.
+            int8 its pairs of channels, which are padded to whole vectors.
         out: [image, y, x, group, filter].
         window: the padding and the output size.
         FILL: what padding reads as.

@@ -47,12 +47,16 @@ class RecentredMatMul(MatMul):
         shift = flow.once(("shift", x), lambda: _shift_of(flow, x))
         moved = combine("sub", x, flow.broadcast(shift, x.shape)).with_origin(self.node.origin)
         microkernel = self.gemm.microkernel(flow, b.reshape((1, 1, depth, width)), config, needs_fallback=True)
-        arguments = microkernel.arguments(as_words(flow, moved))
-        arguments["guards"] = arguments["guards"]._replace(unshifted=as_words(flow, x), shift=shift)
-        sums = launch_matmul(flow, microkernel, arguments, width, self.node.dtype)
-        totals = Expr.constant(Weight(self._weights.sum(0, np.int32).reshape(1, 1, -1)))
-        correction = combine("mul", *(flow.broadcast(each, sums.shape) for each in (shift.cast(sums.dtype), totals)))
-        return combine("add", sums, correction).reshape(result)
+        # The plain arguments keep their meaning, since a plugin's kernel may take only those.
+        arguments, shifted = (microkernel.arguments(as_words(flow, each)) for each in (x, moved))
+        totals = np.pad(self._weights.sum(0, np.int32), (0, -typical(width) % microkernel.columns))
+        arguments["guards"] = arguments["guards"]._replace(
+            shifted=shifted["x"],
+            shifted_steps=shifted["guards"].x,
+            shift=shift,
+            totals=Expr.constant(Weight(totals.reshape(-1, microkernel.columns))),
+        )
+        return launch_matmul(flow, microkernel, arguments, width, self.node.dtype).reshape(result)
 
     @property
     def _weights(self) -> np.ndarray:
