@@ -20,6 +20,7 @@ from tilework.kernels.cpu.int8 import choose_shift
 
 _OWN_COST = 1.1  # of a step, for the outliers
 _SHIFTING_COST = 8  # of an element of the data, where a multiplication costs 1
+_LEAST_ROWS = 32  # fewer are held up by reading the weights, and do not repay two more launches
 _LEAST_DEPTH = 64  # with less, a few rows say little about the others
 
 
@@ -35,9 +36,10 @@ class RecentredMatMul(MatMul):
         return saturates and is_one_matrix and typical(x.shape[-1]) >= _LEAST_DEPTH
 
     def candidates(self) -> list[Candidate]:
-        weights = self._weights
+        weights, (_, _, rows) = self._weights, matmul_sizes(*self.operands)
         own = _OWN_COST * step_cost(weights, 127) + _SHIFTING_COST / weights.shape[1]
-        plain = step_cost(weights, 255) if has_large_zero_point(self.node.a) else 1
+        gains = has_large_zero_point(self.node.a) and typical(rows, _LEAST_ROWS) >= _LEAST_ROWS
+        plain = step_cost(weights, 255) if gains else 1
         return [each._replace(cost=each.cost * own / plain) for each in super().candidates()]
 
     def call(self, flow: Dataflow, config: Configuration) -> Expr:
