@@ -73,3 +73,16 @@ def test_a_quantized_lstm_ignores_what_lies_past_a_rows_length():
     np.testing.assert_allclose(clean, evaluate(import_model(model), feeds)["y"], atol=5e-3)
     feeds["x"][2:, 1] = np.nan
     np.testing.assert_array_equal(compiled.run(feeds)["y"], clean)
+
+
+def test_a_quantized_lstm_is_exact_with_extreme_weights_for_one_row_and_for_several():
+    """Without VNNI the two take different products, and neither may saturate."""
+    width, x = 70, sample((5, 1, 6))
+    r = np.where(sample((1, 1, 4 * width)) > 0, 127, -128).repeat(width, axis=1).astype(np.int8)
+    constants = {"w": sample((1, 6, 4 * width), np.int8), "r": r, "s": np.float32([0.002]), "z": np.int8([0])}
+    body = f'y = com.microsoft.DynamicQuantizeLSTM<hidden_size = {width}>(x, w, r, "", "", "", "", "", s, z, s, z)'
+    model = make(body, {"x": x}, constants, 14, {"x": OPEN["x"]})
+    compiled = tw.compile(model)
+    alone = compiled.run({"x": x})["y"]
+    np.testing.assert_array_equal(compiled.run({"x": x.repeat(3, axis=1)})["y"][:, :, 2:], alone)
+    assert np.median(abs(alone - evaluate(import_model(model), {"x": x})["y"])) < 2e-6

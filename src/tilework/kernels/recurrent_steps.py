@@ -11,6 +11,8 @@ from tilework.kernels.recurrent import apply_by_name
 from tilework.language import Array, Tile, constexpr
 from tilework.language.jit import jit
 
+_NIBBLE_WORDS = 4  # so many pairs of a nibble times a byte add up within int16, and their weights fit in registers
+
 
 @dataclass(frozen=True)
 class StepTiling:
@@ -21,6 +23,7 @@ class StepTiling:
     panels: int  # in a program
     is_ordered: bool  # whether a program takes one step of an ordered launch; if not, it takes all steps
     signed: bool = False  # whether a quantized state is int8, and not uint8
+    by_nibbles: bool = False  # whether a single row of such a state goes to `multiply_nibbles`
 
 
 class WeightScales(NamedTuple):
@@ -67,6 +70,23 @@ def multiply_panel(state: Array, rows: Tile, panel: Array, sums: Array, COLUMNS:
 
 
 @jit
+def multiply_nibbles(nibbles: Array, panel: Array, sums: Array, COLUMNS: constexpr) -> None:
+    """`multiply_panel` for one row of bytes, given as a row of their low four bits and a row of their high ones.
+
+    Products of nibbles cannot saturate. Without VNNI, twice as many of them are quicker than widening the weights.
+    """
+    for column in range(0, panel.shape[1], COLUMNS):
+        low, high = tl.zeros([1, COLUMNS], sums.dtype), tl.zeros([1, COLUMNS], sums.dtype)
+        for k in range(0, panel.shape[0], _NIBBLE_WORDS):
+            b = panel.load([k, column], [_NIBBLE_WORDS, COLUMNS], inside=True)
+            low, high = [
+                tl.dot(nibbles.load([row, k], [1, b.shape[0]], inside=True), b, acc, packed=True, pairs_fit=b.shape[0])
+                for row, acc in enumerate([low, high])
+            ]
+        sums.store([0, column], low + 16 * high)
+
+
+@jit
 def step_units(
     x: Array, weights: Array, scaling: WeightScales | None, active: Array, extra: Array | None, old: Array, out: Array,
     CELL: constexpr, T: constexpr, ROWS: constexpr,
@@ -78,12 +98,19 @@ def step_units(
     if scaling is not None:
         state, rows = tl.scratch([ROWS, weights.shape[1]], tl.int32 if T.signed else tl.uint32), rows - row
         scale, zero, total = quantize_state(old[0], row, state, T)
+    nibbles = tl.scratch([2, weights.shape[1]], state.dtype) if T.by_nibbles and ROWS == 1 else None
+    if nibbles is not None:
+        for k in range(0, state.shape[1], T.units):
+            for half in tl.static_range(2):
+                nibbles.store([half, k], state.load([0, k], [1, T.units]) >> 4 * half & 0x0F0F0F0F)
     sums = tl.scratch([ROWS, weights.shape[2]], weights.dtype)
     is_active = active.load([row, 0], [ROWS, 1])
     for panel in range(first, tl.minimum(first + T.panels, weights.shape[0])):
         unit = panel * T.units
-        # A single row takes all gates at once, so that there are sums enough for the multipliers.
-        multiply_panel(state, rows, weights[panel], sums, weights.shape[2] if ROWS == 1 else T.units)
+        if nibbles is not None:
+            multiply_nibbles(nibbles, weights[panel], sums, T.units)
+        else:  # a single row takes all gates at once, so that there are sums enough for the multipliers
+            multiply_panel(state, rows, weights[panel], sums, weights.shape[2] if ROWS == 1 else T.units)
         from_state = [sums.load([0, gate * T.units], tile) for gate in gates]
         if scaling is not None:
             by_gate = [[each.load([gate, unit], [1, T.units]) for each in scaling] for gate in gates]

@@ -7,6 +7,7 @@ import numpy as np
 from tilework.compiler.dataflow import Dataflow, uninitialized
 from tilework.compiler.expressions import Expr
 from tilework.compiler.packing import WORD, Weight
+from tilework.compiler.selection.cpu.saturation import may_saturate
 from tilework.compiler.selection.movement import zero_padded
 from tilework.compiler.selection.operands import as_words, constant_value, laid_out
 from tilework.compiler.selection.spec import Candidate, KernelSpec
@@ -102,7 +103,8 @@ class ByUnits(_RecurrentSpec):
         (time, batch), is_cpu = x.shape[:2], isinstance(target, CpuTarget)
         is_quantized = isinstance(node, scans.QuantizedRecurrence)
         units = target.parallel_width * (2 if is_cpu and x.dtype == dtypes.float32 else 1)
-        panels = _panels(flow, weights, units)
+        by_nibbles = is_quantized and may_saturate(target, target.activation_type, dtypes.int8)
+        panels = _panels(flow, weights, units, by_gate=by_nibbles)
         count, depth, columns = map(typical, panels.shape)
         span = count if not is_cpu else -(-_PROGRAM_BYTES // (depth * columns * WORD)) if is_quantized else 1
         rows = min(batch, _ROWS) if isinstance(batch, int) else _ROWS
@@ -113,7 +115,8 @@ class ByUnits(_RecurrentSpec):
 
         flow.store(initial.reshape((1, *initial.shape)).with_origin(node.origin), steps(0, 1))
         scaling = _weight_scales(flow, self.operands[-3:]) if is_quantized else None
-        tiling = StepTiling(rows, units, span, is_cpu, is_quantized and target.activation_type == dtypes.int8)
+        is_signed = is_quantized and target.activation_type == dtypes.int8
+        tiling = StepTiling(rows, units, span, is_cpu, is_signed, by_nibbles)
         arguments = self.arguments(flow, weights=panels, scaling=scaling) | {"old": states, "T": tiling}
         grid = ceil_div(batch, rows), -(-count // span), time if is_cpu else 1
         cycles = x.size * depth // target.parallel_width
@@ -126,13 +129,18 @@ def _weight_scales(flow: Dataflow, operands: Sequence[Expr]) -> WeightScales:
     return WeightScales(*(flow.readable(each, each.shape) for each in operands))
 
 
-def _panels(flow: Dataflow, weights: Expr, units: int) -> Expr:
-    """Lay [gate, width, width] out as `recurrent_steps` reads it, with the gates of each few units side by side."""
+def _panels(flow: Dataflow, weights: Expr, units: int, by_gate: bool) -> Expr:
+    """Lay [gate, width, width] out as `recurrent_steps` reads it, with the gates of each few units side by side.
+
+    If `by_gate`, a panel's memory holds one gate after another, for a kernel that reads them so.
+    """
     gates, width, _ = map(typical, weights.shape)
     group = WORD if weights.dtype == dtypes.int8 else 1
     count, depth = -(-width // units), width if group == 1 else -(-width // (group * units)) * units
     if (values := constant_value(weights)) is not None:
         weights = Expr.constant(Weight(np.pad(values, [(0, 0), (0, group * depth - width), (0, -width % units)])))
     whole = zero_padded(flow, weights, (gates, group * depth, count * units))
-    panels = laid_out(flow, flow.transpose(whole.reshape((gates, group, depth, count, units)), (3, 2, 0, 4, 1)))
-    return (panels if group == 1 else as_words(flow, panels)).reshape((count, depth, gates * units))
+    order = (3, 0, 2, 4, 1) if by_gate else (3, 2, 0, 4, 1)
+    panels = laid_out(flow, flow.transpose(whole.reshape((gates, group, depth, count, units)), order))
+    panels = panels if group == 1 else as_words(flow, panels)
+    return (flow.transpose(panels, (0, 2, 1, 3, 4)) if by_gate else panels).reshape((count, depth, gates * units))

@@ -10,7 +10,7 @@ import numpy as np
 
 from tilework.compiler.packing import WORD
 from tilework.core.dtypes import DType
-from tilework.core.target import CpuTarget
+from tilework.core.target import Target
 from tilework.graph import nodes
 
 # For sums of weights of one sign up to each size, the bits that data must lack for their products to fit in int16.
@@ -21,7 +21,7 @@ _SAMPLED_ROWS, _SAMPLED_COLUMNS = 256, 128
 _LEAST_ZERO_POINT = 32  # data with a smaller one, as after a ReLU, is mostly small enough for the fast instruction
 
 
-def may_saturate(target: CpuTarget, activations: DType, weights: DType) -> bool:
+def may_saturate(target: Target, activations: DType, weights: DType) -> bool:
     """Whether the fastest instruction for these types adds pairs of products in int16."""
     instruction = target.dot_instruction(activations, weights, kind="vector")
     return instruction is not None and instruction.saturates
