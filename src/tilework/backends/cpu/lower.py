@@ -13,7 +13,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from tilework.backends.cpu import memory
-from tilework.backends.cpu.arithmetic import binary, both, cast, select
+from tilework.backends.cpu.arithmetic import add_indices, binary, both, cast, select
 from tilework.backends.cpu.atomics import lower_atomic
 from tilework.backends.cpu.chunks import TRUE, Chunk, Index, Position, Register, constant, llvm_type
 from tilework.backends.cpu.dot import lower_dot
@@ -230,10 +230,19 @@ class _Lowering:
         bounds = [bound for access in accesses for bound in access.checks]
         interior, covered = self._all_hold(bounds)
 
+        def band(first: Index, rows: int) -> None:
+            moved = [x.moved(0, add_indices(emit, first, x.at[0])) for x in tiles.positions((rows, store.shape[1]))]
+            for position in tiles.interleaved(store.value, moved):
+                write(position)
+
         def unrolled() -> None:
             emit.known.update(dict.fromkeys(covered))
-            for position in tiles.interleaved(store.value, positions):
-                write(position)
+            if rows := tiles.band_rows(store.value, store.shape):
+                tiles.spill(store.operands)
+                tiles.pieces(store.shape[0], rows, band)
+            else:
+                for position in tiles.interleaved(store.value, positions):
+                    write(position)
 
         emit.branch(interior, unrolled, rolled, likely=True)
 

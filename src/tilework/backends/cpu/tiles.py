@@ -24,6 +24,7 @@ from tilework.tile.schedule import is_table_lookup, schedule
 
 MAX_UNROLLED_CHUNKS = 32
 _LONG_CHAIN, _CHAINS_AT_ONCE = 5, 6
+_POLYNOMIAL_STEPS = 5  # the multiply-adds of the shortest one, for exp2
 _HELD = ir.Op()  # in a list of work, this stands for reading a tile that is held
 Producer = Callable[[Position], Chunk]
 
@@ -327,18 +328,7 @@ class Tiles:
         A processor's out-of-order window is short. Given one long dependency chain after another, it would wait out
         their latencies.
         """
-        chain: dict[ir.Value, None] = {}
-
-        def follow(x: ir.Value) -> None:
-            if x not in chain and x.shape == value.shape and isinstance(x, ir.Elementwise | ir.Cast):
-                for operand in x.operands:
-                    if operand not in self.held:
-                        follow(operand)
-                chain[x] = None
-
-        if value not in self.held:
-            follow(value)
-        pending = list(positions)
+        chain, pending = self._chain(value), list(positions)
         groups = math.ceil(len(pending) / _CHAINS_AT_ONCE) if len(chain) >= _LONG_CHAIN else len(pending)
         size = math.ceil(len(pending) / groups)
         # LLVM would undo the order to save registers. That is right only where the tile leaves few of them.
@@ -350,3 +340,30 @@ class Tiles:
                 if is_enforced and x in self._multiply_adds:
                     self.emit.scheduling_barrier([each for each in chunks if isinstance(each, Register)])
             yield from group
+
+    def band_rows(self, value: ir.Value, shape: tuple[int, ...]) -> int | None:
+        """How many rows of a small tile each iteration of a loop should compute, or None to unroll all of them.
+
+        A tile that fills the registers leaves none in which to interleave the steps of a polynomial. Parked in scratch,
+        and read back a band at a time, it does.
+        """
+        steps = sum(x in self._multiply_adds for x in self._chain(value))
+        most = self.emit.target.registers // 2
+        if len(shape) != 2 or steps < _POLYNOMIAL_STEPS or self.chunk_count(shape) <= most:
+            return None
+        fitting = range(most // self.chunk_count(shape[1:]), 0, -1)
+        return next((rows for rows in fitting if shape[0] % rows == 0), None)
+
+    def _chain(self, value: ir.Value) -> list[ir.Value]:
+        """The arithmetic of the value's own shape that computing it takes, operands first."""
+        chain: dict[ir.Value, None] = {}
+
+        def follow(x: ir.Value) -> None:
+            is_arithmetic = isinstance(x, ir.Elementwise | ir.Cast) and x not in self.held
+            if is_arithmetic and x not in chain and x.shape == value.shape:
+                for operand in x.operands:
+                    follow(operand)
+                chain[x] = None
+
+        follow(value)
+        return list(chain)
