@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import tilework.language as tl
 from tilework.kernels.recurrent import apply_by_name
-from tilework.language import Array, Tile, constexpr
+from tilework.language import Array, Index, Tile, constexpr
 from tilework.language.jit import jit
 
 _NIBBLE_WORDS = 4  # so many pairs of a nibble times a byte add up within int16, and their weights fit in registers
@@ -20,6 +20,7 @@ class StepTiling:
 
     rows: int  # of the batch, in a program
     units: int  # in a panel, which has a column for each of them in each gate
+    columns: int  # of a panel, in a register tile of several rows
     panels: int  # in a program
     is_ordered: bool  # whether a program takes one step of an ordered launch; if not, it takes all steps
     signed: bool = False  # whether a quantized state is int8, and not uint8
@@ -60,13 +61,22 @@ def quantize_state(state: Array, row: Tile, words: Array, T: constexpr) -> list[
 
 @jit
 def multiply_panel(state: Array, rows: Tile, panel: Array, sums: Array, COLUMNS: constexpr) -> None:
-    """Multiply these rows of `state` by a panel of weights into `sums`, by register tiles of `COLUMNS`."""
-    for column in range(0, panel.shape[1], COLUMNS):
-        acc = tl.zeros([sums.shape[0], COLUMNS], sums.dtype)
-        for k in range(panel.shape[0]):
-            a = state.load([rows, k], [sums.shape[0], 1], inside=True)
-            acc = tl.dot(a, panel.load([k, column], [1, COLUMNS], inside=True), acc, packed=sums.dtype == tl.int32)
-        sums.store([0, column], acc)
+    """Multiply these rows of `state` by a panel of weights into `sums`, by register tiles of at most `COLUMNS`."""
+    rest: tl.constexpr = panel.shape[1] % COLUMNS
+    for column in range(0, panel.shape[1] - rest, COLUMNS):
+        multiply_columns(state, rows, panel, sums, column, COLUMNS)
+    if rest:
+        multiply_columns(state, rows, panel, sums, panel.shape[1] - rest, rest)
+
+
+@jit
+def multiply_columns(state: Array, rows: Tile, panel: Array, sums: Array, column: Index, COLUMNS: constexpr) -> None:
+    """The microkernel: one register tile of `multiply_panel`, from `column` on."""
+    acc = tl.zeros([sums.shape[0], COLUMNS], sums.dtype)
+    for k in range(panel.shape[0]):
+        a = state.load([rows, k], [sums.shape[0], 1], inside=True)
+        acc = tl.dot(a, panel.load([k, column], [1, COLUMNS], inside=True), acc, packed=sums.dtype == tl.int32)
+    sums.store([0, column], acc)
 
 
 @jit
@@ -107,10 +117,13 @@ def step_units(
     is_active = active.load([row, 0], [ROWS, 1])
     for panel in range(first, tl.minimum(first + T.panels, weights.shape[0])):
         unit = panel * T.units
+        for gate in gates:
+            for each in tl.static_range(ROWS):
+                x.prefetch([gate, row + each, unit])
         if nibbles is not None:
             multiply_nibbles(nibbles, weights[panel], sums, T.units)
         else:  # a single row takes all gates at once, so that there are sums enough for the multipliers
-            multiply_panel(state, rows, weights[panel], sums, weights.shape[2] if ROWS == 1 else T.units)
+            multiply_panel(state, rows, weights[panel], sums, weights.shape[2] if ROWS == 1 else T.columns)
         from_state = [sums.load([0, gate * T.units], tile) for gate in gates]
         if scaling is not None:
             by_gate = [[each.load([gate, unit], [1, T.units]) for each in scaling] for gate in gates]
