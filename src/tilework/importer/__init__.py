@@ -15,6 +15,7 @@ Those steps share three helpers:
 
 Only some models need the rest:
 
+- `large_tensors.py` reads large weights from the model's file straight into arrays.
 - `formats.py` reads ONNX's text forms, and says what a file is that holds no model.
 - `external_data.py` reads weights from files beside the model.
 - `local_functions.py` inlines the model's own functions.

@@ -18,6 +18,7 @@ from tilework.importer import limits, local_functions
 from tilework.importer.element_types import element_type
 from tilework.importer.external_data import ExternalData
 from tilework.importer.formats import from_other_form
+from tilework.importer.large_tensors import LargeTensors
 from tilework.importer.node_names import domain_of
 from tilework.system.shortage import raise_if_out_of_memory, require_memory
 
@@ -54,16 +55,20 @@ def read_model(source: Path | bytes) -> ModelProto:
 class ModelFile:
     """A parsed and checked ONNX model, with its local functions inlined and the custom operators that apply to it.
 
-    External data is read on demand. Opening a `ModelProto` does not change it.
+    External data is read on demand. Opening a `ModelProto` does not change it. Unless `model` is to be
+    `complete`, as for saving, only `array` may have the data of a file's large initializers.
     """
 
-    def __init__(self, source: OnnxSource, *, operators: Operators = NO_CUSTOM_OPERATORS) -> None:
+    def __init__(
+        self, source: OnnxSource, *, operators: Operators = NO_CUSTOM_OPERATORS, complete: bool = True
+    ) -> None:
         _load_schemas()
+        self._large = LargeTensors()
         self.custom_operators = dict(operators)
         self.uses_custom_operators = False  # so far
         self.path = Path(source) if isinstance(source, str | os.PathLike) else None
         self.label, self.external = str(self.path or "the model"), ExternalData(self.path)
-        self.model = self._parse(source)
+        self.model = (None if complete else self._parse_without_copies()) or self._parse(source)
         try:
             limits.check_model(self.model)
         except ModelError as error:
@@ -82,6 +87,22 @@ class ModelFile:
         except Exception as error:  # the C++ inliner raises many types
             raise_if_out_of_memory(error)
             raise ModelError(f"the functions of {self.label} are invalid: {error}") from None
+
+    def _parse_without_copies(self) -> ModelProto | None:
+        """Parse a binary model's file. For anything else it returns None, and `_parse` says what is wrong."""
+        if not self.path or not os.path.isfile(self.path):  # a pipe gives its bytes only once
+            return None
+        large = LargeTensors()
+        try:
+            with self.path.open("rb") as file:
+                model = large.parse(file)
+        except Exception as error:  # protobuf's own error type differs between its implementations
+            raise_if_out_of_memory(error)
+            return None
+        if not model.graph.output:
+            return None
+        self._large = large
+        return model
 
     def _parse(self, source: object) -> ModelProto:
         if self.path:
@@ -111,7 +132,8 @@ class ModelFile:
             if min(tensor.dims, default=0) < 0:
                 raise ValueError("a size is negative")
             if tensor.data_location == TensorProto.EXTERNAL:
-                return self.external.array(tensor, dtype)
+                large = self._large.find(tensor)
+                return self.external.array(tensor, dtype) if large is None else large
             return onnx.numpy_helper.to_array(tensor)
         except (OSError, OverflowError, TypeError, ValueError) as error:
             raise_if_out_of_memory(error)

@@ -76,7 +76,7 @@ def open_model(
     states: States = (),
 ) -> tuple[Scope, list[Declaration]]:
     """Read a model's main graph and its inputs, without importing any node. The arguments are `import_model`'s."""
-    file = ModelFile(source, operators=operators)
+    file = ModelFile(source, operators=operators, complete=False)
     file.feed(fed)
     mark_shared_caches(file.model.graph, states)
     scope = Scope(file, file.model.graph, [outputs] if isinstance(outputs, str) else outputs)

@@ -1,0 +1,98 @@
+"""Parses a model file while reading the data of its large initializers straight into arrays.
+
+Protobuf alone would copy each weight three times: into the file's bytes, into the message, and out of it.
+"""
+
+import io
+import math
+from collections.abc import Iterator
+from typing import BinaryIO
+
+import numpy as np
+from onnx import GraphProto, ModelProto, TensorProto
+
+from tilework.importer.element_types import bit_width, element_type
+
+_LARGE = 1 << 16  # bytes
+_KEY = "tilework.large_tensor"  # of an `external_data` entry, whose value is the array's number
+_VARINT, _LENGTH_DELIMITED, _FIXED_BYTES = 0, 2, {1: 8, 5: 4}  # protobuf's wire types
+
+
+class LargeTensors:
+    """The arrays of a model's large initializers, which the model itself marks as external data."""
+
+    def __init__(self) -> None:
+        self._arrays: dict[str, np.ndarray] = {}
+
+    def find(self, tensor: TensorProto) -> np.ndarray | None:
+        """A tensor's array, or None if its data is elsewhere."""
+        return next((self._arrays.get(each.value) for each in tensor.external_data if each.key == _KEY), None)
+
+    def parse(self, file: BinaryIO) -> ModelProto:
+        """Parse a binary model. It may raise any exception for a file that is not one."""
+        model, end = ModelProto(), file.seek(0, io.SEEK_END)
+        file.seek(0)
+        for graph_end in _merge_all_but(ModelProto.GRAPH_FIELD_NUMBER, model, file, end):
+            for tensor_end in _merge_all_but(GraphProto.INITIALIZER_FIELD_NUMBER, model.graph, file, graph_end):
+                self._read_tensor(model.graph.initializer.add(), file, tensor_end)
+        return model
+
+    def _read_tensor(self, tensor: TensorProto, file: BinaryIO, end: int) -> None:
+        if end - file.tell() < _LARGE:
+            tensor.MergeFromString(file.read(end - file.tell()))
+            return
+        data = None
+        for data_end in _merge_all_but(TensorProto.RAW_DATA_FIELD_NUMBER, tensor, file, end):
+            data = np.fromfile(file, np.uint8, data_end - file.tell())
+        if data is None:
+            return
+        dtype = element_type(tensor.data_type)
+        is_plain = not dtype.hasobject and bit_width(dtype) >= 8 and tensor.data_location == TensorProto.DEFAULT
+        if not is_plain or tensor.HasField("segment") or len(data) != math.prod(tensor.dims) * dtype.itemsize:
+            tensor.raw_data = data.tobytes()
+            return
+        data.flags.writeable = False
+        self._arrays[number := str(len(self._arrays))] = data.view(dtype).reshape(tuple(tensor.dims))
+        tensor.ClearField("external_data")
+        tensor.data_location = TensorProto.EXTERNAL
+        tensor.external_data.add(key=_KEY, value=number)
+
+
+def _merge_all_but(
+    number: int, message: ModelProto | GraphProto | TensorProto, file: BinaryIO, end: int
+) -> Iterator[int]:
+    """Merge the fields from here to `end` into a message, except those of one number, which the caller reads.
+
+    For each of those it yields the offset of its end, with the file at the start of its contents.
+    """
+
+    def merge_up_to(stop: int) -> None:
+        if stop > unmerged:
+            file.seek(unmerged)
+            message.MergeFromString(file.read(stop - unmerged))
+
+    unmerged = start = file.tell()
+    while start < end:
+        field, kind = divmod(_varint(file), 8)
+        if kind == _VARINT:
+            _varint(file)
+        length = 0 if kind == _VARINT else _varint(file) if kind == _LENGTH_DELIMITED else _FIXED_BYTES[kind]
+        if (stop := (contents := file.tell()) + length) > end or not field:
+            raise ValueError("a field is malformed")
+        if field == number and kind == _LENGTH_DELIMITED:
+            merge_up_to(start)
+            file.seek(contents)
+            yield stop
+            unmerged = stop
+        start = file.seek(stop)
+    merge_up_to(end)
+
+
+def _varint(file: BinaryIO) -> int:
+    value = 0
+    for shift in range(0, 70, 7):
+        (byte,) = file.read(1)
+        value |= (byte & 0x7F) << shift
+        if byte < 0x80:
+            return value
+    raise ValueError("a number is too long")
