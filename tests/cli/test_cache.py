@@ -76,5 +76,5 @@ def test_warming_reaches_the_plans_inside_a_loop(succeeds, move, monkeypatch):
 
 def test_a_warming_that_fails_says_so(fails, monkeypatch):
     assert "avx512-vnni" in fails("cache", "warm", "relu.onnx", "--cpu", "pentium")
-    monkeypatch.setattr(cache, "store", lambda *_: None)
+    monkeypatch.setattr(cache.Draft, "publish", lambda *_: None)
     assert "not every plan was kept" in fails("cache", "warm", "relu.onnx")

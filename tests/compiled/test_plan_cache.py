@@ -13,6 +13,7 @@ from numpy.testing import assert_array_equal
 
 from fault_cases import build, floats
 from runtime_checks import in_forked_child
+from small_models import compiled, sample
 from tilework import ModelError
 from tilework.api.compile import compile_model
 from tilework.executor import model_source as identity
@@ -227,3 +228,15 @@ def test_an_entry_over_the_limit_is_kept_until_it_has_long_been_unused(path, mon
         cache.trim()
     assert len(cache.entries()) == 3
     assert cache.load(large) is None
+
+
+def test_a_compile_that_fails_after_packing_leaves_no_entry(monkeypatch, tmp_path):
+    def fail(*_):
+        assert [path.suffix for path in cache.entries() if ".plan" in path.name] == [".partial"]
+        raise KeyboardInterrupt
+
+    monkeypatch.setenv("TILEWORK_CACHE", str(tmp_path / "own"))
+    monkeypatch.setattr("tilework.compiler.pipeline.build_block", fail)
+    with pytest.raises(KeyboardInterrupt):
+        compiled("y = Add(x, w)", {"x": (np.float32, [3])}, w=sample([3]))
+    assert not [path for path in cache.entries() if ".plan" in path.name]

@@ -1,5 +1,6 @@
 """Gets each block of a model from the cache, or else from the compiler, which is imported only then."""
 
+import contextlib
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -88,14 +89,16 @@ class BlockProvider:
         if options.dump and not (self.is_first and part is None):
             name = f"block-{part}"[:14] if part else f"plan-{self.key(None)[:8]}"
             options = replace(options, dump=options.dump / name)
+        provenance = plan_cache.Provenance(self.source, graph.files, self.made_at)
+        is_stored = self.is_cacheable(graph.uses_custom_operators) and not self.observer
         for level in (*self.warm, None):
             backend = CpuBackend(level_target(level)) if level else self.backend
             own = portable(options) if level else options
-            compilation = driver.compile_plan(graph, backend, own, progress, is_whole_model)
-            untuned = untuned_choices(compilation, own.tunings)
-            if self.is_cacheable(graph.uses_custom_operators) and not self.observer and not untuned:
-                provenance = plan_cache.Provenance(self.source, graph.files, self.made_at)
-                plan_cache.store_block(self.key(part, level), compilation.compiled, provenance)
+            with contextlib.closing(plan_cache.BlockWriter(self.key(part, level), provenance)) as writer:
+                on_packed = writer.begin if is_stored else None
+                compilation = driver.compile_plan(graph, backend, own, progress, is_whole_model, on_packed)
+                if not (untuned := untuned_choices(compilation, own.tunings)):
+                    writer.finish(compilation.compiled)
         if self.observer:
             return self.observer(compilation, self.threads)
         if not untuned:

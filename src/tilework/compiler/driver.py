@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tilework.compiler.control_code import lower_function
-from tilework.compiler.pipeline import Compilation
+from tilework.compiler.pipeline import Compilation, OnPacked
 from tilework.compiler.plugins import bindings_of, misfit, operators_of
 from tilework.compiler.printer import StagePrinter
 from tilework.compiler.untuned import compile_what_fits, report_best_configs
@@ -152,14 +152,20 @@ def read_function_again(
 
 
 def compile_plan(
-    graph: Graph, backend: Backend, options: CompileOptions, progress: Progress, is_whole_model: bool
+    graph: Graph,
+    backend: Backend,
+    options: CompileOptions,
+    progress: Progress,
+    is_whole_model: bool,
+    on_packed: OnPacked | None = None,
 ) -> Compilation:
     """Compile one of a model's graphs, and refuse a plugin that does not fit it.
 
     The graph of the whole model must follow every binding. Any other, such as a branch or one for special sizes,
     must use the replaced kernels of the nodes that it computes. It may pass over a tuning, which is only about speed.
     """
-    compilation = compile_what_fits(replace(graph, precision=options.precision), backend, options, progress)
+    graph = replace(graph, precision=options.precision)
+    compilation = compile_what_fits(graph, backend, options, progress, on_packed)
     computed = {name for launch in compilation.launches for name in launch.origin}
     is_whole_model &= 0 not in options.shapes.values()  # an empty tensor needs no kernel
     for binding, reason in compilation.bound.misfits.items():

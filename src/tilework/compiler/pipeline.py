@@ -1,7 +1,10 @@
 """The compiler's stages, in order. docs/architecture.md follows a convolution and an attention through them."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
+
+import numpy as np
 
 from tilework.compiler.codegen import generate_code
 from tilework.compiler.fusion import fuse
@@ -19,6 +22,8 @@ from tilework.runtime.backend import Backend
 from tilework.runtime.block import CompiledBlock
 from tilework.system.progress import Progress, silent
 
+OnPacked = Callable[[np.ndarray], None]  # is given the packed weights, while other processes may still be compiling
+
 
 @dataclass(frozen=True)
 class Compilation:
@@ -35,7 +40,13 @@ class Compilation:
 
 
 def compile_graph(
-    graph: Graph, backend: Backend, options: CompileOptions, progress: Progress = silent, *, run_passes: bool = True
+    graph: Graph,
+    backend: Backend,
+    options: CompileOptions,
+    progress: Progress = silent,
+    *,
+    run_passes: bool = True,
+    on_packed: OnPacked | None = None,
 ) -> Compilation:
     """Compile a graph to a plan. With `options.dump`, each stage's result is written there as soon as it is made."""
     target, bindings, dump = backend.target, bindings_of(options, backend.target), StagePrinter(options.dump)
@@ -62,6 +73,8 @@ def compile_graph(
     def packing() -> Packing:  # put off, so that it may overlap the compiling of kernels
         packed = pack_weights((x.weight for touched in uses for x in touched if x.weight), backend.host_memory)
         dump.packing("6-packing", packed)
+        if on_packed:
+            on_packed(packed.memory)
         return packed
 
     memory = plan_memory(uses)

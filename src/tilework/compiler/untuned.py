@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from tilework.compiler.pipeline import Compilation, compile_graph
+from tilework.compiler.pipeline import Compilation, OnPacked, compile_graph
 from tilework.compiler.selection import Choice, layer_key
 from tilework.compiler.selection.custom import is_autotuned_method
 from tilework.core.errors import CompileError, DeviceError
@@ -14,10 +14,12 @@ from tilework.system.forks import lazy_imports
 from tilework.system.progress import Progress
 
 
-def compile_what_fits(graph: Graph, backend: Backend, options: CompileOptions, progress: Progress) -> Compilation:
+def compile_what_fits(
+    graph: Graph, backend: Backend, options: CompileOptions, progress: Progress, on_packed: OnPacked | None = None
+) -> Compilation:
     """Compile a graph, passing over the configurations of untuned kernels that the back end refuses."""
     try:
-        return compile_graph(graph, backend, options, progress)
+        return compile_graph(graph, backend, options, progress, on_packed=on_packed)
     except (CompileError, DeviceError):
         launches = [x for x in graph.nodes() if isinstance(x, Custom) and len(x.launch.traces) > 1]
         if not (launches := [x for x in launches if layer_key(x) not in options.tunings]):
@@ -26,7 +28,7 @@ def compile_what_fits(graph: Graph, backend: Backend, options: CompileOptions, p
         from tilework.compiler.tuning.first_run import first_that_compile
 
     tunings = {**options.tunings, **first_that_compile(launches, backend)}
-    return compile_graph(graph, backend, replace(options, tunings=tunings), progress)
+    return compile_graph(graph, backend, replace(options, tunings=tunings), progress, on_packed=on_packed)
 
 
 def untuned_choices(compilation: Compilation, records: Tunings) -> list[Choice]:

@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from tilework.executor.model_source import ModelSource
 from tilework.runtime import cache
 from tilework.runtime.backend import Backend
@@ -28,18 +30,47 @@ class Provenance:
     read_at: int  # in nanoseconds; none of the files was read before then
 
 
-def store_block(key: str, compiled: CompiledBlock, provenance: Provenance) -> None:
-    header = {"block": vars(compiled.block), "binaries": len(compiled.binaries), "weights": compiled.weights.size}
-    _store(key, header, [*compiled.binaries, compiled.weights.data], provenance)
+class BlockWriter:
+    """Stores a block in two steps, so that its weights can be written while its kernels are still being compiled.
+
+    A failure is ignored. Closing the writer before `finish` stores nothing.
+    """
+
+    def __init__(self, key: str, provenance: Provenance) -> None:
+        self._key, self._provenance = key, provenance
+        self._draft: cache.Draft | None = None
+
+    def begin(self, weights: np.ndarray) -> None:
+        """Write the packed weights, in the place of any earlier ones."""
+        self.close()
+        try:
+            self._draft = cache.Draft(_content_key(self._key, self._provenance))
+            self._draft.write([json.dumps({"weights": weights.size}).encode(), weights.data])
+        except OSError:
+            self.close()
+
+    def finish(self, compiled: CompiledBlock) -> None:
+        """Write the rest of the block whose weights `begin` was last given."""
+        with contextlib.suppress(OSError):
+            if self._draft and _publish_index(self._key, self._provenance):
+                header = {"block": vars(compiled.block), "binaries": len(compiled.binaries)}
+                self._draft.write([json.dumps(header).encode(), *compiled.binaries])
+                self._draft.publish()
+
+    def close(self) -> None:
+        if self._draft:
+            self._draft.close()
+        self._draft = None
 
 
 def load_block(key: str, source: ModelSource, backend: Backend) -> CompiledBlock | None:
     """Load a block with its code and weights. Returns None if the entry is missing or damaged."""
     try:
         with _opened(key, source) as (header, entry):
-            binaries = [bytes(entry.section()) for _ in range(header["binaries"])]
             weights = backend.host_memory(header["weights"])
             entry.section(into=weights.data)
+            header = json.loads(bytes(entry.section()))
+            binaries = [bytes(entry.section()) for _ in range(header["binaries"])]
     except (OSError, ValueError):
         return None
     launches = list(map(PlannedLaunch._make, header["block"].pop("launches")))
@@ -48,7 +79,10 @@ def load_block(key: str, source: ModelSource, backend: Backend) -> CompiledBlock
 
 def store_plan(key: str, plan: Plan, provenance: Provenance) -> None:
     """Store a plan's instructions. Each of its blocks is an entry of its own."""
-    _store(key, {"plan": vars(plan)}, [], provenance)
+    with contextlib.suppress(OSError):
+        content_key = _content_key(key, provenance)
+        if _publish_index(key, provenance):
+            cache.store(content_key, [json.dumps({"plan": vars(plan)}).encode()])
 
 
 def load_plan(key: str, source: ModelSource) -> Plan | None:
@@ -60,17 +94,24 @@ def load_plan(key: str, source: ModelSource) -> Plan | None:
         return None
 
 
-def _store(key: str, header: dict[str, Any], sections: Sequence[cache.Section], provenance: Provenance) -> None:
-    source, files = provenance.source, provenance.files
-    with contextlib.suppress(OSError):
-        if files and source.folder:
-            names = [str(path.relative_to(source.folder)) for path in files]
-            index, key = key, _with_files(key, source, source.folder, names)
-            if any(change_time(path) > provenance.read_at for path in files):
-                return
-            cache.store(index, [json.dumps({"files": names}).encode()])
-        if not source.has_changed():
-            cache.store(key, [json.dumps(header).encode(), *sections])
+def _file_names(provenance: Provenance) -> list[str]:
+    folder = provenance.source.folder
+    return [str(path.relative_to(folder)) for path in provenance.files] if folder else []
+
+
+def _content_key(key: str, provenance: Provenance) -> str:
+    """The name of the entry that holds the content. It is `key` itself unless the model has external data."""
+    source, names = provenance.source, _file_names(provenance)
+    return _with_files(key, source, source.folder, names) if names and source.folder else key
+
+
+def _publish_index(key: str, provenance: Provenance) -> bool:
+    """Store the entry that names a model's external data, if any. Returns False if the model's files have changed."""
+    if names := _file_names(provenance):
+        if any(change_time(path) > provenance.read_at for path in provenance.files):
+            return False
+        cache.store(key, [json.dumps({"files": names}).encode()])
+    return not provenance.source.has_changed()
 
 
 @contextlib.contextmanager

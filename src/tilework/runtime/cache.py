@@ -140,20 +140,39 @@ def load(name: str) -> bytes | None:
 
 def store(name: str, sections: Sequence[Section]) -> None:
     """Write an entry atomically. A failure is ignored."""
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError), contextlib.closing(Draft(name)) as draft:
+        draft.write(sections)
+        draft.publish()
+
+
+class Draft:
+    """An entry that is being written, which no reader sees until it is published. A failure raises `OSError`."""
+
+    def __init__(self, name: str) -> None:
         folder().mkdir(0o700, parents=True, exist_ok=True)
-        handle = host.create_private(unfinished := folder() / f"{name}.{os.urandom(8).hex()}.partial")
-        try:
-            with open(handle, "wb") as file:
-                for section in sections:
-                    file.write(_HEADER.pack(len(section), _checksum(name, section)))
-                    file.write(section)
-            os.replace(unfinished, folder() / name)
-        finally:
-            unfinished.unlink(missing_ok=True)
+        self._name, self._path = name, folder() / f"{name}.{os.urandom(8).hex()}.partial"
+        self._file = io.BufferedWriter(io.FileIO(host.create_private(self._path), "wb"))
+
+    def write(self, sections: Sequence[Section]) -> None:
+        for section in sections:
+            self._file.write(_HEADER.pack(len(section), _checksum(self._name, section)))
+            self._file.write(section)
+        self._file.flush()  # or a forked child would write the rest again
+
+    def publish(self) -> None:
+        size = self._file.tell()
+        self._file.close()
+        os.replace(self._path, self._path.with_name(self._name))
         # Listing the folder for every small entry would cost more than writing it, so about one in 64 does.
-        if name[:2] < "04" or sum(map(len, sections)) > 1 << 20:
+        if self._name[:2] < "04" or size > 1 << 20:
             trim()
+
+    def close(self) -> None:
+        """Discard the draft, unless it has been published."""
+        with contextlib.suppress(OSError):
+            self._file.close()
+        with contextlib.suppress(OSError):
+            self._path.unlink()
 
 
 def entries() -> dict[Path, os.stat_result]:
