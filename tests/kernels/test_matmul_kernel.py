@@ -1,9 +1,12 @@
+import os
+
 import numpy as np
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from small_models import assert_matches, bound, compiled, sample
+from tilework.backends.cpu.tiles import Tiles
 
 sizes = st.integers(0, 9) | st.integers(10, 150)
 
@@ -78,3 +81,17 @@ def test_an_unknown_number_of_rows_may_be_one(depth):
     model = compiled("p = MatMul(x, w)  y = Add(p, bias)", {"x": (np.float32, ["n", depth])}, w=w, bias=bias)
     for x in (sample([rows, depth]) for rows in (0, 1, 2, 7)):
         assert_matches(model.run({"x": x})["y"], x.astype(np.float64) @ w + bias)
+
+
+@pytest.mark.parametrize("rows", [97, "m"])
+def test_a_polynomial_epilogue_is_computed_in_bands_with_the_bits_of_a_separate_step(rows, monkeypatch, tmp_path):
+    bands, band_rows = [], Tiles.band_rows
+    monkeypatch.setattr(Tiles, "band_rows", lambda *given: bands.append(band_rows(*given)) or bands[-1])
+    monkeypatch.setenv("TILEWORK_CACHE", str(tmp_path))
+    feeds, shapes = {"x": sample([97, 64]), "r": sample([97, 200], seed=1)}, {"x": [rows, 64], "r": [rows, 200]}
+    inputs, w = {name: (np.float32, shape) for name, shape in shapes.items()}, sample([64, 200], seed=2) / 8
+    fused = compiled("p = MatMul(x, w)  s = Add(p, r)  y = Gelu(s)", inputs, w=w).run(feeds)["y"]
+    assert any(bands) == (os.environ.get("TILEWORK_DEVICE", "cpu") == "cpu")
+    sums = compiled("p = MatMul(x, w)  y = Add(p, r)", inputs, w=w).run(feeds)["y"]
+    assert_matches(sums, feeds["x"].astype(np.float64) @ w + feeds["r"])
+    np.testing.assert_array_equal(fused, compiled("y = Gelu(r)", {"r": inputs["r"]}).run({"r": sums})["y"])

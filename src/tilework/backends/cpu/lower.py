@@ -210,7 +210,7 @@ class _Lowering:
     def _store(self, store: ir.Store) -> None:
         """Emit a store.
 
-        A small tile gets two versions: unrolled and unchecked for the interior, and a loop for edges.
+        A small tile gets two versions: unchecked for the interior, unrolled whole or in bands, and a loop for edges.
         """
         emit, tiles = self.emit, self.tiles
 
