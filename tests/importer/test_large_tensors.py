@@ -6,6 +6,7 @@ import onnx
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
+import tilework as tw
 from small_models import model_of, sample
 from tilework.core.errors import ModelError
 from tilework.importer import import_model
@@ -54,3 +55,16 @@ def test_damage_is_reported_as_for_a_small_model(tmp_path):
     onnx.save(model, path)
     with pytest.raises(ModelError, match="cannot read the tensor 'w'"):
         import_model(path)
+
+
+def test_a_mark_in_the_file_does_not_select_another_tensors_data(tmp_path):
+    onnx.save(adding(), path := tmp_path / "model.onnx")
+    (marked,) = ModelFile(path, complete=False).model.graph.initializer
+    x, w, e = (sample(SHAPE, seed=seed) for seed in range(3))
+    model = model_of("t = Add(x, w) y = Mul(t, e)", {"x": (np.float32, SHAPE)}, w=w)
+    marked.name = "e"
+    marked.external_data.add(key="location", value="e.bin")
+    model.graph.initializer.append(marked)
+    e.tofile(tmp_path / "e.bin")
+    path.write_bytes(model.SerializeToString())
+    np.testing.assert_array_equal(tw.compile(path).run({"x": x})["y"], (x + w) * e)

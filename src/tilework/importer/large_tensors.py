@@ -5,6 +5,7 @@ Protobuf alone would copy each weight three times: into the file's bytes, into t
 
 import io
 import math
+import os
 from collections.abc import Iterator
 from typing import BinaryIO
 
@@ -14,7 +15,6 @@ from onnx import GraphProto, ModelProto, TensorProto
 from tilework.importer.element_types import bit_width, element_type
 
 _LARGE = 1 << 16  # bytes
-_KEY = "tilework.large_tensor"  # of an `external_data` entry, whose value is the array's number
 _VARINT, _LENGTH_DELIMITED, _FIXED_BYTES = 0, 2, {1: 8, 5: 4}  # protobuf's wire types
 
 
@@ -23,10 +23,12 @@ class LargeTensors:
 
     def __init__(self) -> None:
         self._arrays: dict[str, np.ndarray] = {}
+        # The key of an `external_data` entry whose value is an array's number. Being random, it is in no file.
+        self._key = f"tilework.large_tensor.{os.urandom(16).hex()}"
 
     def find(self, tensor: TensorProto) -> np.ndarray | None:
         """A tensor's array, or None if its data is elsewhere."""
-        return next((self._arrays.get(each.value) for each in tensor.external_data if each.key == _KEY), None)
+        return next((self._arrays.get(each.value) for each in tensor.external_data if each.key == self._key), None)
 
     def parse(self, file: BinaryIO) -> ModelProto:
         """Parse a binary model. It may raise any exception for a file that is not one."""
@@ -55,7 +57,7 @@ class LargeTensors:
         self._arrays[number := str(len(self._arrays))] = data.view(dtype).reshape(tuple(tensor.dims))
         tensor.ClearField("external_data")
         tensor.data_location = TensorProto.EXTERNAL
-        tensor.external_data.add(key=_KEY, value=number)
+        tensor.external_data.add(key=self._key, value=number)
 
 
 def _merge_all_but(
