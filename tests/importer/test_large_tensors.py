@@ -68,3 +68,18 @@ def test_a_mark_in_the_file_does_not_select_another_tensors_data(tmp_path):
     e.tofile(tmp_path / "e.bin")
     path.write_bytes(model.SerializeToString())
     np.testing.assert_array_equal(tw.compile(path).run({"x": x})["y"], (x + w) * e)
+
+
+@pytest.mark.parametrize("opset", [13, 23])
+def test_a_function_is_inlined_where_its_types_follow_from_a_large_tensor(tmp_path, opset):
+    """To convert a function to another opset, onnx infers the types of its arguments, and here reads `sizes`."""
+    x, z = sample([4]), sample([9000])
+    body = "parts = SplitToSequence(z, sizes) t = SequenceAt(parts, at) y = local.Sum(x, t)"
+    model = model_of(body, {"x": (np.float32, [4])}, z=z, sizes=np.int64([4, 8996] + [0] * 8200), at=np.int64(0))
+    model.opset_import.add(domain="local", version=1)
+    function = f'<domain: "local", opset_import: ["": {opset}]> Sum (a, b) => (c) {{ c = Add(a, b) }}'
+    model.functions.append(onnx.parser.parse_function(function))
+    onnx.save(model, path := tmp_path / "model.onnx")
+    sizes = ModelFile(path, complete=False).model.graph.initializer[1]
+    assert sizes.HasField("raw_data") == (opset != 23)
+    np.testing.assert_array_equal(tw.compile(path).run({"x": x})["y"], x + z[:4])

@@ -89,7 +89,7 @@ class ModelFile:
             raise ModelError(f"the functions of {self.label} are invalid: {error}") from None
 
     def _parse_without_copies(self) -> ModelProto | None:
-        """Parse a binary model's file. For anything else it returns None, and `_parse` says what is wrong."""
+        """Parse a binary model's file, or return None to have `_parse` read it whole or say what is wrong."""
         if not self.path or not os.path.isfile(self.path):  # a pipe gives its bytes only once
             return None
         large = LargeTensors()
@@ -99,7 +99,7 @@ class ModelFile:
         except Exception as error:  # protobuf's own error type differs between its implementations
             raise_if_out_of_memory(error)
             return None
-        if not model.graph.output:
+        if not model.graph.output or local_functions.needs_conversion(model):
             return None
         self._large = large
         return model

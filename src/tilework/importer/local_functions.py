@@ -27,6 +27,15 @@ def inlined(model: ModelProto, custom_operators: Container[tuple[str, str]]) -> 
     return onnx.inliner.inline_local_functions(model, convert_version=True)
 
 
+def needs_conversion(model: ModelProto) -> bool:
+    """Whether a function's opsets differ from the model's or another function's.
+
+    The inliner then runs onnx's shape inference, which reads initializers and fails on external ones.
+    """
+    opsets = {(domain_of(x.domain), x.version) for each in (model, *model.functions) for x in each.opset_import}
+    return bool(model.functions) and len(opsets) > len(dict(opsets))
+
+
 def _apply_defaults(model: ModelProto, replaced: Container[tuple[str, str]]) -> None:
     """Write the functions' default attributes into their bodies, since the inliner drops any that a call leaves out.
 
