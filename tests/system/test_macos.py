@@ -18,7 +18,7 @@ import toolchains
 from gpu_code import TINY_CASES, Case, language_model_graph
 from planned_steps import scheduled
 from runtime_checks import fails_with, python
-from small_models import sample
+from small_models import sample, trained_weights
 from system_headers import libsystem_exports
 from tilework.backends.cpu import targets
 from tilework.backends.cpu.backend import CpuBackend
@@ -26,6 +26,7 @@ from tilework.backends.cpu.driver import DRIVER_ENTRIES
 from tilework.backends.cpu.native import loading
 from tilework.backends.cpu.native.launch import guarded_launch
 from tilework.backends.cpu.pool import POOL_ENTRIES
+from tilework.backends.cpu.targets import level_target
 from tilework.compiler.codegen import generate_code
 from tilework.core.options import Precision
 from tilework.graph.passes import optimize
@@ -128,9 +129,13 @@ def test_every_library_kernel_compiles_for_apple_silicon(mac):
         Case("n = Neg(x)  y = Transpose(n)", {"x": sample([16, 16])}),
         Case("s = Sin(x)  c = Cos(x)  m = Mod<fmod = 1>(s, c)  y = Pow(m, x)", {"x": sample([9]).astype(np.float64)}),
     ]
-    for graph in [*(import_model(case.model) for case in cases), language_model_graph()]:
-        graph = optimize(replace(graph, precision=Precision.on(target)), activations=target.activation_type)
-        for launch in scheduled(graph, target).launches:
+    graphs = [(graph, target) for graph in [*(import_model(case.model) for case in cases), language_model_graph()]]
+    # Only x86 without VNNI chooses to recentre bytes.
+    body, weights = "q, s, z = DynamicQuantizeLinear(x)  y = MatMulInteger(q, w)", trained_weights([256, 256], 30)
+    graphs.append((import_model(Case(body, {"x": sample([64, 256])}, {"w": weights}).model), level_target("avx2")))
+    for graph, chooser in graphs:
+        graph = optimize(replace(graph, precision=Precision.on(chooser)), activations=chooser.activation_type)
+        for launch in scheduled(graph, chooser).launches:
             if (name := (inspect.unwrap(launch.kernel).__module__, launch.name)) not in compiled:
                 (binary,) = generate_code([launch], CpuBackend(target), None, silent).binaries
                 check_arm64_object(binary[binary.index(b"\xcf\xfa\xed\xfe") :], "kernel")
