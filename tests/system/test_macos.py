@@ -26,7 +26,6 @@ from tilework.backends.cpu.driver import DRIVER_ENTRIES
 from tilework.backends.cpu.native import loading
 from tilework.backends.cpu.native.launch import guarded_launch
 from tilework.backends.cpu.pool import POOL_ENTRIES
-from tilework.backends.cpu.targets import level_target
 from tilework.compiler.codegen import generate_code
 from tilework.core.options import Precision
 from tilework.graph.passes import optimize
@@ -132,7 +131,8 @@ def test_every_library_kernel_compiles_for_apple_silicon(mac):
     graphs = [(graph, target) for graph in [*(import_model(case.model) for case in cases), language_model_graph()]]
     # Only x86 without VNNI chooses to recentre bytes.
     body, weights = "q, s, z = DynamicQuantizeLinear(x)  y = MatMulInteger(q, w)", trained_weights([256, 256], 30)
-    graphs.append((import_model(Case(body, {"x": sample([64, 256])}, {"w": weights}).model), level_target("avx2")))
+    recentred = Case(body, {"x": sample([64, 256])}, {"w": weights})
+    graphs.append((import_model(recentred.model), targets.level_target("avx2")))
     for graph, chooser in graphs:
         graph = optimize(replace(graph, precision=Precision.on(chooser)), activations=chooser.activation_type)
         for launch in scheduled(graph, chooser).launches:

@@ -90,7 +90,7 @@ def declared_inputs(source: ModelSource, options: CompileOptions) -> tuple[Tenso
 def check_nodes_exist(source: ModelSource, options: CompileOptions, names: Sequence[str], hint: str = "") -> None:
     """Raise `InputError`, which ends with `hint`, for a name that none of the model's ONNX nodes has."""
     if names:
-        graph = ModelFile(source.content, operators=operators_of(options)).model.graph
+        graph = ModelFile(source.content, operators=operators_of(options), complete=False).model.graph
         try:
             check_node_names(graph, names)
         except InputError as error:

@@ -9,7 +9,7 @@ to its detail.
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from tilework.backends.cpu import memory
@@ -230,10 +230,13 @@ class _Lowering:
         bounds = [bound for access in accesses for bound in access.checks]
         interior, covered = self._all_hold(bounds)
 
-        def band(first: Index, rows: int) -> None:
-            moved = [x.moved(0, add_indices(emit, first, x.at[0])) for x in tiles.positions((rows, store.shape[1]))]
-            for position in tiles.interleaved(store.value, moved):
+        def write_interleaved(chunks: Iterable[Position]) -> None:
+            for position in tiles.interleaved(store.value, chunks):
                 write(position)
+
+        def band(first: Index, rows: int) -> None:
+            from_top = tiles.positions((rows, store.shape[1]))
+            write_interleaved(x.moved(0, add_indices(emit, first, x.at[0])) for x in from_top)
 
         def unrolled() -> None:
             emit.known.update(dict.fromkeys(covered))
@@ -241,8 +244,7 @@ class _Lowering:
                 tiles.spill(store.operands)
                 tiles.pieces(store.shape[0], rows, band)
             else:
-                for position in tiles.interleaved(store.value, positions):
-                    write(position)
+                write_interleaved(positions)
 
         emit.branch(interior, unrolled, rolled, likely=True)
 

@@ -102,7 +102,6 @@ class ByUnits(_RecurrentSpec):
         node, target, (x, weights, initial) = self.node, self.target, self.operands[:3]
         (time, batch), is_cpu = x.shape[:2], isinstance(target, CpuTarget)
         is_quantized = isinstance(node, scans.QuantizedRecurrence)
-        is_float32 = not is_quantized and x.dtype == dtypes.float32
         units = target.parallel_width * (2 if is_cpu and x.dtype == dtypes.float32 else 1)
         by_nibbles = is_quantized and may_saturate(target, target.activation_type, dtypes.int8)
         panels = _panels(flow, weights, units, by_gate=by_nibbles)
@@ -117,8 +116,10 @@ class ByUnits(_RecurrentSpec):
         flow.store(initial.reshape((1, *initial.shape)).with_origin(node.origin), steps(0, 1))
         scaling = _weight_scales(flow, self.operands[-3:]) if is_quantized else None
         is_signed = is_quantized and target.activation_type == dtypes.int8
-        width = _tile_columns(target, rows, columns) if isinstance(target, CpuTarget) and is_float32 else units
-        tiling = StepTiling(rows, units, width, span, is_cpu, is_signed, by_nibbles)
+        tile_columns = units
+        if isinstance(target, CpuTarget) and x.dtype == dtypes.float32 and not is_quantized:
+            tile_columns = _tile_columns(target, rows, columns)
+        tiling = StepTiling(rows, units, tile_columns, span, is_cpu, is_signed, by_nibbles)
         arguments = self.arguments(flow, weights=panels, scaling=scaling) | {"old": states, "T": tiling}
         grid = ceil_div(batch, rows), -(-count // span), time if is_cpu else 1
         cycles = x.size * depth // target.parallel_width
@@ -133,7 +134,8 @@ def _tile_columns(target: CpuTarget, rows: int, columns: int) -> int:
     Each vector across takes a register for each row and one for the weights, and one more holds the state's element.
     """
     vectors, most = columns // target.lanes, (target.registers - 1) // (rows + 1)
-    return -(-vectors // -(-vectors // most)) * target.lanes
+    tiles = -(-vectors // most)
+    return -(-vectors // tiles) * target.lanes
 
 
 def _weight_scales(flow: Dataflow, operands: Sequence[Expr]) -> WeightScales:
