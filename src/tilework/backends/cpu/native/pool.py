@@ -130,7 +130,8 @@ class PoolState(ctypes.Structure):
     invited: int  # how many workers take part in the step
     step: int
     least_claim: int  # programs
-    _step_padding: Annotated[FixedArray[int], 10]
+    is_backward: int  # if 1, a worker takes its own range from the back, and the others' from the front
+    _step_padding: Annotated[FixedArray[int], 9]
     unfinished: int  # programs
     caller_asleep: Int32
     _end_padding: Annotated[FixedArray[int], 14]
@@ -257,9 +258,10 @@ def _empty_range(pool: PoolState, me: int, owner: int) -> None:
         if first == end:
             break
         count = min(max((end - first + 3) >> 2, atomic_load(pool.least_claim, RELAXED)), end - first)
-        rest = unclaimed + count if me == owner else unclaimed - (count << 32)
+        from_front = (me == owner) != (atomic_load(pool.is_backward, RELAXED) == 1)
+        rest = unclaimed + count if from_front else unclaimed - (count << 32)
         if compare_exchange(worker.unclaimed, unclaimed, rest, ACQ_REL):
-            begin = first if me == owner else end - count
+            begin = first if from_front else end - count
             _work(pool.run[0], pool.step, me, pool.kernel, pool.arguments, begin, begin + count)
             finished += count
     if finished and atomic_add(pool.unfinished, -finished, SEQ_CST) == finished:
@@ -341,6 +343,8 @@ def run_step(pool: PoolState, run: PoolRun, step: int, arguments: Ptr[int]) -> N
     if workers > 1:
         atomic_store(pool.least_claim, _CYCLES_PER_CLAIM * programs // header.cost, RELAXED)
         for number in range(rounds):
+            # If a part outgrows the cache, what is left there is its end, so the next round starts with that.
+            atomic_store(pool.is_backward, number & 1, RELAXED)
             _share(pool, run, step, arguments, number * together, together, workers)
     elif programs:
         _work(run, step, 0, run.steps[step].kernel, arguments, 0, programs)
