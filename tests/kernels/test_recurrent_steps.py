@@ -76,7 +76,7 @@ def test_a_quantized_lstm_ignores_what_lies_past_a_rows_length():
 
 
 def test_a_quantized_lstm_is_exact_with_extreme_weights_for_one_row_and_for_several():
-    """Without VNNI the two take different products, and neither may saturate."""
+    """Without VNNI a product may saturate, and -128 has no negative."""
     width, x = 70, sample((5, 1, 6))
     r = np.where(sample((1, 1, 4 * width)) > 0, 127, -128).repeat(width, axis=1).astype(np.int8)
     constants = {"w": sample((1, 6, 4 * width), np.int8), "r": r, "s": np.float32([0.002]), "z": np.int8([0])}

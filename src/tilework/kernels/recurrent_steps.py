@@ -11,7 +11,7 @@ from tilework.kernels.recurrent import apply_by_name
 from tilework.language import Array, Index, Tile, constexpr
 from tilework.language.jit import jit
 
-_NIBBLE_WORDS = 4  # so many pairs of a nibble times a byte add up within int16, and their weights fit in registers
+_EACH_BYTE = 0x01010101
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class StepTiling:
     panels: int  # in a program
     is_ordered: bool  # whether a program takes one step of an ordered launch; if not, it takes all steps
     signed: bool = False  # whether a quantized state is int8, and not uint8
-    by_nibbles: bool = False  # whether a single row of such a state goes to `multiply_nibbles`
+    splits_signs: bool = False  # whether such a state, of int8, goes to `multiply_magnitudes`
 
 
 class WeightScales(NamedTuple):
@@ -80,20 +80,39 @@ def multiply_columns(state: Array, rows: Tile, panel: Array, sums: Array, column
 
 
 @jit
-def multiply_nibbles(nibbles: Array, panel: Array, sums: Array, COLUMNS: constexpr) -> None:
-    """`multiply_panel` for one row of bytes, given as a row of their low four bits and a row of their high ones.
+def split_signs(words: Array, signs: Array) -> Tile:
+    """Replace signed bytes with their magnitudes, and set each byte of `signs` to all ones where one was negative.
 
-    Products of nibbles cannot saturate. Without VNNI, twice as many of them are quicker than widening the weights.
+    Returns each row's sum of the magnitudes of its negative bytes.
     """
+    codes = words.load([0, 0], words.shape)
+    is_negative = codes >> 7 & _EACH_BYTE
+    negative = is_negative * 255
+    magnitudes = (codes ^ negative) + is_negative
+    words.store([0, 0], magnitudes)
+    signs.store([0, 0], negative.to(signs.dtype, bitcast=True))
+    total = tl.zeros(words.shape, words.dtype)
+    for byte in tl.static_range(4):
+        total += (magnitudes & negative) >> 8 * byte & 255
+    return tl.sum(total.to(tl.int32), 1, keep_dims=True)
+
+
+@jit
+def multiply_magnitudes(magnitudes: Array, signs: Array, panel: Array, sums: Array, COLUMNS: constexpr) -> None:
+    """`multiply_panel` for signed bytes that `split_signs` has split. A sum lacks the row's total that it returned.
+
+    Without VNNI the quick instruction saturates, but not with magnitudes, which are at most 128. A sign moves to its
+    weight by flipping the weight's bits. That gives -w - 1, which unlike -w always fits in a byte.
+    """
+    rows = tl.static_range(sums.shape[0])
     for column in range(0, panel.shape[1], COLUMNS):
-        low, high = tl.zeros([1, COLUMNS], sums.dtype), tl.zeros([1, COLUMNS], sums.dtype)
-        for k in range(0, panel.shape[0], _NIBBLE_WORDS):
-            b = panel.load([k, column], [_NIBBLE_WORDS, COLUMNS], inside=True)
-            low, high = [
-                tl.dot(nibbles.load([row, k], [1, b.shape[0]], inside=True), b, acc, packed=True, pairs_fit=b.shape[0])
-                for row, acc in enumerate([low, high])
-            ]
-        sums.store([0, column], low + 16 * high)
+        accs = [tl.zeros([1, COLUMNS], sums.dtype) for _ in rows]
+        for k in range(panel.shape[0]):
+            b = panel.load([k, column], [1, COLUMNS], inside=True)
+            operands = [(magnitudes.load([row, k], [1, 1]), b ^ signs.load([row, k], [1, 1])) for row in rows]
+            accs = [tl.dot(*operands[row], accs[row], packed=True, pairs_fit=1) for row in rows]
+        for row in rows:
+            sums.store([row, column], accs[row])
 
 
 @jit
@@ -106,13 +125,13 @@ def step_units(
     gates, states = tl.static_range(x.shape[0]), tl.static_range(old.shape[0])
     state, rows = old[0], tl.minimum(row + tl.arange(0, ROWS)[:, None], x.shape[1] - 1)
     if scaling is not None:
-        state, rows = tl.scratch([ROWS, weights.shape[1]], tl.int32 if T.signed else tl.uint32), rows - row
+        word: tl.constexpr = tl.int32 if T.signed and not T.splits_signs else tl.uint32
+        state, rows = tl.scratch([ROWS, weights.shape[1]], word), rows - row
         scale, zero, total = quantize_state(old[0], row, state, T)
-    nibbles = tl.scratch([2, weights.shape[1]], state.dtype) if T.by_nibbles and ROWS == 1 else None
-    if nibbles is not None:
-        for k in range(0, state.shape[1], T.units):
-            for half in tl.static_range(2):
-                nibbles.store([half, k], state.load([0, k], [1, T.units]) >> 4 * half & 0x0F0F0F0F)
+        signs = tl.scratch(state.shape, tl.int32) if T.splits_signs else None
+        lacking = 0 if signs is None else split_signs(state, signs)
+    # A single row takes all gates at once, so that there are sums enough for the multipliers.
+    columns: tl.constexpr = weights.shape[2] if ROWS == 1 else T.columns
     sums = tl.scratch([ROWS, weights.shape[2]], weights.dtype)
     is_active = active.load([row, 0], [ROWS, 1])
     for panel in range(first, tl.minimum(first + T.panels, weights.shape[0])):
@@ -120,15 +139,15 @@ def step_units(
         for gate in gates:
             for each in tl.static_range(ROWS):
                 x.prefetch([gate, row + each, unit])
-        if nibbles is not None:
-            multiply_nibbles(nibbles, weights[panel], sums, T.units)
-        else:  # a single row takes all gates at once, so that there are sums enough for the multipliers
-            multiply_panel(state, rows, weights[panel], sums, weights.shape[2] if ROWS == 1 else T.columns)
+        if T.splits_signs:
+            multiply_magnitudes(state, signs, weights[panel], sums, columns)
+        else:
+            multiply_panel(state, rows, weights[panel], sums, columns)
         from_state = [sums.load([0, gate * T.units], tile) for gate in gates]
         if scaling is not None:
             by_gate = [[each.load([gate, unit], [1, T.units]) for each in scaling] for gate in gates]
             from_state = [
-                (product - zero * weight_sums - zeros * total).to(x.dtype) * (scale * scales)
+                (product + lacking - zero * weight_sums - zeros * total).to(x.dtype) * (scale * scales)
                 for product, (scales, zeros, weight_sums) in zip(from_state, by_gate, strict=True)
             ]
         from_input = [x.load([gate, row, unit], tile) for gate in gates]

@@ -24,7 +24,7 @@ _ROWS = 4  # of the batch, which share each load of the weights
 _BARRIER_CYCLES = 6000  # what it costs a step to be shared out, and to fetch the other cores' states
 _THREADS = 2  # that the costs assume; a plan serves any number
 _SLOWER_BEYOND_L2 = 3  # how many times as long a read takes from the third-level cache
-_PROGRAM_BYTES = 128 << 10  # of 8-bit weights; so many repay quantizing the state again
+_PROGRAM_BYTES = 256 << 10  # of 8-bit weights; so many repay quantizing the state again
 
 
 class _RecurrentSpec(KernelSpec[scans.Recurrence, Target]):
@@ -103,8 +103,7 @@ class ByUnits(_RecurrentSpec):
         (time, batch), is_cpu = x.shape[:2], isinstance(target, CpuTarget)
         is_quantized = isinstance(node, scans.QuantizedRecurrence)
         units = target.parallel_width * (2 if is_cpu and x.dtype == dtypes.float32 else 1)
-        by_nibbles = is_quantized and may_saturate(target, target.activation_type, dtypes.int8)
-        panels = _panels(flow, weights, units, by_gate=by_nibbles)
+        panels = _panels(flow, weights, units)
         count, depth, columns = map(typical, panels.shape)
         span = count if not is_cpu else -(-_PROGRAM_BYTES // (depth * columns * WORD)) if is_quantized else 1
         rows = min(batch, _ROWS) if isinstance(batch, int) else _ROWS
@@ -115,11 +114,12 @@ class ByUnits(_RecurrentSpec):
 
         flow.store(initial.reshape((1, *initial.shape)).with_origin(node.origin), steps(0, 1))
         scaling = _weight_scales(flow, self.operands[-3:]) if is_quantized else None
-        is_signed = is_quantized and target.activation_type == dtypes.int8
+        splits_signs = is_quantized and may_saturate(target, target.activation_type, dtypes.int8)
+        is_signed = splits_signs or (is_quantized and target.activation_type == dtypes.int8)
         tile_columns = units
         if isinstance(target, CpuTarget) and x.dtype == dtypes.float32 and not is_quantized:
             tile_columns = _tile_columns(target, rows, columns)
-        tiling = StepTiling(rows, units, tile_columns, span, is_cpu, is_signed, by_nibbles)
+        tiling = StepTiling(rows, units, tile_columns, span, is_cpu, is_signed, splits_signs)
         arguments = self.arguments(flow, weights=panels, scaling=scaling) | {"old": states, "T": tiling}
         grid = ceil_div(batch, rows), -(-count // span), time if is_cpu else 1
         cycles = x.size * depth // target.parallel_width
@@ -142,18 +142,13 @@ def _weight_scales(flow: Dataflow, operands: Sequence[Expr]) -> WeightScales:
     return WeightScales(*(flow.readable(each, each.shape) for each in operands))
 
 
-def _panels(flow: Dataflow, weights: Expr, units: int, by_gate: bool) -> Expr:
-    """Lay [gate, width, width] out as `recurrent_steps` reads it, with the gates of each few units side by side.
-
-    If `by_gate`, a panel's memory holds one gate after another, for a kernel that reads them so.
-    """
+def _panels(flow: Dataflow, weights: Expr, units: int) -> Expr:
+    """Lay [gate, width, width] out as `recurrent_steps` reads it, with the gates of each few units side by side."""
     gates, width, _ = map(typical, weights.shape)
     group = WORD if weights.dtype == dtypes.int8 else 1
     count, depth = -(-width // units), width if group == 1 else -(-width // (group * units)) * units
     if (values := constant_value(weights)) is not None:
         weights = Expr.constant(Weight(np.pad(values, [(0, 0), (0, group * depth - width), (0, -width % units)])))
     whole = zero_padded(flow, weights, (gates, group * depth, count * units))
-    order = (3, 0, 2, 4, 1) if by_gate else (3, 2, 0, 4, 1)
-    panels = laid_out(flow, flow.transpose(whole.reshape((gates, group, depth, count, units)), order))
-    panels = panels if group == 1 else as_words(flow, panels)
-    return (flow.transpose(panels, (0, 2, 1, 3, 4)) if by_gate else panels).reshape((count, depth, gates * units))
+    panels = laid_out(flow, flow.transpose(whole.reshape((gates, group, depth, count, units)), (3, 2, 0, 4, 1)))
+    return (panels if group == 1 else as_words(flow, panels)).reshape((count, depth, gates * units))
