@@ -19,6 +19,8 @@ from tilework.kernels.cpu.int8 import matmul_int8
 from tilework.kernels.cpu.matmul import matmul
 
 _FEW_ROWS = 64  # with more, the rows that a last tile wastes do not repay the code for a shorter one
+# Reading the weights takes as long as multiplying so many rows by them: from the second-level cache, and from beyond.
+_ROWS_PER_CACHED_READ, _ROWS_PER_DISTANT_READ = 4, 8
 
 
 class MatMul(KernelSpec[nodes.MatMul, CpuTarget]):
@@ -71,7 +73,8 @@ def launch_matmul(
         may_be_few = not isinstance(rows, int) and evaluate(rows, dict.fromkeys(symbols(rows), 1)) <= _FEW_ROWS
         arguments["ONE_ROW_PANELS"] = microkernel.one_row_panels if may_be_few and dtype == dtypes.float32 else 0
     grid = tiles, microkernel.panels.shape[1], blocks * batch
-    cycles = batch * (rows + 8) * depth * width // (target.multipliers * target.lanes)
+    reading = _ROWS_PER_DISTANT_READ if microkernel.prefetch_lines else _ROWS_PER_CACHED_READ
+    cycles = batch * (rows + reading) * depth * width // (target.multipliers * target.lanes)
     return flow.call(matmul_int8 if is_int8 else matmul, arguments, grid, dtype, (batch, rows, width), cycles)
 
 
