@@ -21,6 +21,7 @@ _LN2_LOW = math.log(2) - _LN2_HIGH
 _ROUNDER = 1.5 * 2**23 + 127
 
 _EXP = (0.0013814467, 0.008368781, 0.041668393, 0.1666652, 0.49999994, 1.0, 1.0)  # on |x| <= log(2) / 2
+_EXP_OF_NEGATIVE = tuple(each * (-1) ** at for at, each in enumerate(_EXP))
 _EXP2 = (0.0013264727, 0.009671513, 0.055507336, 0.24022242, 0.693147, 1.0)  # on |x| <= 1 / 2
 _ATANH = (0.29872152, 0.39977527, 0.66666776)  # (2 * atanh(s) / s - 2) / s**2, in s**2
 _TANH = (-0.0057170447, 0.020650586, -0.053743497, 0.13331491, -0.33333284)  # (tanh(x) / x - 1) / x**2, in x**2
@@ -46,11 +47,15 @@ def _from_exponent_field(field: Tile) -> Tile:
 
 
 @jit
-def _split_exp(x: Tile) -> tuple[Tile, Tile]:
-    """Range reduction: exp(x) as a factor near 1, and an integer whose low bits are a power of two's exponent field."""
-    rounded = x * _LOG2_E + _ROUNDER
+def _split_exp(x: Tile, sign: int = 1) -> tuple[Tile, Tile]:
+    """Range reduction: exp(sign * x) as a factor near 1, and an integer whose low bits are a power of two's exponent.
+
+    The sign goes into the constants, since LLVM makes three instructions of negating a clamped `x`.
+    """
+    rounded = x * (sign * _LOG2_E) + _ROUNDER
     n = rounded - _ROUNDER
-    return polynomial(x - n * _LN2_HIGH - n * _LN2_LOW, _EXP), rounded.to(int32, bitcast=True)
+    rest = x - n * (sign * _LN2_HIGH) - n * (sign * _LN2_LOW)
+    return polynomial(rest, _EXP if sign > 0 else _EXP_OF_NEGATIVE), rounded.to(int32, bitcast=True)
 
 
 @jit
@@ -124,7 +129,14 @@ def _erf(x: Tile) -> Tile:
 
 @jit
 def _sigmoid(x: Tile) -> Tile:
-    decay = exp_nonpositive(-abs(x))
+    # At the lower limit the power of two is infinite, and at the upper one it is 0.
+    factor, field = _split_exp(minimum(maximum(x, -89.0), 88.0), -1)
+    return 1.0 / (factor * _from_exponent_field(field) + 1.0)
+
+
+@jit
+def _wide_sigmoid(x: Tile) -> Tile:
+    decay = exp(-abs(x))
     return where(x < 0.0, decay, 1.0) / (1.0 + decay)
 
 
@@ -187,7 +199,7 @@ def erf(x: Operand) -> Tile:
 
 
 def sigmoid(x: Operand) -> Tile:
-    return _by_type(_sigmoid, _sigmoid, x)
+    return _by_type(_sigmoid, _wide_sigmoid, x)
 
 
 def gelu(x: Operand) -> Tile:
