@@ -128,8 +128,8 @@ def step_units(
         word: tl.constexpr = tl.int32 if T.signed and not T.splits_signs else tl.uint32
         state, rows = tl.scratch([ROWS, weights.shape[1]], word), rows - row
         scale, zero, total = quantize_state(old[0], row, state, T)
-        signs = tl.scratch(state.shape, tl.int32) if T.splits_signs else None
-        lacking = 0 if signs is None else split_signs(state, signs)
+    signs = tl.scratch(state.shape, tl.int32) if T.splits_signs else None
+    lacking = 0 if signs is None else split_signs(state, signs)
     # A single row takes all gates at once, so that there are sums enough for the multipliers.
     columns: tl.constexpr = weights.shape[2] if ROWS == 1 else T.columns
     sums = tl.scratch([ROWS, weights.shape[2]], weights.dtype)
@@ -139,7 +139,7 @@ def step_units(
         for gate in gates:
             for each in tl.static_range(ROWS):
                 x.prefetch([gate, row + each, unit])
-        if T.splits_signs:
+        if signs is not None:
             multiply_magnitudes(state, signs, weights[panel], sums, columns)
         else:
             multiply_panel(state, rows, weights[panel], sums, columns)
