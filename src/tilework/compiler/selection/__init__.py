@@ -30,6 +30,7 @@ from tilework.compiler.selection import (
 )
 from tilework.compiler.selection.cpu import attention as cpu_attention
 from tilework.compiler.selection.cpu import conv as cpu_conv
+from tilework.compiler.selection.cpu import dequantized as cpu_dequantized
 from tilework.compiler.selection.cpu import matmul as cpu_matmul
 from tilework.compiler.selection.cpu import paged_attention as cpu_paged_attention
 from tilework.compiler.selection.cpu import recentred as cpu_recentred
@@ -82,7 +83,12 @@ CPU_LIBRARY: Library = _EVERY_DEVICE | {
         cpu_widened.WidenedConv,
         cpu_winograd.WinogradConv,
     ],
-    nodes.MatMul: [cpu_matmul.MatMul, cpu_recentred.RecentredMatMul, cpu_widened.WidenedMatMul],
+    nodes.MatMul: [
+        cpu_matmul.MatMul,
+        cpu_recentred.RecentredMatMul,
+        cpu_widened.WidenedMatMul,
+        cpu_dequantized.DequantizedMatMul,
+    ],
     nodes.Pool: [cpu_conv.pool],
     paged.PagedAttention: [cpu_paged_attention.PagedAttention],
     scan_nodes.Recurrence: [recurrent.ByRows, recurrent.ByUnits],

@@ -7,8 +7,8 @@ import numpy as np
 from tilework.core import dtypes
 from tilework.graph.builder import Tensor, constant
 from tilework.graph.graph import Graph
-from tilework.graph.nodes import Cast, Const, Dequantize, Elementwise, Node, Quantize
-from tilework.graph.passes.patterns import is_integer_matmul, number
+from tilework.graph.nodes import Cast, Const, Dequantize, Elementwise, MatMul, Node, Quantize, Reshape, Transpose
+from tilework.graph.passes.patterns import is_integer_matmul, number, scaled
 from tilework.graph.rewrite import Outcome, Uses, rewrite, rule
 from tilework.graph.scaling import fold_leaves_range
 
@@ -16,7 +16,7 @@ MAX_STEPS = 4  # a bias, a residual, and the two sides of a clip
 
 
 def shorten_requantization(graph: Graph) -> Graph:
-    return rewrite(graph, [drop_saturated_bound, fold_division])
+    return rewrite(graph, [drop_saturated_bound, fold_division, fold_scale_into_dequantize])
 
 
 @rule(Quantize)
@@ -41,6 +41,16 @@ def fold_division(node: Quantize, uses: Uses) -> Outcome:
     return None if divided is None else replace(node, x=divided, scale=Const(np.ones((1,) * node.rank, np.float32)))
 
 
+@rule(Elementwise)
+def fold_scale_into_dequantize(node: Elementwise, uses: Uses) -> Outcome:
+    """(a @ dequantize(b, s)) * c  ->  a @ dequantize(b, s * c), as in a quantized model's attention. Likewise for /."""
+    match scaled(node):
+        case MatMul(Dequantize(), Dequantize(_, scale) as b) as product, factor if uses[product] == 1:
+            if product.shape == node.shape and 1e-20 < abs(folded := (number(scale) or 0) * factor) < 1e20:
+                return replace(product, b=replace(b, scale=Const(np.full([1] * scale.rank, folded, np.float32))))
+    return None
+
+
 def _quotient(value: Const, scale: float) -> Node | None:
     """Fold `value / scale`. Returns None if that overflows or underflows."""
     dividend, divisor = Tensor(value), constant(scale, value.dtype)
@@ -56,6 +66,8 @@ def _divided(node: Node, scale: float, uses: Uses, steps: int) -> Node | None:
             return (divided := _quotient(factor, scale)) and replace(node, scale=divided)
         case _ if uses[node] > 1:
             return None
+        case Reshape() | Transpose():
+            return (inner := _divided(node.x, scale, uses, steps)) and replace(node, x=inner)
         case Elementwise("mul", (Cast(sums) as x, Const() as factor)) if is_integer_matmul(sums):
             return (divided := _quotient(factor, scale)) and replace(node, arguments=(x, divided))
         case Elementwise("maximum" | "minimum", (x, Const() as bound)) if steps:  # an infinite bound is as good

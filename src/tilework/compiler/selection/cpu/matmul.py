@@ -42,7 +42,8 @@ class MatMul(KernelSpec[nodes.MatMul, CpuTarget]):
 
     def call(self, flow: Dataflow, config: Configuration) -> Expr:
         a, b = self.operands
-        return call_matmul(flow, self.target, a, b, self.node.dtype, config, self.takes_pairs)
+        dtype = dtypes.int32 if self.takes_pairs else self.node.dtype
+        return call_matmul(flow, self.target, a, b, dtype, config, self.takes_pairs)
 
 
 def call_matmul(

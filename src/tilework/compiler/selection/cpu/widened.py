@@ -78,7 +78,7 @@ class _Widened(Spec):
         x, ((outer, summed, inner), _) = self.operands[0], self.data_axes
         whole, half = flow.reshape(flow.materialize(x) if x.pending else x, (outer, summed, inner)), (summed + 1) // 2
         low, high = (flow.slice(whole, (0, at, 0), [1] * 3, (outer, half, inner)) for at in (0, summed - half))
-        words = _paired(low, high).reshape(self._word_shape).with_origin(self.node.origin)
+        words = paired(low, high).reshape(self._word_shape).with_origin(self.node.origin)
         return self.plain_method(words, Expr.constant(Weight(self._weight_words()))).call(flow, config)
 
     @property
@@ -144,7 +144,7 @@ class WidenedConv(_Widened):
         fill, takes_pairs = self.operands[2], x.dtype == dtypes.int32
         if takes_pairs:
             byte = known_number(fill)
-            fill = _paired(fill, fill) if byte is None else Expr.number(byte * 0x10001, dtypes.int32, fill.shape)
+            fill = paired(fill, fill) if byte is None else Expr.number(byte * 0x10001, dtypes.int32, fill.shape)
         given = self.node, [x, weights, fill], self.target, self.options
         spec = direct if (direct := DirectConv(*given)).applies() else PointwiseConv(*given)
         spec.takes_pairs = takes_pairs
@@ -160,7 +160,7 @@ class WidenedConv(_Widened):
         return typical(product(self.node.shape[2:])) >= _LEAST_ROWS
 
 
-def _paired(low: Expr, high: Expr) -> Expr:
-    """Words that hold two unsigned bytes as int16."""
+def paired(low: Expr, high: Expr) -> Expr:
+    """Words that hold two unsigned integers of at most 16 bits, as int16."""
     shifted = combine("shl", high.cast(dtypes.int32), Expr.number(16, dtypes.int32, high.shape))
     return combine("or", low.cast(dtypes.int32), shifted)
