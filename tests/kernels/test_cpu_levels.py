@@ -58,6 +58,19 @@ def test_sums_on_either_side_of_saturation(target, depth):
         assert_matches(model.run({"x": x})["y"], x.astype(np.int64) @ w[:depth], np.int32)
 
 
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+def test_every_byte_is_looked_up_in_its_table(target, planned, dtype):
+    """Lengths that end inside a tile. Neighbours in this table are unrelated."""
+    body = "d = DequantizeLinear(x, scale, zero)  r = Sin(d)  y = QuantizeLinear(r, step, zero)"
+    scale, step, zero = np.float32(7), np.float32(1 / 128), dtype(100)
+    for width in (13, 24, 1000):
+        x = (np.arange(300 * width) * 37).astype(dtype).reshape(300, width)
+        model = compiled(body, {"x": (dtype, ["n", width])}, scale=scale, step=step, zero=zero)
+        codes = np.rint(np.sin((x.astype(np.float64) - zero) * scale) / step) + zero
+        assert_matches(model.run({"x": x})["y"], codes.clip(np.iinfo(dtype).min, np.iinfo(dtype).max), dtype)
+    assert [step.arguments["x"].operations.count("lookup") for step in planned] == [1] * 3
+
+
 def test_requantization_is_the_same_to_the_bit(target):
     """Scales that are no powers of two, a bias and a residual, against each step rounded to float32 by NumPy."""
     w, x, bias = WEIGHTS["trained"]([40, 35]), sample([300, 40], np.uint8), sample([35], np.int32) >> 18

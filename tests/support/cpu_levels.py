@@ -32,10 +32,28 @@ def _rounding_definition(lanes: int, name: str) -> str:
     }}"""
 
 
+def _shuffle_definition(name: str) -> str:
+    """x86's shuffle of bytes within each half of a vector, which gives 0 for an index whose top bit is set."""
+    lines = [f"define internal <32 x i8> @{name}(<32 x i8> %table, <32 x i8> %picks) {{"]
+    lines += ["%low = and <32 x i8> %picks, splat (i8 15)", "%found0 = and <32 x i8> %picks, zeroinitializer"]
+    for at in range(32):
+        lines += [
+            f"%pick{at} = extractelement <32 x i8> %low, i32 {at}",
+            f"%place{at} = or i8 %pick{at}, {at & 16}",
+            f"%entry{at} = extractelement <32 x i8> %table, i8 %place{at}",
+            f"%found{at + 1} = insertelement <32 x i8> %found{at}, i8 %entry{at}, i32 {at}",
+        ]
+    lines.append("%clears = icmp slt <32 x i8> %picks, zeroinitializer")
+    lines.append("%result = select <32 x i1> %clears, <32 x i8> zeroinitializer, <32 x i8> %found32")
+    return "\n".join([*lines, "ret <32 x i8> %result", "}"])
+
+
 def _definition(match: re.Match) -> str:
     lanes, bits, name = int(match[1]), int(match[2]), match[3]
     if name.replace(".", "").endswith(("cvtps2dq", "cvtps2dq256")):
         return _rounding_definition(lanes, name)
+    if name.endswith("pshuf.b"):
+        return _shuffle_definition(name)
     ((a_widen, b_widen, group, accumulates),) = [rule for part, rule in _INTRINSICS.items() if part in name]
     result, narrow, wide = f"<{lanes} x i{bits}>", *(f"<{lanes * group} x i{size}>" for size in (bits // group, bits))
     lines = [

@@ -7,7 +7,7 @@ an epilogue, so no kernel knows a list of fused operations.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -289,7 +289,7 @@ class _FusedArray(Array):
         assert table.pointer is not None
         place = index.to(dtypes.uint8, bitcast=True).to(ir.INDEX)
         access = Region((), ()).access(self._parameters.memories[table.pointer], table.dtype, 0, place)
-        return emit(ir.Load(access, value_of(0, table.dtype)))
+        return emit(ir.Load(replace(access, reads_table=True), value_of(0, table.dtype)))
 
     def _load(self, read: _Read, region: Region) -> Tile:
         """Load a leaf. It has no edge along an axis that it is broadcast over, so a bias loads as one row."""

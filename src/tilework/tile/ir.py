@@ -307,6 +307,7 @@ class Access:
     column: Value
     bounds: tuple[Bound, ...]
     row_length: int | None = None
+    reads_table: bool = False  # `row` is 0 and `column` a widened byte, and the memory has all 256 elements
 
     @property
     def checks(self) -> tuple[Bound, ...]:

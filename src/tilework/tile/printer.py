@@ -38,8 +38,8 @@ class _Printer:
                 return name if scratch_bytes is None else f"@{name}"  # an argument may have any name
             case ir.Bound(index, size, promised):
                 return f"{'promised ' * promised}{self.text(index)} < {self.text(size)}"
-            case ir.Access(memory, dtype, row, column, bounds, row_length):
-                length = f" of {row_length}" if row_length else ""
+            case ir.Access(memory, dtype, row, column, bounds, row_length, reads_table):
+                length = " of a table" if reads_table else f" of {row_length}" if row_length else ""
                 address = f"{self.text(row)} + {self.text(column)}{length}"
                 return f"{self.text(memory)}:{dtype}[{address}] if {self.text(bounds)}"
             case tuple():

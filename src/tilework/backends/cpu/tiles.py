@@ -18,6 +18,7 @@ from tilework.backends.cpu.contraction import multiply_adds
 from tilework.backends.cpu.emitter import Emitter, as_chunk
 from tilework.backends.cpu.long_rows import LongRows
 from tilework.backends.cpu.quantizing import as_quantization, quantize
+from tilework.backends.cpu.tables import LOOKUP_LANES, as_lookup, look_up
 from tilework.tile import ir
 from tilework.tile.intervals import interval
 from tilework.tile.schedule import is_table_lookup, schedule
@@ -329,6 +330,13 @@ class Tiles:
         their latencies.
         """
         chain, pending = self._chain(value), list(positions)
+        for x in self.dependencies([value]):
+            if x.shape == value.shape and x not in self.held and (found := as_lookup(x, self.emit.target)):
+                new = [
+                    at for at in pending if at.lanes == self.lanes and (x, at.within(x.shape)) not in self.emit.known
+                ]
+                if new:
+                    self._look_up_together(*found, new)
         groups = math.ceil(len(pending) / _CHAINS_AT_ONCE) if len(chain) >= _LONG_CHAIN else len(pending)
         size = math.ceil(len(pending) / groups)
         # LLVM would undo the order to save registers. That is right only where the tile leaves few of them.
@@ -340,6 +348,21 @@ class Tiles:
                 if is_enforced and x in self._multiply_adds:
                     self.emit.scheduling_barrier([each for each in chunks if isinstance(each, Register)])
             yield from group
+
+    def _look_up_together(self, lookup: ir.Load, index: ir.Value, positions: Sequence[Position]) -> None:
+        """Emit a lookup in a table for these whole chunks, as many at once as `look_up` takes."""
+        emit, outer, count = self.emit, self.emit.location, LOOKUP_LANES // self.lanes
+        chunks = {at: self.register(index, at) for at in self.interleaved(index, positions)}
+        groups = [positions[start : start + count] for start in range(0, len(positions), count)]
+        emit.location = lookup.location or outer
+        indices = [emit.shuffle(chunks[group[0]], chunks[group[-1]], range(LOOKUP_LANES)) for group in groups]
+        emit.scheduling_barrier(indices)
+        for group, joined in zip(groups, indices, strict=True):
+            entries = emit.bitcast(look_up(emit, self.pointers[lookup.access.memory], joined), lookup.dtype)
+            for start, at in zip(range(0, LOOKUP_LANES, self.lanes), group, strict=False):
+                own = emit.shuffle(entries, entries, range(start, start + self.lanes))
+                emit.known[lookup, at.within(lookup.shape)] = own
+        emit.location = outer
 
     def band_rows(self, value: ir.Value, shape: tuple[int, ...]) -> int | None:
         """How many rows of a small tile each iteration of a loop should compute, or None to unroll all of them.
