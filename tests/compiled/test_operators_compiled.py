@@ -12,6 +12,8 @@ from fault_cases import build, f32, floats, i32, i64, integers, u8
 from peer_checks import assert_agrees, by_reference, make
 from small_models import attributes, compiled, convolve, sample, windows
 from tilework.graph.evaluate import evaluate
+from tilework.graph.nodes import Conv
+from tilework.graph.passes import optimize
 from tilework.importer import import_model
 from tilework.importer.operators.gguf import FORMATS
 
@@ -21,6 +23,8 @@ from tilework.importer.operators.gguf import FORMATS
     [
         ((2, 20, 33), (20, 9, 16), {"strides": [8], "pads": [4, 4]}),
         ((1, 4, 5, 6), (4, 3, 3, 2), {"strides": [2, 3], "group": 2, "output_padding": [1, 2], "pads": [0, 1, 2, 0]}),
+        ((2, 5, 4, 3), (5, 9, 4, 3), {"strides": [2, 3], "pads": [1, 0, 0, 2]}),
+        ((1, 3, 4, 2), (3, 16, 2, 2), {"strides": [2, 2], "output_padding": [1, 0]}),
         ((1, 3, 7), (3, 1, 3), {"strides": [4], "dilations": [2], "group": 3}),
         ((1, 2, 3, 4, 2), (2, 3, 2, 3, 1), {"strides": [2, 2, 1], "auto_pad": '"SAME_LOWER"'}),
     ],
@@ -29,6 +33,18 @@ def test_conv_transpose(shape, weight, options):
     x, bias = sample(shape), sample([weight[1] * options.get("group", 1)])
     body, named = f"y = ConvTranspose{attributes(**options)}(x, w, b)", {"x": ("n", shape[1], "m", *shape[3:])}
     assert_agrees(body, {"x": x}, named=named, w=sample(weight, seed=1), b=bias)
+
+
+@pytest.mark.parametrize("taps", [2, 4, 3])
+def test_a_quantized_conv_transpose_with_a_scale_for_each_filter_multiplies_bytes(taps):
+    body = """d = DequantizeLinear(x, s, z)  f = DequantizeLinear<axis = 1>(w, ws)  c = DequantizeLinear<axis = 0>(b, bs)
+        y = ConvTranspose<strides = [2, 2]>(d, f, c)"""
+    feeds, scales = {"x": sample([2, 6, 5, 4], np.uint8)}, f32([1, 2, 5]) / 64
+    constants = {"s": f32(1 / 16), "z": u8(100), "w": sample([6, 3, taps, taps], np.int8), "ws": scales}
+    constants |= {"b": i32([9, -800, 77]), "bs": scales / 16}
+    assert_agrees(body, feeds, **constants)
+    graph = optimize(import_model(make(body, feeds, constants, 22)), activations=np.dtype(np.uint8))
+    assert [x.weight.dtype for x in graph.nodes() if isinstance(x, Conv)] == [np.int8] * (4 if taps == 3 else 1)
 
 
 def test_windows_over_four_axes():

@@ -30,7 +30,15 @@ from tilework.graph.nodes import (
     View,
 )
 from tilework.graph.passes.constants import fold_known
-from tilework.graph.passes.patterns import either_order, is_single, number, shrink, summed_axes, view_of_operand
+from tilework.graph.passes.patterns import (
+    either_order,
+    is_matrix,
+    is_single,
+    number,
+    shrink,
+    summed_axes,
+    view_of_operand,
+)
 from tilework.graph.rewrite import Declined, Outcome, Uses, rewrite, rule
 from tilework.graph.scaling import times_scales
 
@@ -47,7 +55,7 @@ def view_before_dequantize(node: View, uses: Uses) -> Outcome:
     """view(dequantize(x))  ->  dequantize(view(x))"""
     match node.x:
         case Dequantize(x, scale, zero) if x.shape == node.x.shape:
-            moved_scale, moved_zero = view_of_operand(node, scale), view_of_operand(node, zero)
+            moved_scale, moved_zero = _view_of_parameter(node, scale), _view_of_parameter(node, zero)
             if moved_scale is not None and moved_zero is not None:
                 return Dequantize(replace(node, x=x), moved_scale, moved_zero)
     return None
@@ -128,6 +136,17 @@ def integer_bias(node: Elementwise, uses: Uses) -> Outcome:
                     return Declined("the biased sums could overflow int32")
                 return (Tensor(sums) + constant(offsets, dtypes.int32)).cast(dtypes.float32) * constant(scale)
     return None
+
+
+def _view_of_parameter(view: View, parameter: Node) -> Node | None:
+    """Apply a view to a scale or zero point. One for each filter is repeated where a reshape merges its axis."""
+    moved = view_of_operand(view, parameter)
+    match view.x, parameter:
+        case Dequantize(Const(codes)), Const(value) if moved is None and not is_matrix(parameter):
+            expanded = Tensor(replace(view, x=Const(np.broadcast_to(value, codes.shape)))).value
+            if expanded is not None and not is_matrix(repeated := Const(shrink(expanded).copy())):
+                return repeated
+    return moved
 
 
 def _fits_int32(product: Conv | MatMul, bias: np.ndarray) -> bool:

@@ -1,7 +1,7 @@
 """ConvTranspose, by polyphase decomposition.
 
 The outputs at one phase of the stride are an ordinary convolution with an evenly spaced subset of the taps. The phases
-are then interleaved and cropped.
+are then interleaved and cropped. Where they all read the same window, they are one convolution.
 """
 
 import itertools
@@ -45,16 +45,22 @@ def transposed_conv(
     filters = by_group.reshape([group * width, channels // group, *taps])
     axes = zip(x.shape[2:], taps, strides, dilations, strict=True)
     counts = [size + (count - 1) * dilation // stride for size, count, stride, dilation in axes]
-    unrolled(math.prod(strides), "phases of its strides")
-    phases = [
-        _phase(x, filters, group, counts, at, strides, dilations) for at in itertools.product(*map(range, strides))
-    ]
-    offset = per_channel(bias, phases[0]) if bias else None
+    divides = all(count and count % stride == 0 for count, stride in zip(taps, strides, strict=True))
+    if divides and group == 1 and set(dilations) == {1}:
+        phases = [_all_phases(x, filters, counts, strides)]
+    else:
+        unrolled(math.prod(strides), "phases of its strides")
+        starts = itertools.product(*map(range, strides))
+        phases = [_phase(x, filters, group, counts, at, strides, dilations) for at in starts]
     crops = [_crop(x, axis, taps, strides, dilations, pads, extra, auto_pad, output_shape) for axis in range(rank)]
     # Unless the result reaches beyond the phases, each of them can add the bias as it is stored.
     ends = zip(crops, counts, strides, strict=True)
     early = all(at_most(0, start) and at_most(start + size, count * stride) for (start, size), count, stride in ends)
-    joined = concatenate([phase + offset if offset and early else phase for phase in phases], 1)
+    if bias and early:
+        each = per_channel(bias, filters.move_axis(0, 1))
+        repeated = each.broadcast_to([math.prod(strides) // len(phases), *each.shape[1:]])
+        phases = [phase + per_channel(repeated, phase) for phase in phases]
+    joined = concatenate(phases, 1)
     order = [0, rank + 1, *(axis for at in range(rank) for axis in (rank + 2 + at, 1 + at))]
     result = joined.reshape([x.shape[0], *strides, group * width, *counts]).transpose(order)
     result = result.reshape(
@@ -63,7 +69,7 @@ def transposed_conv(
     for axis, (start, size) in enumerate(crops):
         guard_at_most(0, size, problem)
         result = result.window(2 + axis, start, size)
-    return result + offset if offset and not early else result
+    return result + per_channel(bias, result) if bias and not early else result
 
 
 def _crop(
@@ -85,6 +91,21 @@ def _crop(
     wanted = output_shape[axis - rank] if output_shape else size * strides[axis]
     total = max(0, *integers([whole - wanted], "padding"))
     return total // 2 if auto_pad == "SAME_UPPER" else total - total // 2, wanted
+
+
+def _all_phases(x: Tensor, filters: Tensor, counts: Sequence[Size], strides: Sequence[int]) -> Tensor:
+    """Compute every phase by one convolution, as [image, phase * filter, ...]. The strides must divide the taps.
+
+    Each phase then reads the same window.
+    """
+    width, channels, *whole = integers(filters.shape, "weights' shape")
+    taps, rank = [count // stride for count, stride in zip(whole, strides, strict=True)], len(strides)
+    split = filters.reshape([width, channels, *(size for pair in zip(taps, strides, strict=True) for size in pair)])
+    by_phase = split.transpose([*range(3, split.rank, 2), 0, 1, *range(2, split.rank, 2)])
+    for axis in range(rank):
+        by_phase = by_phase.flip(rank + 2 + axis)
+    window = Window(tuple(taps), (1,) * rank, (1,) * rank, tuple(count - 1 for count in taps), tuple(counts))
+    return convolve(x, by_phase.reshape([math.prod(strides) * width, channels, *taps]), window, 1)
 
 
 def _phase(
