@@ -37,8 +37,8 @@ def test_conv_transpose(shape, weight, options):
 
 @pytest.mark.parametrize("taps", [2, 4, 3])
 def test_a_quantized_conv_transpose_with_a_scale_for_each_filter_multiplies_bytes(taps):
-    body = """d = DequantizeLinear(x, s, z)  f = DequantizeLinear<axis = 1>(w, ws)  c = DequantizeLinear<axis = 0>(b, bs)
-        y = ConvTranspose<strides = [2, 2]>(d, f, c)"""
+    body = """d = DequantizeLinear(x, s, z)  f = DequantizeLinear<axis = 1>(w, ws)
+        c = DequantizeLinear<axis = 0>(b, bs)  y = ConvTranspose<strides = [2, 2]>(d, f, c)"""
     feeds, scales = {"x": sample([2, 6, 5, 4], np.uint8)}, f32([1, 2, 5]) / 64
     constants = {"s": f32(1 / 16), "z": u8(100), "w": sample([6, 3, taps, taps], np.int8), "ws": scales}
     constants |= {"b": i32([9, -800, 77]), "bs": scales / 16}

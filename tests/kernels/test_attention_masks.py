@@ -1,5 +1,7 @@
 """Hidden keys, NaNs and infinities in attention, against NumPy one query at a time."""
 
+import os
+
 import numpy as np
 import pytest
 
@@ -224,3 +226,38 @@ def test_the_code_for_a_single_query_does_not_grow_with_the_width_of_the_values(
         return sum(each.stat().st_size for each in (tmp_path / str(width)).rglob("*.ll"))
 
     assert 0 < code_size(8192 + 3) < 1.5 * code_size(1024 + 3)
+
+
+LOWERED = f"{PRODUCTS} s = Add(r, bias) p = Softmax(s) y = MatMul(p, v)"
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_padding_that_only_lowers_scores_counts_wherever_it_can(dtype):
+    """A padded key may make up for its bias, or hold a NaN, and a sentence may be all padding."""
+    feeds = operands(heads=2, dtype=dtype) | {"bias": np.where(np.arange(KEYS) < BY_LENGTH, 0, -1024).astype(dtype)}
+    run = tw.compile(make(LOWERED, feeds, {}, 20)).run
+    for name, place, value in [
+        ("k", (1, 0, 0), 0),
+        ("k", (1, 0, 40), 700),
+        ("q", (1, 1, 3), 400),
+        ("k", (0, 0, 699, 7), np.nan),
+        ("v", (0, 1, 660, 4), np.inf),
+        ("bias", (1, 0, 0, slice(None)), -1024),
+        ("bias", (1, 0, 0, 555), np.nan),
+    ]:
+        changed = feeds | {name: feeds[name].copy()}
+        changed[name][place] = value
+        with np.errstate(all="ignore"):
+            expected = softmax(changed["q"] @ changed["k"].swapaxes(2, 3) + changed["bias"]) @ changed["v"]
+        np.testing.assert_allclose(run(changed)["y"], expected, atol=2e-3)  # a score near 1,000 is only good to 1e-4
+
+
+@pytest.mark.skipif(os.environ.get("TILEWORK_DEVICE", "cpu") != "cpu", reason="a GPU skips only hidden keys")
+def test_keys_that_padding_leaves_no_weight_are_skipped(monkeypatch):
+    monkeypatch.setattr(cpu_kernel, "scored", scored_unless_in_the_middle)
+    feeds = {"q": sample((1, 1, 3, 16)), "k": sample((1, 1, 6000, 16)), "v": sample((1, 1, 6000, 4))}
+    feeds["bias"] = np.where(np.arange(6000) < 9, 0, -10_000).astype(np.float32)
+    model = tw.compile(make(LOWERED, feeds, {}, 20))
+    assert np.isfinite(model.run(feeds)["y"]).all()
+    with pytest.raises(tw.InputError, match="reporting 5000"):
+        model.run(feeds | {"k": feeds["k"] * 10_000})

@@ -90,7 +90,7 @@ def capped(products: Tile, S: constexpr) -> Tile:
 
 
 @jit
-def scored(products: Tile, masks: Masks, spans: Spans, at: Sequence[Index], keys: Tile, S: constexpr) -> Tile:
+def scored(products: Tile, masks: Masks, spans: Spans, at: Sequence[Index], keys: Index, S: constexpr) -> Tile:
     """Turn scaled products into scores, by applying the soft cap, the mask, the spans and the bias.
 
     A masked product is replaced, not added to, so a NaN in it has no effect.
@@ -122,6 +122,12 @@ def any_nonfinite(value: Array, start: Index, count: Tile, LANES: constexpr) -> 
 def weight(score: Tile) -> Tile:
     """The softmax's numerator, for a score from which the highest has been subtracted."""
     return tl.exp_nonpositive(score, cutoff=_CUTOFF)
+
+
+@jit
+def has_no_weight(score: Tile) -> Tile:
+    """Whether `weight` gives exactly 0 for this score. In float64 it has no cutoff."""
+    return score < (_CUTOFF if score.dtype == tl.float32 else -1000.0)
 
 
 @jit

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import tilework.language as tl
+from tilework.kernels.cpu.padded_keys import without_padding
 from tilework.kernels.cpu.single_query import attend_single
 from tilework.kernels.scores import (
     Masks,
@@ -207,6 +208,8 @@ def attend(
                 needed = any_nonfinite(own_values, start, count, T.side)
 
         if needed:
+            if masks.bias is not None or masks.mask is not None:
+                count = without_padding(queries, own_keys, own_values, start, count, peak, is_query, visibility, T.side)
             near_keys, _ = block_of(own_keys, start, count, T)
             for row in range(0, count, T.key_rows):
                 rows = tl.minimum(start + row + tl.arange(0, T.key_rows)[:, None], keys - 1)
