@@ -26,7 +26,9 @@ def reason_for_direct_sums(weights: np.ndarray) -> str | None:
     shares = np.ldexp(np.frexp(peaks[live])[0], _WHOLE_BITS)
     counts = np.column_stack([shares, np.tile(np.arange(1.0, _MOST_MULTIPLES + 1), (len(live), 1))])
     units = peaks[live, None] / counts
-    likely = _are_whole(filters[live, None, :_SAMPLED_WEIGHTS] / units[..., None])
+    likely = _are_whole(filters[live, None, :1] / units[..., None])
+    rows, places = np.nonzero(likely)
+    likely[rows, places] = _are_whole(filters[live[rows], :_SAMPLED_WEIGHTS] / units[rows, places, None])
     for row in np.flatnonzero(likely.any(1)):
         values = filters[live[row]]
         values = values[values != 0]
