@@ -53,17 +53,8 @@ class Code:
     entries: list[BinaryCall]  # for each launch
 
 
-def generate_code(
-    launches: Sequence[Launch],
-    backend: Backend,
-    dump: Path | None,
-    progress: Progress,
-    meanwhile: Callable[[], object] | None = None,
-) -> Code:
-    """Trace and compile one kernel for each distinct `Signature` among the launches.
-
-    The back end may call `meanwhile` while other processes compile.
-    """
+def generate_code(launches: Sequence[Launch], backend: Backend, dump: Path | None, progress: Progress) -> Code:
+    """Trace and compile one kernel for each distinct `Signature` among the launches."""
     signatures = list(map(Signature, launches))
     distinct = {each.key: each for each in signatures}
 
@@ -73,7 +64,7 @@ def generate_code(
 
     kernels = [UntracedKernel(partial(traced, at, x), x.name_in_cache) for at, x in enumerate(distinct.values())]
     binaries: dict[bytes, int] = {}
-    numbers = [binaries.setdefault(each, len(binaries)) for each in backend.compile_all(kernels, dump, meanwhile)]
+    numbers = [binaries.setdefault(each, len(binaries)) for each in backend.compile_all(kernels, dump)]
     progress("compiling kernels", len(distinct), len(distinct))
     number_of = dict(zip(distinct, numbers, strict=True))
     return Code(list(binaries), [BinaryCall(number_of[x.key], x.grid, x.pointers, x.sizes) for x in signatures])

@@ -8,7 +8,9 @@ import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable
+from concurrent.futures import CancelledError
 from dataclasses import dataclass
+from threading import Event
 
 import numpy as np
 
@@ -208,15 +210,18 @@ class Packing:
         return [(start, end - start) for start, end in itertools.pairwise([*starts, len(self.memory)])]
 
 
-def pack_weights(weights: Iterable[Weight], allocate: Callable[[int], np.ndarray]) -> Packing:
+def pack_weights(weights: Iterable[Weight], allocate: Callable[[int], np.ndarray], unwanted: Event) -> Packing:
     """Pack the weights one after another. Given in the order of first use, a run reads them sequentially.
 
-    Weights that come out the same, as those of layers with tied parameters do, are kept once.
+    Weights that come out the same, as those of layers with tied parameters do, are kept once. Raises `CancelledError`
+    once `unwanted` is set.
     """
     sizes = {weight: -(-weight.nbytes // ALIGNMENT) * ALIGNMENT for weight in weights}
     memory, offsets, end = allocate(sum(sizes.values())), {}, 0  # pages that are never touched cost nothing
     earlier: dict[Hashable, list[int]] = {}
     for weight, size in sizes.items():
+        if unwanted.is_set():
+            raise CancelledError
         place = memory[end : end + size]
         packed = place[: weight.nbytes].view(weight.dtype).reshape(weight.shape)
         weight.format.pack_into(packed, weight.values)

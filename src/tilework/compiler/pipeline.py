@@ -1,6 +1,6 @@
 """The compiler's stages, in order. docs/architecture.md follows a convolution and an attention through them."""
 
-import functools
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -20,9 +20,11 @@ from tilework.graph.graph import Graph, Refusal
 from tilework.graph.passes import optimize
 from tilework.runtime.backend import Backend
 from tilework.runtime.block import CompiledBlock
+from tilework.system.background import in_background
 from tilework.system.progress import Progress, silent
 
-OnPacked = Callable[[np.ndarray], None]  # is given the packed weights, while other processes may still be compiling
+OnPacked = Callable[[np.ndarray], None]  # is given the packed weights, perhaps in a thread while kernels compile
+_PACKED_IN_BACKGROUND = 8 << 20  # bytes; fewer take too little time to repay a thread
 
 
 @dataclass(frozen=True)
@@ -68,21 +70,22 @@ def compile_graph(
     dump.schedule("5-schedule", schedule)
 
     uses = [launch.storages for launch in schedule.launches]
+    weights = list(dict.fromkeys(x.weight for touched in uses for x in touched if x.weight))
 
-    @functools.cache
-    def packing() -> Packing:  # put off, so that it may overlap the compiling of kernels
-        packed = pack_weights((x.weight for touched in uses for x in touched if x.weight), backend.host_memory)
+    def pack(unwanted: threading.Event) -> Packing:
+        packed = pack_weights(weights, backend.host_memory, unwanted)
         dump.packing("6-packing", packed)
         if on_packed:
             on_packed(packed.memory)
         return packed
 
-    memory = plan_memory(uses)
-    dump.memory("7-memory", memory)
+    with in_background(pack, is_long=sum(x.nbytes for x in weights) > _PACKED_IN_BACKGROUND) as packing:
+        memory = plan_memory(uses)
+        dump.memory("7-memory", memory)
 
-    code = generate_code(schedule.launches, backend, options.dump, progress, packing)  # stage 8 dumps each kernel
+        code = generate_code(schedule.launches, backend, options.dump, progress)  # stage 8 dumps each kernel
 
-    compiled = build_block(optimized, schedule, packing(), memory, code)
+        compiled = build_block(optimized, schedule, packing(), memory, code)
     dump.plan("9-plan", compiled.block)
 
     refusals = [*optimized.refusals, *fusion.refusals, *selection.refusals, *schedule.refusals]

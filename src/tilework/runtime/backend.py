@@ -198,13 +198,8 @@ class Backend(ABC):
         With a `dump` folder, the cache is passed over and the text of each stage is written there.
         """
 
-    def compile_all(
-        self, kernels: Sequence[UntracedKernel], dump: Path | None = None, meanwhile: Callable[[], object] | None = None
-    ) -> list[bytes]:
-        """Trace and compile kernels. A back end may compile some while it traces others, and find some by name.
-
-        One that compiles in other processes calls `meanwhile` once they have all the kernels, before it waits.
-        """
+    def compile_all(self, kernels: Sequence[UntracedKernel], dump: Path | None = None) -> list[bytes]:
+        """Trace and compile kernels. A back end may compile some while it traces others, and find some by name."""
         return [self.compile(each.trace(), dump) for each in kernels]
 
     def compiling(self) -> AbstractContextManager[object]:

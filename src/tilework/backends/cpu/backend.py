@@ -121,9 +121,7 @@ class CpuBackend(Backend):
     def compile(self, function: ir.Function, dump: Path | None = None) -> bytes:
         return self.compile_all([UntracedKernel(lambda: function)], dump)[0]
 
-    def compile_all(
-        self, kernels: Sequence[UntracedKernel], dump: Path | None = None, meanwhile: Callable[[], object] | None = None
-    ) -> list[bytes]:
+    def compile_all(self, kernels: Sequence[UntracedKernel], dump: Path | None = None) -> list[bytes]:
         """Compile kernels or fetch them from the cache. LLVM runs in other processes while more are traced.
 
         A kernel's name in the cache is its fingerprint, or else the text of its tile IR.
@@ -160,8 +158,6 @@ class CpuBackend(Backend):
                 self._dump(dump, f"{function.name}-{key(name)[:8]}", functools.partial(to_text, function), module.text)
                 workers.add(job := Job(llvm.object_code, (module.text, self.target)))
                 started[name] = _HEADER.pack(module.scratch_bytes), job
-            if meanwhile:
-                meanwhile()
             for name, (header, job) in started.items():
                 binaries[name] = header + workers.result(job)
                 cache.store(key(name), [binaries[name]])
