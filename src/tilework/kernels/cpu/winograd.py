@@ -203,9 +203,12 @@ def winograd_products(points: Array, panels: Array, out: Array, P: constexpr) ->
         out: [image, y, x, group, filter].
         P: a `Patches`.
 
-    Grid: (block, group * panel).
+    Grid: (block, group * panel). The kernel takes them in another order.
     """
-    finish_block(points[tl.program_id(0)], panels, out, tl.program_id(0), tl.program_id(1), P)
+    number = tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
+    # Panels vary fastest, so that a thread mostly multiplies the blocks that it has transformed.
+    block, panel = unravel(number, [tl.num_programs(0), tl.num_programs(1)])
+    finish_block(points[block], panels, out, block, panel, P)
 
 
 @jit
