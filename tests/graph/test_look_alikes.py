@@ -85,6 +85,12 @@ PAIRS = [
     ("retype_at_source", "q = QuantizeLinear(x, t, iz) y = MatMulInteger({}, wq)", "q", "i"),
     ("drop_saturated_bound", "r = Relu(x) y = QuantizeLinear(r, t, {})", "z", "z9"),
     ("fold_division", PRODUCT + " a = {}(p) y = QuantizeLinear(a, t, z9)", "Relu", "Abs"),
+    (
+        "fold_scale_into_dequantize",
+        "d = DequantizeLinear(u, s, z9) v = DequantizeLinear(i, t, iz) p = MatMul(d, v) y = Div({})",
+        "p, three",
+        "p, row",
+    ),
     ("function_of_a_byte", "d = DequantizeLinear(u, s, z9) r = Div(d, {}) y = QuantizeLinear(r, t, z)", "three", "row"),
 ]
 
