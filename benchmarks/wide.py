@@ -79,13 +79,26 @@ def static_int8(source: str, samples: Callable[[], list[zoo.Feeds]], path: Path,
     q.quantize_static(model, path, Samples(), per_channel=True, **options)
 
 
-def dynamic_int8(source: str, path: Path) -> None:
+def dynamic_int8(source: str, path: Path, operator: str = "MatMul") -> None:
     import onnx
     from onnxruntime import quantization as q
 
     model = onnx.load(zoo.model_path(source))
     del model.graph.value_info[:]
-    q.quantize_dynamic(model, path, per_channel=True, op_types_to_quantize=["MatMul"])
+    q.quantize_dynamic(model, path, per_channel=True, op_types_to_quantize=[operator])
+
+
+def wide_lstm(path: Path) -> None:
+    """One bidirectional layer, 512 wide, for 28 steps of one row. Its weights are uniform, as PyTorch starts them."""
+    import onnx
+
+    text = """<ir_version: 9, opset_import: ["": 17]> lstm (float[28, 1, 512] input) => (float[28, 2, 1, 512] y) {
+        y = LSTM<hidden_size = 512, direction = "bidirectional">(input, w, r, b) }"""
+    model, rng = onnx.parser.parse_model(text), np.random.default_rng(0)
+    for name, shape in {"w": (2, 2048, 512), "r": (2, 2048, 512), "b": (2, 4096)}.items():
+        values = rng.uniform(-(512**-0.5), 512**-0.5, shape).astype(np.float32)
+        model.graph.initializer.append(onnx.numpy_helper.from_array(values, name))
+    onnx.save(model, path)
 
 
 def same_file(source: str, path: Path) -> None:
@@ -229,7 +242,12 @@ WIDE = {
         partial(static_int8, "minilm", sentences, **INPUTS_ONLY), partial(zoo.tokens, 1, 512)
     ),
 }
-zoo.ENTRIES.update(WIDE)
+# Not among the 23.
+WIDE_LSTM = {
+    "lstm-512": zoo.Entry(wide_lstm, partial(noise, 28, 1, 512)),
+    "lstm-512-int8": zoo.Entry(partial(dynamic_int8, "lstm-512", operator="LSTM"), partial(noise, 28, 1, 512)),
+}
+zoo.ENTRIES.update(WIDE | WIDE_LSTM)
 
 if __name__ == "__main__":
     sys.exit(race.main([*zoo.MODELS, *WIDE]))
