@@ -39,6 +39,13 @@ def test_an_int8_image_is_padded_beforehand_only_if_its_taps_are_short(monkeypat
     assert [step.arguments["FILL"] for step in planned if "guards" in step.arguments] == [fill]
 
 
+@pytest.mark.parametrize(("channels", "stride", "taps"), [(5, 1, (1, 2, 1)), (16, 1, (1, 2, 1)), (16, 2, (1, 2, 3))])
+def test_a_row_of_adjacent_taps_is_summed_in_one_loop(monkeypatch, planned, channels, stride, taps):
+    use_level("avx2", monkeypatch)
+    check_conv(WEIGHTS["trained"]([20, channels, 2, 3]), stride=stride)  # it dilates the other axis by as much
+    assert [tuple(step.arguments["window"].taps) for step in planned if "guards" in step.arguments] == [taps]
+
+
 def test_a_padded_int8_convolution_of_one_tap(monkeypatch, tmp_path):
     monkeypatch.setenv("TILEWORK_CACHE", str(tmp_path))
     use_level("avx512-vnni", monkeypatch)  # where no widened method could stand in

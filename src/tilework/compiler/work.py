@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from tilework.compiler.expressions import Storage
+from tilework.compiler.layouts import Layout, Mode
 from tilework.compiler.scheduling import Launch
 from tilework.core.symbolic import Size, maximum, minimum, product
 from tilework.graph import nodes, paged, scans
@@ -76,8 +77,14 @@ def _bytes_moved(launch: Launch) -> Size:
     if launch.index_check:  # it reads what its indices pick, not the whole table
         return 2 * launch.written[0].size * launch.written[0].dtype.itemsize
     leaves = [leaf for x in launch.expressions for leaf in x.leaves if isinstance(leaf.source, Storage)]
-    sizes = {
-        (source, layout.offset): dtype.itemsize * product(size for size, stride in layout.modes if stride != 0)
-        for source, dtype, layout in leaves
-    }
+    sizes = {(source, layout.offset): dtype.itemsize * _elements(layout) for source, dtype, layout in leaves}
     return sum(sizes.values())
+
+
+def _elements(layout: Layout) -> Size:
+    """About how many different elements a layout reaches. Its rows may overlap, as a convolution's windows do."""
+    sizes = [size for size, stride in layout.modes if stride != 0]
+    match layout.modes[-2:]:
+        case Mode(_, int(pitch)), Mode(int(length), 1) if 0 < pitch < length:
+            sizes[-1] = pitch
+    return product(sizes)

@@ -9,6 +9,7 @@ import numpy as np
 
 from tilework.compiler.dataflow import SPACE, Dataflow, row_block, spatial_sizes
 from tilework.compiler.expressions import Expr, Number, combine
+from tilework.compiler.layouts import Layout, Mode
 from tilework.compiler.packing import word_type
 from tilework.compiler.selection.cpu.gemm import ALLOWED_TILES, Gemm
 from tilework.compiler.selection.cpu.matmul import call_matmul
@@ -171,6 +172,8 @@ class DirectConv(ConvSpec):
         microkernel = self.gemm.microkernel(flow, by_group, config)
         x, (_, panels, depth, _) = self._as_kernel_reads(flow, x), microkernel.panels.shape
         tiles, blocks = microkernel.row_blocks(pixels, x.shape[-1] * x.dtype.itemsize * math.prod(window.strides))
+        if self.fill is None and groups == 1 and window.dilations[2] == 1 and not self.is_planar:
+            x, window = _with_rows_of_taps(x, window)
         constants = {"window": window, "FILL": self.fill, "SKIP_PADDING": self._share_of_taps < 1}
         result = flow.call(
             conv_int8 if self.gemm.is_int8 else conv,
@@ -237,6 +240,20 @@ def _reach(window: Geometry) -> Shape:
     """The length of padded input that the windows cover, along each axis."""
     axes = zip(window.outputs, window.strides, window.taps, window.dilations, strict=True)
     return tuple((outputs - 1) * stride + (taps - 1) * dilation + 1 for outputs, stride, taps, dilation in axes)
+
+
+def _with_rows_of_taps(x: Expr, window: Geometry) -> tuple[Expr, Geometry]:
+    """Make each row of the window one tap, by viewing the pixels under it as one pixel with all of their channels.
+
+    The kernel's inner loop is then that much longer. An image whose pixels do not lie side by side is left as it is.
+    """
+    (*_, width, channels), taps = x.shape, window.taps[2]
+    if taps == 1 or not (x.view and x.view.layout.is_row_major(x.shape)):
+        return x, window
+    shape = (*x.shape[:3], width - taps + 1, taps * channels)
+    modes = [[Mode(size, product(x.shape[axis + 1 :]))] for axis, size in enumerate(shape)]
+    rows = Expr.of(x.view.source, x.dtype, shape, Layout.of(modes, x.view.layout.offset))
+    return rows, window._replace(taps=(*window.taps[:2], 1))
 
 
 def _reads_padding(sizes: Shape, window: Geometry) -> bool:
