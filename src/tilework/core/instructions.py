@@ -35,11 +35,13 @@ class Cost(NamedTuple):
     other_registers: int
     row_cost: float  # of preparing one element of the left operand, in multiply-adds
     latency_bound: bool = False  # each multiply waits for the last sum, so a tile needs enough independent sums
+    most_rows: int = 10  # each row takes a general register for its address
 
 
 MULTIPLY_ADD = Cost(1, 1, 0.1, latency_bound=True)  # one instruction multiplies and accumulates, as for floats
 MULTIPLY_THEN_ADD = Cost(1, 2, 0.1)
-SATURATING_PAIRS = Cost(4, 1, 0.6)  # it leaves registers for widening, which data that could saturate falls back on
+# It leaves vector registers for widening, which data that could saturate falls back on, and general ones for its guards.
+SATURATING_PAIRS = Cost(4, 1, 0.6, most_rows=8)
 WIDENED_BYTES = Cost(2, 4, 0.6)  # with no instruction for bytes, they are widened to int16 first
 
 

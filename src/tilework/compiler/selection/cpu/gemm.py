@@ -22,7 +22,6 @@ from tilework.graph.nodes import BYTES
 from tilework.kernels.cpu.int8 import SaturationGuards
 
 ALLOWED_TILES = {"ROWS": range(1, 33), "COLUMNS": range(1, 513)}
-_MOST_ROWS = 10  # each row takes a general register for its address
 _ONE_ROW_VECTORS = 8  # so many sums hide most of the multipliers' latency
 _CANDIDATE_TILES = 5
 _LEAST_BLOCK_TILES = 32  # so many tiles repay reading a panel from beyond the second-level cache
@@ -64,7 +63,7 @@ def register_tiles(
     fitting = [
         (height, vectors)
         for vectors in ([columns // lanes] if columns else range(1, 7))
-        for height in range(1, _MOST_ROWS + 1)
+        for height in range(1, loop.most_rows + 1)
         if ((height + loop.registers_per_vector) * vectors + loop.other_registers) * wide <= target.registers
     ]
     if rows == 1 and loop.latency_bound and not columns:  # a weight that meets one row is not kept in a register
