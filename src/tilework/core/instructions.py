@@ -40,7 +40,7 @@ class Cost(NamedTuple):
 
 MULTIPLY_ADD = Cost(1, 1, 0.1, latency_bound=True)  # one instruction multiplies and accumulates, as for floats
 MULTIPLY_THEN_ADD = Cost(1, 2, 0.1)
-# It leaves vector registers for widening, which data that could saturate falls back on, and general ones for its guards.
+# It leaves vector registers for widening, which data that could saturate falls back on, and general ones for guards.
 SATURATING_PAIRS = Cost(4, 1, 0.6, most_rows=8)
 WIDENED_BYTES = Cost(2, 4, 0.6)  # with no instruction for bytes, they are widened to int16 first
 
