@@ -252,6 +252,15 @@ def test_padding_that_only_lowers_scores_counts_wherever_it_can(dtype):
         np.testing.assert_allclose(run(changed)["y"], expected, atol=2e-3)  # a score near 1,000 is only good to 1e-4
 
 
+def test_a_padded_key_whose_product_is_nan_counts_under_a_soft_cap():
+    feeds = {name: np.ones(shape, np.float32) for name, shape in {"q": (1, 1, 2, 2), "k": (1, 1, 3, 2)}.items()}
+    feeds |= {"v": np.ones((1, 1, 3, 1), np.float32), "bias": np.float32([[0, 0, -1e4]] * 2)}
+    feeds["k"][0, 0, 2] = np.inf, -np.inf
+    assert np.isnan(
+        tw.compile(make("y = Attention<softcap = 30.0>(q, k, v, bias)", feeds, {}, 23)).run(feeds)["y"]
+    ).all()
+
+
 @pytest.mark.skipif(os.environ.get("TILEWORK_DEVICE", "cpu") != "cpu", reason="a GPU skips only hidden keys")
 def test_keys_that_padding_leaves_no_weight_are_skipped(monkeypatch):
     monkeypatch.setattr(cpu_kernel, "scored", scored_unless_in_the_middle)

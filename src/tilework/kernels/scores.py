@@ -5,7 +5,7 @@ The graph's `Attention` node defines all of it. These functions work on tiles of
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -107,15 +107,26 @@ def scored(products: Tile, masks: Masks, spans: Spans, at: Sequence[Index], keys
 
 
 @jit
+def sum_of_rows(term: Callable[[Tile], Tile], x: Array, start: Index, count: Tile, LANES: constexpr) -> Tile:
+    """The sum of `term` over the elements of `count` rows of `x`, from `start` on. The term of 0 must be 0."""
+    total = tl.zeros([LANES], x.dtype)
+    for row in range(start, start + count):
+        part = tl.zeros([LANES], x.dtype)
+        for column in range(0, x.shape[1], LANES):
+            part += term(x.load([row, column], [LANES]))
+        total += part
+    return tl.sum(total)
+
+
+@jit
+def _times_zero(x: Tile) -> Tile:
+    return x * 0.0
+
+
+@jit
 def any_nonfinite(value: Array, start: Index, count: Tile, LANES: constexpr) -> Tile:
     """Whether any value of `count` keys from `start` on is not finite. Only such a value times 0 is not 0."""
-    zeros = tl.zeros([LANES], value.dtype)
-    for key in range(start, start + count):
-        row = tl.zeros([LANES], value.dtype)
-        for column in range(0, value.shape[1], LANES):
-            row += value.load([key, column], [LANES]) * 0.0
-        zeros += row
-    return tl.sum(zeros) != 0.0
+    return sum_of_rows(_times_zero, value, start, count, LANES) != 0.0
 
 
 @jit

@@ -1,9 +1,10 @@
 """Finds the keys that the CPU's attention kernel may leave out with no change to any result: a batch's padding."""
 
+import math
 from typing import Any
 
 import tilework.language as tl
-from tilework.kernels.scores import Masks, Spans, any_nonfinite, has_no_weight, scored
+from tilework.kernels.scores import Masks, Spans, any_nonfinite, has_no_weight, scored, sum_of_rows
 from tilework.language import Array, Index, Tile, constexpr
 from tilework.language.jit import jit
 
@@ -32,7 +33,8 @@ def without_padding(
     if tl.min(has_no_weight(key_score(bound, start + count - 1, *visibility) - floor) | ~is_query):
         for row in range(keys.shape[1]):
             bound += queries.load([row, 0], peak.shape) * queries.load([row, 0], peak.shape)
-        bound = 2 * tl.sqrt(bound * sum_of_squares(keys, start, count, LANES)) + 1  # with room for rounding
+        bound = 2 * tl.sqrt(bound * sum_of_rows(_squared, keys, start, count, LANES)) + 1  # with room for rounding
+        bound = tl.where(bound < math.inf, bound, math.nan)  # a product may then be NaN, which a soft cap would hide
         floor = tl.maximum(peak, key_score(-bound, start, *visibility))
         kept = tl.zeros([], count.dtype)
         for row in range(count):
@@ -44,12 +46,5 @@ def without_padding(
 
 
 @jit
-def sum_of_squares(x: Array, start: Index, count: Tile, LANES: constexpr) -> Tile:
-    """The sum of the squares of `count` rows of `x`, from `start` on."""
-    total = tl.zeros([LANES], x.dtype)
-    for row in range(start, start + count):
-        part = tl.zeros([LANES], x.dtype)
-        for column in range(0, x.shape[1], LANES):
-            part += x.load([row, column], [LANES]) * x.load([row, column], [LANES])
-        total += part
-    return tl.sum(total)
+def _squared(x: Tile) -> Tile:
+    return x * x
