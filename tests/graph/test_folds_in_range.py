@@ -1,5 +1,7 @@
 """A scale is not folded into constants that it would take out of their type's range."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -7,7 +9,10 @@ from numpy.testing import assert_allclose
 import tilework as tw
 from graph_checks import optimized
 from small_models import model_of, sample
+from tilework.core.options import Precision
 from tilework.graph.evaluate import evaluate
+from tilework.graph.passes import optimize
+from tilework.importer import import_model
 from tilework.quantization.batch_norms import fold_batch_norms
 from tilework.quantization.draft import Draft
 
@@ -65,6 +70,17 @@ def test_weights_that_will_be_stored_in_float16(scale):
     constants = {"w": W, "s": np.float32(scale)}
     source = model_of("p = MatMul(x, w)  y = Mul(p, s)", {"x": (np.float32, X.shape)}, **constants)
     assert_allclose(tw.compile(source, precision="f16").run({"x": X})["y"], X @ W * scale, rtol=2e-3)
+
+
+@pytest.mark.parametrize(("first", "second", "factor"), [(1e-3, 1, 1000), (10, 1e-3, 1e-7)])
+def test_dequantized_factors_that_a_device_will_round_to_float16(first, second, factor):
+    feeds = {"a": sample([4, 8], np.uint8), "b": sample([8, 4], np.uint8, 1)}
+    body = "p = DequantizeLinear(a, s)  q = DequantizeLinear(b, t)  r = MatMul(p, q)  y = Mul(r, c)"
+    constants = {"s": np.float32(first), "t": np.float32(second), "c": np.float32(factor)}
+    graph = import_model(model_of(body, {name: (x.dtype, x.shape) for name, x in feeds.items()}, **constants))
+    graph = replace(graph, precision=Precision("f16", device_multiplies_halves=True))
+    found = evaluate(optimize(graph, activations=np.dtype(np.int8)), feeds)["y"]
+    assert_allclose(found, np.float64(feeds["a"]) @ feeds["b"] * first * second * factor, rtol=2e-3)
 
 
 @pytest.mark.parametrize(("gain", "folds"), [(1e-30, False), (0.5, True), (0, True)])

@@ -141,3 +141,10 @@ def test_an_embedding_table_stays_quantized():
     graph = "(int64[n] ids) => (float[] y) { table = DequantizeLinear(q, s, z) y = Gather(table, ids) }"
     model = build(graph, q=u8(integers(0, 255, 9, 4)), s=f32(0.5), z=u8(128))
     assert operations(checked(model, ids=i64([8, 0, -2]))) == ["Gather", "Dequantize"]
+
+
+def test_requantizing_behind_a_view_breaks_ties_as_a_division_does():
+    x, scales = np.tile(np.arange(256, dtype=np.uint8), (2, 1)), f32([0.05, 0.15])
+    body = "d = DequantizeLinear<axis = 0>(x, scales) r = Reshape(d, flat) y = QuantizeLinear(r, step)"
+    model = build(f"(uint8[2, 256] x) => (uint8[] y) {{ {body} }}", scales=scales, flat=i64([-1]), step=f32(0.1))
+    assert_outputs(optimized(model), {"x": x}, [u8(np.rint(x * scales[:, None] / f32(0.1)).clip(0, 255).ravel())])

@@ -16,7 +16,9 @@ MAX_STEPS = 4  # a bias, a residual, and the two sides of a clip
 
 
 def shorten_requantization(graph: Graph) -> Graph:
-    return rewrite(graph, [drop_saturated_bound, fold_division, fold_scale_into_dequantize])
+    # A factor that is later rounded to float16 could leave its range once it is scaled.
+    scaling = [] if graph.precision.name == "f16" else [fold_scale_into_dequantize]
+    return rewrite(graph, [drop_saturated_bound, fold_division, *scaling])
 
 
 @rule(Quantize)
@@ -66,7 +68,7 @@ def _divided(node: Node, scale: float, uses: Uses, steps: int) -> Node | None:
             return (divided := _quotient(factor, scale)) and replace(node, scale=divided)
         case _ if uses[node] > 1:
             return None
-        case Reshape() | Transpose():
+        case Reshape() | Transpose() if _follows_integer_matmul(node):
             return (inner := _divided(node.x, scale, uses, steps)) and replace(node, x=inner)
         case Elementwise("mul", (Cast(sums) as x, Const() as factor)) if is_integer_matmul(sums):
             return (divided := _quotient(factor, scale)) and replace(node, arguments=(x, divided))
@@ -77,3 +79,13 @@ def _divided(node: Node, scale: float, uses: Uses, steps: int) -> Node | None:
             a, b = (_divided(argument, scale, uses, steps - 1) for argument in arguments)
             return None if a is None or b is None else replace(node, arguments=(a, b))
     return None
+
+
+def _follows_integer_matmul(node: Node) -> bool:
+    """Whether the node's first operands lead to an integer matmul, through views and element-wise nodes.
+
+    Dequantized bytes alone often lie on ties of the next rounding, which a folded division would break the other way.
+    """
+    while isinstance(node, Reshape | Transpose | Elementwise | Cast) and not is_integer_matmul(node):
+        node = node.operands[0]
+    return is_integer_matmul(node)
