@@ -233,3 +233,13 @@ def dequantize(x: Expr, scale: Expr, zero: Expr) -> Expr:
     wide = x.cast(dtypes.int32)
     centred = wide if zero.equals(0) else combine("sub", wide, zero.cast(dtypes.int32))
     return combine("mul", centred.cast(dtypes.float32), scale)
+
+
+def centred_integers(x: Expr) -> Expr | None:
+    """Given a `Dequantize` node's value, the int32 that `dequantize` scales. None if it has been stored as floats."""
+    match x.terms[-1]:
+        case Apply("mul", _, (floats, _)):
+            match x.terms[floats]:
+                case Apply("cast", _, (centred,)):
+                    return replace(x, terms=x.terms[: centred + 1])  # `combine` puts its first operand's terms first
+    return None

@@ -135,7 +135,7 @@ def _sigmoid(x: Tile) -> Tile:
 
 
 @jit
-def _wide_sigmoid(x: Tile) -> Tile:
+def _float64_sigmoid(x: Tile) -> Tile:
     decay = exp(-abs(x))
     return where(x < 0.0, decay, 1.0) / (1.0 + decay)
 
@@ -199,7 +199,7 @@ def erf(x: Operand) -> Tile:
 
 
 def sigmoid(x: Operand) -> Tile:
-    return _by_type(_sigmoid, _wide_sigmoid, x)
+    return _by_type(_sigmoid, _float64_sigmoid, x)
 
 
 def gelu(x: Operand) -> Tile:

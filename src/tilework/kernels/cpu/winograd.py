@@ -203,10 +203,10 @@ def winograd_products(points: Array, panels: Array, out: Array, P: constexpr) ->
         out: [image, y, x, group, filter].
         P: a `Patches`.
 
-    Grid: (block, group * panel). The kernel takes them in another order.
+    Grid: (block, group * panel).
     """
+    # Consecutive programs take the panels of one block, so a thread mostly multiplies the blocks that it transformed.
     number = tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
-    # Panels vary fastest, so that a thread mostly multiplies the blocks that it has transformed.
     block, panel = unravel(number, [tl.num_programs(0), tl.num_programs(1)])
     finish_block(points[block], panels, out, block, panel, P)
 

@@ -5,12 +5,11 @@ Unlike products of the bytes themselves, these need no corrections for the zero 
 """
 
 from collections.abc import Container, Mapping
-from dataclasses import replace
 
 import numpy as np
 
 from tilework.compiler.dataflow import Dataflow, uninitialized
-from tilework.compiler.expressions import Apply, Expr, combine
+from tilework.compiler.expressions import Expr, centred_integers, combine
 from tilework.compiler.packing import Weight
 from tilework.compiler.selection.cpu.gemm import ALLOWED_TILES
 from tilework.compiler.selection.cpu.matmul import MatMul
@@ -38,7 +37,7 @@ class DequantizedMatMul(KernelSpec[nodes.MatMul, CpuTarget]):
     def applies(self) -> bool:
         if not self.target.dot_instruction(dtypes.int16, dtypes.int16, kind="vector"):
             return False
-        is_integers = all(map(_centred, self.operands)) and 1e-30 < abs(self._scale) < 1e30
+        is_integers = all(map(centred_integers, self.operands)) and 1e-30 < abs(self._scale) < 1e30
         return is_integers and (at_most(255 * self.node.a.shape[-1], _LARGEST_TOTAL) or _has_small_rows(self.node.a))
 
     def candidates(self) -> list[Candidate]:
@@ -53,7 +52,7 @@ class DequantizedMatMul(KernelSpec[nodes.MatMul, CpuTarget]):
         return ALLOWED_TILES
 
     def call(self, flow: Dataflow, config: Configuration) -> Expr:
-        a, b = map(_centred, self.operands)
+        a, b = map(centred_integers, self.operands)
         assert a
         assert b
         sums = self._of_pairs(_paired_columns(flow, a), _paired_rows(flow, b)).call(flow, config)
@@ -76,21 +75,11 @@ class DequantizedMatMul(KernelSpec[nodes.MatMul, CpuTarget]):
         return 0
 
 
-def _centred(x: Expr) -> Expr | None:
-    """The integers that a dequantizing expression scales, or None if it has been stored as floats."""
-    match x.terms[-1]:
-        case Apply("mul", _, (floats, _)):
-            match x.terms[floats]:
-                case Apply("cast", _, (integers,)):
-                    return replace(x, terms=x.terms[: integers + 1])
-    return None
-
-
 def _has_small_rows(x: nodes.Node) -> bool:
     """Whether `x` is a quantized softmax whose rows stay within `_LARGEST_TOTAL`, however long they are."""
     match x:
         case nodes.Dequantize(nodes.Quantize(floats, scale, zero), _, own_zero) if (
-            number(zero) == number(own_zero) == 0
+            number(zero) == number(own_zero) == 0 and zero.dtype == dtypes.uint8  # so that a NaN counts as 0
         ):
             while isinstance(floats, nodes.Reshape):
                 floats = floats.x
