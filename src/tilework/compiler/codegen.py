@@ -6,11 +6,12 @@ an epilogue, so no kernel knows a list of fused operations.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from tilework.compiler.expressions import Apply, Expr, Leaf, Number, PendingKernel, Storage
 from tilework.compiler.fingerprints import fingerprint
@@ -42,7 +43,7 @@ class BinaryCall(NamedTuple):
     binary: int
     grid: Shape  # of all three axes
     pointers: list[Pointer]  # its first parameters
-    sizes: list[Symbolic]  # the rest
+    sizes: list[Size]  # the rest
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ class Code:
 
 def generate_code(launches: Sequence[Launch], backend: Backend, dump: Path | None, progress: Progress) -> Code:
     """Trace and compile one kernel for each distinct `Signature` among the launches."""
-    signatures = list(map(Signature, launches))
+    signatures = _shared_signatures(launches)
     distinct = {each.key: each for each in signatures}
 
     def traced(number: int, signature: Signature) -> ir.Function:
@@ -70,9 +71,25 @@ def generate_code(launches: Sequence[Launch], backend: Backend, dump: Path | Non
     return Code(list(binaries), [BinaryCall(number_of[x.key], x.grid, x.pointers, x.sizes) for x in signatures])
 
 
+def _shared_signatures(launches: Sequence[Launch]) -> list[Signature]:
+    """Each launch's signature. Where launches may share code and differ only in sizes, those become parameters."""
+    signatures, alike = list(map(Signature, launches)), defaultdict[Hashable, list[int]](list)
+    for at, launch in enumerate(launches):
+        if launch.shares_code and not launch.is_replaced and not signatures[at].splits_axes:
+            # A size or stride of 0 or 1 changes how an array is read, so it stays.
+            every_size = {place: (2, 2 + place) for place, size in enumerate(signatures[at].known) if size > 1}
+            alike[Signature(launch, every_size).key].append(at)
+    for group in alike.values():
+        by_place = zip(*(signatures[at].known for at in group), strict=True)
+        if varying := {place: sizes for place, sizes in enumerate(by_place) if len(set(sizes)) > 1}:
+            for at in group:
+                signatures[at] = Signature(launches[at], varying)
+    return signatures
+
+
 @dataclass(frozen=True)
 class _SizeParameter:
-    """Stands for a symbolic size, of which a kernel knows only the range."""
+    """Stands for a size that is not compiled in, of which a kernel knows only the range."""
 
     number: int
     interval: ir.Interval
@@ -118,19 +135,30 @@ def _map_nested(change: Callable[[Any], Any], value: Any) -> Any:
     return sequence_like(value, [_map_nested(change, item) for item in value])
 
 
+def _is_size(name: str, value: Any) -> bool:
+    """Whether an argument of a library kernel is a size. Its constants have names in capitals."""
+    return isinstance(value, int) and not name.isupper()
+
+
 class Signature:
     """A launch with its memory and its symbolic sizes taken out, so that all launches with an equal `key` share code.
 
-    Tracing reads only what the key spells.
+    Tracing reads only what the key spells. `known` lists the other sizes and strides. Some of those may be taken out
+    too: `varying` gives, by place in that list, the values that each has among the launches that are to share code.
     """
 
-    def __init__(self, launch: Launch) -> None:
+    def __init__(self, launch: Launch, varying: Mapping[int, tuple[int, ...]] | None = None) -> None:
         self._pointers: dict[tuple[Pointer, DType], int] = {}
-        self._sizes: dict[Symbolic, _SizeParameter] = {}
+        self._parameters: dict[Symbolic | tuple[int, ...], _SizeParameter] = {}
+        self._varying, self.known, self.sizes = varying or {}, list[int](), list[Size]()
+        self.splits_axes = False  # whether an axis has several modes, so that each access divides by their sizes
         self.kernel, self.grid = launch.kernel, (*launch.grid, *[1] * (GRID_AXES - len(launch.grid)))
-        self._arguments = tuple((name, _map_nested(self._abstract, x)) for name, x in launch.arguments.items())
-        self._fixed_grid = tuple(size if isinstance(size, int) else None for size in self.grid)
-        self.pointers, self.sizes = [pointer for pointer, _ in self._pointers], list(self._sizes)
+        self._arguments = tuple(
+            (name, self._size(x) if launch.shares_code and _is_size(name, x) else _map_nested(self._abstract, x))
+            for name, x in launch.arguments.items()
+        )
+        self._fixed_grid = tuple(None if self._identity(size) is not None else cast(int, size) for size in self.grid)
+        self.pointers = [pointer for pointer, _ in self._pointers]
         self.key = fingerprint((self.kernel, self._arguments, self._fixed_grid))
 
     @property
@@ -143,7 +171,7 @@ class Signature:
         """Build the launch's tile IR, whose parameters are its pointers and then its sizes."""
 
         def declare() -> dict[str, Any]:
-            parameters = _Parameters(len(self.pointers), [each.interval for each in self._sizes.values()])
+            parameters = _Parameters(len(self.pointers), [each.interval for each in self._parameters.values()])
             return {name: _map_nested(parameters.argument, value) for name, value in self._arguments}
 
         return trace(self.kernel, declare, self._fixed_grid)
@@ -159,12 +187,20 @@ class Signature:
         return self._size(value) if isinstance(value, Symbolic) else value
 
     def _size(self, size: Size) -> _Size:
-        if not isinstance(size, Symbolic):
+        if (identity := self._identity(size)) is None:
+            return cast(int, size)
+        if identity not in self._parameters:
+            low, high = symbolic.bounds(identity) if isinstance(identity, Symbolic) else (min(identity), max(identity))
+            self._parameters[identity] = _SizeParameter(len(self.sizes), (max(low, -_LARGEST), min(high, _LARGEST)))
+            self.sizes.append(size)
+        return self._parameters[identity]
+
+    def _identity(self, size: Size) -> Symbolic | tuple[int, ...] | None:
+        """What tells this size's parameter from others, or None if it is compiled in. It adds a number to `known`."""
+        if isinstance(size, Symbolic):
             return size
-        if size not in self._sizes:
-            low, high = symbolic.bounds(size)
-            self._sizes[size] = _SizeParameter(len(self._sizes), (max(low, -_LARGEST), min(high, _LARGEST)))
-        return self._sizes[size]
+        self.known.append(size)
+        return self._varying.get(len(self.known) - 1)
 
     def _terms(self, expression: Expr) -> tuple[_Read | _Stored | Number | Apply, ...]:
         def abstract(leaf: Leaf) -> _Read | _Stored:
@@ -176,6 +212,7 @@ class Signature:
         split = leaf.layout.split(shape)
         assert split is not None, "selection gives a kernel only expressions that fit its axes"
         axes = tuple(tuple(_Mode(self._size(mode.size), self._size(mode.stride)) for mode in axis) for axis in split)
+        self.splits_axes |= any(len(axis) > 1 for axis in axes)
         if not isinstance(leaf.source, Storage):
             return _Read(None, leaf.dtype, axes, self._size(leaf.layout.offset))
         # Each type gets a pointer of its own. LLVM would otherwise cut narrow loads out of wide ones, at a loss.

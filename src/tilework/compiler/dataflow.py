@@ -124,9 +124,10 @@ class Dataflow:
         shape: Shape,
         cycles: Size = 0,
         index_check: IndexCheck | None = None,
+        shares_code: bool = False,
     ) -> Expr:
         """Call a kernel lazily, and return its result. It stays pending until an expression that reads it is stored."""
-        self.kernels.append(PendingKernel(kernel, arguments, grid, dtype, shape, cycles, index_check))
+        self.kernels.append(PendingKernel(kernel, arguments, grid, dtype, shape, cycles, index_check, shares_code))
         return Expr.of(self.kernels[-1], dtype, shape)
 
     def once(self, key: Hashable, make: Callable[[], Made]) -> Made:

@@ -56,6 +56,7 @@ class PendingKernel:
     shape: Shape
     cycles: Size  # a rough estimate, by which a CPU decides whether to share the launch among threads
     index_check: IndexCheck | None = None
+    shares_code: bool = False  # with layers of other sizes; it is then given its own at run time
 
 
 class Leaf(NamedTuple):

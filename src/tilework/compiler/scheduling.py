@@ -56,6 +56,7 @@ class Launch:
     index_check: IndexCheck | None = None
     is_replaced: bool = False  # its kernel is a plugin's
     is_ordered: bool = False  # as in `RunSetup`
+    shares_code: bool = False  # as in `PendingKernel`
 
     @property
     def name(self) -> str:
@@ -144,6 +145,7 @@ class _Scheduler:
             choice,
             kernel is self._selection.choices[choice][-1],
             kernel.index_check,
+            shares_code=kernel.shares_code,
         )
 
 

@@ -19,6 +19,7 @@ from tilework.kernels.cpu.int8 import matmul_int8
 from tilework.kernels.cpu.matmul import matmul
 
 _FEW_ROWS = 64  # with more, the rows that a last tile wastes do not repay the code for a shorter one
+_SHARED_DEPTH = 64  # words; so long a loop hides the cost of sizes that are not compiled in
 # Reading the weights takes as long as multiplying so many rows by them: from the second-level cache, and from beyond.
 _ROWS_PER_CACHED_READ, _ROWS_PER_DISTANT_READ = 4, 8
 
@@ -76,7 +77,8 @@ def launch_matmul(
     grid = tiles, microkernel.panels.shape[1], blocks * batch
     reading = _ROWS_PER_DISTANT_READ if microkernel.prefetch_lines else _ROWS_PER_CACHED_READ
     cycles = batch * (rows + reading) * depth * width // (target.multipliers * target.lanes)
-    return flow.call(matmul_int8 if is_int8 else matmul, arguments, grid, dtype, (batch, rows, width), cycles)
+    kernel, is_deep = matmul_int8 if is_int8 else matmul, isinstance(depth, int) and depth >= _SHARED_DEPTH
+    return flow.call(kernel, arguments, grid, dtype, (batch, rows, width), cycles, shares_code=is_deep)
 
 
 def _gemm(target: CpuTarget, a: Expr, b: Expr, takes_pairs: bool) -> Gemm:

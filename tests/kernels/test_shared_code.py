@@ -1,0 +1,50 @@
+"""Matmuls that differ only in their sizes share one kernel."""
+
+import os
+
+import numpy as np
+import pytest
+
+import tilework as tw
+from peer_checks import make
+from small_models import assert_matches, sample
+from tilework.compiler import pipeline
+
+pytestmark = pytest.mark.skipif(os.environ.get("TILEWORK_DEVICE", "cpu") != "cpu", reason="this is the CPU's own")
+SIZES = [(37, 256, 48), (50, 320, 35), (24, 264, 96), (13, 288, 48)]  # rows, depth, width
+
+
+@pytest.fixture
+def binaries(monkeypatch, tmp_path) -> list:
+    """The number of the binary that each matmul calls."""
+    found, generate_code = [], pipeline.generate_code
+
+    def watched(launches, *arguments):
+        code = generate_code(launches, *arguments)
+        found.extend(call.binary for call, x in zip(code.entries, launches, strict=True) if "panels" in x.arguments)
+        return code
+
+    monkeypatch.setenv("TILEWORK_CACHE", str(tmp_path))
+    monkeypatch.setattr(pipeline, "generate_code", watched)
+    return found
+
+
+@pytest.mark.parametrize(
+    ("operator", "data", "weights"), [("MatMul", np.float32, np.float32), ("MatMulInteger", np.uint8, np.int8)]
+)
+def test_layers_of_other_sizes_share_a_kernel(binaries, tmp_path, operator, data, weights):
+    feeds = {f"x{at}": sample([rows, depth], data, at) for at, (rows, depth, _) in enumerate(SIZES)}
+    constants = {f"w{at}": sample([depth, width], weights, at) for at, (_, depth, width) in enumerate(SIZES)}
+    model = make("  ".join(f"y{at} = {operator}(x{at}, w{at})" for at in range(len(SIZES))), feeds, constants, 21)
+    for at, node in enumerate(model.graph.node):
+        node.name = f"layer{at}"
+    pins = tmp_path / "pins.py"  # one register tile for all, on any processor
+    pins.write_text(
+        "import tilework as tw\n"
+        "BINDINGS = [tw.Binding(f'layer{at}', 'cpu.matmul', config={'ROWS': 3, 'COLUMNS': 16}) for at in range(4)]\n"
+    )
+    for x, w, y in zip(
+        feeds.values(), constants.values(), tw.compile(model, plugins=[pins]).run(feeds).values(), strict=True
+    ):
+        assert_matches(y, x.astype(np.float64) @ w, y.dtype)
+    assert len(binaries) == len(SIZES) > len(set(binaries))
