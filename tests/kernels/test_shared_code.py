@@ -30,9 +30,10 @@ def binaries(monkeypatch, tmp_path) -> list:
 
 
 @pytest.mark.parametrize(
-    ("operator", "data", "weights"), [("MatMul", np.float32, np.float32), ("MatMulInteger", np.uint8, np.int8)]
+    ("operator", "data", "weights", "shares"),
+    [("MatMul", np.float32, np.float32, True), ("MatMulInteger", np.uint8, np.int8, False)],
 )
-def test_layers_of_other_sizes_share_a_kernel(binaries, tmp_path, operator, data, weights):
+def test_layers_of_other_sizes_share_a_kernel_unless_they_are_int8(binaries, tmp_path, operator, data, weights, shares):
     feeds = {f"x{at}": sample([rows, depth], data, at) for at, (rows, depth, _) in enumerate(SIZES)}
     constants = {f"w{at}": sample([depth, width], weights, at) for at, (_, depth, width) in enumerate(SIZES)}
     model = make("  ".join(f"y{at} = {operator}(x{at}, w{at})" for at in range(len(SIZES))), feeds, constants, 21)
@@ -47,4 +48,5 @@ def test_layers_of_other_sizes_share_a_kernel(binaries, tmp_path, operator, data
         feeds.values(), constants.values(), tw.compile(model, plugins=[pins]).run(feeds).values(), strict=True
     ):
         assert_matches(y, x.astype(np.float64) @ w, y.dtype)
-    assert len(binaries) == len(SIZES) > len(set(binaries))
+    assert len(binaries) == len(SIZES)
+    assert (len(set(binaries)) < len(SIZES)) == shares

@@ -77,8 +77,10 @@ def launch_matmul(
     grid = tiles, microkernel.panels.shape[1], blocks * batch
     reading = _ROWS_PER_DISTANT_READ if microkernel.prefetch_lines else _ROWS_PER_CACHED_READ
     cycles = batch * (rows + reading) * depth * width // (target.multipliers * target.lanes)
-    kernel, is_deep = matmul_int8 if is_int8 else matmul, isinstance(depth, int) and depth >= _SHARED_DEPTH
-    return flow.call(kernel, arguments, grid, dtype, (batch, rows, width), cycles, shares_code=is_deep)
+    if is_int8:  # sharing its code would slow it by up to 4%
+        return flow.call(matmul_int8, arguments, grid, dtype, (batch, rows, width), cycles)
+    is_deep = isinstance(depth, int) and depth >= _SHARED_DEPTH
+    return flow.call(matmul, arguments, grid, dtype, (batch, rows, width), cycles, shares_code=is_deep)
 
 
 def _gemm(target: CpuTarget, a: Expr, b: Expr, takes_pairs: bool) -> Gemm:
