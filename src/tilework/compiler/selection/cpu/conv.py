@@ -11,7 +11,7 @@ from tilework.compiler.dataflow import SPACE, Dataflow, row_block, spatial_sizes
 from tilework.compiler.expressions import Expr, Number, combine
 from tilework.compiler.layouts import Layout, Mode
 from tilework.compiler.packing import word_type
-from tilework.compiler.selection.cpu.gemm import ALLOWED_TILES, Gemm
+from tilework.compiler.selection.cpu.gemm import ALLOWED_TILES, Gemm, holds_pairs
 from tilework.compiler.selection.cpu.matmul import call_matmul
 from tilework.compiler.selection.movement import padded
 from tilework.compiler.selection.operands import (
@@ -46,8 +46,6 @@ _MOST_PADDED_SIZE = 1.5  # as a multiple of the image's; with more padding, taps
 class ConvSpec(KernelSpec[nodes.Conv, CpuTarget]):
     """The base of the CPU's convolution methods. `sizes`, `window` and `fill` describe the input that `image` gives."""
 
-    takes_pairs = False  # as in `Gemm`
-
     def __init__(self, node: nodes.Conv, operands: Sequence[Expr], target: CpuTarget, options: CompileOptions) -> None:
         super().__init__(node, operands, target, options)
         x, self.weight, fill = operands
@@ -71,6 +69,10 @@ class ConvSpec(KernelSpec[nodes.Conv, CpuTarget]):
             return x
         before, shape = (0, *geometry(self.node).before, 0), (x.shape[0], *self.sizes, x.shape[-1])
         return padded(flow, x, before, shape, widened(self.operands[2]))
+
+    @property
+    def takes_pairs(self) -> bool:
+        return holds_pairs(self.node, self.operands[0])
 
     @property
     def is_pointwise(self) -> bool:

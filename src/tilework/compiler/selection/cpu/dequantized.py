@@ -43,9 +43,9 @@ class DequantizedMatMul(KernelSpec[nodes.MatMul, CpuTarget]):
     def candidates(self) -> list[Candidate]:
         (*outer, depth), (*batch, _, width) = (x.shape for x in self.operands)
         shapes = (*outer, ceil_div(depth, 2)), (*batch, ceil_div(depth, 2), width)
-        own = self._of_pairs(*(Expr.number(0, dtypes.int32, shape) for shape in shapes)).candidates()
+        own = self._plain_method(*(Expr.number(0, dtypes.int32, shape) for shape in shapes)).candidates()
         share = _SHARE + _PAIRING_ROWS / typical(matmul_sizes(*self.operands)[2], TYPICAL_LENGTH)
-        cost = share * MatMul(self.node, self.operands, self.target, self.options).candidates()[0].cost
+        cost = share * self._plain_method(*self.operands).candidates()[0].cost
         return [Candidate(self.method, each.config, cost * each.cost / own[0].cost) for each in own]
 
     def allowed(self) -> Mapping[str, Container[int]]:
@@ -55,16 +55,15 @@ class DequantizedMatMul(KernelSpec[nodes.MatMul, CpuTarget]):
         a, b = map(centred_integers, self.operands)
         assert a
         assert b
-        sums = self._of_pairs(_paired_columns(flow, a), _paired_rows(flow, b)).call(flow, config)
+        sums = self._plain_method(_paired_columns(flow, a), _paired_rows(flow, b)).call(flow, config)
         scale = flow.broadcast(
             Expr.constant(Weight(np.full([1] * self.node.rank, self._scale, np.float32))), sums.shape
         )
         return combine("mul", sums.cast(dtypes.float32), scale)
 
-    def _of_pairs(self, a: Expr, b: Expr) -> MatMul:
-        spec = MatMul(self.node, [a, b], self.target, self.options)
-        spec.takes_pairs = True
-        return spec
+    def _plain_method(self, a: Expr, b: Expr) -> MatMul:
+        """The specification that multiplies these operands, which are the node's own or their words."""
+        return MatMul(self.node, [a, b], self.target, self.options)
 
     @property
     def _scale(self) -> float:

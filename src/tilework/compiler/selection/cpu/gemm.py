@@ -13,12 +13,13 @@ from tilework.compiler.packing import WORD, Panels, Weight
 from tilework.compiler.selection.cpu.saturation import guard_masks, may_saturate
 from tilework.compiler.selection.movement import zero_padded
 from tilework.compiler.selection.operands import as_words, constant_value, widened
+from tilework.core import dtypes
 from tilework.core.dtypes import DType
 from tilework.core.instructions import MULTIPLY_ADD, MULTIPLY_THEN_ADD, WIDENED_BYTES, Cost
 from tilework.core.options import Configuration
 from tilework.core.symbolic import TYPICAL_LENGTH, Shape, Size, ceil_div, maximum, round_up, typical
 from tilework.core.target import CpuTarget
-from tilework.graph.nodes import BYTES
+from tilework.graph.nodes import BYTES, Node
 from tilework.kernels.cpu.int8 import SaturationGuards
 
 ALLOWED_TILES = {"ROWS": range(1, 33), "COLUMNS": range(1, 513)}
@@ -74,6 +75,11 @@ def register_tiles(
         cycles = issue_slots(height, vectors) * typical(depth) / target.multipliers
         best.setdefault((height, int(min(vectors * lanes, most))), cycles)
     return [RegisterTile(*tile, cycles) for tile, cycles in best.items()][:_CANDIDATE_TILES]
+
+
+def holds_pairs(node: Node, x: Expr) -> bool:
+    """Whether `x`, given as the node's first operand, is words of two int16 and not the node's own int32."""
+    return x.dtype == dtypes.int32 != node.operands[0].dtype
 
 
 def unrolling(target: CpuTarget, rows: int, row_bytes: int, depth: Size) -> int:

@@ -6,7 +6,7 @@ from typing import Any
 
 from tilework.compiler.dataflow import Dataflow
 from tilework.compiler.expressions import Expr
-from tilework.compiler.selection.cpu.gemm import ALLOWED_TILES, Gemm, Microkernel
+from tilework.compiler.selection.cpu.gemm import ALLOWED_TILES, Gemm, Microkernel, holds_pairs
 from tilework.compiler.selection.operands import as_words, matmul_sizes, widened
 from tilework.compiler.selection.spec import Candidate, KernelSpec
 from tilework.core import dtypes
@@ -28,7 +28,10 @@ class MatMul(KernelSpec[nodes.MatMul, CpuTarget]):
     """A GEMM over weights that are packed in panels. Its configuration is the register tile, `ROWS` by `COLUMNS`."""
 
     method = "cpu.matmul"
-    takes_pairs = False  # as in `Gemm`
+
+    @property
+    def takes_pairs(self) -> bool:
+        return holds_pairs(self.node, self.operands[0])
 
     @property
     def gemm(self) -> Gemm:

@@ -14,7 +14,7 @@ from tilework.compiler.dataflow import Dataflow
 from tilework.compiler.expressions import Expr, combine
 from tilework.compiler.packing import Weight
 from tilework.compiler.selection.cpu.conv import DirectConv, PointwiseConv, known_number
-from tilework.compiler.selection.cpu.gemm import ALLOWED_TILES
+from tilework.compiler.selection.cpu.gemm import ALLOWED_TILES, holds_pairs
 from tilework.compiler.selection.cpu.matmul import MatMul
 from tilework.compiler.selection.cpu.saturation import has_large_zero_point, may_saturate, step_cost
 from tilework.compiler.selection.operands import constant_value, matmul_sizes
@@ -118,9 +118,7 @@ class WidenedMatMul(_Widened):
     method, weight_axis = "cpu.widened_matmul", -2
 
     def plain_method(self, x: Expr, weights: Expr) -> Spec:
-        spec = MatMul(self.node, [x, weights], self.target, self.options)
-        spec.takes_pairs = x.dtype == dtypes.int32
-        return spec
+        return MatMul(self.node, [x, weights], self.target, self.options)
 
     @property
     def data_axes(self) -> tuple[Shape, int]:
@@ -141,14 +139,12 @@ class WidenedConv(_Widened):
         return not self.node.is_depthwise and super().applies()
 
     def plain_method(self, x: Expr, weights: Expr) -> Spec:
-        fill, takes_pairs = self.operands[2], x.dtype == dtypes.int32
-        if takes_pairs:
+        fill = self.operands[2]
+        if holds_pairs(self.node, x):
             byte = known_number(fill)
             fill = paired(fill, fill) if byte is None else Expr.number(byte * 0x10001, dtypes.int32, fill.shape)
         given = self.node, [x, weights, fill], self.target, self.options
-        spec = direct if (direct := DirectConv(*given)).applies() else PointwiseConv(*given)
-        spec.takes_pairs = takes_pairs
-        return spec
+        return direct if (direct := DirectConv(*given)).applies() else PointwiseConv(*given)
 
     @property
     def data_axes(self) -> tuple[Shape, int]:
