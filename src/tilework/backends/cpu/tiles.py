@@ -332,11 +332,7 @@ class Tiles:
         chain, pending = self._chain(value), list(positions)
         for x in self.dependencies([value]):
             if x.shape == value.shape and x not in self.held and (found := as_lookup(x, self.emit.target)):
-                new = [
-                    at for at in pending if at.lanes == self.lanes and (x, at.within(x.shape)) not in self.emit.known
-                ]
-                if new:
-                    self._look_up_together(*found, new)
+                self._look_up_together(*found, pending)
         groups = math.ceil(len(pending) / _CHAINS_AT_ONCE) if len(chain) >= _LONG_CHAIN else len(pending)
         size = math.ceil(len(pending) / groups)
         # LLVM would undo the order to save registers. That is right only where the tile leaves few of them.
@@ -350,8 +346,11 @@ class Tiles:
             yield from group
 
     def _look_up_together(self, lookup: ir.Load, index: ir.Value, positions: Sequence[Position]) -> None:
-        """Emit a lookup in a table for these whole chunks, as many at once as `look_up` takes."""
+        """Emit a lookup in a table for the whole chunks that lack it, as many at once as `look_up` takes."""
         emit, outer, count = self.emit, self.emit.location, LOOKUP_LANES // self.lanes
+        whole = [at for at in positions if at.lanes == self.lanes]
+        if not (positions := [at for at in whole if (lookup, at.within(lookup.shape)) not in emit.known]):
+            return
         chunks = {at: self.register(index, at) for at in self.interleaved(index, positions)}
         groups = [positions[start : start + count] for start in range(0, len(positions), count)]
         emit.location = lookup.location or outer

@@ -1,9 +1,9 @@
 """The native half of the thread pool: the workers, and the functions that run steps on them.
 
 The caller is worker 0. For each step it gives every worker a range of programs. A worker takes programs from the front
-of its own range, then from the back of the others', so nobody waits for a worker that has not started. A step's
-description is read only after a claim. The step cannot end while that claim is unfinished, so a worker that arrives
-late can never mix two steps up.
+of its own range, then from the back of the others', so nobody waits for a worker that has not started. Every other
+round of an ordered step swaps the two ends. A step's description is read only after a claim. The step cannot end while
+that claim is unfinished, so a worker that arrives late can never mix two steps up.
 
 Threads wait for each other by spinning, but never on a core that another of them is on. A busy system often puts two on
 one core and leaves them there, and one would then spend its time slices keeping the other from running.
