@@ -17,6 +17,7 @@ from tilework.graph.passes.precision import convert_precision
 from tilework.graph.passes.quantized import recognize_quantized
 from tilework.graph.passes.requantize import shorten_requantization
 from tilework.graph.passes.simplify import simplify
+from tilework.graph.passes.slices import push_slices
 from tilework.graph.passes.states import update_in_place
 from tilework.graph.passes.tables import tabulate
 
@@ -43,6 +44,7 @@ def passes(activations: DType) -> list[Callable[[Graph], Graph]]:
         merge_duplicates,
         fold_affine,
         shorten_requantization,
+        push_slices,  # not earlier, since its slices would hide the patterns above
         simplify,
         merge_duplicates,
         tabulate,
