@@ -5,6 +5,7 @@ A context only grows. To shrink, it is dropped, which frees its arena, scratch, 
 
 import contextlib
 import weakref
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar
@@ -46,7 +47,7 @@ class ContextPool(Generic[C]):
 
     def __init__(self, new_context: Callable[[], C], trimmer: "Trimmer | None" = None) -> None:
         self._new_context, self._trimmer = new_context, trimmer
-        self._idle: list[_Entry[C]] = []
+        self._idle: deque[_Entry[C]] = deque()  # a list would reallocate each time that it is emptied
         self._peak, self._limit = 0, ALWAYS_KEPT  # this period's largest need, and the largest context to keep
         self._usual = ALWAYS_KEPT  # a run that needs more frees the idle contexts of the model's other plans
 
@@ -110,7 +111,7 @@ class ContextPool(Generic[C]):
         """End a period of requests: drop the contexts that it did not use, and those far larger than it needed."""
         self._peak, self._limit = 0, max(_SLACK * self._peak, ALWAYS_KEPT)
         self._usual = min(self._usual, self._limit)
-        for entry in self._idle[:]:
+        for entry in self._idle.copy():
             is_wanted = entry.used or (entry.size <= ALWAYS_KEPT and len(self._idle) == 1)
             entry.used = False
             if entry.size > self._limit or not is_wanted:
@@ -123,7 +124,7 @@ class ContextPool(Generic[C]):
         self._idle.clear()
 
     def free_large_idle(self) -> None:
-        for entry in self._idle[:]:
+        for entry in self._idle.copy():
             if entry.size > ALWAYS_KEPT:
                 with contextlib.suppress(ValueError):  # a run has just borrowed it
                     self._idle.remove(entry)

@@ -13,7 +13,7 @@ from tilework.backends.cpu.native import driver as core
 from tilework.backends.cpu.native.intrinsics import address_of
 from tilework.backends.cpu.native.loading import permanent_code
 from tilework.backends.cpu.native.model_entry import ArrayRow, Entry, resume_plan, start_plan
-from tilework.backends.cpu.native.recycling import set_handler_address
+from tilework.backends.cpu.native.ndarrays import numpy_api
 from tilework.backends.cpu.native.tensors import Allocator, Tensor
 from tilework.backends.cpu.native.types import Ptr
 from tilework.backends.cpu.plan_layout import PlanLayout, TableMemory
@@ -115,7 +115,7 @@ class _Context(DriverContext):
         weakref.finalize(self, functions.close_context, self._native).atexit = False
         self._native.quiet_bytes, self._memory = quiet_bytes, self._native.memory
         self._held: list[np.ndarray | None] = [None] * (table.input_count + len(driver.results))
-        entry = self._entry = Entry(
+        entry = Entry(
             context=opened,
             inputs=ctypes.addressof(driver.inputs),
             results=ctypes.addressof(driver.results),
@@ -125,17 +125,14 @@ class _Context(DriverContext):
             held=self._held,
             start_workers=functools.partial(shared.start_workers, driver.workers),
             array_type=np.ndarray,
-            new_array=np.empty,
-            set_handler=set_handler_address(),
+            numpy=numpy_api(),
             recyclers=[None] * len(driver.results),
-            dtype_name="dtype",
         )
         self.start = cpython.builtin(functions.code, start_plan, entry)
         self.resume = cpython.builtin(functions.code, resume_plan, entry)
 
     def prepare(self, registers: Sequence[int], tensors: Mapping[int, np.ndarray], loop_limit: int) -> None:
         self._functions.begin_run(self._native, loop_limit)
-        self._entry.recycled_bytes = 0
         for number, value in enumerate(registers):
             _word(self._native.registers, number).value = value
         for at, (slot, tensor) in enumerate(tensors.items()):
@@ -158,7 +155,7 @@ class _Context(DriverContext):
 
     @property
     def needed(self) -> int:
-        return self._memory.needed + self._entry.recycled_bytes
+        return self._memory.needed
 
     @property
     def position(self) -> int:

@@ -15,7 +15,7 @@ from tilework.backends.cpu.native.loading import NativeCode
 from tilework.backends.cpu.native.types import NULL, FunctionPtr, Int32, Ptr, Symbol, external, native, structure
 from tilework.runtime.lifetimes import keep_for_ever
 
-PyBUF_SIMPLE, PyBUF_STRIDES, PyBUF_C_CONTIGUOUS = 0, 0x18, 0x38
+PyBUF_SIMPLE, PyBUF_STRIDES = 0, 0x18
 Py_EQ = 2
 METH_KEYWORDS, METH_FASTCALL = 0x2, 0x80
 

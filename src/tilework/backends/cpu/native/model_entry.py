@@ -5,7 +5,7 @@ from typing import Any
 
 from tilework.backends.cpu.native import cpython as py
 from tilework.backends.cpu.native import system
-from tilework.backends.cpu.native.cpython import Object, OwnedObject, Py_buffer
+from tilework.backends.cpu.native.cpython import Object, OwnedObject
 from tilework.backends.cpu.native.driver import (
     DONE,
     WANTS_RESULTS,
@@ -17,7 +17,8 @@ from tilework.backends.cpu.native.driver import (
     take_input,
     write_output_shape,
 )
-from tilework.backends.cpu.native.recycling import SMALLEST_RECYCLED, SetHandler, handler_of, new_owner
+from tilework.backends.cpu.native.ndarrays import ArrayFields, NumpyApi, element_count, fields_of, is_dense
+from tilework.backends.cpu.native.recycling import SMALLEST_RECYCLED, handler_of, new_owner
 from tilework.backends.cpu.native.tensors import MOST_AXES, Tensor
 from tilework.backends.cpu.native.types import NULL, FixedArray, Ptr, UInt8, native, structure
 from tilework.runtime.driver import Pause
@@ -50,11 +51,8 @@ class Entry(ctypes.Structure):
     held: OwnedObject  # a list that keeps the run's arrays alive: the inputs, then the results or their destinations
     start_workers: OwnedObject
     array_type: OwnedObject
-    new_array: OwnedObject  # `numpy.empty`
-    set_handler: SetHandler  # chooses the allocator that it uses
+    numpy: NumpyApi
     recyclers: OwnedObject  # a list with the owner of one for each result, or None until that is first large
-    recycled_bytes: int  # of this run's large results
-    dtype_name: OwnedObject  # the string "dtype"
 
 
 @native
@@ -62,7 +60,6 @@ def start_plan(self: Object, arguments: Ptr[Object], count: int) -> Object:
     """`DriverContext.start`."""
     entry = Ptr[Entry](py.memory_of(self))[0]
     begin_run(entry.context[0], py.PyLong_AsLongLong(arguments[1]))
-    entry.recycled_bytes = 0
     if _take_feeds(entry, arguments[0]):
         return _continue(entry, entry.is_one_block)
     _finish(entry)
@@ -77,23 +74,21 @@ def resume_plan(self: Object, arguments: Ptr[Object], count: int) -> Object:
 
 @native
 def _take_feeds(entry: Entry, feeds: Object) -> bool:
-    context, plan, view = entry.context[0], entry.context[0].plan[0], Py_buffer()
+    context, plan = entry.context[0], entry.context[0].plan[0]
     if not entry.takes_feeds or py.type_of(feeds) != py.DICT_TYPE or py.PyDict_Size(feeds) != plan.input_count:
         return False
     for at in range(plan.input_count):
-        x = py.PyDict_GetItemWithError(feeds, entry.inputs[at].name)
+        row = entry.inputs[at]
+        x = py.PyDict_GetItemWithError(feeds, row.name)
         if not x or py.type_of(x) != entry.array_type:
             return False
-        # An array's memory stays where it is while anyone refers to it, so this is held in the place of its buffer.
+        # An array's memory stays where it is while anyone refers to it.
         py.PyList_SetItem(entry.held, at, py.new_reference(x))
-        if not py.is_equal(py.PyObject_GetAttr(x, entry.dtype_name), entry.inputs[at].dtype):
+        array = fields_of(entry.numpy, x)[0]
+        if py.PyObject_RichCompareBool(array.descr, row.dtype, py.Py_EQ) != 1 or not is_dense(array):
             return False
-        if py.PyObject_GetBuffer(x, view, py.PyBUF_C_CONTIGUOUS):
-            return False
-        is_aligned = int(view.buf) & (view.itemsize - 1) == 0
-        fits = is_aligned and take_input(context, plan.inputs[at], view.buf, view.len, view.ndim, view.shape)
-        py.PyBuffer_Release(view)
-        if not fits:
+        size = element_count(array.nd, array.dimensions) * row.itemsize
+        if not take_input(context, plan.inputs[at], array.data, size, array.nd, array.dimensions):
             return False
     return True
 
@@ -137,10 +132,11 @@ def _lend_results(entry: Entry) -> bool:
         if number == entry.result_count:
             continue
         write_output_shape(output, values, shape)
-        view = Py_buffer()
-        if not _new_result(entry, number, output.rank, shape, view):
+        array = _result_array(entry, number, output.rank, shape)
+        if not array:
             return False
-        if not lend(context, slot, view.buf, view.len, output.rank, shape):
+        size = element_count(output.rank, shape) * entry.results[number].itemsize
+        if not lend(context, slot, array[0].data, size, output.rank, shape):
             py.PyErr_NoMemory()
             return False
         context.slots[slot][0].result = 1 + number
@@ -148,48 +144,36 @@ def _lend_results(entry: Entry) -> bool:
 
 
 @native
-def _new_result(entry: Entry, number: int, rank: int, shape: Ptr[int], view: Py_buffer) -> bool:
-    """Make a result's array and hold it, unless one of this shape is held. `view` gets its address and length."""
+def _result_array(entry: Entry, number: int, rank: int, shape: Ptr[int]) -> Ptr[ArrayFields]:
+    """Make a result's array and hold it, unless one of this shape is held. Returns null with an exception set."""
     place = entry.context[0].plan[0].input_count + number
-    held = py.PyList_GetItem(entry.held, place)
-    if held != py.NONE:
-        if py.PyObject_GetBuffer(held, view, py.PyBUF_C_CONTIGUOUS):
-            return False
-        fits = view.ndim == rank
+    array = py.PyList_GetItem(entry.held, place)
+    if array != py.NONE:
+        held = fields_of(entry.numpy, array)
+        fits = is_dense(held[0]) and held[0].nd == rank
         for axis in range(rank):
-            fits = fits and view.shape[axis] == shape[axis]
-        py.PyBuffer_Release(view)
+            fits = fits and held[0].dimensions[axis] == shape[axis]
         if fits:
-            return True
-    sizes, length = py.PyTuple_New(rank), entry.results[number].itemsize
-    is_whole = bool(sizes)
-    for axis in range(rank):
-        size = py.PyLong_FromLongLong(shape[axis]) if is_whole else Object(NULL)
-        is_whole = bool(size) and py.PyTuple_SetItem(sizes, axis, size) == 0
-        length *= shape[axis]
-    array = Object(NULL)
-    if is_whole and length < SMALLEST_RECYCLED:
-        array = _empty(entry, number, sizes)
-    elif is_whole:
-        array = _recycled(entry, number, sizes)
-        entry.recycled_bytes += length
-    py.Py_DecRef(sizes)
+            return held
+    size = element_count(rank, shape) * entry.results[number].itemsize
+    if size < SMALLEST_RECYCLED:
+        array = _empty(entry, number, rank, shape)
+    else:
+        array = _recycled(entry, number, rank, shape)
+        entry.context[0].memory.needed += size  # the context keeps that memory
     if not array:
-        return False
+        return NULL
     py.PyList_SetItem(entry.held, place, array)
-    if py.PyObject_GetBuffer(array, view, py.PyBUF_SIMPLE):
-        return False
-    py.PyBuffer_Release(view)
-    return True
+    return fields_of(entry.numpy, array)
 
 
 @native
-def _empty(entry: Entry, number: int, sizes: Object) -> Object:
-    return py.PyObject_CallFunctionObjArgs(entry.new_array, sizes, entry.results[number].dtype, NULL)
+def _empty(entry: Entry, number: int, rank: int, shape: Ptr[int]) -> Object:
+    return entry.numpy.empty(rank, shape, py.new_reference(entry.results[number].dtype), 0)
 
 
 @native
-def _recycled(entry: Entry, number: int, sizes: Object) -> Object:
+def _recycled(entry: Entry, number: int, rank: int, shape: Ptr[int]) -> Object:
     """Make an array as `_empty` does, with this result's recycler as its allocator."""
     owner = py.PyList_GetItem(entry.recyclers, number)
     if owner == py.NONE:
@@ -197,11 +181,11 @@ def _recycled(entry: Entry, number: int, sizes: Object) -> Object:
         if not owner:
             return NULL
         py.PyList_SetItem(entry.recyclers, number, owner)
-    usual = entry.set_handler(handler_of(owner))
+    usual = entry.numpy.set_handler(handler_of(owner))
     if not usual:
         return NULL
-    array = _empty(entry, number, sizes)
-    is_restored = py.succeeded(entry.set_handler(usual))
+    array = _empty(entry, number, rank, shape)
+    is_restored = py.succeeded(entry.numpy.set_handler(usual))
     py.Py_DecRef(usual)
     if is_restored:
         return array
@@ -212,7 +196,7 @@ def _recycled(entry: Entry, number: int, sizes: Object) -> Object:
 @native
 def _results(entry: Entry) -> Object:
     """Return the dict of results. One that no block wrote into an array of its own is copied."""
-    context, results, view = entry.context[0], py.PyDict_New(), Py_buffer()
+    context, results = entry.context[0], py.PyDict_New()
     is_whole = bool(results)
     for number in range(entry.result_count):
         row = entry.results[number]
@@ -220,9 +204,10 @@ def _results(entry: Entry) -> Object:
         if row.state_slot >= 0 and context.slots[row.slot] == context.slots[row.state_slot]:
             continue
         if is_whole and tensor.result != 1 + number:
-            is_whole = _new_result(entry, number, tensor.rank, tensor.shape, view)
+            copy = _result_array(entry, number, tensor.rank, tensor.shape)
+            is_whole = bool(copy)
             if is_whole:
-                _copy_out(tensor, view.buf, row.is_bool)
+                _copy_out(tensor, copy[0].data, row.is_bool)
         array = py.PyList_GetItem(entry.held, context.plan[0].input_count + number)
         is_whole = is_whole and py.PyDict_SetItem(results, row.name, array) == 0
     if is_whole:

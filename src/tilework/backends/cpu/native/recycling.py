@@ -11,7 +11,6 @@ NumPy calls these functions with the GIL held.
 """
 
 import ctypes
-import importlib
 from typing import Annotated, Any
 
 from tilework.backends.cpu.native import cpython as py
@@ -19,16 +18,12 @@ from tilework.backends.cpu.native import system
 from tilework.backends.cpu.native.cpython import Object
 from tilework.backends.cpu.native.intrinsics import size_of
 from tilework.backends.cpu.native.types import NULL, FixedArray, FunctionPtr, Ptr, UInt8, native, structure
-from tilework.system.capsules import capsule_pointer
 
 SMALLEST_RECYCLED = 64 << 10  # bytes
 _SMALLEST_HUGE = 4 << 20  # bytes; from here on NumPy's own allocator asks for huge pages too
 _HEADER = 64  # bytes before an array's data, which hold the size of the whole block
 _HEADROOM = 8  # once a result has grown from one run to the next, a new block is larger by this fraction
 _SLACK = 2  # a block serves an array that is up to this many times smaller
-_SET_HANDLER = 304  # the place of `PyDataMem_SetHandler` in the table of NumPy's C API
-
-SetHandler = FunctionPtr[[Object], Object]
 
 
 @structure
@@ -45,12 +40,6 @@ class Recycler(ctypes.Structure):
     spare: Ptr[int]  # a block that no array uses, or null
     last_size: int  # of the latest array, or 0
     has_owner: bool
-
-
-def set_handler_address() -> int:
-    """The address of the NumPy function that makes a handler the current one, and returns the one before."""
-    table = capsule_pointer(importlib.import_module("numpy._core._multiarray_umath")._ARRAY_API, None)
-    return int(ctypes.cast(table, ctypes.POINTER(ctypes.c_void_p))[_SET_HANDLER])
 
 
 @native
