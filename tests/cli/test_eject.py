@@ -65,7 +65,8 @@ def test_the_header_orients_the_reader(succeeds):
 def test_the_file_has_the_comments_and_only_what_the_kernel_uses():
     file = eject(twins(), "first")
     functions = [each.name for each in ast.parse(file.read_text()).body if isinstance(each, ast.FunctionDef)]
-    helpers = ["one_row", "prefetch_next_panel", "prefetch_results", "register_tile"]
+    helpers = ["_times_zero", "any_nonfinite", "one_row", "prefetch_next_panel", "prefetch_results", "register_tile"]
+    helpers += ["sum_of_rows"]
     assert (functions[0], sorted(functions[1:])) == ("matmul", helpers)
     assert "# Rows past the end repeat the last one" in file.read_text()
     (binding,) = bindings(file)

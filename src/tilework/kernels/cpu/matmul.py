@@ -2,6 +2,7 @@
 
 import tilework.language as tl
 from tilework.kernels.cpu.prefetch import prefetch_next_panel, prefetch_results
+from tilework.kernels.scores import any_nonfinite
 from tilework.language import Array, Index, Tile, constexpr
 from tilework.language.jit import jit
 
@@ -10,6 +11,7 @@ from tilework.language.jit import jit
 def matmul(
     x: Array,
     panels: Array,
+    wanted: Array | None,
     out: Array,
     row_blocks: Index,
     ROWS: constexpr,
@@ -25,6 +27,7 @@ def matmul(
     The grid is (tiles in a block of rows, panels, batch * row_blocks). Rows vary fastest, so a panel stays in cache.
     `UNROLL` divides the depth. `PACKED` is as for `tl.dot`. `ONE_ROW_PANELS` is 0 unless `x` may have few rows. Then a
     last tile may be shorter, and if `x` turns out to have one row, a program takes so many panels.
+    `wanted` is None or [rows]. A tile may give zeros if its rows are all finite, and none of them is wanted.
     """
     batch, block, panel = tl.program_id(2) // row_blocks, tl.program_id(2) % row_blocks, tl.program_id(1)
     row = (block * tl.num_programs(0) + tl.program_id(0)) * ROWS
@@ -34,7 +37,10 @@ def matmul(
         if panel % ONE_ROW_PANELS == 0:
             one_row(x[batch], panels[batch], out[batch], panel, ONE_ROW_PANELS, COLUMNS)
         return
-    operands = x[batch], panels[batch], row, panel, COLUMNS, UNROLL, PREFETCH, PACKED
+    depth: Index = x.shape[2]
+    if wanted is not None and not tl.max(wanted.load([row], [ROWS])):
+        depth = tl.where(any_nonfinite(x[batch], row, ROWS, 4 * COLUMNS), depth, 0)
+    operands = x[batch], panels[batch], row, panel, depth, COLUMNS, UNROLL, PREFETCH, PACKED
     prefetch_results(out, [batch, row, panel * COLUMNS], 1, [ROWS, COLUMNS], 16)
     short: tl.constexpr = ROWS * 2 // 3
     if ONE_ROW_PANELS and short and x.shape[1] - row <= short:
@@ -49,14 +55,14 @@ def matmul(
 
 @jit
 def register_tile(
-    x: Array, panels: Array, row: Tile, panel: Tile,
+    x: Array, panels: Array, row: Tile, panel: Tile, depth: Index,
     COLUMNS: constexpr, UNROLL: constexpr, PREFETCH: constexpr, PACKED: constexpr, ROWS: constexpr,
 ) -> Tile:  # fmt: skip
     """The microkernel: `ROWS` rows of `x`, from `row` on, times one panel."""
     # Rows past the end repeat the last one, so that the loop needs no mask. The store leaves them out.
     rows = tl.minimum(row + tl.arange(0, ROWS)[:, None], x.shape[0] - 1)
     acc = tl.zeros([ROWS, COLUMNS], x.dtype)
-    for step in range(x.shape[1] // UNROLL):
+    for step in range(depth // UNROLL):
         k = step * UNROLL
         prefetch_next_panel(panels, panel, k, UNROLL, PREFETCH)
         a = x.load([rows, k], [ROWS, UNROLL], inside=True)

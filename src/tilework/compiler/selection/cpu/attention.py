@@ -6,6 +6,7 @@ from collections.abc import Container, Mapping
 from tilework.compiler.dataflow import Dataflow
 from tilework.compiler.expressions import Expr, Leaf, Storage
 from tilework.compiler.selection.cpu.gemm import ALLOWED_TILES, register_tiles
+from tilework.compiler.selection.cpu.padded_rows import skip_padded_rows
 from tilework.compiler.selection.operands import widened
 from tilework.compiler.selection.scores import score_arguments
 from tilework.compiler.selection.spec import Candidate, KernelSpec
@@ -54,6 +55,7 @@ class Attention(KernelSpec[nodes.Attention, CpuTarget]):
         widens = self._is_narrow_cache(key) and self._is_narrow_cache(value)
         exponentials = 4 if target.architecture == "aarch64" else 6  # Arm's polynomials need copies of their constants
         cache = flow.readable if widens else flow.in_memory
+        skip_padded_rows(flow, node, node.by_field(self.operands))
         arguments = {
             "query": flow.in_memory(query, (heads, queries, depth)),
             "key": cache(key, (key_heads, keys, depth)),

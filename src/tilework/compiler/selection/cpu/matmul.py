@@ -77,6 +77,7 @@ def launch_matmul(
         # An unknown size is often small: a batch of 1, a decoder's new token, or a short query.
         may_be_few = not isinstance(rows, int) and evaluate(rows, dict.fromkeys(symbols(rows), 1)) <= _FEW_ROWS
         arguments["ONE_ROW_PANELS"] = microkernel.one_row_panels if may_be_few and dtype == dtypes.float32 else 0
+        arguments["wanted"] = None  # see `skip_padded_rows`
     grid = tiles, microkernel.panels.shape[1], blocks * batch
     reading = _ROWS_PER_DISTANT_READ if microkernel.prefetch_lines else _ROWS_PER_CACHED_READ
     cycles = batch * (rows + reading) * depth * width // (target.multipliers * target.lanes)
