@@ -473,3 +473,14 @@ def test_verify_blames_a_kernel_that_several_nodes_became(node):
     result = invoke("verify", "model.onnx", "--plugin", file)
     assert result.exit_code == 1
     assert "the plugin's kernel is wrong" in result.stdout
+
+
+@pytest.mark.parametrize(("listed", "computed"), [("3", 3), ("1", 1), ("?", 1)])
+def test_a_node_of_which_one_row_is_read_has_the_rows_that_its_binding_lists(listed, computed):
+    body = "a = MatMul(x, w)  y = Gather(a, at)"
+    model = named(model_of(body, {"x": (np.float32, [3, 8])}, w=W, at=np.array(2)), "product", "pick")
+    file = edit(eject(model, "product"), STORE, STORE.replace("acc", "acc * 2"))
+    edit(file, '"float32[1, 8]"', f'"float32[{listed}, 8]"')
+    compiled, compilation = observed(model, plugins=[file])
+    np.testing.assert_allclose(compiled.run({"x": X})["y"], 2 * X[2] @ W, atol=1e-5)
+    assert [each.choice.node.shape[0] for each in compilation.launches if each.is_replaced] == [computed]

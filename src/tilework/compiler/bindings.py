@@ -92,6 +92,16 @@ def matches(binding: Binding, node: Node) -> bool:
     return len(binding.operands) == len(node.operands) and all(map(is_of_type, node.operands, binding.operands))
 
 
+def still_fit(bindings: Sequence[Binding], node: Node, replacement: Node) -> bool:
+    """Whether each binding that lists the shapes of a node's operands also allows those of its replacement."""
+
+    def has_shapes(x: Node, operands: Sequence[str]) -> bool:
+        return len(operands) == len(x.operands) and all(map(_is_of_shape, x.operands, operands))
+
+    listed = [each.operands for each in bindings if each.operands and each.node in node.origin]
+    return all(has_shapes(replacement, each) for each in listed if has_shapes(node, each))
+
+
 def widens(binding: Binding, node: Node) -> bool:
     """Whether a product of bfloat16 factors gets them as float32, which a plugin may have been written for."""
     if not (isinstance(node, MatMulLike) and all(dtypes.is_bfloat16(x.dtype) for x in node.factors)):
@@ -117,10 +127,14 @@ def operand_types(node: Node, fixed: Callable[[Node], bool] = lambda x: True) ->
 
 
 def _is_of_type(x: Node, text: str, is_widened: bool) -> bool:
-    dtype, sizes = _parsed(text) or ("", [])
-    pairs = zip(sizes, x.shape, strict=False)
+    dtype, _ = _parsed(text) or ("", [])
     own = "float32" if is_widened and dtypes.is_bfloat16(x.dtype) else str(x.dtype)
-    return (dtype, len(sizes)) == (own, x.rank) and all(wanted in ("?", str(size)) for wanted, size in pairs)
+    return dtype == own and _is_of_shape(x, text)
+
+
+def _is_of_shape(x: Node, text: str) -> bool:
+    _, sizes = _parsed(text) or ("", [])
+    return len(sizes) == x.rank and all(wanted in ("?", str(size)) for wanted, size in zip(sizes, x.shape, strict=True))
 
 
 def _parsed(text: object) -> tuple[str, list[str]] | None:

@@ -1,11 +1,13 @@
 """The compiler's stages, in order. docs/architecture.md follows a convolution and an attention through them."""
 
+import functools
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
+from tilework.compiler.bindings import still_fit
 from tilework.compiler.codegen import generate_code
 from tilework.compiler.fusion import fuse
 from tilework.compiler.memory_plan import plan_memory
@@ -56,7 +58,8 @@ def compile_graph(
     progress("optimizing the graph", 0, 1)
     dump.graph("1-graph", graph)
 
-    optimized = optimize(graph, activations=target.activation_type) if run_passes else graph
+    may_replace = functools.partial(still_fit, bindings)
+    optimized = optimize(graph, activations=target.activation_type, may_replace=may_replace) if run_passes else graph
     dump.graph("2-passes", optimized)
 
     fusion = fuse(optimized)

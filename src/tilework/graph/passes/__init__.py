@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from tilework.core.dtypes import DType
 from tilework.graph.graph import Graph
+from tilework.graph.nodes import Node
 from tilework.graph.passes.affine import fold_affine
 from tilework.graph.passes.attention import recognize_attention
 from tilework.graph.passes.bfloat16 import multiply_bfloat16
@@ -17,19 +18,28 @@ from tilework.graph.passes.precision import convert_precision
 from tilework.graph.passes.quantized import recognize_quantized
 from tilework.graph.passes.requantize import shorten_requantization
 from tilework.graph.passes.simplify import simplify
-from tilework.graph.passes.slices import push_slices
+from tilework.graph.passes.slices import MayReplace
+from tilework.graph.passes.slices import push_slices as push
 from tilework.graph.passes.states import update_in_place
 from tilework.graph.passes.tables import tabulate
 
 
-def passes(activations: DType) -> list[Callable[[Graph], Graph]]:
+def _always(whole: Node, part: Node) -> bool:
+    return True
+
+
+def passes(activations: DType, may_replace: MayReplace = _always) -> list[Callable[[Graph], Graph]]:
     """List the passes in the order in which they run.
 
-    `activations` is the 8-bit type that the target multiplies by int8 weights: uint8 or int8.
+    `activations` is the 8-bit type that the target multiplies by int8 weights: uint8 or int8. `may_replace` can keep a
+    node whole although only a part of it is read.
     """
 
     def lower_integer_matmuls(graph: Graph) -> Graph:
         return lower_matmuls(graph, activations)
+
+    def push_slices(graph: Graph) -> Graph:
+        return push(graph, may_replace)
 
     return [
         simplify,
@@ -57,8 +67,8 @@ def passes(activations: DType) -> list[Callable[[Graph], Graph]]:
     ]
 
 
-def optimize(graph: Graph, *, activations: DType) -> Graph:
+def optimize(graph: Graph, *, activations: DType, may_replace: MayReplace = _always) -> Graph:
     """Run every pass on the graph."""
-    for each in passes(activations):
+    for each in passes(activations, may_replace):
         graph = each(graph)
     return graph

@@ -5,6 +5,7 @@ The pass first walks from the outputs to find the part of each node that is read
 """
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from tilework.core import dtypes
@@ -42,12 +43,13 @@ class Part:
 
 
 Reads = list[Part | None]  # what a node reads of each of its operands. None is all of one
+MayReplace = Callable[[Node, Node], bool]  # whether a node may give way to the second, which computes a part of it
 
 
-def push_slices(graph: Graph) -> Graph:
+def push_slices(graph: Graph, may_replace: MayReplace) -> Graph:
     """Compute only the part of a node that its users read, if they all read the same and that spares a matmul work."""
     order = graph.nodes()
-    parts, reads = _parts_read(graph, order)
+    parts, reads = _parts_read(graph, order, may_replace)
     new: dict[Node, Node] = {}
     narrowed: set[Node] = set()
     for node in order:
@@ -55,7 +57,7 @@ def push_slices(graph: Graph) -> Graph:
         pays = isinstance(node, MatMul | BlockQuantizedMatMul | Attention) or not narrowed.isdisjoint(node.operands)
         if pays and node in parts:
             pairs = zip(node.operands, reads[node], strict=True)
-            operands = [new[x] if part is None or x in narrowed else _sliced(new[x], part) for x, part in pairs]
+            operands = [new[x] if x in narrowed else _sliced(new[x], part) for x, part in pairs]
             new[node] = _narrowed(node, parts[node], operands)
             pass_on_origin(new[node], node.origin, {new[x] for x in node.operands})
             narrowed.add(node)
@@ -67,19 +69,17 @@ def push_slices(graph: Graph) -> Graph:
     return replace(graph.with_nodes(new), halves=frozenset(new[node] for node in graph.halves if node in new))
 
 
-def _parts_read(graph: Graph, order: list[Node]) -> tuple[dict[Node, Part], dict[Node, Reads]]:
+def _parts_read(graph: Graph, order: list[Node], may_replace: MayReplace) -> tuple[dict[Node, Part], dict[Node, Reads]]:
     """Find the nodes of which only a part is read and can be computed alone, and what each then reads itself."""
     wanted: dict[Node, set[Part | None]] = defaultdict(set, {node: {None} for node in graph.outputs.values()})
     parts: dict[Node, Part] = {}
     reads: dict[Node, Reads] = {}
     for node in reversed(order):
         part, *others = wanted[node]
-        if isinstance(node, Slice):
-            reads[node] = [_part_taken(node)]
-        elif part and not others and (needed := _reads(node, part)):
+        reads[node] = [_part_taken(node) if isinstance(node, Slice) else None for _ in node.operands]
+        needed = _reads(node, part) if part and not others else None
+        if part and needed and may_replace(node, _narrowed(node, part, list(map(_sliced, node.operands, needed)))):
             parts[node], reads[node] = part, needed
-        else:
-            reads[node] = [None] * len(node.operands)
         for x, read in zip(node.operands, reads[node], strict=True):
             wanted[x].add(read)
     return parts, reads
@@ -132,8 +132,8 @@ def _before_reshape(node: Reshape, part: Part) -> Part | None:
     return None
 
 
-def _sliced(x: Node, part: Part) -> Node:
-    return Tensor(x).slice(part.axis, part.start, part.size).node
+def _sliced(x: Node, part: Part | None) -> Node:
+    return Tensor(x).slice(part.axis, part.start, part.size).node if part else x
 
 
 def _narrowed(node: Node, part: Part, operands: list[Node]) -> Node:
