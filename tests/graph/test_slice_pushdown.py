@@ -72,5 +72,5 @@ def test_a_token_of_a_sequence_of_any_length(causal, token):
     for shape in (1, 1, 8), (3, 2, 8), (2, 70, 8):
         feeds = {"x": floats(*shape)}
         np.testing.assert_allclose(compiled.run(feeds)["y"], ReferenceEvaluator(model).run(None, feeds)[0], 1e-3, 1e-4)
-    with pytest.raises(tw.InputError, match="out of range"):
+    with pytest.raises(tw.InputError, match="out of range for an axis of size 0 in the node 'Gather:y'"):
         compiled.run({"x": floats(2, 0, 8)})

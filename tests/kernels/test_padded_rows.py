@@ -41,8 +41,8 @@ def lowered(by, seen=SEEN):
 @pytest.mark.parametrize("named", [False, True])
 @pytest.mark.parametrize(
     ("body", "mask"),
-    [(ADDED, lowered(LOWEST)), (REPLACED, SEEN), (OPERATOR.format(""), SEEN), (OPERATOR.format(""), lowered(-np.inf))],
-    ids=["added", "replaced", "hidden", "minus infinity"],
+    [(ADDED, lowered(LOWEST)), (REPLACED, SEEN), (OPERATOR.format(""), SEEN), (OPERATOR.format(""), lowered(-1e30))],
+    ids=["added", "replaced", "hidden", "lowered"],
 )
 def test_no_bit_changes(planned, monkeypatch, tmp_path, body, mask, named):
     feeds = {"x": floats(5, 70, 32), "mask": mask}
@@ -63,6 +63,7 @@ def test_no_bit_changes(planned, monkeypatch, tmp_path, body, mask, named):
     ("body", "mask", "options", "skips"),
     [
         (ADDED, lowered(-3.0), {}, 2),  # no key is padding
+        (ADDED, lowered(-np.inf, SEEN[:1]), {}, 2),
         (ADDED, lowered(LOWEST, np.tri(70, dtype=bool)[None, None]), {}, 2),  # only the last query sees every key
         (ADDED, lowered(LOWEST, SEEN[:1]), {}, 2),
         (ADDED, lowered(LOWEST, np.concatenate([SEEN, ~SEEN], 1)), {}, 0),  # the heads differ
@@ -70,7 +71,7 @@ def test_no_bit_changes(planned, monkeypatch, tmp_path, body, mask, named):
         (ADDED, lowered(-2e30), {"size": 1e15}, 0),  # they outweigh the mask
         (OPERATOR.format(", is_causal = 1"), np.repeat(SEEN[:2], 70, 2), {}, 0),
     ],
-    ids=["small bias", "by query", "shared", "by head", "no norm", "huge weights", "causal"],
+    ids=["small bias", "infinite", "by query", "shared", "by head", "no norm", "huge weights", "causal"],
 )
 def test_every_key_that_counts_is_computed(planned, body, mask, options, skips):
     feeds = {"x": floats(2 if "causal" in body else 5, 70, 32), "mask": mask}

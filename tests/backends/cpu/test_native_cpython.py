@@ -11,13 +11,17 @@ import pytest
 from tilework.backends.cpu.native import cpython as py
 from tilework.backends.cpu.native.cpython import Object
 from tilework.backends.cpu.native.loading import permanent_code
-from tilework.backends.cpu.native.types import NULL, Ptr, Routine, Symbol, external, native, structure
+from tilework.backends.cpu.native.types import NULL, Int32, Ptr, Routine, Symbol, external, native, structure
 
 PyExc_TypeError = Symbol[Object]("PyExc_TypeError")
 
 
 @external
 def PyErr_SetString(kind: Object, message: bytes) -> None: ...
+@external
+def PyTuple_New(length: int) -> Object: ...
+@external
+def PyTuple_SetItem(items: Object, index: int, stolen: Object) -> Int32: ...
 @external
 def PyFloat_FromDouble(value: float) -> Object: ...
 
@@ -44,9 +48,9 @@ def total(self: Object, arguments: Ptr[Object], count: int) -> Object:
         result += Ptr[float](view.buf + at * view.strides[0])[0]
     py.PyEval_RestoreThread(thread)
     py.PyBuffer_Release(view)
-    pair = py.PyTuple_New(2)
-    py.PyTuple_SetItem(pair, 0, PyFloat_FromDouble(result))
-    py.PyTuple_SetItem(pair, 1, py.PyLong_FromLongLong(length))
+    pair = PyTuple_New(2)
+    PyTuple_SetItem(pair, 0, PyFloat_FromDouble(result))
+    PyTuple_SetItem(pair, 1, py.PyLong_FromLongLong(length))
     return pair
 
 

@@ -8,6 +8,8 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from tilework.core import dtypes
 from tilework.core.symbolic import Size, exact_div, product, typical
 from tilework.graph.builder import Tensor, as_tensor
@@ -17,8 +19,10 @@ from tilework.graph.nodes import (
     Bitcast,
     BlockQuantizedMatMul,
     Cast,
+    Const,
     Dequantize,
     Elementwise,
+    Gather,
     Lookup,
     MatMul,
     Node,
@@ -30,6 +34,7 @@ from tilework.graph.nodes import (
     Softmax,
     Transpose,
 )
+from tilework.graph.passes.patterns import number
 from tilework.graph.rewrite import pass_on_origin
 
 
@@ -40,6 +45,7 @@ class Part:
     axis: int
     start: Size
     size: Size
+    gather: Gather | None = None  # that picks the one position. It moves in the place of a slice, to keep its check
 
 
 Reads = list[Part | None]  # what a node reads of each of its operands. None is all of one
@@ -64,6 +70,8 @@ def push_slices(graph: Graph, may_replace: MayReplace) -> Graph:
         elif isinstance(node, Slice) and node.x in narrowed:
             starts = tuple(0 if axis == parts[node.x].axis else at for axis, at in enumerate(node.starts))
             new[node] = replace(node, x=new[node.x], starts=starts)
+        elif isinstance(node, Gather) and node.x in narrowed:
+            new[node] = Reshape(new[node.x], node.shape, origin=node.origin)
         else:
             new[node] = node.with_operands(new)
     return replace(graph.with_nodes(new), halves=frozenset(new[node] for node in graph.halves if node in new))
@@ -76,7 +84,7 @@ def _parts_read(graph: Graph, order: list[Node], may_replace: MayReplace) -> tup
     reads: dict[Node, Reads] = {}
     for node in reversed(order):
         part, *others = wanted[node]
-        reads[node] = [_part_taken(node) if isinstance(node, Slice) else None for _ in node.operands]
+        reads[node] = [None if at else _part_taken(node) for at in range(len(node.operands))]
         needed = _reads(node, part) if part and not others else None
         if part and needed and may_replace(node, _narrowed(node, part, list(map(_sliced, node.operands, needed)))):
             parts[node], reads[node] = part, needed
@@ -85,11 +93,15 @@ def _parts_read(graph: Graph, order: list[Node], may_replace: MayReplace) -> tup
     return parts, reads
 
 
-def _part_taken(node: Slice) -> Part | None:
-    """The first axis of which a slice takes a fixed number of positions, and at most half."""
-    for axis, (start, step, size) in enumerate(zip(node.starts, node.steps, node.sizes, strict=True)):
-        if step == 1 and isinstance(size, int) and 0 < 2 * size <= typical(node.x.shape[axis]):
-            return Part(axis, start, size)
+def _part_taken(node: Node) -> Part | None:
+    """What a gather of one known index takes, or a slice along an axis that it typically cuts to half or less."""
+    match node:
+        case Gather(x, indices, axis) if (index := number(indices)) is not None and not isinstance(x.shape[axis], int):
+            return Part(axis, int(index) + (x.shape[axis] if index < 0 else 0), 1, node)
+        case Slice(x, starts, steps, sizes):
+            for axis, size in enumerate(sizes):
+                if steps[axis] == 1 and isinstance(size, int) and 0 < 2 * size <= typical(x.shape[axis]):
+                    return Part(axis, starts[axis], size)
     return None
 
 
@@ -127,12 +139,16 @@ def _before_reshape(node: Reshape, part: Part) -> Part | None:
     for axis, length in enumerate(node.x.shape):
         old_stride = product(node.x.shape[axis + 1 :])
         if length != 1 and length * old_stride == node.shape[part.axis] * new_stride:
+            if part.gather:
+                return replace(part, axis=axis) if length == node.shape[part.axis] else None
             start, size = (exact_div(each * new_stride, old_stride) for each in (part.start, part.size))
             return None if start is None or size is None else Part(axis, start, size)
     return None
 
 
 def _sliced(x: Node, part: Part | None) -> Node:
+    if part and (gather := part.gather):
+        return replace(gather, x=x, indices=Const(np.array([number(gather.indices)], dtypes.int64)), axis=part.axis)
     return Tensor(x).slice(part.axis, part.start, part.size).node if part else x
 
 

@@ -61,14 +61,7 @@ def _position(index: Size, size: Size, low: Size, high: Size) -> Size:
 
 @operator("Gather")
 def gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
-    size = x.shape[x.axis(axis)]
-    if indices.value is None or indices.shape not in ((), (1,)) or isinstance(size, int):
-        return x.take(indices, axis)
-    # Passes make a slice of one known index only where that needs no guard.
-    index = indices.value.item()
-    guard_at_most(max(index + 1, -index), size, f"index {index} is out of range for axis {axis} of {x.shape}")
-    picked = x.slice(axis, index if index >= 0 else size + index, 1)
-    return picked if indices.rank else picked.squeeze([axis])
+    return x.take(indices, axis)
 
 
 def _checked(indices: Tensor, size: Size) -> Tensor:

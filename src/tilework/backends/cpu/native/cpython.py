@@ -95,13 +95,9 @@ def PyObject_CallFunctionObjArgs(function: Object, *arguments_then_null: Object)
 @external
 def PySequence_Tuple(items: Object) -> Object: ...
 @external
-def PyTuple_New(length: int) -> Object: ...
-@external
 def PyTuple_Size(items: Object) -> int: ...
 @external
 def PyTuple_GetItem(items: Object, index: int) -> Object: ...  # borrowed
-@external
-def PyTuple_SetItem(items: Object, index: int, stolen: Object) -> Int32: ...
 @external
 def PyList_GetItem(items: Object, index: int) -> Object: ...  # borrowed
 @external

@@ -1,4 +1,4 @@
-"""Spares the matmuls that make an attention's keys and values the rows of a batch's padding.
+"""Lets the matmuls that make an attention's keys and values skip a batch's padded rows.
 
 A padded key's weight is exactly 0, whatever it holds, as long as the products stay far below what its mask subtracts.
 After a layer norm, the weights alone prove that. A row with a NaN is still computed, since that would reach the result.
@@ -17,7 +17,7 @@ from tilework.graph import nodes
 from tilework.graph.nodes import Node
 from tilework.kernels.cpu.matmul import matmul
 
-_PADDING_GAP = 1e30  # a key is padding if its mask lowers its score by this much more than the first key's
+_PADDING_GAP = 1e29  # a key is padding if its mask lowers its score by over this much more than the first key's
 _LARGEST = 1e25  # of a product or a value
 _LEAST_EPSILON = 1e-30  # with less, a norm's squares may underflow, and its result be infinite
 _MOST_STEPS = 12  # from a norm to the attention
@@ -47,7 +47,7 @@ def _largest(node: Node, steps: int = _MOST_STEPS) -> float:
 
     match node:
         case nodes.Const(value):
-            return max(float(value.max(initial=0)), -float(value.min(initial=0)))
+            bound = max(float(value.max(initial=0)), -float(value.min(initial=0)))
         case nodes.Normalize(x, axes, epsilon) if epsilon >= _LEAST_EPSILON:
             count = product(x.shape[axis] for axis in axes)
             bound = math.sqrt(count) if isinstance(count, int) else math.inf
@@ -61,7 +61,8 @@ def _largest(node: Node, steps: int = _MOST_STEPS) -> float:
             bound = of(x)
         case _:
             bound = math.inf
-    return bound if bound < _LARGEST and node.dtype == dtypes.float32 else math.inf  # no step may overflow
+    is_wide = node.dtype == dtypes.float32 or isinstance(node, nodes.Const)
+    return bound if bound < _LARGEST and is_wide else math.inf  # so that no step overflows
 
 
 def _has_a_row_for_each_key(x: Expr) -> bool:
