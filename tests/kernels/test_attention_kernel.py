@@ -1,7 +1,9 @@
 import numpy as np
 import pytest
 
+import tilework as tw
 from graph_checks import operations, optimized
+from peer_checks import make
 from small_models import assert_matches, bound, compiled, model_of, sample, softmax
 
 SPELLED_OUT = """
@@ -96,3 +98,16 @@ def test_the_attention_operator_gives_zeros_for_a_hidden_row():
     visible = feeds["mask"] & np.tri(19, dtype=bool)
     expected = np.nan_to_num(attend(**feeds | {"mask": np.where(visible, 0, -np.inf)}))
     assert_matches(compiled("y = Attention<is_causal = 1>(q, k, v, mask)", inputs).run(feeds)["y"], expected)
+
+
+@pytest.mark.parametrize("length", [20, 300])
+def test_keys_and_values_cut_from_one_tensor(planned, length):
+    x = sample([2, length, 48])
+    body = "q, k, v = Split<axis = 2, num_outputs = 3>(x)  y = Attention<q_num_heads = 2, kv_num_heads = 2>(q, k, v)"
+    found = tw.compile(make(body, {"x": x}, {}, 23)).run({"x": x})["y"]
+    q, k, v = x.reshape(2, length, 3, 2, 8).transpose(2, 0, 3, 1, 4)
+    expected = attend(q, k, v, scale=8**-0.5).swapaxes(1, 2).reshape(found.shape)
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+    (launch,) = [each for each in planned if each.name == "attention"]
+    if launch.choice.method == "cpu.attention":
+        assert launch.arguments["key"].leaves[0].source.kind == ("temporary" if length == 300 else "input")

@@ -1,5 +1,6 @@
 """The specification of attention on a CPU."""
 
+import functools
 import math
 from collections.abc import Container, Mapping
 
@@ -11,13 +12,14 @@ from tilework.compiler.selection.operands import widened
 from tilework.compiler.selection.scores import score_arguments
 from tilework.compiler.selection.spec import Candidate, KernelSpec
 from tilework.core.options import Configuration
-from tilework.core.symbolic import Shape, ceil_div, product, typical
+from tilework.core.symbolic import Shape, at_most, ceil_div, product, typical
 from tilework.core.target import CpuTarget
 from tilework.graph import nodes
 from tilework.kernels.cpu.attention import AttentionTiling, attention
 from tilework.kernels.cpu.single_query import SingleTiling
 
 _MOST_HEADS, _MOST_VECTORS = 4, 8  # in a register tile of a single query's results
+_QUERIES_PER_COPY = 256  # so many repay a copy of the keys and values that puts each head's side by side
 
 
 class Attention(KernelSpec[nodes.Attention, CpuTarget]):
@@ -54,7 +56,7 @@ class Attention(KernelSpec[nodes.Attention, CpuTarget]):
         single = SingleTiling(together, key_block, min(vectors, _MOST_VECTORS) * lanes, lanes)
         widens = self._is_narrow_cache(key) and self._is_narrow_cache(value)
         exponentials = 4 if target.architecture == "aarch64" else 6  # Arm's polynomials need copies of their constants
-        cache = flow.readable if widens else flow.in_memory
+        cache = flow.readable if widens else functools.partial(self._in_memory, flow)
         skip_padded_rows(flow, node, node.by_field(self.operands))
         arguments = {
             "query": flow.in_memory(query, (heads, queries, depth)),
@@ -66,6 +68,14 @@ class Attention(KernelSpec[nodes.Attention, CpuTarget]):
         }
         grid, cycles = (ceil_div(queries, block), heads), heads * queries * keys * (depth + width) // target.lanes
         return flow.call(attention, arguments, grid, node.dtype, (heads, queries, width), cycles).reshape(node.shape)
+
+    def _in_memory(self, flow: Dataflow, x: Expr, shape: Shape) -> Expr:
+        """Keys or values as [head, key, depth]. Far apart, as in one matmul's QKV, they would crowd a cache's sets."""
+        x = flow.in_memory(x, shape)
+        axes = x.leaves[0].layout.split(shape)
+        is_spread = axes and any(mode.stride != shape[2] for mode in axes[1])
+        is_often_read = at_most(_QUERIES_PER_COPY, self.node.query.shape[-2]) and self.node.key_lengths is None
+        return flow.row_major(x) if is_spread and is_often_read else x
 
     def _is_narrow_cache(self, x: Expr) -> bool:
         """Whether keys or values are a caller's cache of 16-bit floats.
