@@ -27,7 +27,7 @@ def lowest_versions():
     extras = [
         each for name in ("cuda", "images", "llm", "opencl", "bench") for each in project["optional-dependencies"][name]
     ]
-    floors = [re.fullmatch(r"([\w-]+)>=([\d.]+)(,(<|!=)[\d.]+)?", each) for each in project["dependencies"] + extras]
+    floors = [re.fullmatch(r"([\w-]+)>=([\d.]+)(,<[\d.]+)?", each) for each in project["dependencies"] + extras]
     assert all(floors), "every dependency needs a floor, which must be a release"
     return [f"{floor[1]}=={floor[2]}" for floor in floors if floor[1] != "openvino"]  # it would bring its telemetry
 
