@@ -6,13 +6,17 @@ import hashlib
 import os
 import stat
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
+
 from tilework.core.errors import InputError, ModelError, require
 from tilework.runtime import cache
 from tilework.system import host
+from tilework.system.background import PIECE, by_pieces
 from tilework.system.shortage import raise_if_out_of_memory, require_memory
 
 _ALWAYS_HASHED_UNDER = 4 << 20
@@ -25,14 +29,18 @@ class _OpenFile:
         self._descriptor = host.open_to_read(path)
         weakref.finalize(self, os.close, self._descriptor)
 
-    def read(self) -> memoryview:
-        data = memoryview(bytearray(os.fstat(self._descriptor).st_size))
-        return data[: host.read_into(self._descriptor, data, 0)]
+    @property
+    def size(self) -> int:
+        return os.fstat(self._descriptor).st_size
+
+    def read(self, start: int = 0, size: int | None = None) -> memoryview:
+        data = np.empty(self.size if size is None else size, np.uint8).data
+        return data[: host.read_into(self._descriptor, data, start)]
 
 
 @dataclass(frozen=True)
 class ModelSource:
-    """A model's path or bytes, and the SHA-256 digest of its contents.
+    """A model's path or bytes, and a digest of its contents.
 
     Bytes are copied, so the caller cannot change them later. For a path, the digest shows when the file has changed.
     """
@@ -67,7 +75,8 @@ class ModelSource:
                 raise InputError(message) from None
         if not isinstance(given, bytes | bytearray | memoryview):
             raise InputError(f"a model is a path, bytes or an onnx.ModelProto, not {type(given).__name__}")
-        return cls(content := bytes(given), hashlib.sha256(content).hexdigest())
+        view = memoryview(content := bytes(given))
+        return cls(content, _digest(lambda start, size: view[start : start + size], len(content)))
 
     def __reduce__(self) -> tuple[type[Self], tuple[Path | bytes, str]]:
         return type(self), (self.content, self.digest)
@@ -117,7 +126,7 @@ class ModelSource:
 
 
 def file_digest(path: Path) -> str:
-    """The SHA-256 digest of a file.
+    """The digest of a file.
 
     A small file is hashed every time, since it can be rewritten within one tick of the file system's clock. A large one
     takes too long, so its digest is cached under its `stat`. That includes the change time, which cannot be set back as
@@ -147,5 +156,16 @@ def _remembered(path: Path, version: tuple[int, ...]) -> str:
 
 
 def _hash(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    file = _OpenFile(path)
+    return _digest(file.read, file.size)
+
+
+def _digest(read: Callable[[int, int], memoryview], size: int) -> str:
+    """The SHA-256 of each piece's SHA-256, which threads can share. `read` takes an offset and a size."""
+
+    def of_piece(start: int) -> bytes:
+        if len(piece := read(start, wanted := min(PIECE, size - start))) < wanted:
+            raise OSError("it is still being written")
+        return hashlib.sha256(piece).digest()
+
+    return hashlib.sha256(b"".join(by_pieces(of_piece, size))).hexdigest()

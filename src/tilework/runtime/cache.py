@@ -7,10 +7,8 @@ import io
 import os
 import re
 import struct
-import threading
 import time
 import zlib
-from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Literal
@@ -18,14 +16,13 @@ from typing import Literal
 import llvmlite
 
 from tilework.system import host
+from tilework.system.background import PIECE, by_pieces
 from tilework.system.forks import lazy_imports
 
 SIZE_LIMIT = 4 << 30  # but see `size_limit`
 _HEADER = struct.Struct("<QI")  # a section's length and checksum
 _OUR_FILES = re.compile(r"[0-9a-f]{40}\.\w+(\.\w+\.partial)?")
 _ABANDONED_AFTER = 3600  # seconds without a write to an unfinished entry
-_PIECE = 2 << 20  # bytes with a CRC of their own. It is a huge page, so that no two threads wait for one to be zeroed
-_PIECES_PER_THREAD, _MOST_THREADS = 32, 8
 Section = bytes | memoryview
 Kind = Literal["plan", "kernel", "tuning", "tokenizer", "decoder", "declarations", "data_files", "digest"]
 
@@ -74,26 +71,12 @@ def _checksum_by_pieces(name: str, data: memoryview, fill: Callable[[int, memory
 
     Threads share the pieces of a large section, since reading a large model is most of its warm start.
     """
-    starts = range(0, len(data), _PIECE)
-    waiting, sums, helpers = deque(starts), dict[int, int](), list[threading.Thread]()
 
-    def work() -> None:
-        with contextlib.suppress(IndexError, OSError):  # none is left, or its sum stays missing
-            while True:
-                fill(start := waiting.popleft(), piece := data[start : start + _PIECE])
-                sums[start] = zlib.crc32(piece)
+    def crc(start: int) -> int:
+        fill(start, piece := data[start : start + PIECE])
+        return zlib.crc32(piece)
 
-    try:
-        with contextlib.suppress(RuntimeError):  # no more threads can start
-            for _ in range(min(len(starts) // _PIECES_PER_THREAD, os.cpu_count() or 1, _MOST_THREADS) - 1):
-                (helper := threading.Thread(target=work)).start()
-                helpers.append(helper)
-        work()
-    finally:
-        waiting.clear()
-        for helper in helpers:
-            helper.join()
-    return zlib.crc32(repr([name, *map(sums.get, starts)]).encode())
+    return zlib.crc32(repr([name, *by_pieces(crc, len(data))]).encode())
 
 
 class Entry:

@@ -1,14 +1,42 @@
-"""Runs work that mostly needs no GIL in a thread, beside Python code that does."""
+"""Runs work that mostly needs no GIL in threads."""
 
 import contextlib
 import contextvars
+import os
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from tilework.system.shortage import THREAD_BYTES, require_memory
 
 T = TypeVar("T")
+PIECE = 2 << 20  # bytes. It is a huge page, so that no two threads wait for one to be zeroed
+_PIECES_PER_THREAD, _MOST_THREADS = 16, 8
+
+
+def by_pieces(work: Callable[[int], T], size: int) -> list[T]:
+    """Call `work` with the offset of each `PIECE` of so many bytes, in several threads if they are many."""
+    starts = range(0, size, PIECE)
+    waiting, results, helpers = deque(starts), dict[int, T](), list[threading.Thread]()
+
+    def help_out() -> None:
+        with contextlib.suppress(Exception):  # none is left, or the caller repeats this one and meets the error
+            while True:
+                start = waiting.popleft()
+                results[start] = work(start)
+
+    try:
+        with contextlib.suppress(RuntimeError):  # no more threads can start
+            for _ in range(min(len(starts) // _PIECES_PER_THREAD, os.cpu_count() or 1, _MOST_THREADS) - 1):
+                (helper := threading.Thread(target=help_out)).start()
+                helpers.append(helper)
+        help_out()
+    finally:
+        waiting.clear()
+        for helper in helpers:
+            helper.join()
+    return [results[start] if start in results else work(start) for start in starts]
 
 
 @contextlib.contextmanager
