@@ -7,6 +7,7 @@ import typing
 import pytest
 
 from tilework.runtime import cache
+from tilework.system import background
 
 
 @pytest.mark.posix
@@ -45,7 +46,8 @@ def test_a_large_section_is_read_in_pieces_and_damage_to_any_is_found(has_thread
         raise RuntimeError("can't start new thread")
 
     monkeypatch.setenv("TILEWORK_CACHE", str(tmp_path))
-    monkeypatch.setattr(cache, "_PIECE", 100)
+    for module in cache, background:
+        monkeypatch.setattr(module, "PIECE", 100)
     if not has_threads:
         monkeypatch.setattr(threading.Thread, "start", refuse)
     cache.store(key := cache.key("plan", "large"), [data := random.Random(0).randbytes(30_001)])
