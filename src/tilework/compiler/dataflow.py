@@ -13,7 +13,6 @@ import numpy as np
 
 from tilework.compiler import expressions
 from tilework.compiler.expressions import COSTLY_OPS, Expr, IndexCheck, Leaf, PendingKernel, Storage
-from tilework.compiler.fusion import POINTWISE
 from tilework.compiler.layouts import Layout
 from tilework.compiler.packing import Weight
 from tilework.core import dtypes, scalar
@@ -86,7 +85,7 @@ class Dataflow:
                 return Expr.number(0, node.dtype, node.shape)
             case nodes.Reduce(op) if operands[0].size == 0:
                 return Expr.number(scalar.identity(op, node.dtype), node.dtype, node.shape)
-        if isinstance(node, POINTWISE):
+        if isinstance(node, nodes.Pointwise):
             return _pointwise(node, [self.broadcast(x, node.shape) for x in operands]).with_origin(node.origin)
         return None
 

@@ -15,7 +15,6 @@ from tilework.graph.graph import Graph, Refusal
 from tilework.graph.nodes import Node
 
 SOURCES = nodes.Input | nodes.Const | nodes.Sizes | nodes.Iota
-POINTWISE = nodes.Elementwise | nodes.Cast | nodes.Bitcast | nodes.Quantize | nodes.Dequantize | nodes.Lookup
 # Their results are in memory, and so take no epilogue.
 _WRITE_IN_PLACE = nodes.Concat | scans.Scatter | scans.TopK | paged.PagedWrite
 _MOST_TERMS = 96  # bounds the code of one kernel, and keeps compile time linear in a long chain
@@ -80,7 +79,7 @@ def fuse(graph: Graph) -> Fusion:
 def _inline(node: Node, inlined: Mapping[Node, _Inlined]) -> _Inlined:
     """Work out the code that this node's users would inline, given that of its operands."""
     anchor = _anchor(node, {x: anchor for x in node.operands if (anchor := inlined[x].anchor)})
-    if 0 in node.shape or not isinstance(node, nodes.View | POINTWISE):
+    if 0 in node.shape or not isinstance(node, nodes.View | nodes.Pointwise):
         return _Inlined({node: 1}, anchor=anchor)
     parts = [_Inlined({x: 1}) if _reads_from_memory(node, x, inlined[x]) else inlined[x] for x in node.operands]
     terms = {x: size for part in parts for x, size in part.terms.items()}
@@ -97,7 +96,7 @@ def _anchor(node: Node, anchors: Mapping[Node, Node]) -> Node | None:
     """The node whose kernel can compute this one, given the anchors of those operands that have one."""
     if 0 in node.shape or isinstance(node, SOURCES | _WRITE_IN_PLACE):
         return None
-    if not isinstance(node, nodes.View | POINTWISE):
+    if not isinstance(node, nodes.View | nodes.Pointwise):
         return node
     return next((anchors[x] for x in reversed(node.operands) if x in anchors and _is_one_to_one(node, x)), None)
 
@@ -122,7 +121,7 @@ def _unfused_operands(node: Node, inlined: Mapping[Node, _Inlined]) -> list[Node
 
     The last operand's kernel does, because its own operands are the likeliest to be in cache.
     """
-    if 0 in node.shape or not isinstance(node, POINTWISE):
+    if 0 in node.shape or not isinstance(node, nodes.Pointwise):
         return []
     anchors = {x: anchor for x in node.operands if (anchor := inlined[x].anchor)}
     return [x for x, anchor in anchors.items() if anchor is not _anchor(node, anchors)]
@@ -156,6 +155,6 @@ def _post_dominators(order: Sequence[Node], users: Mapping[Node, Sequence[Node |
     """
     joins: dict[Node, Node] = {}
     for node in reversed(order):
-        ends = {joins[x] if isinstance(x, POINTWISE) and x.shape == node.shape else node for x in users[node]}
+        ends = {joins[x] if isinstance(x, nodes.Pointwise) and x.shape == node.shape else node for x in users[node]}
         joins[node] = ends.pop() if len(ends) == 1 else node
     return joins

@@ -243,6 +243,9 @@ class Lookup(Node):
         return self.table.dtype, self.x.shape
 
 
+Pointwise = Elementwise | Cast | Bitcast | Quantize | Dequantize | Lookup
+
+
 # Views. Code that makes one with symbolic sizes must record the shape guards that keep it inside its operand.
 
 

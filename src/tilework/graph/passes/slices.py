@@ -16,18 +16,13 @@ from tilework.graph.builder import Tensor, as_tensor
 from tilework.graph.graph import Graph
 from tilework.graph.nodes import (
     Attention,
-    Bitcast,
     BlockQuantizedMatMul,
-    Cast,
     Const,
-    Dequantize,
-    Elementwise,
     Gather,
-    Lookup,
     MatMul,
     Node,
     Normalize,
-    Quantize,
+    Pointwise,
     Reduce,
     Reshape,
     Slice,
@@ -84,7 +79,9 @@ def _parts_read(graph: Graph, order: list[Node], may_replace: MayReplace) -> tup
     reads: dict[Node, Reads] = {}
     for node in reversed(order):
         part, *others = wanted[node]
-        reads[node] = [None if at else _part_taken(node) for at in range(len(node.operands))]
+        reads[node] = [None] * len(node.operands)
+        if taken := _part_taken(node):
+            reads[node][0] = taken
         needed = _reads(node, part) if part and not others else None
         if part and needed and may_replace(node, _narrowed(node, part, list(map(_sliced, node.operands, needed)))):
             parts[node], reads[node] = part, needed
@@ -113,7 +110,7 @@ def _reads(node: Node, part: Part) -> Reads | None:
 
     is_rows = part.axis == node.rank - 2
     match node:
-        case Elementwise() | Cast() | Bitcast() | Quantize() | Dequantize() | Lookup():
+        case _ if isinstance(node, Pointwise):
             return [unless_broadcast(x) for x in node.operands]
         case Normalize(_, axes) | Reduce(_, _, axes) if part.axis not in axes:
             return [part]
