@@ -1,11 +1,15 @@
+import os
+from fractions import Fraction
+
 import numpy as np
 import pytest
 
 import tilework as tw
 import tilework.language as tl
-from kernel_checks import ROUNDED_OPS, results_of
+from kernel_checks import ROUNDED_OPS, assert_identical, results_of
 from tilework.core import scalar
 from tilework.language import math
+from tilework.runtime.backend import find_backend
 
 pytestmark = pytest.mark.usefixtures("both_ways")
 BLOCK = 1024
@@ -123,3 +127,35 @@ def test_a_rounded_product_is_not_fused_with_the_sum_after_it():
 
     x = np.random.default_rng(0).uniform(1, 2, 64).astype(np.float32)
     assert not results_of(remainder, x, x * x)[0].any()
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_fma_gives_the_error_of_a_product_that_is_also_used_by_itself(dtype):
+    def error_of_product(x, y):
+        product = x * y
+        return [tl.fma(x, y, -product), product]
+
+    x, y = np.random.default_rng(0).uniform(1, 2, (2, 37)).astype(dtype)
+    error, product = results_of(error_of_product, x, y)
+    exact = [Fraction(a) * Fraction(b) - Fraction(c) for a, b, c in np.transpose([x, y, product]).tolist()]
+    lacks_it = os.environ["TILEWORK_INTERPRET"] == "0" and find_backend(None).target.name == "sse4"
+    assert all(exact)
+    assert error.tolist() == ([0] * len(x) if lacks_it else exact)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "a", "b", "c", "expected"),
+    [
+        (np.float32, 1 + 2**-12, 1 + 2**-12, 2**-80, 1 + 2**-11 + 2**-23),  # in float64 it would be a tie
+        (np.float32, 1 + 2**-12, 1 + 2**-12, -(2**-80), 1 + 2**-11),
+        (np.float32, 2.0**127, 2, -(2.0**127), 2.0**127),
+        (np.float32, np.inf, 1, 1, np.inf),
+        (np.float64, 2.0**1023, 2, -(2.0**1023), 2.0**1023),
+        (np.float64, 2.0**1023, -4, 1, -np.inf),
+        (np.float64, 2.0**1023, 4, -np.inf, -np.inf),
+        (np.float64, np.inf, 0, 1, np.nan),
+        (np.float64, -0.0, 1, -0.0, -0.0),
+    ],
+)
+def test_the_reference_fma_rounds_once(dtype, a, b, c, expected):
+    assert_identical(scalar.compute("fma", *(np.array(x, dtype) for x in (a, b, c))), np.array(expected, dtype))

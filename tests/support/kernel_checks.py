@@ -74,7 +74,8 @@ def _apply_ops(a, b, results, flags, OPS: tl.constexpr, SHAPE: tl.constexpr):
 
 def check_exact_ops(dtype: np.dtype, shape: tuple[int, ...], without: str = "") -> None:
     """Every operation that has one right answer, on every pair of extreme values."""
-    ops = [op for op, rule in scalar.OPS.items() if dtype.kind in rule.kinds and op not in (*ROUNDED_OPS, without)]
+    inexact = (*ROUNDED_OPS, "fma", without)  # how `fma` rounds depends on the processor
+    ops = [op for op, rule in scalar.OPS.items() if dtype.kind in rule.kinds and op not in inexact]
     values = extreme_values(dtype)
     a, b = np.repeat(values, len(values)), np.tile(values, len(values))
     results, flags = np.zeros((len(ops), len(a)), dtype), np.zeros((len(ops), len(a)), bool)

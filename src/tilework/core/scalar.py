@@ -9,6 +9,7 @@ by zero gives 0, and so does its remainder. `maximum` and `minimum` pass a NaN o
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -34,6 +35,30 @@ def _divide(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return np.asarray(a / b if dtypes.is_float(a.dtype) else (a - np.fmod(a, b)) // b)
 
 
+def _fma(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
+    """`a * b + c`, rounded once."""
+    if a.dtype == np.float64:
+        return np.asarray(np.vectorize(_float64_fma, otypes=[np.float64])(a, b, c))
+    product = a.astype(np.float64) * b  # this is exact
+    total = product + c
+    error = (product - (total - (total - product))) + (c - (total - product))  # Knuth's TwoSum
+    # Rounding to odd, so that the second rounding, to the operands' type, gives what a single one would.
+    is_even = total.view(np.int64) % 2 == 0
+    return np.asarray(np.where(is_even & (abs(error) > 0), np.nextafter(total, error * math.inf), total))
+
+
+def _float64_fma(a: float, b: float, c: float) -> float:
+    if not (math.isfinite(a) and math.isfinite(b) and a and b):
+        return a * b + c
+    if not math.isfinite(c):
+        return c
+    exact = Fraction(a) * Fraction(b) + Fraction(c)
+    try:
+        return float(exact)
+    except OverflowError:
+        return math.inf if exact > 0 else -math.inf
+
+
 def _erf(x: np.ndarray) -> np.ndarray:
     return np.asarray(np.vectorize(math.erf, otypes=[np.float64])(x))
 
@@ -52,6 +77,7 @@ OPS: dict[str, ScalarOp] = {
     "sub": ScalarOp(2, NUMBERS, np.subtract),
     "mul": ScalarOp(2, NUMBERS, np.multiply),
     "rounded_mul": ScalarOp(2, FLOATS, np.multiply),  # never becomes part of a fused multiply-add
+    "fma": ScalarOp(3, FLOATS, _fma),  # a CPU without the instruction rounds the product too
     "div": ScalarOp(2, NUMBERS, _divide),
     "rem": ScalarOp(2, NUMBERS, np.fmod),  # takes the dividend's sign
     "maximum": ScalarOp(2, ANY, np.maximum),

@@ -235,8 +235,7 @@ sqrt_rn, div_rn = sqrt, fdiv
 
 def fma(x: Operand, y: Operand, z: Operand) -> Tile:
     """`x * y + z`, rounded once on a device that has the instruction."""
-    a, b, c = as_floats(x, y, z)
-    return a * b + c
+    return _by_type(_library("fma"), _library("fma"), x, y, z)
 
 
 def unfused(x: Tile) -> Tile:

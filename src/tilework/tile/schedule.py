@@ -14,7 +14,7 @@ from tilework.tile.affine import is_straight
 
 _MAX_DEPTH = 100  # deferred values are evaluated by recursion
 _LONG_ROW, _CHEAP = 64, 4  # in vectors, and in operations
-_CHEAP_OPS = ("add", "sub", "mul", "rounded_mul", "where")
+_CHEAP_OPS = ("add", "sub", "mul", "rounded_mul", "fma", "where")
 Consumer = ir.Op | ir.Block  # a block consumes its yields
 _NEEDS_IT_WHOLE = ir.Op()  # a consumer that is in no block, so nothing can be deferred to it
 

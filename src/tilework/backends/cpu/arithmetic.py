@@ -14,7 +14,7 @@ from tilework.core.errors import CompileError
 _FLOAT = {"add": "fadd", "sub": "fsub", "mul": "fmul", "rounded_mul": "fmul", "div": "fdiv", "rem": "frem"}
 _FLOAT_COMPARISONS = {"eq": "oeq", "ne": "une", "lt": "olt", "le": "ole"}
 _INTRINSICS = {"abs": "fabs", "round": "roundeven", "floor": "floor", "ceil": "ceil", "sqrt": "sqrt"}
-_INTRINSICS["multiply_add"] = "fmuladd"
+_INTRINSICS["fma"] = "fmuladd"
 _LIBRARY = ("exp", "log", "sin", "cos", "tanh", "erf", "pow")
 _AFFINE_LIMIT = 2**56  # a run of indices is checked at its two ends, which is sound only if it cannot wrap between them
 

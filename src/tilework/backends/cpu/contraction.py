@@ -19,15 +19,17 @@ class MultiplyAdd(NamedTuple):
 
 
 def multiply_adds(function: ir.Function, deferred: set[ir.Value]) -> dict[ir.Value, MultiplyAdd]:
-    """Find the sums and differences to emit as fused multiply-adds.
+    """Find what to emit as fused multiply-adds: each `fma`, and some sums and differences.
 
-    The product must have no other use, and must be deferred or scalar, so that its factors are still available.
+    Their product must have no other use, and must be deferred or scalar, so that its factors are still available.
     """
     ops = list(function.body.walk())
     uses = Counter(operand for op in ops for operand in op.operands)
     uses.update(value for op in ops for block in op.blocks for value in block.yields)
     found: dict[ir.Value, MultiplyAdd] = {}
     for op in ops:
+        if isinstance(op, ir.Elementwise) and op.op == "fma":
+            found[op] = MultiplyAdd(op.arguments, None)
         if not (isinstance(op, ir.Elementwise) and op.op in ("add", "sub") and dtypes.is_float(op.dtype)):
             continue
         for side, term in enumerate(op.arguments):

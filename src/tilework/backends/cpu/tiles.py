@@ -154,7 +154,7 @@ class Tiles:
                 chunks = [self.chunk(x, position) for x in operands]
                 if negated is not None:
                     chunks[negated] = elementwise(emit, "neg", [chunks[negated]], position.lanes)
-                result = elementwise(emit, "multiply_add", chunks, position.lanes)
+                result = elementwise(emit, "fma", chunks, position.lanes)
             case ir.Elementwise(op, arguments):
                 non_negative = op in ("div", "rem") and all(interval(x)[0] >= 0 for x in arguments)
                 result = elementwise(

@@ -17,7 +17,7 @@ from tilework.tile.intervals import interval
 _SYMBOLS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "rem": "%", "and": "&", "or": "|", "xor": "^"}
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<="}
 _FUNCTIONS = {"abs": "fabs", "round": "rint", "rem": "fmod"} | {
-    name: name for name in ("floor", "ceil", "sqrt", "exp", "log", "sin", "cos", "tanh", "erf", "pow")
+    name: name for name in ("floor", "ceil", "sqrt", "fma", "exp", "log", "sin", "cos", "tanh", "erf", "pow")
 }
 
 
