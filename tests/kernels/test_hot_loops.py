@@ -21,6 +21,7 @@ from tilework.system.progress import silent
 
 pytestmark = pytest.mark.skipif(os.environ.get("TILEWORK_DEVICE", "cpu") != "cpu", reason="these are the CPU's own")
 FLOAT = r"vfmadd\d+ps|fmla"
+POWER_OF_TWO = r"vpslld\s+\$23,|\bshl\s.*#23"
 SPILL = r"%[xyz]mm\d+, -?\d*\(%r[sb]p\)$|\bst[rp]\s+q\d+,.*\[sp"
 CACHES = [(32, 256), (32, 512), (48, 1280), (48, 2048)]  # the first two levels, in KB
 IMAGE, PADS = [1, 64, 28, 28], "pads = [1, 1, 1, 1]"
@@ -67,6 +68,8 @@ def hot_blocks(assembly: str, instruction: str) -> list[str]:
     """The runs of straight code that are mostly products."""
     code = re.sub(r"^(\s+[.#/].*|\.Ltmp.*)\n", "", assembly, flags=re.MULTILINE)
     blocks = re.split(r"^\.LBB.*|^\s+(?:j\w+|b|b\.\w+|cbn?z)\s.*", code, flags=re.MULTILINE)
+    # An exponential's polynomial is no product. It has more chains than AVX2 has registers for, which is faster.
+    blocks = [x for x in blocks if not re.search(POWER_OF_TWO, x)]
     # The way that widens bytes is rare, and may spill.
     return [x for x in blocks if (count := len(re.findall(instruction, x))) >= 6 and 4 * count > x.count("\n")]
 

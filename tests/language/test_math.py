@@ -8,6 +8,7 @@ import tilework as tw
 import tilework.language as tl
 from kernel_checks import ROUNDED_OPS, assert_identical, results_of
 from tilework.core import scalar
+from tilework.kernels.scores import weight
 from tilework.language import math
 from tilework.runtime.backend import find_backend
 
@@ -111,14 +112,20 @@ def test_integers_and_python_numbers_are_computed_as_float32():
     np.testing.assert_allclose(out, [3, np.e, 3, 4, 2], rtol=3e-7)
 
 
-def test_exp_of_nonpositive_numbers_is_zero_below_its_cutoff():
-    def exponentials(x):
-        return [tl.exp_nonpositive(x), tl.exp_nonpositive(x, cutoff=-20.0)]
-
+def test_exp_of_nonpositive_numbers_has_no_subnormal_results():
     x = np.append(np.linspace(-86, 0, 173), [-100, -np.inf]).astype(np.float32)
-    plain, cut = results_of(exponentials, x)
-    np.testing.assert_allclose(plain, np.where(x < -88, 0, np.exp(x.astype(np.float64))), rtol=3e-7)
-    np.testing.assert_array_equal(cut, np.where(x < -20, 0, plain))
+    (found,) = results_of(lambda x: [tl.exp_nonpositive(x)], x)
+    np.testing.assert_allclose(found, np.where(x < -88, 0, np.exp(x.astype(np.float64))), rtol=3e-7)
+
+
+def test_the_weight_of_an_attention_score_is_as_exact_as_the_score_and_zero_below_its_cutoff():
+    kept = np.append(np.random.default_rng(0).uniform(-75.8, 0, 1000), -np.logspace(-9, 0, 200)).astype(np.float32)
+    (found,) = results_of(lambda x: [weight(x)], kept)
+    errors = np.abs(found / np.exp(kept.astype(np.float64)) - 1)
+    assert (errors <= 3e-7 + np.abs(np.spacing(kept))).all()
+
+    (found,) = results_of(lambda x: [weight(x)], np.float32([0, -0.0, np.nan, -76, -88, -200, -3e38, -np.inf]))
+    np.testing.assert_array_equal(found, [1, 1, np.nan, 0, 0, 0, 0, 0])
 
 
 def test_a_rounded_product_is_not_fused_with_the_sum_after_it():

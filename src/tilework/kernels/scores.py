@@ -15,6 +15,11 @@ from tilework.language.jit import jit
 
 # A weight below exp(-76), or 1e-33, is 0. Its products with the values would be subnormal, which is slow on many CPUs.
 _CUTOFF = -76.0
+_LOG2_E = math.log2(math.e)
+_LEAST_POWER = round(_CUTOFF * _LOG2_E)  # of two
+# Adding this rounds a float to an integer n, and leaves n - _LEAST_POWER in the low bits.
+_ROUNDER = 1.5 * 2**23 - _LEAST_POWER
+_EXP2 = (0.0013264727, 0.009671513, 0.055507336, 0.24022242, 0.693147, 1.0)  # 2**x on |x| <= 1/2, highest power first
 Spans = tuple[Tile, Tile] | None  # for each query, the first key that it may see, and the one after the last
 
 
@@ -131,8 +136,23 @@ def any_nonfinite(value: Array, start: Index, count: Tile, LANES: constexpr) -> 
 
 @jit
 def weight(score: Tile) -> Tile:
-    """The softmax's numerator, for a score from which the highest has been subtracted."""
-    return tl.exp_nonpositive(score, cutoff=_CUTOFF)
+    """The softmax's numerator, `exp(score)`, for a score from which the highest has been subtracted.
+
+    In float32 it is computed as 2**n * 2**fraction, with a quarter fewer operations than `tl.exp_nonpositive`. Its
+    error grows with the score's size, but only as that of rounding the score itself does.
+    """
+    if score.dtype != tl.float32:
+        return tl.exp(score)
+    score = tl.where(score < _CUTOFF, _CUTOFF, score)  # this keeps a NaN
+    rounded = tl.fma(score, _LOG2_E, _ROUNDER)
+    fraction = tl.fma(score, _LOG2_E, _ROUNDER - rounded)
+    # With those low bits as its exponent field, `power` is exactly 0 at the cutoff. Elsewhere `lift` makes it 2**n.
+    power = (rounded.to(tl.int32, bitcast=True) << 23).to(tl.float32, bitcast=True)
+    lift: tl.constexpr = 2.0 ** (127 + _LEAST_POWER)
+    factor = tl.full(score.shape, _EXP2[0] * lift, tl.float32)
+    for at in tl.static_range(1, len(_EXP2)):
+        factor = factor * fraction + _EXP2[at] * lift
+    return factor * power
 
 
 @jit

@@ -87,12 +87,6 @@ def _exp_nonpositive(x: Tile) -> Tile:
 
 
 @jit
-def _exp_with_cutoff(x: Tile, cutoff: float) -> Tile:
-    factor, field = _split_exp(where(x < cutoff, -88.0, x))  # at -88 the power of two is exactly 0
-    return factor * _from_exponent_field(field)
-
-
-@jit
 def _log(x: Tile, base_two: bool = False) -> Tile:
     subnormal = x < 2.0**-126
     # Split into a mantissa in [sqrt(1/2), sqrt(2)) and an exponent.
@@ -167,15 +161,9 @@ def exp(x: Operand) -> Tile:
     return _by_type(_exp, _library("exp"), x)
 
 
-def exp_nonpositive(x: Operand, cutoff: float | None = None) -> Tile:
-    """A quicker `exp` for x <= 0, as in a softmax. float32 results below about 1e-38 become 0.
-
-    With `cutoff`, a float32 result is exactly 0 wherever x < `cutoff`. If that is above -87, no step of the computation
-    is subnormal, which many CPUs are slow at. float64 takes the ordinary `exp`, with no cutoff.
-    """
-    if cutoff is None:
-        return _by_type(_exp_nonpositive, _library("exp"), x)
-    return _by_type(lambda single: _exp_with_cutoff(single, cutoff), _library("exp"), x)
+def exp_nonpositive(x: Operand) -> Tile:
+    """A quicker `exp` for x <= 0, as in a softmax. float32 results below about 1e-38 become 0."""
+    return _by_type(_exp_nonpositive, _library("exp"), x)
 
 
 def log(x: Operand) -> Tile:

@@ -38,8 +38,29 @@ class AttentionTiling:
     key_rows: int  # the keys in a register tile of the scores
     value_rows: int  # the most columns of `value` in a register tile of the result
     side: int  # of the squares that are transposed; the lanes of a vector
+    line: int  # the elements in a cache line
     widens: bool = False  # whether keys and values are widened as they are loaded, which is best done by whole vectors
     exponentials: int = 4  # the vectors of them that are computed side by side
+
+
+@jit
+def query_products(
+    near_keys: Array, rows: Tile, queries: Array, own_keys: Array, own_values: Array, first: Index, T: constexpr
+) -> Tile:
+    """Multiply these `rows` of `near_keys`, which are the keys from `first` on, by the transposed `queries`.
+
+    Meanwhile it prefetches their values, and the same rows of the next block of keys, a column of lines at a time.
+    """
+    depth = own_keys.shape[1]
+    products = tl.zeros([T.key_rows, T.queries], queries.dtype)
+    for column in range(0, depth, T.line):
+        for row in tl.static_range(T.key_rows):
+            own_values.prefetch([first + row, column])
+            own_keys.prefetch([first + T.keys + row, column])
+        for k in range(column, tl.minimum(column + T.line, depth) if depth % T.line else column + T.line):
+            column_of_keys = near_keys.load([rows, k], [T.key_rows, 1], inside=True)
+            products = tl.dot(column_of_keys, queries.load([k, 0], [1, T.queries], inside=True), products)
+    return products
 
 
 @jit
@@ -52,7 +73,7 @@ def add_values(
     """
     queries = result.shape[1]
     acc = result.load([row, 0], [ROWS, queries]) * decay
-    for key in tl.range(count, loop_unroll_factor=2):
+    for key in tl.range(count, loop_unroll_factor=4):
         values = tl.trans(value.load([start + key, row], [1, ROWS], inside=True))
         acc = tl.dot(values, weights.load([key, 0], [1, queries]), acc)
     result.store([row, 0], acc)
@@ -214,8 +235,7 @@ def attend(
             for row in range(0, count, T.key_rows):
                 rows = tl.minimum(start + row + tl.arange(0, T.key_rows)[:, None], keys - 1)
                 near_rows = tl.minimum(rows - start, count - 1) if T.widens else rows
-                block = near_keys.load([near_rows, 0], [T.key_rows, depth], inside=True)
-                products = tl.dot(block, queries.load([0, 0], [depth, T.queries]))
+                products = query_products(near_keys, near_rows, queries, own_keys, own_values, start + row, T)
                 scores.store([row, 0], scored(products, masks, spans, [head, rows, first], rows, S))
 
             peak, total, decay = to_weights(scores, count, peak, total, S, together)

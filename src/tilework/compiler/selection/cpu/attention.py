@@ -56,6 +56,7 @@ class Attention(KernelSpec[nodes.Attention, CpuTarget]):
         single = SingleTiling(together, key_block, min(vectors, _MOST_VECTORS) * lanes, lanes)
         widens = self._is_narrow_cache(key) and self._is_narrow_cache(value)
         exponentials = 4 if target.architecture == "aarch64" else 6  # Arm's polynomials need copies of their constants
+        line = target.cache_line_bytes // itemsize
         cache = flow.readable if widens else functools.partial(self._in_memory, flow)
         skip_padded_rows(flow, node, node.by_field(self.operands))
         arguments = {
@@ -63,7 +64,7 @@ class Attention(KernelSpec[nodes.Attention, CpuTarget]):
             "key": cache(key, (key_heads, keys, depth)),
             "value": cache(value, (key_heads, keys, width)),
             **score_arguments(flow, node, self.operands, lambda x: _by_key(flow, x, (*node.shape[:-1], keys))),
-            "T": AttentionTiling(block, key_block, rows, value_rows, lanes, widens, exponentials),
+            "T": AttentionTiling(block, key_block, rows, value_rows, lanes, line, widens, exponentials),
             "SINGLE": single if may_be_single else None,
         }
         grid, cycles = (ceil_div(queries, block), heads), heads * queries * keys * (depth + width) // target.lanes
