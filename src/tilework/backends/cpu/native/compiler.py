@@ -3,6 +3,7 @@
 import ast
 import inspect
 import linecache
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -32,19 +33,26 @@ class _Module:
         self._system = system_of(triple)
         self._entries = [self._version(each) for each in entries]
         self._addresses: dict[object, Operand] = {}
+        self._uses: Counter[object] = Counter()
         self._parts = [f'target triple = "{triple}"']
         self._pending: list[Routine] = []
-        self._files: dict[str, dict[int, ast.FunctionDef]] = {}
+        self._files: dict[str, ast.Module] = {}
 
     def text(self) -> str:
         for entry in self._entries:
             with _at_line(entry, entry.__wrapped__.__code__.co_firstlineno):
                 self.address(entry)
+        definitions: dict[Routine, tuple[str, str]] = {}
         while self._pending:
             routine = self._pending.pop()
+            name = self._addresses[routine].text
+            definitions[routine] = _FunctionCompiler(routine, self).definition(name, self._tree(routine))
+        for routine, (header, body) in definitions.items():
             linkage = "" if routine in self._entries else "internal "
-            definition = _FunctionCompiler(routine, self).definition(self._tree(routine))
-            self._parts.append(f"define {linkage}{definition}")
+            # LLVM would inline a function with one caller anyway, but only after optimizing it, and so on at each
+            # level of a chain of calls. That takes half as long again.
+            inlining = " alwaysinline" if linkage and self._uses[routine] == 1 else ""
+            self._parts.append(f"define {linkage}{header} nounwind{inlining} {{\n{body}\n}}")
         return "\n\n".join(dict.fromkeys(self._parts))
 
     def address(self, thing: Routine | Symbol[Any] | bytes) -> Operand:
@@ -52,6 +60,7 @@ class _Module:
         key = thing.name if isinstance(thing, Symbol) else thing
         if key not in self._addresses:
             self._addresses[key] = self._add(thing)
+        self._uses[key] += 1
         return self._addresses[key]
 
     def _version(self, routine: Routine) -> Routine:
@@ -81,10 +90,9 @@ class _Module:
         """Find a function's syntax tree by the line of its decorator. Each file is parsed once."""
         code = routine.__wrapped__.__code__
         if code.co_filename not in self._files:
-            nodes = ast.walk(ast.parse("".join(inspect.findsource(routine.__wrapped__)[0])))
-            decorated = [node for node in nodes if isinstance(node, ast.FunctionDef) and node.decorator_list]
-            self._files[code.co_filename] = {node.decorator_list[0].lineno: node for node in decorated}
-        return self._files[code.co_filename][code.co_firstlineno]
+            self._files[code.co_filename] = ast.parse("".join(inspect.findsource(routine.__wrapped__)[0]))
+        functions = (node for node in ast.walk(self._files[code.co_filename]) if isinstance(node, ast.FunctionDef))
+        return next(x for x in functions if x.decorator_list and x.decorator_list[0].lineno == code.co_firstlineno)
 
 
 @contextmanager
@@ -104,10 +112,10 @@ class _FunctionCompiler(ExpressionCompiler):
     def __init__(self, routine: Routine, module: _Module) -> None:
         super().__init__(routine, module)
         self._routine, self._prototype = routine, prototype_of(routine)
-        self._name = module.address(routine).text
         self._loops: list[tuple[str, str]] = []  # where `continue` and `break` go
 
-    def definition(self, tree: ast.FunctionDef) -> str:
+    def definition(self, name: str, tree: ast.FunctionDef) -> tuple[str, str]:
+        """Return the function's header and body in LLVM IR."""
         builder, result, parameters = self.builder, self._prototype.result, []
         with _at_line(self._routine, tree.lineno):
             if tree.args.vararg or tree.args.kwonlyargs or tree.args.kwarg or tree.args.defaults:
@@ -120,7 +128,7 @@ class _FunctionCompiler(ExpressionCompiler):
             if builder.is_reachable and result != VOID:
                 raise Unsupported(f"it can reach its end without returning {result}")
         builder.emit("ret void" if result == VOID else "unreachable")
-        return f"{result.llvm} {self._name}({', '.join(parameters)}) nounwind {{\n{builder.body()}\n}}"
+        return f"{result.llvm} {name}({', '.join(parameters)})", builder.body()
 
     def _block(self, statements: Sequence[ast.stmt]) -> None:
         for statement in statements:
