@@ -1,4 +1,4 @@
-"""Matmuls that differ only in their sizes share one kernel."""
+"""Layers share kernels: matmuls that differ only in their sizes, and the ends of residual blocks."""
 
 import os
 
@@ -6,8 +6,11 @@ import numpy as np
 import pytest
 
 import tilework as tw
+from graph_checks import optimized
 from peer_checks import make
+from planned_steps import scheduled
 from small_models import assert_matches, sample
+from tilework.backends.cpu.targets import level_target
 from tilework.compiler import pipeline
 
 pytestmark = pytest.mark.skipif(os.environ.get("TILEWORK_DEVICE", "cpu") != "cpu", reason="this is the CPU's own")
@@ -50,3 +53,15 @@ def test_layers_of_other_sizes_share_a_kernel_unless_they_are_int8(binaries, tmp
         assert_matches(y, x.astype(np.float64) @ w, y.dtype)
     assert len(binaries) == len(SIZES)
     assert (len(set(binaries)) < len(SIZES)) == shares
+
+
+@pytest.mark.parametrize("operands", ["branch, shortcut", "shortcut, branch"])
+def test_the_deeper_branch_of_a_residual_block_takes_the_sum_as_its_epilogue(operands):
+    body = f"""[first] a = MatMul(x, u)  b = Relu(a)  [last] branch = MatMul(b, v)
+        [projection] shortcut = MatMul(x, w)  [sum] y = Add({operands})"""
+    feeds, weights = {"x": sample([9, 24])}, {name: sample([24, 24], seed=at + 1) for at, name in enumerate("uvw")}
+    model = make(body, feeds, weights, 21)
+    launches = scheduled(optimized(model), level_target("avx2")).launches
+    assert [launch.origin for launch in launches if "sum" in launch.origin] == [("last", "sum")]
+    x, u, v, w = (each.astype(np.float64) for each in (feeds["x"], *weights.values()))
+    assert_matches(tw.compile(model).run(feeds)["y"], np.maximum(x @ u, 0) @ v + x @ w, np.float32)

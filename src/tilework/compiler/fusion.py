@@ -48,7 +48,7 @@ def fuse(graph: Graph) -> Fusion:
     """Choose the nodes to materialize, in one walk over the graph, operands first."""
     order = graph.nodes()
     users = graph.users(order)
-    joins = _post_dominators(order, users)
+    joins, depths = _post_dominators(order, users), _depths(order)
     inlined: dict[Node, _Inlined] = {}
     materialized: dict[Node, str] = {}
     anchors: dict[Node, Node] = {}
@@ -57,28 +57,29 @@ def fuse(graph: Graph) -> Fusion:
         if _widens(node):  # the narrow operand takes less memory, and widening it again at each use is nearly free
             for operand in node.operands:
                 materialize(operand, reason)
-            inlined[node] = _inline(node, inlined)
+            inlined[node] = _inline(node, inlined, depths)
         elif inlined[node].anchor or inlined[node].operations:
             materialized[node], inlined[node] = reason, _Inlined({node: 1})
 
     for node in order:
-        for operand in _unfused_operands(node, inlined):
+        for operand in _unfused_operands(node, inlined, depths):
             materialize(operand, "its result meets that of another kernel, which takes the epilogue")
-        inlined[node] = _inline(node, inlined)
+        inlined[node] = _inline(node, inlined, depths)
         if sum(inlined[node].terms.values()) > _MOST_TERMS:
             materialize(node, "the fused expression would grow too long")
         elif len(users[node]) > 1 and joins[node] is node:
             materialize(node, "several nodes or outputs read its result")
     # A late decision can cut an earlier node off from its kernel, so the epilogues are read off at the end.
     for node in order:
-        if anchor := _anchor(node, {x: anchors[x] for x in node.operands if x in anchors and x not in materialized}):
+        pending = {x: anchors[x] for x in node.operands if x in anchors and x not in materialized}
+        if anchor := _anchor(node, pending, depths):
             anchors[node] = anchor
     return Fusion(graph, order, materialized, anchors)
 
 
-def _inline(node: Node, inlined: Mapping[Node, _Inlined]) -> _Inlined:
+def _inline(node: Node, inlined: Mapping[Node, _Inlined], depths: Mapping[Node, int]) -> _Inlined:
     """Work out the code that this node's users would inline, given that of its operands."""
-    anchor = _anchor(node, {x: anchor for x in node.operands if (anchor := inlined[x].anchor)})
+    anchor = _anchor(node, {x: anchor for x in node.operands if (anchor := inlined[x].anchor)}, depths)
     if 0 in node.shape or not isinstance(node, nodes.View | nodes.Pointwise):
         return _Inlined({node: 1}, anchor=anchor)
     parts = [_Inlined({x: 1}) if _reads_from_memory(node, x, inlined[x]) else inlined[x] for x in node.operands]
@@ -92,13 +93,18 @@ def _inline(node: Node, inlined: Mapping[Node, _Inlined]) -> _Inlined:
     return _Inlined(terms | {node: size}, operations | {node: own}, anchor)
 
 
-def _anchor(node: Node, anchors: Mapping[Node, Node]) -> Node | None:
-    """The node whose kernel can compute this one, given the anchors of those operands that have one."""
+def _anchor(node: Node, anchors: Mapping[Node, Node], depths: Mapping[Node, int]) -> Node | None:
+    """The node whose kernel can compute this one, given the anchors of those operands that have one.
+
+    Of several it is the deepest, so that a residual block ends in the same kernel whether or not its shortcut has a
+    layer. Of those it is the last operand's, whose own operands are the likeliest to be in cache.
+    """
     if 0 in node.shape or isinstance(node, SOURCES | _WRITE_IN_PLACE):
         return None
     if not isinstance(node, nodes.View | nodes.Pointwise):
         return node
-    return next((anchors[x] for x in reversed(node.operands) if x in anchors and _is_one_to_one(node, x)), None)
+    able = [anchors[x] for x in reversed(node.operands) if x in anchors and _is_one_to_one(node, x)]
+    return max(able, key=depths.__getitem__, default=None)
 
 
 def _is_one_to_one(node: Node, operand: Node) -> bool:
@@ -116,15 +122,12 @@ def _reads_from_memory(node: Node, operand: Node, inlined: _Inlined) -> bool:
     return inlined.anchor is not None or not (is_cheap or isinstance(node, nodes.Slice))
 
 
-def _unfused_operands(node: Node, inlined: Mapping[Node, _Inlined]) -> list[Node]:
-    """The operands whose kernels cannot take this element-wise node as their epilogue, since only one can.
-
-    The last operand's kernel does, because its own operands are the likeliest to be in cache.
-    """
+def _unfused_operands(node: Node, inlined: Mapping[Node, _Inlined], depths: Mapping[Node, int]) -> list[Node]:
+    """The operands whose kernels cannot take this element-wise node as their epilogue, since only one can."""
     if 0 in node.shape or not isinstance(node, nodes.Pointwise):
         return []
     anchors = {x: anchor for x in node.operands if (anchor := inlined[x].anchor)}
-    return [x for x, anchor in anchors.items() if anchor is not _anchor(node, anchors)]
+    return [x for x, anchor in anchors.items() if anchor is not _anchor(node, anchors, depths)]
 
 
 def _operations(node: Node) -> tuple[str, ...]:
@@ -146,6 +149,15 @@ def _widens(node: Node) -> bool:
     if isinstance(node, nodes.Bitcast):
         return dtypes.is_bfloat16(node.dtype)
     return isinstance(node, nodes.Cast | nodes.Dequantize) and node.x.dtype.itemsize < node.dtype.itemsize
+
+
+def _depths(order: Sequence[Node]) -> dict[Node, int]:
+    """For each node, the most kernels on any path that ends in it."""
+    depths: dict[Node, int] = {}
+    for node in order:
+        needs_kernel = not isinstance(node, SOURCES | nodes.View | nodes.Pointwise)
+        depths[node] = max((depths[x] for x in node.operands), default=0) + needs_kernel
+    return depths
 
 
 def _post_dominators(order: Sequence[Node], users: Mapping[Node, Sequence[Node | None]]) -> dict[Node, Node]:
