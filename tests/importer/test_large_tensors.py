@@ -83,3 +83,14 @@ def test_a_function_is_inlined_where_its_types_follow_from_a_large_tensor(tmp_pa
     sizes = ModelFile(path, complete=False).model.graph.initializer[1]
     assert sizes.HasField("raw_data") == (opset != 23)
     np.testing.assert_array_equal(tw.compile(path).run({"x": x})["y"], x + z[:4])
+
+
+def test_a_file_that_several_threads_read_gives_each_tensor_its_own_data(tmp_path):
+    model, shapes = adding(), [[70, 256], [1500, 1024], [129, 129], [600, 1000]] * 9
+    arrays = [sample(shape, seed=at) for at, shape in enumerate(shapes)]
+    model.graph.initializer.extend(numpy_helper.from_array(x, f"more{at}") for at, x in enumerate(arrays))
+    onnx.save(model, path := tmp_path / "model.onnx")
+    file = ModelFile(path, complete=False)
+    for tensor, expected in zip(file.model.graph.initializer[1:], arrays, strict=True):
+        assert not tensor.raw_data
+        np.testing.assert_array_equal(file.array(tensor), expected)

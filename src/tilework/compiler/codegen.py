@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 from tilework.compiler.expressions import Apply, Expr, Leaf, Number, PendingKernel, Storage
-from tilework.compiler.fingerprints import fingerprint
+from tilework.compiler.fingerprints import Fingerprint, fingerprint
 from tilework.compiler.scheduling import Launch, Output
 from tilework.core import dtypes, symbolic
 from tilework.core.dtypes import DType
@@ -30,6 +30,7 @@ from tilework.language.sequences import sequence_like
 from tilework.language.tiles import Operand, Tile, as_tile, emit, value_of
 from tilework.language.types import bfloat16
 from tilework.runtime.backend import Backend, UntracedKernel
+from tilework.system.forks import cached_property
 from tilework.system.progress import Progress
 from tilework.tile import ir
 
@@ -159,7 +160,10 @@ class Signature:
         )
         self._fixed_grid = tuple(None if self._identity(size) is not None else cast(int, size) for size in self.grid)
         self.pointers = [pointer for pointer, _ in self._pointers]
-        self.key = fingerprint((self.kernel, self._arguments, self._fixed_grid))
+
+    @cached_property
+    def key(self) -> Fingerprint:
+        return fingerprint((self.kernel, self._arguments, self._fixed_grid))
 
     @property
     def name_in_cache(self) -> str | None:

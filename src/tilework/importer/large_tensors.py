@@ -6,13 +6,16 @@ Protobuf alone would copy each weight three times: into the file's bytes, into t
 import io
 import math
 import os
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from typing import BinaryIO
 
 import numpy as np
 from onnx import GraphProto, ModelProto, TensorProto
 
 from tilework.importer.element_types import bit_width, element_type
+from tilework.system import host
+from tilework.system.background import PIECE, by_pieces
 
 _LARGE = 1 << 16  # bytes
 _VARINT, _LENGTH_DELIMITED, _FIXED_BYTES = 0, 2, {1: 8, 5: 4}  # protobuf's wire types
@@ -33,31 +36,50 @@ class LargeTensors:
     def parse(self, file: BinaryIO) -> ModelProto:
         """Parse a binary model. It may raise any exception for a file that is not one."""
         model, end = ModelProto(), file.seek(0, io.SEEK_END)
+        unread: dict[int, np.ndarray] = {}
         file.seek(0)
         for graph_end in _merge_all_but(ModelProto.GRAPH_FIELD_NUMBER, model, file, end):
             for tensor_end in _merge_all_but(GraphProto.INITIALIZER_FIELD_NUMBER, model.graph, file, graph_end):
-                self._read_tensor(model.graph.initializer.add(), file, tensor_end)
+                self._read_tensor(model.graph.initializer.add(), file, tensor_end, unread)
+        _fill(unread, file, end)
         return model
 
-    def _read_tensor(self, tensor: TensorProto, file: BinaryIO, end: int) -> None:
+    def _read_tensor(self, tensor: TensorProto, file: BinaryIO, end: int, unread: dict[int, np.ndarray]) -> None:
+        """Parse a tensor. If it gets an array, that is added to `unread` by the offset of its data."""
         if end - file.tell() < _LARGE:
             tensor.MergeFromString(file.read(end - file.tell()))
             return
-        data = None
+        place = None
         for data_end in _merge_all_but(TensorProto.RAW_DATA_FIELD_NUMBER, tensor, file, end):
-            data = np.fromfile(file, np.uint8, data_end - file.tell())
-        if data is None:
+            place = file.tell(), data_end - file.tell()
+        if place is None:
             return
-        dtype = element_type(tensor.data_type)
+        (start, size), dtype = place, element_type(tensor.data_type)
         is_plain = not dtype.hasobject and bit_width(dtype) >= 8 and tensor.data_location == TensorProto.DEFAULT
-        if not is_plain or tensor.HasField("segment") or len(data) != math.prod(tensor.dims) * dtype.itemsize:
-            tensor.raw_data = data.tobytes()
+        if not is_plain or tensor.HasField("segment") or size != math.prod(tensor.dims) * dtype.itemsize:
+            file.seek(start)
+            tensor.raw_data = file.read(size)
             return
-        data.flags.writeable = False
-        self._arrays[number := str(len(self._arrays))] = data.view(dtype).reshape(tuple(tensor.dims))
+        unread[start] = data = np.empty(size, np.uint8)
+        self._arrays[number := str(len(self._arrays))] = array = data.view(dtype).reshape(tuple(tensor.dims))
+        array.flags.writeable = False
         tensor.ClearField("external_data")
         tensor.data_location = TensorProto.EXTERNAL
         tensor.external_data.add(key=self._key, value=number)
+
+
+def _fill(arrays: Mapping[int, np.ndarray], file: BinaryIO, size: int) -> None:
+    """Read arrays of bytes from their offsets in a file of this size, in several threads if it is large."""
+    by_piece = defaultdict[int, list[int]](list)
+    for start in arrays:
+        by_piece[start - start % PIECE].append(start)
+
+    def read(piece: int) -> None:
+        for start in by_piece.get(piece, ()):
+            if host.read_into(file.fileno(), arrays[start].data, start) < len(arrays[start]):
+                raise ValueError("the file is cut short")
+
+    by_pieces(read, size)
 
 
 def _merge_all_but(

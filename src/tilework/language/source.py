@@ -41,8 +41,7 @@ class PythonSource:
             raise missing
         # Wrapping an indented function, rather than dedenting it, keeps its columns.
         indented = lines[0][:1].isspace()
-        module = ast.parse("if True:\n" * indented + "".join(lines))
-        ast.increment_lineno(module, self.start.line - 1 - indented)
+        module = ast.parse("if True:\n" * indented + "\n" * (self.start.line - 1 - indented) + "".join(lines))
         for node in ast.walk(module):
             if isinstance(node, ast.FunctionDef) and node.name == self._function.__code__.co_name:
                 return node

@@ -1,5 +1,6 @@
 """What a CPU's matmul and convolution share as GEMMs: the register tile, cache blocking, and the panels of weights."""
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -36,6 +37,7 @@ class RegisterTile(NamedTuple):
     cycles: float  # estimated, for the whole GEMM
 
 
+@functools.lru_cache(256)  # a model's layers repeat their shapes
 def register_tiles(
     target: CpuTarget,
     rows: Size,
@@ -46,7 +48,7 @@ def register_tiles(
     loop: Cost = MULTIPLY_ADD,
     whole_vectors: bool = False,
     columns: int | None = None,
-) -> list[RegisterTile]:
+) -> tuple[RegisterTile, ...]:
     """The tiles that fit in the registers and should be fastest for [rows, depth] by [depth, width], best first."""
     lanes, wide = target.lanes, max(1, itemsize // 4)
 
@@ -74,7 +76,7 @@ def register_tiles(
     for height, vectors in sorted(fitting, key=lambda tile: issue_slots(*tile)):
         cycles = issue_slots(height, vectors) * typical(depth) / target.multipliers
         best.setdefault((height, int(min(vectors * lanes, most))), cycles)
-    return [RegisterTile(*tile, cycles) for tile, cycles in best.items()][:_CANDIDATE_TILES]
+    return tuple(RegisterTile(*tile, cycles) for tile, cycles in best.items())[:_CANDIDATE_TILES]
 
 
 def holds_pairs(node: Node, x: Expr) -> bool:
