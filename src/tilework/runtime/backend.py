@@ -19,12 +19,12 @@ from tilework.core import dtypes
 from tilework.core.dtypes import DType
 from tilework.core.target import GRID_AXES, Target
 from tilework.runtime.driver import DrivenBlock, Driver
-from tilework.runtime.guards import LaunchGuards
 from tilework.runtime.plan import Plan
 from tilework.system.forks import lazy_imports
 from tilework.system.shortage import memory_errors
 
-if TYPE_CHECKING:  # a start from the cache needs no tile IR
+if TYPE_CHECKING:  # a start from the cache needs none of these
+    from tilework.runtime.guards import LaunchGuards
     from tilework.tile import ir
 
 LAUNCH_HEADER = GRID_AXES + 2  # a launch's arguments start with its grid, its cost, and whether it is ordered

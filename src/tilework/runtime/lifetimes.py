@@ -1,13 +1,18 @@
 """Destroys each driver handle once nothing needs it, but never at exit or in a child of `fork`."""
 
+from __future__ import annotations
+
 import contextlib
 import ctypes
 import itertools
 import weakref
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from tilework.core.errors import DeviceError
-from tilework.runtime.adapter import Handle
+
+if TYPE_CHECKING:  # a model on a CPU needs no adapter
+    from tilework.runtime.adapter import Handle
 
 
 def keep_for_ever(thing: object) -> None:

@@ -34,12 +34,12 @@ from tilework.runtime.backend import (
 )
 from tilework.runtime.driver import DrivenBlock, Driver
 from tilework.runtime.dump import write as write_dump
-from tilework.runtime.guards import LaunchGuards
 from tilework.runtime.plan import Plan
 from tilework.system import host
 from tilework.system.forks import cached_property, lazy_imports
 
-if TYPE_CHECKING:  # a start from the cache needs no tile IR
+if TYPE_CHECKING:  # a start from the cache needs none of these
+    from tilework.runtime.guards import LaunchGuards
     from tilework.tile import ir
 
 ENTRY = "kernel"
