@@ -65,3 +65,13 @@ def test_the_deeper_branch_of_a_residual_block_takes_the_sum_as_its_epilogue(ope
     assert [launch.origin for launch in launches if "sum" in launch.origin] == [("last", "sum")]
     x, u, v, w = (each.astype(np.float64) for each in (feeds["x"], *weights.values()))
     assert_matches(tw.compile(model).run(feeds)["y"], np.maximum(x @ u, 0) @ v + x @ w, np.float32)
+
+
+def test_a_shortcut_takes_the_sum_after_a_norm_that_could_not():
+    body = """a = Conv(x, u)  b = Conv(a, v)  branch = InstanceNormalization(b, gain, gain)
+        [projection] shortcut = Conv(x, w)  [sum] t = Add(branch, shortcut)  y = Conv(t, u)"""
+    weights = {name: sample([16, 16, 1, 1], seed=at + 1) for at, name in enumerate("uvw")} | {"gain": sample([16])}
+    launches = scheduled(
+        optimized(make(body, {"x": sample([1, 16, 12, 12])}, weights, 21)), level_target("avx2")
+    ).launches
+    assert ["projection" in launch.origin for launch in launches if "sum" in launch.origin] == [True]

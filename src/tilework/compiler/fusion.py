@@ -96,15 +96,16 @@ def _inline(node: Node, inlined: Mapping[Node, _Inlined], depths: Mapping[Node, 
 def _anchor(node: Node, anchors: Mapping[Node, Node], depths: Mapping[Node, int]) -> Node | None:
     """The node whose kernel can compute this one, given the anchors of those operands that have one.
 
-    Of several it is the deepest, so that a residual block ends in the same kernel whether or not its shortcut has a
-    layer. Of those it is the last operand's, whose own operands are the likeliest to be in cache.
+    It is the last operand's, whose own operands are the likeliest to be in cache. But among GEMMs alone the deepest
+    comes first, so that a residual block ends in the same kernel whether or not its shortcut has a layer.
     """
     if 0 in node.shape or isinstance(node, SOURCES | _WRITE_IN_PLACE):
         return None
     if not isinstance(node, nodes.View | nodes.Pointwise):
         return node
     able = [anchors[x] for x in reversed(node.operands) if x in anchors and _is_one_to_one(node, x)]
-    return max(able, key=depths.__getitem__, default=None)
+    are_gemms = all(isinstance(x, nodes.Conv | nodes.MatMul) for x in able)
+    return max(able, key=lambda x: depths[x] if are_gemms else 0, default=None)
 
 
 def _is_one_to_one(node: Node, operand: Node) -> bool:
