@@ -45,7 +45,7 @@ class LargeTensors:
         return model
 
     def _read_tensor(self, tensor: TensorProto, file: BinaryIO, end: int, unread: dict[int, np.ndarray]) -> None:
-        """Parse a tensor. If it gets an array, that is added to `unread` by the offset of its data."""
+        """Parse a tensor. If it gets an array, the pieces of that are added to `unread`, by their file offsets."""
         if end - file.tell() < _LARGE:
             tensor.MergeFromString(file.read(end - file.tell()))
             return
@@ -60,7 +60,8 @@ class LargeTensors:
             file.seek(start)
             tensor.raw_data = file.read(size)
             return
-        unread[start] = data = np.empty(size, np.uint8)
+        data = np.empty(size, np.uint8)
+        unread.update({start + at: data[at : at + PIECE] for at in range(0, size, PIECE)})
         self._arrays[number := str(len(self._arrays))] = array = data.view(dtype).reshape(tuple(tensor.dims))
         array.flags.writeable = False
         tensor.ClearField("external_data")
