@@ -68,7 +68,7 @@ def hot_blocks(assembly: str, instruction: str) -> list[str]:
     """The runs of straight code that are mostly products."""
     code = re.sub(r"^(\s+[.#/].*|\.Ltmp.*)\n", "", assembly, flags=re.MULTILINE)
     blocks = re.split(r"^\.LBB.*|^\s+(?:j\w+|b|b\.\w+|cbn?z)\s.*", code, flags=re.MULTILINE)
-    # An exponential's polynomial is no product. It has more chains than AVX2 has registers for, which is faster.
+    # An exponential's polynomial is no product. It spills, but its many chains hide more latency than that costs.
     blocks = [x for x in blocks if not re.search(POWER_OF_TWO, x)]
     # The way that widens bytes is rare, and may spill.
     return [x for x in blocks if (count := len(re.findall(instruction, x))) >= 6 and 4 * count > x.count("\n")]

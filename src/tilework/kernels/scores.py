@@ -157,7 +157,7 @@ def weight(score: Tile) -> Tile:
 
 @jit
 def has_no_weight(score: Tile) -> Tile:
-    """Whether `weight` gives exactly 0 for this score. In float64 it has no cutoff."""
+    """Whether `weight` is sure to give exactly 0 for this score. In float64 it has no cutoff."""
     return score < (_CUTOFF if score.dtype == tl.float32 else -1000.0)
 
 

@@ -222,7 +222,7 @@ sqrt_rn, div_rn = sqrt, fdiv
 
 
 def fma(x: Operand, y: Operand, z: Operand) -> Tile:
-    """`x * y + z`, rounded once on a device that has the instruction."""
+    """`x * y + z`, rounded once on a device that has the instruction. Narrow floats are computed in float32."""
     return _by_type(_library("fma"), _library("fma"), x, y, z)
 
 

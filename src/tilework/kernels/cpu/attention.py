@@ -49,7 +49,7 @@ def query_products(
 ) -> Tile:
     """Multiply these `rows` of `near_keys`, which are the keys from `first` on, by the transposed `queries`.
 
-    Meanwhile it prefetches their values, and the same rows of the next block of keys, a column of lines at a time.
+    Meanwhile it prefetches the first `depth` columns of their values, and of the same rows in the next block of keys.
     """
     depth = own_keys.shape[1]
     products = tl.zeros([T.key_rows, T.queries], queries.dtype)

@@ -49,8 +49,8 @@ class _Module:
             definitions[routine] = _FunctionCompiler(routine, self).definition(name, self._tree(routine))
         for routine, (header, body) in definitions.items():
             linkage = "" if routine in self._entries else "internal "
-            # LLVM would inline a function with one caller anyway, but only after optimizing it, and so on at each
-            # level of a chain of calls. That takes half as long again.
+            # LLVM inlines a function with one caller anyway. Unless told to do so first, it optimizes the same code
+            # again at each level of a chain of calls, and the build takes half as long again.
             inlining = " alwaysinline" if linkage and self._uses[routine] == 1 else ""
             self._parts.append(f"define {linkage}{header} nounwind{inlining} {{\n{body}\n}}")
         return "\n\n".join(dict.fromkeys(self._parts))

@@ -71,7 +71,11 @@ class Attention(KernelSpec[nodes.Attention, CpuTarget]):
         return flow.call(attention, arguments, grid, node.dtype, (heads, queries, width), cycles).reshape(node.shape)
 
     def _in_memory(self, flow: Dataflow, x: Expr, shape: Shape) -> Expr:
-        """Keys or values as [head, key, depth]. Far apart, as in one matmul's QKV, they would crowd a cache's sets."""
+        """Keys or values as [head, key, depth].
+
+        Rows that lie far apart, as in one matmul's QKV, crowd a few sets of the CPU's cache. So they are copied if
+        many queries are known to read them, which is not so for a named length.
+        """
         x = flow.in_memory(x, shape)
         axes = x.leaves[0].layout.split(shape)
         is_spread = axes and any(mode.stride != shape[2] for mode in axes[1])
