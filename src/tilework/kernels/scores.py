@@ -138,7 +138,7 @@ def any_nonfinite(value: Array, start: Index, count: Tile, LANES: constexpr) -> 
 def weight(score: Tile) -> Tile:
     """The softmax's numerator, `exp(score)`, for a score from which the highest has been subtracted.
 
-    In float32 it is computed as 2**n * 2**fraction, with a quarter fewer operations than `tl.exp_nonpositive`. Its
+    In float32 it is computed as 2**n * 2**fraction, with two multiply-adds fewer than `tl.exp_nonpositive`. Its
     error grows with the score's size, but only as that of rounding the score itself does.
     """
     if score.dtype != tl.float32:

@@ -21,7 +21,7 @@ class MultiplyAdd(NamedTuple):
 def multiply_adds(function: ir.Function, deferred: set[ir.Value]) -> dict[ir.Value, MultiplyAdd]:
     """Find what to emit as fused multiply-adds: each `fma`, and some sums and differences.
 
-    Their product must have no other use, and must be deferred or scalar, so that its factors are still available.
+    A sum's product must have no other use, and must be deferred or scalar, so that its factors are still available.
     """
     ops = list(function.body.walk())
     uses = Counter(operand for op in ops for operand in op.operands)
